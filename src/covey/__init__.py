@@ -1,0 +1,31 @@
+"""Covey trains control policies with evolution strategies."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from covey.api import load, resume, train
+    from covey.control.robot import Robot
+    from covey.errors import RunError, UsageError
+
+__all__ = ["Robot", "RunError", "UsageError", "load", "resume", "train"]
+
+# Imported on first use: the command line and each worker need only a part of the package.
+_HOMES = {
+    "Robot": "covey.control.robot",
+    "RunError": "covey.errors",
+    "UsageError": "covey.errors",
+    "load": "covey.api",
+    "resume": "covey.api",
+    "train": "covey.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'covey' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

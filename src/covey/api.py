@@ -1,0 +1,102 @@
+"""What the commands do, as functions. `train`, `resume` and `load` are public."""
+
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from covey.errors import RunError, UsageError
+from covey.recipe import sources
+from covey.recipe.validation import validate
+from covey.run import files, interrupts
+from covey.run.folder import RunFolder
+from covey.run.launch import CHANGEABLE, launch, open_task, starting_model
+from covey.run.protocols import Evaluation
+
+PathLike = str | os.PathLike[str]
+Overrides = Mapping[str, Any] | None
+
+
+def train(
+    recipe: sources.Source, overrides: Overrides = None, *, out: PathLike | None = None, progress: bool = True
+) -> Path:
+    """Train by a recipe (a TOML file, a shipped recipe's name or a dict) and return the run folder.
+
+    `overrides` has the command line's keys, such as `{"method.sigma": 0.05}`. If `out` already holds a
+    run of this recipe, that run continues.
+    """
+    resolved = validate(sources.override(sources.read(recipe), overrides or {}))
+    return launch(resolved, None if out is None else Path(out).expanduser(), progress).path
+
+
+def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True) -> Path:
+    """Continue a run from its latest checkpoint, exactly as it would have gone on."""
+    folder = RunFolder(run)
+    recipe = validate(sources.override(folder.recipe().tables(), overrides or {}))
+    _only(CHANGEABLE, overrides, "resume", "To change it, train a new run with model.init set to this one.")
+    return launch(recipe, folder.path, progress, folder.directory()).path
+
+
+def load(run: PathLike, *, best: bool = False, step: int | None = None) -> Any:
+    """A run's latest model, its best, or that of a kept step. Call `.act(observation)` on it."""
+    return RunFolder(run).model(best, step)[0]
+
+
+def evaluate(
+    source: sources.Source, overrides: Overrides, best: bool, step: int | None, out: Path | None
+) -> Evaluation:
+    """Score a run's model, or the model that a recipe starts from. `out` keeps that as a run of no steps."""
+    start, directory = None, Path.cwd()
+    if isinstance(source, Mapping) or sources.is_recipe(source):
+        if best or step is not None:
+            raise UsageError("--best and --step choose among a run's checkpoints, and this is a recipe.")
+        tables = sources.override(sources.read(source), overrides or {})
+    else:
+        run = RunFolder(source)
+        tables = sources.override(run.recipe().tables(), overrides or {})
+        start, checkpoint = run.model(best, step)
+        tables["model"] = {"init": str(checkpoint.resolve())}
+        changed = _only(
+            ("task.", "eval.", "compute."), overrides, "eval", "It has no effect on a trained model."
+        )
+        if not changed & {"task.name", "task.args"}:
+            directory = run.directory()
+    validate(tables)  # the budget too, which is dropped next
+    recipe = validate(tables | {"budget": {"steps": 0}})
+
+    if out is not None:
+        if RunFolder(out).pointer_file.exists():
+            raise UsageError(f"{out} already holds a run. Choose a new folder for --out.")
+        *_, row = launch(recipe, out, False, directory).rows()
+        result = Evaluation.from_row(row, recipe.eval.episodes)
+    else:
+        start = start or starting_model(recipe)
+        with interrupts.held(), closing(open_task(recipe, directory)) as task:
+            result = task.evaluate(task.first_model(start))
+    if result.reward is None:
+        raise RunError(
+            "Every evaluation episode failed or gave NaN, so there is no score. Check the environment."
+        )
+    return result
+
+
+def export(run: PathLike, out: Path, best: bool, step: int | None) -> None:
+    model = load(run, best=best, step=step)
+    if out.is_dir():
+        raise UsageError(f"{out} is a folder. Name a file for --out, such as {out / 'policy.onnx'}.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        files.replace(out, model.exported())
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+
+
+def _only(allowed: tuple[str, ...], overrides: Overrides, command: str, way_out: str) -> set[str]:
+    """The keys that `overrides` sets, all of which must start with one of `allowed`."""
+    keys = set(sources.flatten(sources.read(overrides or {})))
+    for key in sorted(keys):
+        if not key.startswith(allowed):
+            names = ", ".join(name + "*" * name.endswith(".") for name in allowed)
+            raise UsageError(f"{command} cannot change {key}, only {names}. {way_out}")
+    return keys

@@ -1,0 +1,186 @@
+"""The `covey` command. Results go to stdout, and progress, notes and errors to stderr.
+
+Each command imports what it needs, so that help and mistakes are answered at once.
+"""
+
+import dataclasses
+import json
+import logging
+import os
+import shlex
+import signal
+import sys
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from covey.errors import RunError, UsageError, printable
+
+app = typer.Typer(
+    help="Train control policies with evolution strategies. Try: covey train hopper-ars",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
+Best = Annotated[bool, typer.Option("--best", help="Take the best model instead of the latest.")]
+Step = Annotated[int | None, typer.Option(metavar="N", help="Take the model of a kept step.")]
+
+
+def _words(metavar: str, meaning: str) -> Any:
+    return typer.Argument(metavar=metavar, help=meaning, show_default=False)
+
+
+@app.command()
+def train(
+    words: Annotated[
+        list[str] | None,
+        _words(
+            "[RECIPE] [key=value ...]", "A TOML file or a shipped recipe's name, and settings to override."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/.")
+    ] = None,
+) -> None:
+    """Train by a recipe, or continue its run in --out."""
+    from covey import api
+
+    _conclude(api.train(*_split(words), out=out))
+
+
+@app.command()
+def resume(
+    run: Run,
+    words: Annotated[
+        list[str] | None, _words("[key=value ...]", "New budget, eval, checkpoint or compute settings.")
+    ] = None,
+) -> None:
+    """Continue a run from its latest checkpoint."""
+    from covey import api
+    from covey.recipe.sources import parse_overrides
+
+    _conclude(api.resume(run, parse_overrides(words or [])))
+
+
+@app.command("eval")
+def evaluate(
+    words: Annotated[
+        list[str] | None,
+        _words("[RUN|RECIPE] [key=value ...]", "What to score, and task, eval or compute settings."),
+    ] = None,
+    best: Best = False,
+    step: Step = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also keep the result, as a run folder.")
+    ] = None,
+) -> None:
+    """Score a run's model, or a recipe's untrained one."""
+    from covey import api
+    from covey.run.progress import figure, score
+
+    result = api.evaluate(*_split(words), best, step, out)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result)))
+        return
+    lines = [f"reward {score(result.row())} over {result.episodes} episodes"]
+    lines += [f"  {name} {figure(value)}" for name, value in result.metrics.items() if name != "failed"]
+    print(printable("\n".join(lines)))
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The file to write.", show_default=False)],
+    best: Best = False,
+    step: Step = None,
+) -> None:
+    """Write a run's policy as an ONNX file."""
+    from covey import api
+
+    api.export(run, out, best, step)
+    print(printable(str(out)))
+
+
+@app.command("list")
+def listing() -> None:
+    """List the methods, tasks and shipped recipes."""
+    from covey import manual
+
+    print(manual.listing())
+
+
+@app.command()
+def show(name: Annotated[str, _words("NAME", "A method, task, recipe or recipe table.")]) -> None:
+    """Show each setting, its default and its meaning."""
+    from covey import manual
+
+    print(printable(manual.show(name)))
+
+
+def _split(words: list[str] | None) -> tuple[Any, dict[str, Any]]:
+    """The recipe or run, if the first word names one, and the overrides."""
+    from covey.recipe.sources import parse_overrides
+
+    if words and ("=" not in words[0] or os.path.exists(words[0])):
+        return words[0], parse_overrides(words[1:])
+    return {}, parse_overrides(words or [])
+
+
+def _conclude(path: Path) -> None:
+    from covey.run.folder import RunFolder
+    from covey.run.progress import figure, score
+
+    run, name = RunFolder(path), shlex.quote(str(path))
+    pointer = run.pointer()
+    assert pointer is not None
+    last, best = pointer.row, pointer.best
+    lines = [
+        f"Run:    {path}",
+        f"Before: reward {score(next(run.rows()))}",
+        f"After:  reward {score(last)} at step {last['step']}, "
+        f"from {last['samples']:,} samples in {last['seconds']:.0f} s of training",
+    ]
+    if best.step != last["step"] and best.reward is not None:
+        lines.append(f"Best:   reward {figure(best.reward)} at step {best.step}; --best selects it")
+    lines += [
+        "Next:",
+        f"  covey eval {name} eval.seed={best.episodes[0] + 1}",
+        f"  covey export {name} --out policy.onnx",
+        f"  covey resume {name} budget.steps={max(2 * last['step'], 100)}",
+    ]
+    print(printable("\n".join(lines)))
+
+
+def _tell(label: str, message: object) -> None:
+    text = textwrap.indent(printable(str(message)), " " * (len(label) + 2)).lstrip()
+    with suppress(OSError):  # stderr may be on the very disk that is full
+        sys.stderr.write(f"{label}: {text}\n")
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _tell("note", record.getMessage())
+
+
+def main() -> None:
+    notes = logging.getLogger("covey")
+    notes.handlers, notes.propagate = [_Notes()], False
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        status = app(sys.argv[1:] or ["--help"], prog_name="covey", standalone_mode=False)
+    except typer.TyperException as error:
+        _tell("error", f"{error.format_message()} See `covey --help`.")
+        status = 2
+    except (UsageError, RunError) as error:
+        _tell("error", error)
+        status = 2 if isinstance(error, UsageError) else 1
+    except (KeyboardInterrupt, typer.Abort):
+        status = 128 + signal.SIGINT
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""Control: environments, policies, episodes and their ES trainer."""

@@ -1,0 +1,86 @@
+"""From a network's outputs to actions that the environment accepts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.control.spaces import Space
+from covey.errors import UsageError
+
+# Bounds this wide, such as the largest float, stand for "none": scaling by them would swamp any search.
+_WIDEST = 1e9
+
+
+class Continuous:
+    """Outputs in [-1, 1] span each bounded range. An open-ended action is only clipped."""
+
+    def __init__(self, space: Space, squash: bool) -> None:
+        self.space, self.outputs = space, space.elements
+        self.integer = np.dtype(space.dtype).kind != "f"
+        # Clipping comes last and in the action's own precision, so rounding cannot leave the space.
+        self.precision = np.dtype(np.float32 if space.dtype == "float32" else np.float64)
+        self.low, self.high = np.array(space.low, self.precision), np.array(space.high, self.precision)
+        self.bounded = (self.low > -_WIDEST) & (self.high < _WIDEST)
+        low, high = np.where(self.bounded, self.low, -1), np.where(self.bounded, self.high, 1)
+        self.scale = (high - low) / 2
+        self.centre = np.clip((high + low) / 2, self.low, self.high)
+        self.squash = squash
+
+    def __call__(self, outputs: NDArray[np.float32]) -> NDArray[Any]:
+        if self.squash:
+            outputs = np.where(self.bounded, np.tanh(outputs), outputs)
+        actions = outputs * self.scale
+        actions += self.centre
+        if self.integer:
+            np.rint(actions, out=actions)
+        np.minimum(np.maximum(actions, self.low, out=actions), self.high, out=actions)
+        return actions.astype(self.space.dtype, copy=False).reshape(-1, *self.space.shape)
+
+
+class Choice:
+    """Each element takes the value whose output is largest."""
+
+    def __init__(self, space: Space, choices: list[NDArray[Any]]) -> None:
+        self.space = space
+        counts = np.array([len(values) for values in choices])
+        self.outputs = int(counts.sum())
+        self.values = np.concatenate(choices).astype(space.dtype)
+        self.firsts = np.cumsum(counts) - counts
+        # [elements, most choices]. Short rows repeat their last output, and argmax takes the first of equals.
+        self.columns = self.firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)
+
+    def __call__(self, outputs: NDArray[np.float32]) -> NDArray[Any]:
+        picked = outputs.take(self.columns, axis=1).argmax(axis=2)
+        actions: NDArray[Any] = self.values[self.firsts + picked]
+        return actions.reshape(-1, *self.space.shape)
+
+
+class Binary:
+    """Each element is on where its output is positive."""
+
+    def __init__(self, space: Space) -> None:
+        self.space, self.outputs = space, space.elements
+
+    def __call__(self, outputs: NDArray[np.float32]) -> NDArray[Any]:
+        return (outputs > 0).astype(self.space.dtype).reshape(-1, *self.space.shape)
+
+
+Head = Continuous | Choice | Binary
+
+
+def head(space: Space, squash: bool, bins: int) -> Head:
+    if space.kind == "Box":
+        continuous = Continuous(space, squash)
+        if not bins:
+            return continuous
+        if continuous.bounded.all():
+            fit: Callable[[Any], Any] = np.rint if continuous.integer else np.asarray
+            ranges = zip(space.low, space.high, strict=True)
+            return Choice(space, [fit(np.linspace(low, high, bins)) for low, high in ranges])
+    if bins:
+        raise UsageError(f"model.bins needs bounded Box actions, and these are {space}. Set model.bins = 0.")
+    if space.counts:
+        return Choice(space, [s + np.arange(n) for s, n in zip(space.starts, space.counts, strict=True)])
+    return Binary(space)

@@ -1,0 +1,76 @@
+"""Training a policy with any evolution strategy: score the members, then apply the results."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey import seeds
+from covey.control.episodes import Episodes
+from covey.control.policy import Policy
+from covey.control.task import ControlTask
+from covey.errors import RunError
+from covey.evolution.search import Search
+from covey.evolution.strategy import Strategy
+from covey.fitness import is_flat
+from covey.recipe.settings import Recipe
+from covey.run.protocols import Arrays, Row
+
+
+class EsTrainer:
+    def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
+        assert isinstance(recipe.method, Strategy)  # the catalog pairs them
+        self._strategy, self._seed, self._task, self._policy = recipe.method, recipe.seed, task, policy
+        self._shift = task.survival_bonus if self._strategy.shift == "auto" else self._strategy.shift
+        self._search = Search(self._strategy, policy.weights, recipe.seed)
+        self._step = 0
+
+    def step(self) -> Row:
+        return self.apply(self.score(np.arange(self._strategy.population)))
+
+    def score(self, members: NDArray[np.int64]) -> Episodes:
+        """The episodes of some of this step's members, member by member. It changes nothing."""
+        starts = seeds.training_seeds(self._seed, self._step, self._strategy.episodes)
+        players = np.repeat(members, len(starts))
+        return self._task.play(
+            self._policy,
+            np.tile(starts, len(members)),
+            weights=lambda rows: self._search.members(players[rows]),
+            observe=self._policy.architecture.normalize,
+        )
+
+    def apply(self, episodes: Episodes) -> Row:
+        """Update from the episodes of the whole population."""
+        rewards = episodes.reward.reshape(self._strategy.population, -1).mean(axis=1)
+        lengths = episodes.length.reshape(self._strategy.population, -1).mean(axis=1)
+        if np.isnan(rewards).all():
+            raise RunError(
+                f"At step {self._step + 1} every member failed, or met a reward or observation that is NaN or "
+                "infinite. Check the environment; if large actions upset it, lower method.sigma."
+            )
+        fitness = rewards - self._shift * lengths
+        search = self._search.told(fitness)
+        if not np.isfinite(search.mean).all():
+            raise RunError(
+                f"At step {self._step + 1} the weights overflowed. Lower method.lr or method.sigma."
+            )
+        moments, whole = self._policy.moments, episodes.whole
+        if self._policy.architecture.normalize:
+            moments = moments.merged(episodes.length[whole], episodes.mean[whole], episodes.m2[whole])
+        metrics = episodes.summary(self._task.description.parts) | {
+            "max": float(np.nanmax(rewards)),
+            "std": float(np.nanstd(rewards)),
+            "flat": int(is_flat(fitness)),
+        }
+        self._search, self._step = search, self._step + 1
+        self._policy = replace(self._policy, weights=search.mean, moments=moments)
+        return {"samples": int(episodes.length.sum())} | {f"train/{key}": x for key, x in metrics.items()}
+
+    def model(self) -> Policy:
+        return self._policy
+
+    def state(self) -> Arrays:
+        return {"step": np.array(self._step), **self._search.arrays()}
+
+    def restore(self, state: Arrays) -> None:
+        self._step, self._search = int(state["step"]), self._search.restored(state)

@@ -1,0 +1,96 @@
+"""A policy as one ONNX graph, from the raw observation to the action."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from covey.control.actions import Binary, Choice, Head
+from covey.control.spaces import Space
+
+if TYPE_CHECKING:
+    from covey.control.policy import Policy
+
+# Old enough for any runtime since 2022. The library's defaults can be newer than every released runtime.
+OPSET, IR_VERSION = 17, 8
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def add(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        """Add a node, whose inputs are names or constant arrays. Returns the name of its output."""
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        output = f"{op.lower()}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, names, [output], **attributes))
+        return output
+
+    def _constant(self, value: Any) -> str:
+        self.constants.append(numpy_helper.from_array(np.asarray(value), f"constant_{len(self.constants)}"))
+        return self.constants[-1].name
+
+
+def to_onnx(policy: Policy) -> bytes:
+    architecture, graph = policy.architecture, _Graph()
+    observations, actions = architecture.observations, architecture.actions
+    x = _features(graph, observations)
+    if architecture.normalize:
+        offset, scale = policy.standardizer
+        x = graph.add("Mul", graph.add("Sub", x, offset), scale)
+        if limit := architecture.obs_clip:
+            x = graph.add("Clip", x, np.float32(-limit), np.float32(limit))
+    for depth, (matrix, bias) in enumerate(policy.layers(policy.weights)):
+        if depth:
+            x = graph.add(architecture.activation.capitalize(), x)
+        x = graph.add("MatMul", x, matrix)
+        if bias is not None:
+            x = graph.add("Add", x, bias)
+    x = graph.add("Cast", _actions(graph, policy.head, x), to=_type(actions.dtype))
+    graph.add("Reshape", x, [-1, *actions.shape])
+    graph.nodes[-1].output[0] = "action"
+
+    shape = (observations.features,) if observations.children else observations.shape
+    inputs = [helper.make_tensor_value_info("observation", TensorProto.FLOAT, ["batch", *shape])]
+    outputs = [helper.make_tensor_value_info("action", _type(actions.dtype), ["batch", *actions.shape])]
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="covey",
+        doc_string=repr(policy),
+    )
+    onnx.checker.check_model(model, full_check=True)
+    return bytes(model.SerializeToString())
+
+
+def _features(graph: _Graph, space: Space) -> str:
+    if not space.counts:  # a Tuple or Dict arrives flattened already
+        return graph.add("Reshape", "observation", [-1, space.features])
+    x = graph.add("Reshape", "observation", [-1, space.elements])
+    x = graph.add("Gather", x, np.repeat(np.arange(space.elements), space.counts), axis=1)
+    categories = np.concatenate([s + np.arange(n) for s, n in zip(space.starts, space.counts, strict=True)])
+    return graph.add("Cast", graph.add("Equal", x, categories.astype(np.float32)), to=TensorProto.FLOAT)
+
+
+def _actions(graph: _Graph, head: Head, outputs: str) -> str:
+    if isinstance(head, Binary):
+        return graph.add("Greater", outputs, np.float32(0))
+    if isinstance(head, Choice):
+        picked = graph.add("ArgMax", graph.add("Gather", outputs, head.columns, axis=1), axis=2, keepdims=0)
+        return graph.add("Gather", head.values, graph.add("Add", picked, head.firsts))
+    if head.squash:
+        outputs = graph.add("Where", head.bounded, graph.add("Tanh", outputs), outputs)
+    x = graph.add("Cast", outputs, to=_type(head.precision))
+    x = graph.add("Add", graph.add("Mul", x, head.scale), head.centre)
+    if head.integer:
+        x = graph.add("Round", x)
+    return graph.add("Min", graph.add("Max", x, head.low), head.high)
+
+
+def _type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

@@ -1,0 +1,84 @@
+"""The general path: a Gymnasium environment in each slot."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.control import spaces, usercode
+from covey.control.slots import Description, Ids, Outcome, Pulse
+
+Env = gymnasium.Env[Any, Any]
+
+# Without some limit, one policy that never reaches the goal would hold up the run for ever.
+FALLBACK_LIMIT = 10_000
+
+
+class GymSlots:
+    def __init__(self, first: Env, make: Callable[[], Env], limit: int | None, pulse: Pulse) -> None:
+        """`limit` is a time limit to add to the environment's own."""
+        unlimited = limit is None and not (first.spec and first.spec.max_episode_steps)
+        self._limit = FALLBACK_LIMIT if unlimited else limit
+        self._envs, self._make, self._pulse = {0: first}, make, pulse
+        self._elapsed: dict[int, int] = {}
+        self.description = Description(
+            spaces.observation_space(first.observation_space),
+            spaces.action_space(first.action_space),
+            imposed_limit=FALLBACK_LIMIT if unlimited else None,
+        )
+        self._features = self.description.observations.features
+
+    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
+        outcome = Outcome.blank(len(ids), self._features)
+        for row, (slot, seed) in enumerate(zip(ids.tolist(), seeds.tolist(), strict=True)):
+            self._pulse(slot)
+            self._elapsed[slot] = 0
+            try:
+                if slot not in self._envs:
+                    self._envs[slot] = self._make()
+                    self._pulse(slot)
+                result = self._envs[slot].reset(seed=seed)
+                if not (isinstance(result, tuple) and len(result) == 2):
+                    raise TypeError("reset must return (observation, info), as Gymnasium's API has it")
+                outcome.features[row] = self.description.observations.flatten(result[0])
+            except Exception as error:
+                self._fail(outcome, row, slot, error)
+        return outcome
+
+    def step(self, ids: Ids, actions: NDArray[Any]) -> Outcome:
+        outcome = Outcome.blank(len(ids), self._features)
+        features, reward, terminated, truncated, _, _ = outcome
+        flatten = self.description.observations.flatten
+        plain = actions.tolist() if self.description.actions.kind == "Discrete" else None
+        for row, slot in enumerate(ids.tolist()):
+            self._pulse(slot)
+            self._elapsed[slot] += 1
+            try:
+                result = self._envs[slot].step(plain[row] if plain else actions[row, ...])
+                if len(result) != 5 or result[1] is None:
+                    raise TypeError("step must return (observation, reward, terminated, truncated, info)")
+                features[row] = flatten(result[0])
+                reward[row : row + 1] = result[1]  # through a slice, which takes an array of one as well
+                if result[2]:
+                    terminated[row] = True
+                if result[3] or self._elapsed[slot] == self._limit:
+                    truncated[row] = True
+            except Exception as error:
+                self._fail(outcome, row, slot, error)
+        return outcome
+
+    def close(self) -> None:
+        for slot in list(self._envs):
+            self._discard(slot)
+
+    def _fail(self, outcome: Outcome, row: int, slot: int, error: Exception) -> None:
+        outcome.reward[row], outcome.terminated[row] = np.nan, True
+        outcome.errors[slot] = f"raised {usercode.describe(error)}"
+        self._discard(slot)  # its state is anyone's guess now
+
+    def _discard(self, slot: int) -> None:
+        with suppress(Exception):
+            self._envs.pop(slot).close()

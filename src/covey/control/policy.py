@@ -1,0 +1,160 @@
+"""A policy, with all that it needs to act: spaces, normaliser, network and action scaling.
+
+On the host it runs in NumPy. For a population's worth of small products, a jitted call costs more to
+dispatch than it saves.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+from safetensors.numpy import load, save
+
+from covey.control import actions
+from covey.control.moments import Moments
+from covey.control.spaces import Space
+from covey.errors import UsageError
+from covey.run.files import read_record
+
+Layer = tuple[NDArray[np.float32], NDArray[np.float32] | None]
+
+_CONSTANT = 1e-7  # a feature whose spread is below this is read as 0, as in ARS
+_OUTPUT_GAIN = 0.01
+
+
+class Architecture(BaseModel):
+    """model.json: the two spaces, and the recipe's model settings."""
+
+    model_config = ConfigDict(frozen=True)
+
+    observations: Space
+    actions: Space
+    hidden: tuple[int, ...]
+    activation: Literal["tanh", "relu"]
+    bias: bool
+    squash: bool
+    bins: int
+    normalize: bool
+    std_floor: float
+    obs_clip: float
+
+    def head(self) -> actions.Head:
+        return actions.head(self.actions, self.squash, self.bins)
+
+    def shapes(self) -> list[tuple[int, int]]:
+        """(inputs, outputs) of each layer."""
+        return list(pairwise([self.observations.features, *self.hidden, self.head().outputs]))
+
+    def size(self) -> int:
+        return sum((inputs + self.bias) * outputs for inputs, outputs in self.shapes())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    kind: ClassVar[str] = "policy"
+
+    architecture: Architecture
+    weights: NDArray[np.float32]  # layer by layer: the [inputs, outputs] matrix, then the bias
+    moments: Moments
+
+    @classmethod
+    def new(cls, architecture: Architecture, rng: np.random.Generator) -> Self:
+        """A linear policy starts at zero. A deeper one has columns of norm 1, and a small last layer."""
+        weights = np.zeros(architecture.size(), np.float32)
+        policy = cls(architecture, weights, Moments.empty(architecture.observations.features))
+        layers = policy.layers(weights) if architecture.hidden else []
+        for depth, (matrix, _) in enumerate(layers, start=1):
+            matrix[:] = rng.standard_normal(matrix.shape, np.float32)
+            matrix *= (_OUTPUT_GAIN if depth == len(layers) else 1) / np.linalg.norm(matrix, axis=0)
+        return policy
+
+    def act(self, observation: Any) -> Any:
+        """The action for an observation as the environment gives it. A batch of arrays gives a batch."""
+        space = self.architecture.observations
+        try:
+            batched = not space.children and np.ndim(observation) == len(space.shape) + 1
+            batched = batched and np.shape(observation)[1:] == space.shape
+            features = np.stack([space.flatten(one) for one in (observation if batched else [observation])])
+            chosen = self.respond(self.layers(self.weights[None]), features)
+        except (ValueError, LookupError, TypeError) as error:
+            raise UsageError(f"This policy takes observations of {space}. Here: {error!r}") from None
+        if batched:
+            return chosen
+        return chosen[0].item() if self.architecture.actions.kind == "Discrete" else chosen[0, ...]
+
+    def layers(self, weights: NDArray[np.float32]) -> list[Layer]:
+        """Views of `weights` [..., size] as matrices [..., inputs, outputs] and biases [..., 1, outputs]."""
+        layers: list[Layer] = []
+        batch, bias, start = weights.shape[:-1], self.architecture.bias, 0
+        for inputs, outputs in self._shapes:
+            end = start + (inputs + bias) * outputs
+            block = weights[..., start:end].reshape(*batch, inputs + bias, outputs)
+            layers.append((block[..., :inputs, :], block[..., inputs:, :] if bias else None))
+            start = end
+        return layers
+
+    def respond(self, layers: list[Layer], features: NDArray[Any]) -> NDArray[Any]:
+        """Actions for `features` [n, features], under n sets of layers or one.
+
+        Each row is a product of its own, so its bits do not depend on the rest of the batch.
+        """
+        x = features.astype(np.float32)
+        if self.architecture.normalize:
+            x -= self.standardizer[0]
+            x *= self.standardizer[1]
+            if limit := self.architecture.obs_clip:
+                np.minimum(np.maximum(x, -limit, out=x), limit, out=x)
+        x = x[:, None, :]
+        for depth, (matrix, bias) in enumerate(layers):
+            if depth:
+                x = np.tanh(x) if self.architecture.activation == "tanh" else np.maximum(x, 0)
+            x = x @ matrix
+            if bias is not None:
+                x += bias
+        return self.head(x[:, 0])
+
+    @cached_property
+    def standardizer(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """What to subtract from the features, then multiply them by. Categories stay 0 or 1."""
+        std = np.maximum(self.moments.std(), self.architecture.std_floor)
+        scale = np.divide(1, std, out=np.zeros_like(std), where=std >= _CONSTANT)
+        keep = self.architecture.observations.categorical()
+        return np.where(keep, 0, self.moments.mean).astype(np.float32), np.where(keep, 1, scale).astype(
+            np.float32
+        )
+
+    @cached_property
+    def head(self) -> actions.Head:
+        return self.architecture.head()
+
+    @cached_property
+    def _shapes(self) -> list[tuple[int, int]]:
+        return self.architecture.shapes()
+
+    def save(self, folder: Path) -> None:
+        seen, mean, m2 = self.moments
+        arrays = {"weights": self.weights, "seen": np.array(seen), "mean": mean, "m2": m2}
+        (folder / "model.json").write_text(self.architecture.model_dump_json(), encoding="utf-8")
+        (folder / "model.safetensors").write_bytes(save(arrays))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        arrays = load((folder / "model.safetensors").read_bytes())
+        moments = Moments(int(arrays["seen"]), arrays["mean"], arrays["m2"])
+        return cls(read_record(folder / "model.json", Architecture), arrays["weights"], moments)
+
+    def exported(self) -> bytes:
+        from covey.control.export import to_onnx
+
+        return to_onnx(self)
+
+    def __repr__(self) -> str:
+        architecture = self.architecture
+        return f"Policy({architecture.observations} -> {list(architecture.hidden)} -> {architecture.actions})"

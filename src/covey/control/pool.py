@@ -1,0 +1,164 @@
+"""Sharing episodes among worker processes, with results that do not depend on how they were shared."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from covey.control.episodes import Episodes, Job
+from covey.control.policy import Policy
+from covey.control.process import POLL_SECONDS, Worker, WorkerLost
+from covey.control.slots import WHOLE_BATCH
+from covey.control.sources import Source
+from covey.control.worker import GRACE_SECONDS, Failed, Played, Ready
+from covey.errors import RunError, UsageError
+from covey.recipe.settings import ComputeSettings, TaskSettings
+from covey.run import interrupts
+
+Rows = NDArray[np.int64]
+
+# A robot's Python runs between the physics steps, on one core. More threads than this would wait for it.
+THREADS_PER_PROCESS = 4
+_ROBOT_CHUNK, _GYM_CHUNK = 128, 32
+
+log = logging.getLogger(__name__)
+
+
+def available_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else int(psutil.cpu_count())
+
+
+class Pool:
+    def __init__(
+        self, source: Source, task: TaskSettings, compute: ComputeSettings, most: int, directory: Path
+    ) -> None:
+        """`most` is the most episodes that one call of `play` will ask for."""
+        self._source, self._task, self._directory = source, task, directory
+        self._size = min(compute.chunk or _ROBOT_CHUNK, most)
+        self._told = False
+        cores = min(compute.workers or available_cores(), most)
+        shares = [
+            len(share) for share in np.array_split(range(cores), math.ceil(cores / THREADS_PER_PROCESS))
+        ]
+        self._workers: list[Worker] = []
+        self._jobs: dict[Worker, Rows] = {}
+        try:
+            # The first worker says what kind of environment this is, and so how many more to start.
+            self._start(shares[0])
+            ready = self._greeting()
+            self.description, self.files = ready.description, ready.files
+            for threads in shares[1:] if self.description.threaded else [1] * (cores - 1):
+                self._start(threads)
+        except BaseException:
+            self.close()
+            raise
+        self.chunk = self._size if self.description.threaded else min(compute.chunk or _GYM_CHUNK, most)
+        self.processes = len(self._workers)
+
+    def play(
+        self,
+        policy: Policy,
+        seeds: NDArray[np.int64],
+        weights: Callable[[Rows], NDArray[np.float32]] | None = None,
+        observe: bool = False,
+    ) -> Episodes:
+        """One episode for each seed. `weights` gives the weights for some of them, as they are needed."""
+        n, tolerant = len(seeds), self._task.on_error == "rank-last"
+        features = self.description.observations.features if observe else 0
+        results = Episodes.failed(n, len(self.description.parts), features)
+        rounds = math.ceil(n / (self.processes * self.chunk))
+        waiting = deque(np.array_split(np.arange(n), min(n, self.processes * rounds)))
+        while waiting or self._jobs:
+            for worker in self._workers:
+                if waiting and worker.ready and worker not in self._jobs:
+                    rows = self._jobs[worker] = waiting.popleft()
+                    worker.send(
+                        Job(policy, seeds[rows], weights(rows) if weights else None, observe, tolerant)
+                    )
+            for worker, reply in self._replies():
+                if isinstance(reply, Played):
+                    results[self._jobs.pop(worker)] = reply.episodes
+                    self._tolerate(reply.tolerated)
+                elif isinstance(reply, WorkerLost) and tolerant and worker.ready:
+                    waiting.extend(self._recover(worker, str(reply)))
+                elif not isinstance(reply, Ready):
+                    raise self._stop(worker, reply)
+        return results
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.dismiss()
+        deadline = time.monotonic() + GRACE_SECONDS
+        while self._workers:
+            worker = self._workers.pop()
+            idle = worker.ready and worker not in self._jobs
+            worker.end(max(deadline - time.monotonic(), 0) if idle else 0)
+
+    def _start(self, threads: int) -> None:
+        self._workers.append(Worker(self._source, self._size, threads, self._directory, self._task.timeout))
+
+    def _greeting(self) -> Ready:
+        while True:
+            for _, reply in self._replies():
+                if isinstance(reply, Ready):
+                    return reply
+                cause = reply.cause if isinstance(reply, Failed) else f"It {reply}."
+                raise UsageError(f"Could not make {self._task.name}. {cause}")
+
+    def _replies(self) -> Iterator[tuple[Worker, Any]]:
+        """Wait a moment, for whatever the workers that are starting or playing have to say."""
+        active = [worker for worker in self._workers if worker in self._jobs or not worker.ready]
+        readable = wait([worker.connection for worker in active], POLL_SECONDS)
+        interrupts.check()
+        for worker in active:
+            try:
+                reply = worker.receive(worker.connection in readable)
+            except WorkerLost as lost:
+                reply = lost
+            worker.ready |= isinstance(reply, Ready)
+            if reply is not None:
+                yield worker, reply
+
+    def _recover(self, worker: Worker, cause: str) -> list[Rows]:
+        """Replace a lost worker. Returns its episodes that are to be played again: all but the culprit."""
+        rows, slot = self._jobs.pop(worker), worker.slot
+        self._workers.remove(worker)
+        worker.end()
+        self._start(worker.threads)
+        if len(rows) == 1:
+            self._tolerate(cause)
+            return []
+        if slot == WHOLE_BATCH:  # halve the batch until the culprit is alone
+            return np.array_split(rows, 2)
+        self._tolerate(cause)
+        return [np.delete(rows, slot)]
+
+    def _tolerate(self, cause: str | None) -> None:
+        if cause and not self._told:
+            self._told = True
+            log.warning(
+                f"The environment {cause}\nThat episode counts as failed, and so will others like it."
+            )
+
+    def _stop(self, worker: Worker, reply: Failed | WorkerLost) -> RunError:
+        cause = reply.cause if isinstance(reply, Failed) else f"{reply}."
+        if not worker.ready:
+            return RunError(
+                f"Another worker could not make {self._task.name}: {cause}\n"
+                "If only one copy of it can run, set compute.workers = 1 and compute.chunk = 1."
+            )
+        # An exception in a robot's batched code belongs to no one episode.
+        avoidable = self._task.on_error == "stop" and not (
+            self.description.threaded and isinstance(reply, Failed)
+        )
+        advice = '\nFix it, or set task.on_error = "rank-last" to count such episodes as failed.' * avoidable
+        return RunError(f"The environment {cause}{advice}")

@@ -1,0 +1,106 @@
+"""The parent's end of one worker: starting it, watching its pulse, and ending it."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from covey.control.slots import WHOLE_BATCH
+from covey.control.sources import Source
+from covey.control.worker import GRACE_SECONDS, PULSE_BYTES, SharedPulse
+
+POLL_SECONDS = 0.05
+# The least time allowed for importing and making an environment, whatever task.timeout is.
+START_SECONDS = 20.0
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class WorkerLost(Exception):
+    """Its message ends a sentence that starts "The environment"."""
+
+
+class Worker:
+    def __init__(self, source: Source, size: int, threads: int, directory: Path, timeout: float) -> None:
+        self.threads, self.timeout = threads, timeout
+        self.ready = False
+        setup = cloudpickle.dumps((source, size, threads))
+        self.connection, theirs = Pipe()
+        lifeline, self._lifeline = os.pipe()
+        # Not multiprocessing's processes, which would run the user's script again unless it guards its main.
+        with theirs, tempfile.TemporaryFile(buffering=0) as file:
+            file.write(bytes(PULSE_BYTES))
+            self._pulse = SharedPulse(file.fileno())
+            descriptors = (theirs.fileno(), file.fileno(), lifeline)
+            path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", "from covey.control.worker import main; main()"]
+                + [str(descriptor) for descriptor in descriptors],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # stdout is for results
+                cwd=directory,
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
+                start_new_session=True,
+            )
+        os.close(lifeline)
+        self._beats, self._still, self._checked = 0, 0.0, time.monotonic()
+        self.send([str(directory), str(Path.cwd())])
+        with suppress(ConnectionError):
+            self.connection.send_bytes(setup)
+
+    @property
+    def slot(self) -> int:
+        """The slot whose environment was called last, or WHOLE_BATCH."""
+        return self._pulse.cells[1] if self._pulse.cells[0] != self._idle_beats else WHOLE_BATCH
+
+    def send(self, message: Any) -> None:
+        self._idle_beats, self._still = self._pulse.cells[0], 0.0
+        with suppress(ConnectionError):  # `receive` reports the death
+            self.connection.send(message)
+
+    def receive(self, readable: bool) -> Any | None:
+        """The worker's reply, or None while it is still at work."""
+        if readable:
+            with suppress(EOFError, OSError):
+                return self.connection.recv()
+            raise WorkerLost(self._death())
+        now, beats = time.monotonic(), self._pulse.cells[0]
+        # Capped, so that time for which this process was suspended is not held against the worker.
+        waited, self._checked = min(now - self._checked, 2 * POLL_SECONDS), now
+        self._still, self._beats = (self._still + waited if beats == self._beats else 0.0), beats
+        if self._process.poll() is not None and not self.connection.poll():  # its children hold the pipe
+            raise WorkerLost(self._death())
+        patience = self.timeout if self.ready else max(self.timeout, START_SECONDS)
+        if beats and self._still > patience:
+            raise WorkerLost(
+                f"hung: one call took over {patience:g} s. If it is only slow, raise task.timeout"
+            )
+        return None
+
+    def dismiss(self) -> None:
+        """Ask the worker to close its environments and go."""
+        self.connection.close()
+
+    def end(self, grace: float = 0.0) -> None:
+        self.dismiss()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # with any simulator that it started
+        self._process.wait()
+        os.close(self._lifeline)
+
+    def _death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(GRACE_SECONDS)
+        code = self._process.returncode or 0
+        how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
+        return f"killed its worker process ({how})"

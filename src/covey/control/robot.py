@@ -1,0 +1,87 @@
+"""`covey.Robot`: a MuJoCo task written over whole batches of episodes."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import mujoco
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+class Random:
+    """Batched draws, in which row i comes from episode i's own seed.
+
+    So an episode starts the same in any batch, and as Gymnasium would start it from that seed.
+    """
+
+    def __init__(self, seeds: Sequence[int]) -> None:
+        self._generators = [np.random.default_rng(seed) for seed in seeds]
+
+    def uniform(self, low: ArrayLike, high: ArrayLike, size: int | tuple[int, ...] = ()) -> NDArray[Any]:
+        """[n, *size] draws between `low` and `high`."""
+        return np.stack([g.uniform(np.asarray(low), np.asarray(high), size) for g in self._generators])
+
+    def normal(self, size: int | tuple[int, ...] = ()) -> NDArray[Any]:
+        """[n, *size] standard normal draws."""
+        return np.stack([g.standard_normal(size) for g in self._generators])
+
+
+class Robot(ABC):
+    """An XML file and four functions, each over n episodes at once.
+
+    `data`, `before` and `after` hold the MuJoCo arrays named in `fields`, with a leading axis of n:
+    `data.qpos` is [n, nq]. Episodes leave the batch as they end, so keep nothing about them on `self`.
+    Actions are the actuators' controls, within their `ctrlrange`. `task.args` goes to the constructor.
+    """
+
+    xml: str
+    """The model's file, relative to the file of the class that names it."""
+    fields: Sequence[str] = ("qpos", "qvel")
+    """The MjData or MjModel arrays that the functions read."""
+    frame_skip: int = 1
+    """Physics steps for each action."""
+    max_episode_steps: int = 1000
+    survival_bonus: float = 0.0
+    """Reward for each step of merely staying up, which ES discounts so as not to learn to stand still."""
+    xp: Any = np
+    """The array library that the batches come in."""
+
+    @cached_property
+    def model(self) -> Any:
+        """The compiled `mujoco.MjModel`, for sizes, ids and default values."""
+        return mujoco.MjModel.from_xml_path(str(xml_path(self)))
+
+    @cached_property
+    def dt(self) -> float:
+        """Seconds between two actions."""
+        return float(self.model.opt.timestep * self.frame_skip)
+
+    @abstractmethod
+    def reset(self, random: Random) -> Mapping[str, Any]:
+        """Start values, [n, ...] each, by field: `qpos` or `qvel`, or `body_mass` or `geom_friction`, say.
+
+        Whatever is left out keeps the model's default.
+        """
+
+    @abstractmethod
+    def observe(self, data: Any) -> Any:
+        """Observations, [n, features]."""
+
+    @abstractmethod
+    def reward(self, before: Any, after: Any, action: Any) -> Mapping[str, Any]:
+        """The reward's named parts, [n] each. The reward is their sum, and each is logged."""
+
+    def done(self, data: Any) -> Any:
+        """Which episodes have failed or succeeded, [n] booleans. The time limit is not its concern."""
+        return False
+
+
+def xml_path(robot: Robot) -> Path:
+    if Path(robot.xml).is_absolute():
+        return Path(robot.xml)
+    owner = next((cls for cls in type(robot).__mro__ if "xml" in vars(cls)), type(robot))
+    return Path(inspect.getfile(owner)).parent / robot.xml

@@ -1,0 +1,128 @@
+"""From `task.name` to slots. The trainer's process finds a source, and only workers run the user's code."""
+
+import dataclasses
+import inspect
+import logging
+import re
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from covey import catalog
+from covey.control import usercode
+from covey.control.slots import Pulse, Slots
+from covey.errors import UsageError, nearest, suggest
+from covey.recipe.settings import TaskSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    args: dict[str, Any]
+    limit: int | None
+    # A registration goes along whole, since it may have been made by the program that called Covey.
+    spec: EnvSpec | None = None
+    robot: str | None = None  # a stock robot that stands in for the registered environment
+    survival_bonus: float | None = None
+
+    def open(self, size: int, threads: int, pulse: Pulse) -> tuple[Slots, list[Path]]:
+        """Slots for `size` episodes at once, and the user's files that they come from."""
+        from covey.control.gym_slots import GymSlots
+
+        limit = self.limit
+        if parts := catalog.split_file_name(self.name):
+            make = partial(usercode.load(*parts), **self.args)
+        elif self.robot:
+            make = partial(resolve_name(self.robot), **self.args)
+        else:
+            module, _, env_id = self.name.removeprefix("gym:").rpartition(":")
+            if module:
+                import_module(module)
+            args = {"disable_env_checker": True, "max_episode_steps": limit} | self.args
+            make, limit = partial(gymnasium.make, self.spec or _registered(env_id), **args), None
+
+        first, files = make(), usercode.imported_files()
+        if isinstance(first, gymnasium.Env):
+            xml = getattr(first.unwrapped, "fullpath", None)  # of Gymnasium's MuJoCo environments
+            return GymSlots(first, make, limit, pulse), files + usercode.own([xml])
+
+        from covey.control.robot import Robot, xml_path
+        from covey.control.robot_slots import RobotSlots
+
+        if not isinstance(first, Robot):
+            raise UsageError(f"It makes a {type(first).__name__}. Subclass gymnasium.Env or covey.Robot.")
+        return RobotSlots(first, size, threads, limit, pulse), files + usercode.own([str(xml_path(first))])
+
+
+def find(task: TaskSettings) -> Source:
+    args = dict(task.args)
+    limit = args.pop("max_episode_steps", None)
+    if limit is not None and not (type(limit) in (int, float) and limit >= 1 and limit % 1 == 0):
+        raise UsageError(f"task.args.max_episode_steps = {limit!r} must be a whole number, 1 or more.")
+    source = Source(task.name, args, limit and int(limit))
+    if parts := catalog.split_file_name(task.name):
+        if not Path(parts[0]).is_file():
+            raise UsageError(
+                f"task.name names {parts[0]}, and there is no such file. "
+                "A path is relative to the recipe file or the command that holds it."
+            )
+        return source
+    if task.name.count(":") > 1:
+        return source
+    return _tuned(dataclasses.replace(source, spec=_registered(task.name.removeprefix("gym:"))))
+
+
+def _tuned(source: Source) -> Source:
+    """The source on its stock robot, if one reproduces it."""
+    spec = source.spec
+    assert spec is not None
+    stock = catalog.STOCK_ROBOTS.get(spec.id)
+    if not (stock and str(spec.entry_point).startswith("gymnasium.")) or spec.additional_wrappers:
+        return source
+    robot, args = resolve_name(stock), spec.kwargs | source.args
+    known = {field.name for field in dataclasses.fields(robot)}
+    if others := sorted(args.keys() - known):
+        _check_spelling(spec, others)
+        log.warning(f"{spec.id} takes the slower general path: the tuned one lacks {', '.join(others)}.")
+        bonus = robot(**{key: args[key] for key in known & args.keys()}).survival_bonus
+        return dataclasses.replace(source, survival_bonus=bonus)
+    return dataclasses.replace(source, robot=stock, args=args, limit=source.limit or spec.max_episode_steps)
+
+
+def _check_spelling(spec: EnvSpec, keys: list[str]) -> None:
+    """Gymnasium would blame a misspelt argument on a base class, after Covey had spoken of another path."""
+    takers = [gymnasium.make, *resolve_name(str(spec.entry_point)).__mro__[:2]]
+    known = [name for taker in takers for name in inspect.signature(taker).parameters if name != "kwargs"]
+    for key in keys:
+        if key not in known:
+            raise UsageError(f"task.args.{key} is not an argument of {spec.id}. {suggest(key, known)}")
+
+
+def _registered(env_id: str) -> EnvSpec:
+    # Gymnasium keeps its retired MuJoCo versions registered, with a function that only raises.
+    working = [key for key, spec in gymnasium.registry.items() if not _retired(spec)]
+    if env_id in working:
+        return gymnasium.registry[env_id]
+    family = re.sub(r"-v\d+$", "", env_id)
+    newest = {gymnasium.registry[key].name: key for key in sorted(working, key=_version)}
+    if match := nearest(family, newest):
+        hint = f'Did you mean "{newest[match]}"?'
+    else:
+        hint = "If a module registers it, write gym:module:ID."
+    raise UsageError(f'Gymnasium has no environment "{env_id}" that runs. {hint}')
+
+
+def _retired(spec: EnvSpec) -> bool:
+    return getattr(spec.entry_point, "__name__", "").startswith("_raise_")
+
+
+def _version(env_id: str) -> int:
+    return gymnasium.registry[env_id].version or 0

@@ -1,0 +1,106 @@
+"""A control task, open for work: its workers, a first policy for it, and evaluation."""
+
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from covey import seeds
+from covey.control import sources
+from covey.control.episodes import Episodes
+from covey.control.policy import Architecture, Policy
+from covey.control.pool import Pool, Rows
+from covey.errors import UsageError
+from covey.recipe.settings import Recipe
+from covey.recipe.validation import spell
+from covey.run.protocols import Evaluation
+
+log = logging.getLogger(__name__)
+
+
+class ControlTask:
+    packages = ("gymnasium", "jax", "jaxlib", "mujoco", "numpy", "optax")
+
+    def __init__(self, recipe: Recipe, directory: Path) -> None:
+        source = sources.find(recipe.task)
+        self._recipe = recipe
+        self._played = recipe.method.episodes_per_step
+        most = max(self._played, recipe.eval.episodes)
+        self._pool = Pool(source, recipe.task, recipe.compute, most, directory)
+        self.description, self.files = self._pool.description, self._pool.files
+        self.survival_bonus = source.survival_bonus or self.description.survival_bonus
+        self._imposed_limit = self.description.imposed_limit
+
+    def first_model(self, start: Policy | None) -> Policy:
+        if start is not None:
+            self._check_fit(start.architecture)
+            self._check_memory(start.architecture)
+            return start
+        architecture = Architecture(
+            observations=self.description.observations,
+            actions=self.description.actions,
+            **self._recipe.model.model_dump(exclude={"init"}),
+        )
+        self._check_memory(architecture)
+        rng = np.random.default_rng(seeds.entropy(self._recipe.seed, seeds.Stream.WEIGHTS))
+        return Policy.new(architecture, rng)
+
+    def play(
+        self,
+        policy: Policy,
+        starts: NDArray[np.int64],
+        weights: Callable[[Rows], NDArray[np.float32]] | None = None,
+        observe: bool = False,
+    ) -> Episodes:
+        episodes = self._pool.play(policy, starts, weights, observe)
+        if episodes.length.max() == self._imposed_limit:
+            log.warning(
+                f"The environment has no time limit, so an episode was cut at {self._imposed_limit:,} steps. "
+                "task.args.max_episode_steps sets another."
+            )
+            self._imposed_limit = None  # say it once
+        return episodes
+
+    def evaluate(self, model: Policy) -> Evaluation:
+        settings = self._recipe.eval
+        episodes = self.play(model, seeds.evaluation_seeds(settings.seed, settings.episodes))
+        metrics, rewards = episodes.summary(self.description.parts), episodes.reward[episodes.whole]
+        reward = metrics.pop("reward")
+        stderr = float(rewards.std(ddof=1)) / math.sqrt(len(rewards)) if len(rewards) > 1 else 0.0
+        return Evaluation(reward, None if reward is None else stderr, settings.episodes, metrics)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _check_fit(self, architecture: Architecture) -> None:
+        for role in ("observations", "actions"):
+            has, needs = getattr(architecture, role), getattr(self.description, role)
+            if has != needs:
+                raise UsageError(
+                    f"The model's {role} are {has}, but those of {self._recipe.task.name} are {needs}. "
+                    "Use a model that was trained on a task with the same spaces."
+                )
+        for key, value in self._recipe.model.model_dump(exclude_unset=True, exclude={"init"}).items():
+            if (has := getattr(architecture, key)) != value:
+                raise UsageError(
+                    f"model.{key} = {spell(value)}, but the model to start from has {spell(has)}. "
+                    f"Leave model.{key} out, or set it to that."
+                )
+
+    def _check_memory(self, architecture: Architecture) -> None:
+        size, pool = architecture.size(), self._pool
+        at_once = min(pool.chunk * pool.processes, self._played)
+        # Weights in flight are built, pickled, received and compacted; moments are stored, then pooled.
+        needed = 4 * size * (4 * at_once + 8) + 8 * self._played * (
+            5 * architecture.observations.features + 16
+        )
+        if needed > (memory := psutil.virtual_memory().total):
+            raise UsageError(
+                f"A policy of {size:,} weights, in {self._played:,} episodes a step, needs about "
+                f"{needed / 2**30:,.0f} GiB of memory, and this machine has {memory / 2**30:.0f} GiB. "
+                "Use a smaller model.hidden, method.population or compute.chunk."
+            )

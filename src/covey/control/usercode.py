@@ -1,0 +1,49 @@
+"""Importing the user's code, listing its files, and describing what it raised."""
+
+import importlib.util
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from covey.errors import UsageError, suggest
+
+_NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
+
+
+def load(file: str, name: str) -> Any:
+    path = Path(file)
+    sys.path.insert(0, str(path.parent))  # as for a script, its neighbours are importable
+    # Under a name of its own, or a file called random.py would replace that module.
+    spec = importlib.util.spec_from_file_location(f"covey_user_{path.stem.replace('.', '_')}", path)
+    assert spec and spec.loader  # holds for any .py file
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not callable(getattr(module, name, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
+        raise UsageError(f'{path} has no class or function "{name}". {suggest(name, own) if own else ""}')
+    return getattr(module, name)
+
+
+def imported_files() -> list[Path]:
+    """The modules now imported that belong neither to Python nor to an installed package."""
+    return own(getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+
+
+def describe(error: BaseException) -> str:
+    """The exception, and the line of the user's code that it came from, in place of a traceback."""
+    summary = f"{type(error).__name__}: {error}"[:2000].removesuffix(": ")
+    if isinstance(error, UsageError):
+        return str(error)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if own([frame.filename])]
+    if not frames:
+        return summary
+    return f"{summary}\nat {frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}"
+
+
+def own(files: Iterable[object]) -> list[Path]:
+    paths = {Path(file) for file in files if isinstance(file, str) and "-packages" not in file}
+    real = {path.resolve() for path in paths if path.is_file()}
+    return sorted(path for path in real if not any(map(path.is_relative_to, _NOT_THE_USERS)))

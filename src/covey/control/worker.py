@@ -1,0 +1,99 @@
+"""A worker process: it opens the environment, then plays the jobs that it is sent.
+
+Environments live only here, so one that hangs or crashes cannot take the run down with it.
+"""
+
+import mmap
+import os
+import signal
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from covey.control import usercode
+from covey.control.episodes import EpisodeError, Episodes, play
+from covey.control.slots import WHOLE_BATCH, Description
+
+PULSE_BYTES = 16
+GRACE_SECONDS = 1.0  # for environments to close
+
+
+class SharedPulse:
+    """A count of calls into the environment and the slot of the latest, in memory that both sides see."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.cells = memoryview(mmap.mmap(descriptor, PULSE_BYTES)).cast("q")
+
+    def beat(self, slot: int) -> None:
+        cells = self.cells
+        cells[0] += 1
+        cells[1] = slot
+
+
+@dataclass
+class Ready:
+    description: Description
+    files: list[Path]
+
+
+@dataclass
+class Played:
+    episodes: Episodes
+    tolerated: str | None
+
+
+@dataclass
+class Failed:
+    cause: str
+
+
+def serve(connection: Connection, pulse: SharedPulse) -> None:
+    try:
+        directories = connection.recv()
+        sys.path[:0] = directories
+        source, size, threads = connection.recv()
+        pulse.beat(WHOLE_BATCH)
+        slots, files = source.open(size, threads, pulse.beat)
+    except Exception as error:
+        connection.send(Failed(usercode.describe(error)))
+        return
+    try:
+        connection.send(Ready(slots.description, files))
+        while True:
+            job = connection.recv()
+            reply: Played | Failed
+            try:
+                reply = Played(*play(slots, job))
+            except EpisodeError as error:
+                reply = Failed(str(error))
+            except Exception as error:
+                reply = Failed(f"raised {usercode.describe(error)}")
+            pulse.beat(WHOLE_BATCH)
+            connection.send(reply)
+    finally:
+        slots.close()
+
+
+def _follow_parent(descriptor: int) -> None:
+    """The pipe closes when the parent dies, however it dies. Even a hung environment then goes too."""
+    os.read(descriptor, 1)
+    time.sleep(GRACE_SECONDS)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    # A scheduler signals every process of a job. The parent decides, and must not take that for a crash.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    connection, pulse, lifeline = map(int, sys.argv[1:])
+    del sys.argv[1:]
+    for descriptor in (connection, pulse, lifeline):
+        os.set_inheritable(descriptor, False)
+    threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
+    try:
+        serve(Connection(connection), SharedPulse(pulse))
+    except (EOFError, ConnectionError):
+        return  # the parent has finished

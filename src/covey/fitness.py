@@ -1,0 +1,46 @@
+"""From raw fitness to the weights of an update, for any array library. Higher is better; NaN is a failure."""
+
+from typing import Any, TypeVar
+
+Fitness = TypeVar("Fitness", bound=Any)  # [members]
+
+
+def is_flat(fitness: Any) -> Any:
+    """Whether no member did better than another, beyond rounding. One that failed did worse."""
+    xp = fitness.__array_namespace__()
+    finite = xp.isfinite(fitness)
+    low, high = _range(fitness)
+    return ~xp.any(finite) | (xp.all(finite) & (high - low <= _rounding(low, high)))
+
+
+def failures_last(fitness: Fitness) -> Fitness:
+    """Put failures just below the worst member: last, yet too near to swamp the others' differences."""
+    xp = fitness.__array_namespace__()
+    low, high = _range(fitness)
+    rounding = _rounding(low, high)
+    gap = xp.where(high - low > rounding, (high - low) / fitness.shape[0] + rounding, 1 + xp.abs(low))
+    filled: Fitness = xp.where(xp.isfinite(fitness), fitness, low - gap)
+    return filled
+
+
+def centered_ranks(fitness: Fitness) -> Fitness:
+    """Ranks spread over [-0.5, 0.5]. Ties share their mean rank, and failures come last."""
+    xp = fitness.__array_namespace__()
+    values = xp.where(xp.isfinite(fitness), fitness, -xp.inf)
+    ordered = xp.sort(values)
+    first = xp.searchsorted(ordered, values, side="left")
+    last = xp.searchsorted(ordered, values, side="right") - 1
+    ranks: Fitness = xp.astype(first + last, fitness.dtype) / (2 * (fitness.shape[0] - 1)) - 0.5
+    return ranks
+
+
+def _range(fitness: Any) -> tuple[Any, Any]:
+    xp = fitness.__array_namespace__()
+    finite = xp.isfinite(fitness)
+    low, high = xp.min(xp.where(finite, fitness, xp.inf)), xp.max(xp.where(finite, fitness, -xp.inf))
+    return xp.where(xp.any(finite), low, 0), xp.where(xp.any(finite), high, 0)
+
+
+def _rounding(low: Any, high: Any) -> Any:
+    xp = low.__array_namespace__()
+    return 64 * xp.finfo(low.dtype).eps * xp.maximum(xp.abs(low), xp.abs(high))

@@ -1,0 +1,93 @@
+"""The text of `covey list` and `covey show`, drawn from the settings themselves."""
+
+import dataclasses
+import inspect
+import textwrap
+from collections.abc import Iterable, Mapping
+from pkgutil import resolve_name
+from typing import Any
+
+from covey import catalog
+from covey.errors import UsageError, nearest
+from covey.recipe import sources
+from covey.recipe.settings import TABLES, Recipe, Settings
+from covey.recipe.validation import spell, validate
+
+_WIDTH = 100
+
+
+def listing() -> str:
+    tuned = {f"gym:{name}": "On the tuned MuJoCo path." for name in catalog.STOCK_ROBOTS}
+    sections = {
+        "Methods": {name: _summary(catalog.method_class(name)) for name in catalog.METHODS},
+        "Tasks": tuned | catalog.TASK_FORMS,
+        "Recipes": {
+            name: _first_comment(path.read_text("utf-8")) for name, path in sources.shipped().items()
+        },
+        "Tables": {name: _summary(cls) for name, cls in TABLES.items()},
+    }
+    blocks = [f"{title}\n{_columns(rows.items())}" for title, rows in sections.items()]
+    return "\n\n".join([*blocks, "`covey show NAME` gives the settings of any of these."])
+
+
+def show(name: str) -> str:
+    robots = {f"gym:{robot}".lower(): robot for robot in catalog.STOCK_ROBOTS}
+    folded = name.lower()
+    if folded in catalog.METHODS:
+        method = catalog.method_class(folded)
+        own = _settings("method.", method, {"name": folded})
+        model = _settings("model.", TABLES["model"], method.model_defaults)
+        return f"{_summary(method)}\n\n{_columns(own + model)}"
+    if folded in TABLES:
+        return f"{_summary(TABLES[folded])}\n\n{_columns(_settings(f'{folded}.', TABLES[folded], {}))}"
+    if robot := robots.get(folded) or robots.get(f"gym:{folded}"):
+        return _robot(robot)
+    if name.startswith("gym:") or catalog.split_file_name(name):
+        form = "file.py:Name" if catalog.split_file_name(name) else "gym:ID"
+        return f"{catalog.TASK_FORMS[form]}\n\n{_columns(_settings('task.', TABLES['task'], {'name': name}))}"
+    if sources.is_recipe(name):
+        return _recipe(validate(sources.read(name)))
+    match = nearest(name, [*catalog.METHODS, *TABLES, *sources.shipped(), *catalog.STOCK_ROBOTS])
+    hint = f'Did you mean "{match}"?' if match else "`covey list` names them."
+    raise UsageError(f'"{name}" is not a method, task, recipe or table. {hint}')
+
+
+def _recipe(recipe: Recipe) -> str:
+    rows = [(f"seed = {recipe.seed}", Recipe.model_fields["seed"].description or "")]
+    for name in TABLES:
+        table = getattr(recipe, name)
+        rows += _settings(f"{name}.", type(table), dict(table))
+    return _columns(rows)
+
+
+def _robot(name: str) -> str:
+    fields = dataclasses.fields(resolve_name(catalog.STOCK_ROBOTS[name]))
+    arguments = "\n".join(f"  task.args.{field.name} = {spell(field.default)}" for field in fields)
+    table = _columns(_settings("task.", TABLES["task"], {"name": f"gym:{name}"}))
+    return f"{table}\n\nThese arguments mean what they do in Gymnasium, and keep the tuned path:\n{arguments}"
+
+
+def _settings(prefix: str, cls: type[Settings], values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    rows = []
+    for key, field in cls.model_fields.items():
+        required = field.is_required() and key not in values
+        value = "(required)" if required else f"= {spell(values.get(key, field.default))}"
+        rows.append((f"{prefix}{key} {value}", field.description or ""))
+    return rows
+
+
+def _columns(rows: Iterable[tuple[str, str]]) -> str:
+    rows = list(rows)
+    width = min(max(len(left) for left, _ in rows), _WIDTH // 2) + 4
+    return "\n".join(
+        textwrap.fill(right, _WIDTH, initial_indent=f"  {left}  ".ljust(width), subsequent_indent=" " * width)
+        for left, right in rows
+    )
+
+
+def _summary(cls: type) -> str:
+    return inspect.cleandoc(cls.__doc__ or "")
+
+
+def _first_comment(text: str) -> str:
+    return text.partition("\n")[0].lstrip("# ")

@@ -1,0 +1,1 @@
+"""Recipes: typed settings, overrides and the shipped files."""

@@ -1,0 +1,169 @@
+"""The tables of a recipe. Each setting's docstring is what `covey show` prints."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny, model_validator
+
+from covey.catalog import DEFAULT_METHOD
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Real = Annotated[float, BeforeValidator(_not_boolean)]
+Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class TaskSettings(Settings):
+    """What to train on."""
+
+    name: str
+    """gym:ID, gym:module:ID or file.py:Name."""
+    args: dict[str, Any] = Field(default={})
+    """Keyword arguments for gymnasium.make or for your class. max_episode_steps sets the time limit."""
+    timeout: Real = Field(60.0, gt=0)
+    """Seconds that one reset or step may take before it counts as hung."""
+    on_error: Annotated[Literal["stop", "rank-last"], AnyCase] = "stop"
+    """When an episode raises, hangs or kills its worker: "stop" the run, or "rank-last" and count it."""
+
+
+class ModelSettings(Settings):
+    """The policy. A method may bring defaults of its own; with model.init, they are that model's."""
+
+    init: str | None = None
+    """A run folder (its latest model) or one of its checkpoint folders, to start from."""
+    hidden: tuple[Annotated[Whole, Field(ge=1)], ...] = Field((), max_length=100)
+    """Widths of the hidden layers. [] is a linear policy."""
+    activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
+    """Between the layers: "tanh" or "relu"."""
+    bias: bool = True
+    """Whether the layers have biases."""
+    squash: bool = False
+    """Bring bounded actions into range with tanh, instead of clipping them."""
+    bins: Whole = Field(0, ge=0, le=1000)
+    """Pick each continuous action from this many evenly spaced values. 0 leaves it continuous."""
+    normalize: bool = True
+    """Standardise observations by their running mean and standard deviation."""
+    std_floor: Real = Field(0.0, ge=0)
+    """The least standard deviation that an observation is divided by."""
+    obs_clip: Real = Field(0.0, ge=0)
+    """Clip standardised observations to plus or minus this. 0 does not clip."""
+
+    @model_validator(mode="after")
+    def _bins_offer_a_choice(self) -> Self:
+        if self.bins == 1:
+            raise ValueError("model.bins = 1 leaves nothing to choose. Use 2 or more, or 0 for no bins.")
+        return self
+
+
+class MethodSettings(Settings):
+    """How to train. `covey show METHOD` lists a method's own settings."""
+
+    model_defaults: ClassVar[dict[str, Any]] = {}
+
+    name: str = DEFAULT_METHOD
+    """One of the methods in `covey list`."""
+
+    @property
+    def episodes_per_step(self) -> int:
+        """The most episodes that the method asks of its task at once."""
+        raise NotImplementedError
+
+
+class BudgetSettings(Settings):
+    """When to stop: at the first limit reached. With none set, after 200 steps."""
+
+    steps: Whole | None = Field(None, ge=0)
+    """Updates; for ES, generations."""
+    samples: Whole | None = Field(None, ge=0)
+    """Environment steps in training, over all members."""
+    minutes: Real | None = Field(None, ge=0)
+    """Training time, without evaluation."""
+    reward: Real | None = None
+    """Evaluation reward. On its own, it lets a run that never gets there go on for ever."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _always_ends(cls, table: Any) -> Any:
+        return {"steps": 200} if table == {} else table
+
+
+class EvalSettings(Settings):
+    """Evaluation, on episodes that training never sees. The first and last steps always have one."""
+
+    every: Whole = Field(10, ge=0)
+    """Steps between evaluations. 0 evaluates only the first and the last."""
+    episodes: Whole = Field(32, ge=1, le=100_000)
+    """Episodes in each evaluation."""
+    seed: Seed = 0
+    """Picks the episodes. It is independent of the run's seed."""
+
+
+class CheckpointSettings(Settings):
+    """What is saved, besides step 0, the best step and the last."""
+
+    minutes: Real = Field(5.0, ge=0)
+    """Wall-clock time between saves. 0 saves every step."""
+    keep_every: Whole = Field(0, ge=0)
+    """Also keep every step that is a multiple of this. 0 keeps none."""
+
+
+class ComputeSettings(Settings):
+    """Where the work is done. These never change the result."""
+
+    workers: Whole | None = Field(None, ge=1, le=1024)
+    """Cores to use. Unset: all that this process may."""
+    chunk: Whole | None = Field(None, ge=1)
+    """The most episodes that one process runs at once. Unset: 128 for robots, 32 otherwise."""
+
+
+class Recipe(Settings):
+    """Everything that decides a run."""
+
+    seed: Seed = 0
+    """Decides the first weights, the noise and the training episodes."""
+    task: TaskSettings
+    model: ModelSettings
+    method: SerializeAsAny[MethodSettings]
+    budget: BudgetSettings
+    eval: EvalSettings
+    checkpoint: CheckpointSettings
+    compute: ComputeSettings
+
+    @model_validator(mode="after")
+    def _can_end(self) -> Self:
+        if self.eval.every == 0 and self.budget.model_dump(exclude_none=True).keys() == {"reward"}:
+            raise ValueError(
+                "budget.reward is only checked at evaluations, and eval.every = 0 has none. "
+                "Set eval.every, or add another budget."
+            )
+        return self
+
+    def tables(self) -> dict[str, Any]:
+        """The recipe as plain TOML data, with every default filled in."""
+        tables = self.model_dump(exclude_none=True)
+        if self.model.init:  # what was left unset belongs to that model, not to the defaults
+            tables["model"] = self.model.model_dump(exclude_unset=True)
+        return tables
+
+
+TABLES: dict[str, type[Settings]] = {
+    "task": TaskSettings,
+    "model": ModelSettings,
+    "method": MethodSettings,
+    "budget": BudgetSettings,
+    "eval": EvalSettings,
+    "checkpoint": CheckpointSettings,
+    "compute": ComputeSettings,
+}

@@ -1,0 +1,166 @@
+"""Reading recipes from files, shipped names and dicts, and laying overrides on them."""
+
+import datetime
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from covey import catalog
+from covey.errors import UsageError, nearest
+from covey.recipe.settings import TABLES
+
+Tables = dict[str, Any]
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+MAX_BYTES = 1_000_000
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).with_name("shipped").glob("*.toml"))}
+
+
+def is_recipe(name: str | os.PathLike[str]) -> bool:
+    """Whether `name` is meant as a recipe, where it could also be a run folder."""
+    name = os.fspath(name)
+    return not os.path.isdir(name) and (name.lower() in shipped() or name.endswith(".toml") or ":" in name)
+
+
+def read(source: Source) -> Tables:
+    """The tables of a dict, a TOML file or a shipped recipe, with their paths made absolute."""
+    if isinstance(source, Mapping):
+        return _tidy(source, Path.cwd())
+    path = _find(os.fspath(source))
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"{path} is over {MAX_BYTES:,} bytes, too large for a recipe.")
+        return _tidy(tomllib.loads(data.decode("utf-8-sig")), path.absolute().parent)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f'{path} is not valid TOML: {error}. Lines look like `name = "text"` or `lr = 0.01`, '
+            "and comments start with #."
+        ) from None
+
+
+def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
+    """`key=value` words from a command line, as a dict of dotted keys."""
+    overrides = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not (equals and key.strip() and text.strip()):
+            raise UsageError(f'"{word}" is not an override. Write key=value with no spaces, as in seed=1.')
+        overrides[key.strip()] = _value(text.strip())
+    return overrides
+
+
+def override(tables: Tables, overrides: Mapping[str, Any]) -> Tables:
+    """`tables` with `overrides` laid on top. A budget key or another method replaces its whole table."""
+    changes = read(overrides)
+    merged = dict(tables)
+    if "budget" in changes:
+        merged.pop("budget", None)
+    method = method_name(tables)
+    if method_name(changes, default=method) != method:
+        merged.pop("method", None)
+    return _merge(merged, changes)
+
+
+def method_name(tables: Tables, default: str = catalog.DEFAULT_METHOD) -> str:
+    return str(tables.get("method", {}).get("name", default)).lower()
+
+
+def flatten(tables: Tables) -> dict[str, Any]:
+    """Settings by their dotted keys. `task.args` stays whole."""
+    flat = {}
+    for name, table in tables.items():
+        flat |= {f"{name}.{key}": value for key, value in table.items()} if name in TABLES else {name: table}
+    return flat
+
+
+def _find(name: str) -> Path:
+    path, recipes = Path(name).expanduser(), shipped()
+    if name.lower() in recipes and not os.path.isfile(path):
+        return recipes[name.lower()]
+    if os.path.isdir(path):
+        raise UsageError(f"{name} is a folder, not a recipe. To continue a run, use `covey resume {name}`.")
+    if os.path.exists(path):
+        return path
+    if ":" in name:
+        hint = f"For a task, write task.name={name}."
+    elif match := nearest(name, [*recipes, *map(str, Path().glob("*.toml"))]):
+        hint = f'Did you mean "{match}"?'
+    else:
+        hint = "`covey list` names the shipped ones."
+    raise UsageError(f'"{name}" is neither a file nor a shipped recipe. {hint}')
+
+
+def _value(text: str) -> Any:
+    # As strings, Python's `False` and `.5` would reach an environment and silently mean something else.
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"[+-]?(\.\d+|\d+\.)([eE][+-]?\d+)?", text):
+        return float(text)
+    try:
+        (value,) = tomllib.loads(f"value = {text}").values()
+    except (ValueError, RecursionError):
+        if text[0] in "[{":
+            raise UsageError(
+                f'{text} is not a TOML value. Write lists as "[64, 64]" and tables as "{{a = 1}}", '
+                "in quotes if they hold spaces."
+            ) from None
+        return text
+    return text if isinstance(value, datetime.date | datetime.time) else value
+
+
+def _tidy(raw: Mapping[str, Any], base: Path) -> Tables:
+    """A copy with dotted keys nested, Covey's own keys in lower case, and paths anchored at `base`."""
+    tables: Tables = {}
+    for keys, value in _leaves(raw, ()):
+        if keys[0] in TABLES and len(keys) == 1 and value != {}:
+            example = f'{keys[0]}.name = "{value}"' if keys[0] in ("task", "method") else None
+            hint = f"Write {example}." if example else f"`covey show {keys[0]}` lists its keys."
+            raise UsageError(f"{keys[0]} is a table of settings, not a value. {hint}")
+        if keys == ("task", "name") and (parts := catalog.split_file_name(str(value))):
+            value = f"{_anchor(parts[0], base)}:{parts[1]}"
+        if keys == ("model", "init") and value:
+            value = _anchor(str(value), base)
+        table = tables
+        for key in keys[:-1]:
+            table = table.setdefault(key, {})
+            if not isinstance(table, dict):
+                raise UsageError(f"{'.'.join(keys)} cannot be set: {key} is a value, not a table.")
+        if keys[-1] in table and value != {}:
+            raise UsageError(f"{'.'.join(keys)} is set twice. Keep one.")
+        table.setdefault(keys[-1], value)
+    return tables
+
+
+def _leaves(raw: Mapping[str, Any], above: tuple[str, ...]) -> Iterable[tuple[tuple[str, ...], Any]]:
+    for key, value in raw.items():
+        # Below task.args the keys are the environment's, and stay as they are.
+        keys = (*above, key) if len(above) >= 2 else (*above, *str(key).split("."))
+        keys = (*(part.lower() for part in keys[:2]), *keys[2:])
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, keys)
+        else:
+            yield keys, {} if isinstance(value, Mapping) else value
+
+
+def _anchor(path: str, base: Path) -> str:
+    return str((base / Path(path).expanduser()).resolve())
+
+
+def _merge(tables: Tables, changes: Tables) -> Tables:
+    merged = dict(tables)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and value and isinstance(merged.get(key), dict)
+        merged[key] = _merge(merged[key], value) if both_tables else value
+    return merged

@@ -1,0 +1,98 @@
+"""From plain tables to a checked `Recipe`, or to one message that says what is wrong."""
+
+import json
+import tomllib
+from typing import Any, TypeVar
+
+import tomli_w
+from pydantic import ValidationError
+
+from covey import catalog
+from covey.errors import UsageError, nearest
+from covey.recipe.settings import TABLES, Recipe, Settings
+from covey.recipe.sources import Tables, flatten, method_name
+
+S = TypeVar("S", bound=Settings)
+
+
+def validate(tables: Tables) -> Recipe:
+    method = method_name(tables)
+    method_class = catalog.method_class(method)
+    classes: dict[str, type[Settings]] = TABLES | {"method": method_class}
+    raw = {name: tables.get(name, {}) for name in TABLES}
+    raw["method"] = raw["method"] | {"name": method}
+    if not raw["model"].get("init"):
+        raw["model"] = method_class.model_defaults | raw["model"]
+
+    # Unknown keys first: a misspelt one is the usual cause of a missing one.
+    known = [
+        *Recipe.model_fields,
+        *(f"{name}.{key}" for name in TABLES for key in classes[name].model_fields),
+    ]
+    for key, value in flatten(tables).items():
+        if key not in known:
+            raise UsageError(_unknown(key, value, known, method))
+    built = {name: _build(classes[name], raw[name], f"{name}.") for name in TABLES}
+    recipe = _build(Recipe, tables | built, "")
+    _check_storable(recipe.task.args)
+    return recipe
+
+
+def to_toml(recipe: Recipe) -> str:
+    return tomli_w.dumps(recipe.tables())
+
+
+def differences(old: Recipe, new: Recipe) -> dict[str, tuple[str, str]]:
+    """The keys on which two recipes differ, each with its two values spelt out."""
+    # Through TOML, where a tuple from Python and the list that was saved for it are the same.
+    before, after = (flatten(tomllib.loads(to_toml(recipe))) for recipe in (old, new))
+    keys = [key for key in before | after if before.get(key) != after.get(key)]
+    return {key: (spell(before.get(key)), spell(after.get(key))) for key in keys}
+
+
+def spell(value: Any) -> str:
+    """A value much as a recipe would write it."""
+    text = "unset" if value is None else json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def _build(cls: type[S], values: Tables, prefix: str) -> S:
+    try:
+        return cls.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    reason = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        raise UsageError(reason)
+    name = str(problem["loc"][0])
+    if problem["type"] == "missing":
+        raise UsageError(f"{prefix}{name} is required, as in task.name=gym:Hopper-v5. See `covey list`.")
+    if problem["type"] == "tuple_type":
+        reason = "should be a list, such as [64, 64]"
+    reason = reason.removeprefix("Input ").partition(", unable to parse")[0]
+    meaning = cls.model_fields[name].description
+    raise UsageError(f"{prefix}{name} = {spell(values[name])}: {reason}.\n{prefix}{name}: {meaning}")
+
+
+def _unknown(key: str, value: Any, known: list[str], method: str) -> str:
+    table, _, leaf = key.rpartition(".")
+    siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == table]
+    elsewhere = [name for name in known if name.rpartition(".")[2] == leaf]
+    if elsewhere and not isinstance(value, dict):
+        hint = f"Did you mean {' or '.join(elsewhere)}?"
+    elif match := nearest(leaf, siblings):
+        hint = f"Did you mean {key.removesuffix(leaf)}{match}?"
+    else:
+        hint = f"Choose from: {', '.join(siblings)}."
+    return f"{key} is not a setting{f' of {method}' if table == 'method' else ''}. {hint}"
+
+
+def _check_storable(args: dict[str, Any]) -> None:
+    for key, value in args.items():
+        try:
+            tomli_w.dumps({key: value})
+        except (TypeError, AttributeError):
+            raise UsageError(
+                f"task.args.{key} cannot be saved in a recipe, which holds only numbers, strings, booleans, "
+                "lists and tables. Build that value inside your environment."
+            ) from None

@@ -1,0 +1,58 @@
+"""Writes that survive a crash at any moment, and reads that name what is damaged."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from covey.errors import UsageError
+
+Record = TypeVar("Record", bound=BaseModel)
+
+PARTIAL = ".partial"
+
+
+def replace(path: Path, data: bytes) -> None:
+    """Afterwards `path` holds either its old bytes or all the new ones."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        partial.write_bytes(data)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    replace(path, record.model_dump_json(indent=1).encode() + b"\n")
+
+
+def read_record(path: Path, cls: type[Record]) -> Record:
+    try:
+        return cls.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise damaged(path, f"cannot be read ({error.strerror})") from None
+    except ValidationError:
+        raise damaged(path, "is not as Covey wrote it") from None
+
+
+def damaged(path: Path, fault: str) -> UsageError:
+    return UsageError(
+        f"The run folder is damaged: {path} {fault}. Restore it from a copy, or train again in a new folder."
+    )

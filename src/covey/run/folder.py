@@ -1,0 +1,143 @@
+"""Reading a run folder. It needs no lock, so a run can be read while it trains."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, field_validator
+
+from covey.errors import UsageError
+from covey.recipe import sources
+from covey.recipe.settings import Recipe
+from covey.recipe.validation import validate
+from covey.run import checkpoint, files
+from covey.run.protocols import Row
+from covey.run.provenance import FORMAT, Provenance, Versioned
+
+
+class Best(BaseModel):
+    step: int
+    reward: float | None
+    failed: int
+    episodes: tuple[int, int]  # eval.seed and eval.episodes: scores on other episodes do not compare
+
+
+class Pointer(BaseModel):
+    """checkpoints/index.json. Replacing this one file is what commits a checkpoint."""
+
+    # The latest row stands here too, since an evaluation may be added to it after the commit.
+    row: Row
+    metrics_bytes: int  # the length of metrics.jsonl before that row
+    best: Best
+    kept: list[int]
+
+    @field_validator("row")
+    @classmethod
+    def _has_counters(cls, row: Row) -> Row:
+        if not all(isinstance(row.get(key), int | float) for key in ("step", "seconds", "samples")):
+            raise ValueError("a row needs its counters")
+        return row
+
+    @property
+    def latest(self) -> int:
+        return int(self.row["step"])
+
+    @property
+    def steps(self) -> set[int]:
+        return {self.latest, self.best.step, *self.kept}
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.recipe_file = self.path / "recipe.toml"
+        self.provenance_file = self.path / "run.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.pointer_file = self.checkpoints / "index.json"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:06d}"
+
+    def provenance(self) -> Provenance:
+        if not self.path.exists():
+            raise UsageError(f"There is no run folder at {self.path}. `covey train --out` makes one.")
+        if not (self.provenance_file.exists() or self.pointer_file.exists()):
+            raise UsageError(f"{self.path} is not a run folder: it has no run.json. Name the --out of a run.")
+        version = files.read_record(self.provenance_file, Versioned).format
+        if version > FORMAT:
+            raise UsageError(
+                f"{self.path} has run format {version}, and this Covey reads up to {FORMAT}. Upgrade Covey."
+            )
+        return files.read_record(self.provenance_file, Provenance)
+
+    def directory(self) -> Path:
+        """Where the run's environment works: where it was started, unless that is gone."""
+        started = Path(self.provenance().directory)
+        return started if started.is_dir() else Path.cwd()
+
+    def rows(self) -> Iterator[Row]:
+        """The metrics of every step up to the latest checkpoint."""
+        if pointer := self.pointer():
+            with self.metrics_file.open("rb") as log:
+                try:
+                    yield from map(json.loads, itertools.islice(log, pointer.latest))
+                except ValueError:
+                    raise files.damaged(self.metrics_file, "has a line that is not JSON") from None
+            yield pointer.row
+
+    def recipe(self) -> Recipe:
+        self.provenance()
+        if not self.recipe_file.is_file():
+            raise files.damaged(self.recipe_file, "is missing")
+        try:
+            return validate(sources.read(self.recipe_file))
+        except UsageError as error:
+            raise UsageError(
+                f"The run folder is damaged: {self.recipe_file} is no recipe.\n{error}"
+            ) from None
+
+    def pointer(self) -> Pointer | None:
+        """None for a run that stopped before its first checkpoint."""
+        # Step 0 is committed before step 1 is logged, so a second row means that a pointer was lost.
+        if not self.pointer_file.exists() and not self._has_trained():
+            return None
+        return files.read_record(self.pointer_file, Pointer)
+
+    def choose(self, best: bool = False, step: int | None = None) -> Path:
+        """The folder of the latest checkpoint, the best one, or that of a given step."""
+        if best and step is not None:
+            raise UsageError("Choose either the best model or a step, not both.")
+        self.provenance()
+        pointer = self.pointer()
+        if pointer is None:
+            raise UsageError(f"{self.path} has no checkpoint yet. `covey resume {self.path}` continues it.")
+        if step is None:
+            step = pointer.best.step if best else pointer.latest
+        if step not in pointer.steps:
+            steps = [str(kept) for kept in sorted(pointer.steps)]
+            listed = ", ".join(steps if len(steps) <= 20 else [*steps[:10], "...", *steps[-10:]])
+            raise UsageError(
+                f"{self.path} has no checkpoint of step {step}, only of {listed}. "
+                "checkpoint.keep_every keeps more."
+            )
+        return self.checkpoint(step)
+
+    def model(self, best: bool = False, step: int | None = None) -> tuple[Any, Path]:
+        """A model, and the checkpoint that it came from."""
+        while True:
+            folder = self.choose(best, step)
+            try:
+                return checkpoint.load_model(folder), folder
+            except (UsageError, OSError):
+                if self.choose(best, step) == folder:  # else a running trainer has just replaced it
+                    raise
+
+    def _has_trained(self) -> bool:
+        if not self.metrics_file.is_file():
+            return any(path != self.checkpoint(0) for path in self.checkpoints.glob("step-*"))
+        with self.metrics_file.open("rb") as log:
+            return bool(log.readline() and log.readline())

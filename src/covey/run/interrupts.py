@@ -1,0 +1,30 @@
+"""Ctrl-C and SIGTERM, held back until the work reaches a point where it can be dropped cleanly."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_received: list[int] = []
+
+
+def check() -> None:
+    """Raise the signal that is being held, if any. Long work calls this often, before it changes state."""
+    if _received:
+        raise KeyboardInterrupt if _received[0] == signal.SIGINT else SystemExit(128 + _received[0])
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # only the main one may set handlers
+        yield
+        return
+    previous = [signal.signal(number, lambda number, _: _received.append(number)) for number in _SIGNALS]
+    try:
+        yield
+        check()
+    finally:
+        for number, handler in zip(_SIGNALS, previous, strict=True):
+            signal.signal(number, handler or signal.SIG_DFL)
+        _received.clear()

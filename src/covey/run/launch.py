@@ -1,0 +1,152 @@
+"""Taking a recipe and a folder to the loop: a new run, or the continuation of the one that is there."""
+
+import itertools
+import logging
+import re
+import shlex
+import time
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+from covey import catalog
+from covey.errors import RunError, UsageError
+from covey.recipe.settings import Recipe
+from covey.recipe.validation import differences
+from covey.run import checkpoint, files, interrupts, provenance
+from covey.run.folder import RunFolder
+from covey.run.loop import Loop, spent
+from covey.run.progress import Progress
+from covey.run.protocols import Task
+from covey.run.writer import LOCK, RunWriter, locked
+
+# None of these changes what a step that has been taken would have done.
+CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "task.timeout", "task.on_error")
+
+log = logging.getLogger(__name__)
+
+
+def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | None = None) -> RunFolder:
+    """Train to the end of the budget. Nothing is written until the recipe is known to work."""
+    with interrupts.held(), ExitStack() as stack:
+        writer = None
+        if out is not None and _occupied(out):
+            writer = _claim(RunFolder(out), recipe, stack)
+            if (
+                writer.pointer
+                and spent(recipe.budget, writer.pointer.row) >= 1
+                and "eval/reward" in writer.pointer.row
+            ):
+                checkpoint.load_state(writer.run.choose())  # so that a damaged run is not called finished
+                writer.run.model()
+                writer.write_row(writer.pointer.row)
+                log.warning(
+                    f"{out} has used up its budget. A larger one, such as budget.steps=N, continues it."
+                )
+                return writer.run
+
+        resumed = writer.run if writer and writer.pointer else None
+        start = resumed.model()[0] if resumed else starting_model(recipe)
+        state = checkpoint.load_state(resumed.choose()) if resumed else None
+        directory = resumed.directory() if resumed else directory or Path.cwd()
+        task = stack.enter_context(closing(open_task(recipe, directory)))
+        model = task.first_model(start)
+        trainer = catalog.trainer_class(recipe.method.name)(recipe, task, model)
+        if state is not None:
+            trainer.restore(state)
+
+        interrupts.check()
+        writer = writer or _claim(RunFolder(out or _new_folder(recipe)), recipe, stack)
+        if writer.pointer and not resumed:
+            raise UsageError(f"Another process has just written a run in {out}. Repeat the command to go on.")
+        try:
+            writer.begin(recipe, provenance.surroundings(task), str(directory))
+            with Progress(progress) as display:
+                display.say(f"{recipe.method.name} on {recipe.task.name}, in {writer.run.path}")
+                Loop(recipe, task, trainer, writer).run(display)
+        except OSError as error:
+            raise RunError(
+                f"Could not write {error.filename or writer.run.path}: {error.strerror}. "
+                f"Free some disk space or mend the cause.\n{_way_on(writer)}"
+            ) from None
+        except RunError as error:
+            raise RunError(f"{error}\n{_way_on(writer)}") from None
+        except (KeyboardInterrupt, SystemExit):
+            log.warning(f"Interrupted. {_way_on(writer)}")
+            raise
+        return writer.run
+
+
+def open_task(recipe: Recipe, directory: Path) -> Task:
+    task: Task = catalog.task_class(recipe.task.name)(recipe, directory)
+    return task
+
+
+def starting_model(recipe: Recipe) -> Any | None:
+    if not recipe.model.init:
+        return None
+    source = Path(recipe.model.init)
+    try:
+        if (source / checkpoint.MANIFEST).exists():
+            return checkpoint.load_model(source)
+        return RunFolder(source).model()[0]
+    except UsageError as error:
+        raise UsageError(f"model.init: {error}") from None
+
+
+def _occupied(out: Path) -> bool:
+    """Whether `out` holds a run. It may hold nothing else."""
+    try:
+        if (out / "run.json").exists() or RunFolder(out).pointer_file.exists():
+            return True
+        names = {path.name for path in out.iterdir()} if out.exists() else set()
+    except OSError as error:
+        raise _unusable(out, error) from None
+    if names - {LOCK, f"run.json{files.PARTIAL}"}:
+        raise UsageError(f"{out} holds files that are not a run's. Choose a new or empty folder for --out.")
+    return False
+
+
+def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
+    if run.provenance_file.exists():
+        run.provenance()  # before the lock file lands in a folder that is not Covey's
+    try:
+        run.path.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(locked(run))
+    except OSError as error:
+        raise _unusable(run.path, error) from None
+    writer = RunWriter(run)
+    if writer.pointer:  # a run that never got that far has nothing to lose
+        for key, (old, new) in differences(run.recipe(), recipe).items():
+            if not key.startswith(CHANGEABLE):
+                raise UsageError(
+                    f"{run.path} holds a run of another recipe: its {key} is {old}, not {new}. Choose another "
+                    f"--out; model.init={shlex.quote(str(run.path))} starts from this run's model."
+                )
+    return writer
+
+
+def _new_folder(recipe: Recipe) -> Path:
+    task = re.sub(r"\W+", "-", recipe.task.name.rpartition(":")[2]).lower()
+    stem = f"{task}-{recipe.method.name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for copy in itertools.count(1):
+        path = Path("runs", stem if copy == 1 else f"{stem}-{copy}")
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                path.mkdir()
+                break
+        except OSError as error:
+            raise _unusable(path, error) from None
+    return path
+
+
+def _unusable(out: Path, error: OSError) -> UsageError:
+    return UsageError(f"Cannot use {out} as a run folder: {error.strerror}. Choose another --out.")
+
+
+def _way_on(writer: RunWriter) -> str:
+    if writer.pointer is None:
+        return "Nothing had been trained yet."
+    path = shlex.quote(str(writer.run.path))
+    return f"Step {writer.pointer.latest} is saved, and `covey resume {path}` goes on from it."

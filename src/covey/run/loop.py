@@ -1,0 +1,111 @@
+"""The loop that every method runs in: step, evaluate, log, save."""
+
+import math
+import time
+
+from covey.recipe.settings import BudgetSettings, Recipe
+from covey.run import checkpoint, interrupts
+from covey.run.diagnostics import Diagnostics
+from covey.run.folder import Best
+from covey.run.progress import Progress
+from covey.run.protocols import Row, Task, Trainer
+from covey.run.writer import RunWriter
+
+
+def spent(budget: BudgetSettings, row: Row) -> float:
+    """The share of the budget that is used up: 1 or more when the run is over."""
+    reward = row.get("eval/reward")
+    if None not in (budget.reward, reward) and reward >= budget.reward and not row.get("eval/failed"):
+        return 1.0
+    uses = [
+        (row["step"], budget.steps),
+        (row["samples"], budget.samples),
+        (row["seconds"] / 60, budget.minutes),
+    ]
+    return max((used / limit if limit else 1.0 for used, limit in uses if limit is not None), default=0.0)
+
+
+class Loop:
+    def __init__(self, recipe: Recipe, task: Task, trainer: Trainer, writer: RunWriter) -> None:
+        self.recipe, self.task, self.trainer, self.writer = recipe, task, trainer, writer
+        pointer = writer.pointer
+        # Between any two statements that can fail, `row` describes the trainer's present state.
+        self.row: Row = pointer.row if pointer else {"step": 0, "seconds": 0.0, "samples": 0}
+        self.best = pointer.best if pointer else None
+        self._saved_at = time.monotonic()
+
+    def run(self, progress: Progress) -> None:
+        diagnostics = Diagnostics()
+        try:
+            self._rescore_best()
+            while True:
+                self._record()
+                progress.show(self.row, spent(self.recipe.budget, self.row))
+                if self._over():
+                    return
+                interrupts.check()
+                self._step()
+                diagnostics.examine(self.row)
+        except OSError:
+            raise  # the disk failed, so the last commit stands
+        except BaseException:
+            self._save()
+            raise
+
+    def _step(self) -> None:
+        started = time.perf_counter()
+        metrics = self.trainer.step()
+        self.row = {
+            "step": self.row["step"] + 1,
+            "seconds": self.row["seconds"] + time.perf_counter() - started,
+            "samples": self.row["samples"] + metrics.pop("samples"),
+            **metrics,
+        }
+
+    def _record(self) -> None:
+        step = self.row["step"]
+        due = self._over() or _multiple(step, self.recipe.eval.every)
+        improved = False
+        if due and "eval/reward" not in self.row:
+            self.row = self.row | self.task.evaluate(self.trainer.model()).row()
+            score = self._score(step, self.row)
+            if improved := self.best is None or _merit(score) > _merit(self.best):
+                self.best = score
+        overdue = time.monotonic() - self._saved_at >= 60 * self.recipe.checkpoint.minutes
+        if improved or overdue or self._keeps() or self._over():
+            self._save()
+        else:
+            self.writer.write_row(self.row)
+
+    def _save(self) -> None:
+        if self.best:  # before the first evaluation there is nothing to lose
+            self.writer.commit(self.trainer, self.row, self.best, self._keeps())
+            self._saved_at = time.monotonic()
+
+    def _rescore_best(self) -> None:
+        """After a change of evaluation episodes, later scores need one to compare with."""
+        if self.best and self.best.episodes != self._episodes():
+            model = checkpoint.load_model(self.writer.run.checkpoint(self.best.step))
+            self.best = self._score(self.best.step, self.task.evaluate(model).row())
+
+    def _score(self, step: int, row: Row) -> Best:
+        failed = row.get("eval/failed", 0)
+        return Best(step=step, reward=row["eval/reward"], failed=failed, episodes=self._episodes())
+
+    def _episodes(self) -> tuple[int, int]:
+        return self.recipe.eval.seed, self.recipe.eval.episodes
+
+    def _keeps(self) -> bool:
+        return _multiple(self.row["step"], self.recipe.checkpoint.keep_every)
+
+    def _over(self) -> bool:
+        return spent(self.recipe.budget, self.row) >= 1
+
+
+def _multiple(step: int, every: int) -> bool:
+    return step % every == 0 if every else step == 0
+
+
+def _merit(score: Best) -> tuple[int, float]:
+    # Failures first: a mean over the episodes that are left flatters a model that fails the hard ones.
+    return -score.failed, -math.inf if score.reward is None else score.reward

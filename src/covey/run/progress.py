@@ -1,0 +1,66 @@
+"""Progress on stderr: a line for each evaluation, and on a terminal a live bar under them."""
+
+import time
+from contextlib import suppress
+from typing import Self
+
+from covey.errors import printable
+from covey.run.protocols import Row
+
+_QUIET_SECONDS = 30  # the longest that a log file goes without a line
+
+
+def score(row: Row) -> str:
+    """A row's evaluation, as `reward ± standard error`."""
+    if row["eval/reward"] is None:
+        return "none (every episode failed)"
+    failed = f" ({row['eval/failed']} failed)" if row.get("eval/failed") else ""
+    return f"{figure(row['eval/reward'])} ± {figure(row['eval/stderr'])}{failed}"
+
+
+def figure(value: float) -> str:
+    return f"{value:.1f}" if 10 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+class Progress:
+    def __init__(self, visible: bool) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, TaskProgressColumn, TextColumn
+        from rich.progress import Progress as Bar
+
+        self._console = Console(stderr=True, quiet=not visible, highlight=False, markup=False, soft_wrap=True)
+        self._bar = Bar(
+            BarColumn(bar_width=16),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            disable=not (visible and self._console.is_interactive),
+        )
+        self._task = self._bar.add_task("evaluating", total=1.0)
+        self._printed_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show(self, row: Row, spent: float) -> None:
+        line = f"step {row['step']:>4}  {row['seconds']:5.0f} s  {row['samples']:>11,} samples"
+        if "train/reward" in row:
+            line += f"  train {figure(row['train/reward']):>7}"
+        self._bar.update(self._task, completed=spent, description=line)
+        if "eval/reward" in row:
+            self.say(f"{line:<55}  eval {score(row)}")
+        elif self._bar.disable and time.monotonic() - self._printed_at > _QUIET_SECONDS:
+            self.say(line)
+
+    def say(self, line: str) -> None:
+        self._printed_at = time.monotonic()
+        with suppress(OSError):  # a closed terminal or a full log is no reason to stop training
+            self._console.print(printable(line))

@@ -1,0 +1,69 @@
+"""All that the loop knows of a method, a model and a task."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Row = dict[str, Any]  # one line of metrics.jsonl
+Arrays = dict[str, "NDArray[Any]"]
+
+
+class Model(Protocol):
+    """What a run trains. It stands without its trainer; `catalog.MODEL_KINDS` finds its `load(folder)`."""
+
+    kind: ClassVar[str]
+
+    def save(self, folder: Path) -> None: ...
+
+    def exported(self) -> bytes: ...
+
+
+class Trainer(Protocol):
+    """A method at work on a task. Its constructor takes the recipe, the task and the model to go on from."""
+
+    def step(self) -> Row:
+        """One update, returning its metrics and its own `samples`. If it raises, it has changed nothing."""
+
+    def model(self) -> Model: ...
+
+    def state(self) -> Arrays:
+        """Everything besides the model that later steps depend on."""
+
+    def restore(self, state: Arrays) -> None: ...
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    reward: float | None  # None when every episode failed
+    stderr: float | None
+    episodes: int
+    metrics: Mapping[str, float | None]
+
+    def row(self) -> Row:
+        figures = {"reward": self.reward, "stderr": self.stderr, **self.metrics}
+        return {f"eval/{key}": value for key, value in figures.items()}
+
+    @classmethod
+    def from_row(cls, row: Row, episodes: int) -> Evaluation:
+        figures = {key.removeprefix("eval/"): value for key, value in row.items() if key.startswith("eval/")}
+        return cls(figures.pop("reward"), figures.pop("stderr"), episodes, figures)
+
+
+class Task(Protocol):
+    """A task, open for work. Its constructor takes the recipe and the directory to work in."""
+
+    packages: Sequence[str]  # whose versions can change a result
+    files: Sequence[Path]  # the user's own, likewise
+
+    def first_model(self, start: Any | None) -> Model:
+        """A new model for the recipe, or `start` once it is known to fit."""
+
+    def evaluate(self, model: Any) -> Evaluation: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,56 @@
+"""run.json: the run format, and whatever outside the recipe could change a result."""
+
+import platform
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from covey.run.files import sha256
+from covey.run.protocols import Task
+
+FORMAT = 1
+
+
+class Surroundings(BaseModel):
+    versions: dict[str, str]
+    hardware: dict[str, str]
+    files: dict[str, str]  # the SHA-256 of each of the user's own
+
+    def changes_since(self, old: "Surroundings") -> list[str]:
+        changes = [f"{path} has changed" for path, was in old.files.items() if self.files.get(path) != was]
+        now = self.versions | self.hardware
+        for name, was in (old.versions | old.hardware).items():
+            if now.get(name, was) != was:
+                changes.append(f"{name} was {was} and is now {now[name]}")
+        return changes
+
+
+class Change(Surroundings):
+    step: int  # the checkpoint from which the run went on in these surroundings
+
+
+class Versioned(BaseModel):
+    format: int
+
+
+class Provenance(Surroundings, Versioned):
+    directory: str  # where the run was started, and so where `gym:module:ID` is found
+    changes: list[Change] = []
+
+
+def surroundings(task: Task) -> Surroundings:
+    from importlib.metadata import version
+
+    versions = {name: version(name) for name in ("covey", *task.packages)}
+    return Surroundings(
+        versions={"python": platform.python_version(), **versions},
+        hardware={"system": platform.system(), "machine": platform.machine(), "cpu": cpu_name()},
+        files={str(path): sha256(path) for path in task.files},
+    )
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")  # on Linux, platform.processor() is empty or only the architecture
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, None) or platform.processor()

@@ -1,0 +1,100 @@
+"""Writing a run folder: one writer at a time, and whole after a crash at any moment."""
+
+import fcntl
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from covey.errors import UsageError
+from covey.recipe.settings import Recipe
+from covey.recipe.validation import to_toml
+from covey.run import checkpoint, files
+from covey.run.folder import Best, Pointer, RunFolder
+from covey.run.protocols import Row, Trainer
+from covey.run.provenance import FORMAT, Change, Provenance, Surroundings
+
+LOCK = ".lock"
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def locked(run: RunFolder) -> Iterator[None]:
+    """Hold the folder against other writers. The kernel lets go when this process dies."""
+    with (run.path / LOCK).open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"{run.path} is locked: another process is training in it. "
+                "Wait for that one or stop it, or choose another --out."
+            ) from None
+        yield
+
+
+class RunWriter:
+    """The caller holds the lock."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.pointer = run.pointer()
+        self._step = self.pointer.latest if self.pointer else 0
+        self._start = self._end = self.pointer.metrics_bytes if self.pointer else 0  # of that step's row
+        if self.pointer:
+            self._check_log()
+
+    def begin(self, recipe: Recipe, now: Surroundings, directory: str) -> None:
+        """Record what is about to run, and drop whatever came after the last commit."""
+        if self.pointer is None:
+            # run.json first: it is what marks the folder as Covey's.
+            provenance = Provenance(format=FORMAT, directory=directory, **now.model_dump())
+            files.write_record(self.run.provenance_file, provenance)
+        else:
+            self._notice_changes(now, self.pointer.latest)
+        committed = {self.run.checkpoint(step) for step in self.pointer.steps} if self.pointer else set()
+        for folder in set(self.run.checkpoints.glob("step-*")) - committed:
+            shutil.rmtree(folder)
+        text = to_toml(recipe).encode()
+        if not self.run.recipe_file.exists() or self.run.recipe_file.read_bytes() != text:
+            files.replace(self.run.recipe_file, text)
+
+    def write_row(self, row: Row) -> None:
+        """Add a row to metrics.jsonl, in place of the last one if that is of the same step."""
+        line = json.dumps(row, allow_nan=False).encode() + b"\n"
+        start = self._start if row["step"] == self._step else self._end
+        with self.run.metrics_file.open("ab") as file:
+            file.truncate(start)
+            file.write(line)
+        self._step, self._start, self._end = row["step"], start, start + len(line)
+
+    def commit(self, trainer: Trainer, row: Row, best: Best, keep: bool) -> None:
+        """Make the trainer's present state, whose metrics are `row`, the latest checkpoint."""
+        step, old = row["step"], self.pointer
+        self.write_row(row)
+        files.sync(self.run.metrics_file)
+        if old is None or old.latest != step:
+            checkpoint.write(self.run.checkpoint(step), trainer)
+        kept = {*(old.kept if old else []), *([step] if keep else [])}
+        pointer = Pointer(row=row, metrics_bytes=self._start, best=best, kept=sorted(kept))
+        files.write_record(self.run.pointer_file, pointer)
+        self.pointer = pointer
+        for dropped in old.steps - pointer.steps if old else ():
+            shutil.rmtree(self.run.checkpoint(dropped), ignore_errors=True)
+
+    def _check_log(self) -> None:
+        if not self.run.metrics_file.is_file():
+            raise files.damaged(self.run.metrics_file, "is missing")
+        with self.run.metrics_file.open("rb") as file:
+            file.seek(max(self._start - 1, 0), os.SEEK_SET)
+            if self._start and file.read(1) != b"\n":
+                raise files.damaged(self.run.metrics_file, "was cut short or edited")
+
+    def _notice_changes(self, now: Surroundings, step: int) -> None:
+        provenance = self.run.provenance()
+        if changes := now.changes_since([provenance, *provenance.changes][-1]):
+            log.warning(f"Since this run last trained, {'; '.join(changes)}. It may go on differently.")
+            provenance.changes.append(Change(step=step, **now.model_dump()))
+            files.write_record(self.run.provenance_file, provenance)

@@ -1,0 +1,33 @@
+"""Every random number in a run is a pure function of the recipe's seed and of what it is for."""
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Evaluation seeds lie below this and training seeds above it. Both fit the int32 that C simulators take.
+_DIVIDE = 2**30
+_EVALUATION_STRIDE = 100_000  # the most that eval.episodes can be
+
+
+class Stream(IntEnum):
+    """The values are part of the run format: changing one changes every run."""
+
+    WEIGHTS = 0
+    NOISE = 1
+    EPISODES = 2
+
+
+def entropy(seed: int, stream: Stream, *counters: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(int(stream), *counters))
+
+
+def training_seeds(seed: int, step: int, episodes: int) -> NDArray[np.int64]:
+    """The start states that all members of a step share."""
+    words = entropy(seed, Stream.EPISODES, step).generate_state(episodes)
+    return _DIVIDE + words.astype(np.int64) % _DIVIDE
+
+
+def evaluation_seeds(seed: int, episodes: int) -> NDArray[np.int64]:
+    """Plain counting, so that anyone can replay an evaluation in Gymnasium."""
+    return (seed * _EVALUATION_STRIDE % _DIVIDE + np.arange(episodes)) % _DIVIDE
