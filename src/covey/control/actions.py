@@ -27,16 +27,19 @@ class Continuous:
         self.scale = (high - low) / 2
         self.centre = np.clip((high + low) / 2, self.low, self.high)
         self.squash = squash
+        # This runs at every step, so the usual cases skip the scaling and clip by a scalar.
+        self._scaled = self.precision != np.float32 or (self.scale != 1).any() or self.centre.any()
+        self._low, self._high = (b[0, ...] if (b == b[0]).all() else b for b in (self.low, self.high))
+        self._dtype, self._shape = np.dtype(space.dtype), (-1, *space.shape)
 
     def __call__(self, outputs: NDArray[np.float32]) -> NDArray[Any]:
-        if self.squash:
-            outputs = np.where(self.bounded, np.tanh(outputs), outputs)
-        actions = outputs * self.scale
-        actions += self.centre
+        actions: NDArray[Any] = np.where(self.bounded, np.tanh(outputs), outputs) if self.squash else outputs
+        if self._scaled:
+            actions = actions * self.scale + self.centre
         if self.integer:
-            np.rint(actions, out=actions)
-        np.minimum(np.maximum(actions, self.low, out=actions), self.high, out=actions)
-        return actions.astype(self.space.dtype, copy=False).reshape(-1, *self.space.shape)
+            actions = np.rint(actions)
+        actions = np.minimum(np.maximum(actions, self._low), self._high)
+        return actions.astype(self._dtype, copy=False).reshape(self._shape)
 
 
 class Choice:

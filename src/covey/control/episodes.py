@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.control.policy import Policy
-from covey.control.slots import Slots
+from covey.control.slots import Ids, Rewards, Slots
 
 
 class EpisodeError(Exception):
@@ -61,6 +61,7 @@ class Job:
 
 # The update squares rewards and observations, so past this they count as not finite.
 _HUGE = 1e100
+_REWARDS_AT_ONCE = 2048  # enough to hide the cost of a call, and few enough to stay in the cache
 
 
 def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
@@ -68,43 +69,73 @@ def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
     policy, n = job.policy, len(job.seeds)
     weights = policy.weights[None] if job.weights is None else job.weights
     layers, live = policy.layers(weights), np.arange(n, dtype=np.int32)
-    outcome = slots.reset(live, job.seeds)
-    # Sums are taken around the first observation, so that a large mean does not drown a small spread.
-    origin = outcome.features[:, : None if job.observe else 0].copy()
-    sums, squares = np.zeros_like(origin), np.zeros_like(origin)
-    total, parts = np.zeros(n), np.zeros_like(outcome.parts)
-    results = Episodes.failed(n, len(parts), origin.shape[1])
-    length, first_error = 0, None
+    features, terminated, truncated, errors = slots.reset(live, job.seeds)
+    tally = _Tally(features[:, : None if job.observe else 0], len(slots.description.parts))
+    steps, unrewarded, first_error = 0, 0, None
     while True:
-        features, ended = outcome.features, outcome.terminated | outcome.truncated
-        total += outcome.reward
-        parts += outcome.parts
-        if outcome.errors:
-            first_error = first_error or next(iter(outcome.errors.values()))
-            if not job.tolerant:
-                raise EpisodeError(first_error)
-        if not math.isfinite(features.sum()):  # an argmax would hide it, and the normaliser would keep it
-            blind = ~(np.isfinite(features).all(axis=1) | ended)
-            total[blind], ended = np.nan, ended | blind
-        if ended.any():
-            shift = sums[ended] / max(length, 1)
-            m2 = np.maximum(squares[ended] - shift * sums[ended], 0)
-            sound = (abs(total[ended]) < _HUGE) & (m2 < _HUGE).all(axis=1)
-            reward = np.where(sound, total[ended], np.nan)
-            lengths = np.full(len(reward), length)
-            results[live[ended]] = Episodes(reward, lengths, parts[:, ended].T, origin[ended] + shift, m2)
-            if ended.all():
-                return results, first_error
-            go = ~ended
-            live, features, total, parts = live[go], features[go], total[go], parts[:, go]
-            origin, sums, squares = origin[go], sums[go], squares[go]
+        if errors:
+            first_error = first_error or next(iter(errors.values()))
+            tally.reward[list(errors)] = np.nan
+        # An argmax would hide a NaN, and the normaliser would keep it for good.
+        if not math.isfinite(np.vdot(features, features)):
+            blind = ~((abs(features) < _HUGE).all(axis=1) | terminated | truncated)
+            tally.reward[live[blind]], terminated = np.nan, terminated | blind
+        if np.count_nonzero(terminated) or np.count_nonzero(truncated):
+            going = np.flatnonzero(~(terminated | truncated))
+            tally.narrow(live, going, steps)
+            live, features = live[going], features.take(going, axis=0)
             if job.weights is not None:
-                weights = weights[go]
+                weights = weights.take(going, axis=0)
                 layers = policy.layers(weights)
+        over = not len(live) or (errors and not job.tolerant)
+        if unrewarded >= (1 if over else _REWARDS_AT_ONCE):
+            tally.earn(slots.rewards())
+            unrewarded = 0
+        if first_error and not job.tolerant:
+            raise EpisodeError(first_error)
+        if over:
+            return tally.episodes(), first_error
         if job.observe:
-            offset = features - origin
-            sums += offset
-            offset *= offset
-            squares += offset
-        outcome = slots.step(live, policy.respond(layers, features))
-        length += 1
+            tally.observe(features)
+        features, terminated, truncated, errors = slots.step(live, policy.respond(layers, features))
+        steps += 1
+        unrewarded += len(live)
+
+
+class _Tally:
+    """Running sums. Each episode's are added up in its own order of time, whatever else is in the batch."""
+
+    def __init__(self, first: NDArray[np.float64], parts: int) -> None:
+        n = len(first)
+        self.reward, self._parts, self._length = np.zeros(n), np.zeros((parts, n)), np.zeros(n, np.int64)
+        # The first observation, then the sum and the sum of squares around it: around zero, a large
+        # mean would drown a small spread.
+        self._all = np.zeros((3, *first.shape))
+        self._all[0] = first
+        self._keep(self._all.copy())
+
+    def observe(self, features: NDArray[np.float64]) -> None:
+        offset = features - self._origin
+        self._sums += offset
+        offset *= offset
+        self._squares += offset
+
+    def earn(self, rewards: Rewards) -> None:
+        np.add.at(self.reward, rewards.ids, rewards.reward)
+        for total, part in zip(self._parts, rewards.parts, strict=True):
+            np.add.at(total, rewards.ids, part)
+
+    def narrow(self, live: Ids, going: NDArray[np.intp], steps: int) -> None:
+        """Of the episodes `live`, only those at the positions `going` go on."""
+        self._length[live], self._all[:, live] = steps, self._live
+        self._keep(self._live.take(going, axis=1))
+
+    def episodes(self) -> Episodes:
+        origin, sums, squares = self._all
+        shift = sums / np.maximum(self._length, 1)[:, None]
+        m2 = np.maximum(squares - shift * sums, 0)
+        sound = (abs(self.reward) < _HUGE) & (m2 < _HUGE).all(axis=1)
+        return Episodes(np.where(sound, self.reward, np.nan), self._length, self._parts.T, origin + shift, m2)
+
+    def _keep(self, live: NDArray[np.float64]) -> None:
+        self._live, self._origin, self._sums, self._squares = live, live[0], live[1], live[2]

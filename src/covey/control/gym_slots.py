@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.control import spaces, usercode
-from covey.control.slots import Description, Ids, Outcome, Pulse
+from covey.control.slots import Description, Ids, Outcome, Pulse, Rewards
 
 Env = gymnasium.Env[Any, Any]
 
@@ -24,6 +24,7 @@ class GymSlots:
         self._limit = FALLBACK_LIMIT if unlimited else limit
         self._envs, self._make, self._pulse = {0: first}, make, pulse
         self._elapsed: dict[int, int] = {}
+        self._earned: list[tuple[Ids, NDArray[np.float64]]] = []
         self.description = Description(
             spaces.observation_space(first.observation_space),
             spaces.action_space(first.action_space),
@@ -50,7 +51,9 @@ class GymSlots:
 
     def step(self, ids: Ids, actions: NDArray[Any]) -> Outcome:
         outcome = Outcome.blank(len(ids), self._features)
-        features, reward, terminated, truncated, _, _ = outcome
+        features, terminated, truncated, _ = outcome
+        reward = np.zeros(len(ids))
+        self._earned.append((ids, reward))
         flatten = self.description.observations.flatten
         plain = actions.tolist() if self.description.actions.kind == "Discrete" else None
         for row, slot in enumerate(ids.tolist()):
@@ -70,12 +73,17 @@ class GymSlots:
                 self._fail(outcome, row, slot, error)
         return outcome
 
+    def rewards(self) -> Rewards:
+        ids, reward = map(np.concatenate, zip(*self._earned, strict=True))
+        self._earned.clear()
+        return Rewards(ids, reward, np.zeros((0, len(ids))))
+
     def close(self) -> None:
         for slot in list(self._envs):
             self._discard(slot)
 
     def _fail(self, outcome: Outcome, row: int, slot: int, error: Exception) -> None:
-        outcome.reward[row], outcome.terminated[row] = np.nan, True
+        outcome.terminated[row] = True
         outcome.errors[slot] = f"raised {usercode.describe(error)}"
         self._discard(slot)  # its state is anyone's guess now
 

@@ -90,13 +90,13 @@ class Policy:
         return chosen[0].item() if self.architecture.actions.kind == "Discrete" else chosen[0, ...]
 
     def layers(self, weights: NDArray[np.float32]) -> list[Layer]:
-        """Views of `weights` [..., size] as matrices [..., inputs, outputs] and biases [..., 1, outputs]."""
+        """Views of `weights` [..., size] as matrices [..., inputs, outputs] and biases [..., outputs]."""
         layers: list[Layer] = []
         batch, bias, start = weights.shape[:-1], self.architecture.bias, 0
         for inputs, outputs in self._shapes:
             end = start + (inputs + bias) * outputs
             block = weights[..., start:end].reshape(*batch, inputs + bias, outputs)
-            layers.append((block[..., :inputs, :], block[..., inputs:, :] if bias else None))
+            layers.append((block[..., :inputs, :], block[..., inputs, :] if bias else None))
             start = end
         return layers
 
@@ -105,20 +105,20 @@ class Policy:
 
         Each row is a product of its own, so its bits do not depend on the rest of the batch.
         """
-        x = features.astype(np.float32)
-        if self.architecture.normalize:
-            x -= self.standardizer[0]
-            x *= self.standardizer[1]
-            if limit := self.architecture.obs_clip:
+        architecture, x = self.architecture, features.astype(np.float32)
+        if architecture.normalize:
+            offset, scale = self.standardizer
+            x -= offset
+            x *= scale
+            if limit := architecture.obs_clip:
                 np.minimum(np.maximum(x, -limit, out=x), limit, out=x)
-        x = x[:, None, :]
         for depth, (matrix, bias) in enumerate(layers):
             if depth:
-                x = np.tanh(x) if self.architecture.activation == "tanh" else np.maximum(x, 0)
-            x = x @ matrix
+                x = np.tanh(x) if architecture.activation == "tanh" else np.maximum(x, 0)
+            x = np.vecmat(x, matrix)
             if bias is not None:
                 x += bias
-        return self.head(x[:, 0])
+        return self.head(x)
 
     @cached_property
     def standardizer(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:

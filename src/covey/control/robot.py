@@ -18,23 +18,26 @@ class Random:
     So an episode starts the same in any batch, and as Gymnasium would start it from that seed.
     """
 
-    def __init__(self, seeds: Sequence[int]) -> None:
-        self._generators = [np.random.default_rng(seed) for seed in seeds]
+    def __init__(self, seeds: ArrayLike) -> None:
+        # The members of a step share their seeds, and making a generator costs more than a physics step.
+        distinct, self._rows = np.unique(seeds, return_inverse=True)
+        self._generators = [np.random.default_rng(seed) for seed in distinct.tolist()]
 
-    def uniform(self, low: ArrayLike, high: ArrayLike, size: int | tuple[int, ...] = ()) -> NDArray[Any]:
+    def uniform(self, low: Any, high: Any, size: int | tuple[int, ...] | None = None) -> NDArray[Any]:
         """[n, *size] draws between `low` and `high`."""
-        return np.stack([g.uniform(np.asarray(low), np.asarray(high), size) for g in self._generators])
+        return np.array([generator.uniform(low, high, size) for generator in self._generators])[self._rows]
 
-    def normal(self, size: int | tuple[int, ...] = ()) -> NDArray[Any]:
+    def normal(self, size: int | tuple[int, ...] | None = None) -> NDArray[Any]:
         """[n, *size] standard normal draws."""
-        return np.stack([g.standard_normal(size) for g in self._generators])
+        return np.array([generator.standard_normal(size) for generator in self._generators])[self._rows]
 
 
 class Robot(ABC):
     """An XML file and four functions, each over n episodes at once.
 
     `data`, `before` and `after` hold the MuJoCo arrays named in `fields`, with a leading axis of n:
-    `data.qpos` is [n, nq]. Episodes leave the batch as they end, so keep nothing about them on `self`.
+    `data.qpos` is [n, nq]. Treat each row on its own, and keep nothing about episodes on `self`: they
+    leave the batch as they end, and `reward` is given many steps at once.
     Actions are the actuators' controls, within their `ctrlrange`. `task.args` goes to the constructor.
     """
 

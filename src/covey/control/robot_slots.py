@@ -1,6 +1,7 @@
 """The tuned path: a `Robot` on `mujoco.batch`, which steps only the slots named, on a pool of threads."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +11,7 @@ from mujoco import batch
 from numpy.typing import NDArray
 
 from covey.control.robot import Random, Robot
-from covey.control.slots import WHOLE_BATCH, Description, Ids, Outcome, Pulse
+from covey.control.slots import WHOLE_BATCH, Description, Ids, Outcome, Pulse, Rewards
 from covey.control.spaces import Space
 from covey.errors import UsageError, suggest
 
@@ -29,10 +30,23 @@ class _Data(SimpleNamespace):
         )
 
 
+@dataclass
+class _Group:
+    """What stays true for as long as the same slots are stepped again and again."""
+
+    ids: Ids
+    rows: slice | NDArray[np.intp]  # the quickest index for them
+    room: int  # steps until the first of them is truncated
+    nobody: NDArray[np.bool_]
+    data: _Data
+    steps: int = 0
+
+
 class RobotSlots:
     def __init__(self, robot: Robot, size: int, threads: int, limit: int | None, pulse: Pulse) -> None:
         self._robot, self._pulse = robot, pulse
         self._limit = limit or robot.max_episode_steps
+        _silence_mujoco()
         model = robot.model
         _check(robot)
         self._late = _POST_CONSTRAINT.intersection(robot.fields)
@@ -49,41 +63,68 @@ class RobotSlots:
         self._diverged = self._batch.warning[:, _DIVERGED, 1]
         self._elapsed = np.zeros(size, np.int64)
         self._defaults: dict[str, NDArray[Any]] = {}  # of the model fields that `reset` has changed
+        self._group: _Group | None = None
+        self._unrewarded: list[tuple[Ids, _Data, _Data, NDArray[Any]]] = []
         self.description = self._probe()
 
     def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
-        outcome = Outcome.blank(len(ids), self.description.observations.features, len(self.description.parts))
+        outcome = Outcome.blank(len(ids), self.description.observations.features)
         self._restart(ids, seeds)
         outcome.features[:] = self._robot.observe(self._read(ids))
         return outcome
 
     def step(self, ids: Ids, actions: NDArray[Any]) -> Outcome:
+        """The hot loop: with few members, each NumPy call in it costs about half a percent of training."""
         self._pulse(WHOLE_BATCH)
-        before = self._read(ids)
-        errors = self._advance(ids, actions)
-        after = self._read(ids)
-        named = self._robot.reward(before, after, actions)
+        robot, group, errors = self._robot, self._group, {}
+        if group is None or group.ids is not ids:
+            group = self._regroup(ids)
+        self._ctrl[group.rows] = actions
+        try:
+            self._batch.step(None if len(ids) == len(self._ctrl) else ids, robot.frame_skip)
+        except batch.SimulationError as error:
+            errors = {slot: f"failed in MuJoCo: {self._batch.error(slot)}" for slot in error.ids.tolist()}
+        if self._late:
+            self._post_constraint(ids)
+        data = self._read(group.rows)
+        self._unrewarded.append((ids, group.data, data, actions))
+        group.data = data
+        group.steps += 1
+
+        done = robot.done(data)
+        terminated = group.nobody if done is False else np.logical_or(done, group.nobody)
+        if errors:
+            terminated = terminated | np.isin(ids, list(errors))
+        truncated = group.nobody
+        if group.steps >= group.room:
+            truncated = self._elapsed[group.rows] + group.steps >= self._limit
+        return Outcome(np.asarray(robot.observe(data), np.float64), terminated, truncated, errors)
+
+    def rewards(self) -> Rewards:
+        self._pulse(WHOLE_BATCH)
+        slots, befores, afters, actions = zip(*self._unrewarded, strict=True)
+        self._unrewarded.clear()
+        ids = np.concatenate(slots)
+        before, after = (
+            _Data(**{name: np.concatenate([getattr(data, name) for data in steps]) for name in self._fields})
+            for steps in (befores, afters)
+        )
+        named = self._robot.reward(before, after, np.concatenate(actions))
         parts = np.empty((len(named), len(ids)))
         for row, name in enumerate(self.description.parts):
             parts[row] = named[name]
-        # Part by part: NumPy would sum a single episode's in another order than a batch's.
+        # Part by part: NumPy would sum a single entry's in another order than a batch's.
         reward = sum(parts[1:], parts[0].copy())
-        terminated = np.zeros(len(ids), bool)
-        terminated[:] = self._robot.done(after)
-        if errors or self._diverged.any():
-            lost = self._diverged[ids].any(axis=1) | np.isin(ids, list(errors))
-            reward[lost], terminated[lost] = np.nan, True
-            self._diverged[ids] = 0
-        self._elapsed[ids] = elapsed = self._elapsed[ids] + 1
-        features = np.asarray(self._robot.observe(after), np.float64)
-        return Outcome(features, reward, terminated, elapsed >= self._limit, parts, errors)
+        reward[self._diverged.any(axis=1)[ids]] = np.nan
+        return Rewards(ids, reward, parts)
 
     def close(self) -> None:
         del self._batch
 
     def _restart(self, ids: Ids, seeds: NDArray[np.int64]) -> None:
         self._pulse(WHOLE_BATCH)
-        start = self._robot.reset(Random(seeds.tolist()))
+        self._ungroup()
+        start = self._robot.reset(Random(seeds))
         if not isinstance(start, Mapping):
             raise UsageError('The robot\'s reset must return a dict of fields, such as {"qpos": ...}.')
         changes = {name: value for name, value in start.items() if name not in batch.DATA_FIELDS}
@@ -99,16 +140,17 @@ class RobotSlots:
         for name in self._late:
             self._fields[name][ids] = 0
 
-    def _advance(self, ids: Ids, actions: NDArray[Any]) -> dict[int, str]:
-        errors = {}
-        self._ctrl[ids] = actions
-        try:
-            self._batch.step(ids, self._robot.frame_skip)
-        except batch.SimulationError as error:
-            errors = {slot: f"failed in MuJoCo: {self._batch.error(slot)}" for slot in error.ids.tolist()}
-        if self._late:
-            self._post_constraint(ids)
-        return errors
+    def _regroup(self, ids: Ids) -> _Group:
+        self._ungroup()
+        rows = slice(len(ids)) if ids[-1] == len(ids) - 1 else ids.astype(np.intp)
+        room = self._limit - int(self._elapsed[rows].max())
+        self._group = _Group(ids, rows, room, np.zeros(len(ids), bool), self._read(rows))
+        return self._group
+
+    def _ungroup(self) -> None:
+        if self._group:
+            self._elapsed[self._group.rows] += self._group.steps
+        self._group = None
 
     def _post_constraint(self, ids: Ids) -> None:
         copies = [(self._fields[name], getattr(self._scratch, name)) for name in self._late]
@@ -120,8 +162,10 @@ class RobotSlots:
             for rows, computed in copies:
                 rows[slot] = computed
 
-    def _read(self, ids: Ids) -> _Data:
-        return _Data(**{name: rows[ids] for name, rows in self._fields.items()})
+    def _read(self, rows: slice | NDArray[Any]) -> _Data:
+        if isinstance(rows, slice):
+            return _Data(**{name: field[rows].copy() for name, field in self._fields.items()})
+        return _Data(**{name: field[rows] for name, field in self._fields.items()})
 
     def _write(self, ids: Ids, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -170,6 +214,13 @@ class RobotSlots:
             parts=tuple(parts),
             survival_bonus=float(self._robot.survival_bonus),
         )
+
+
+def _silence_mujoco() -> None:
+    """It would litter the directory with a log, and print each divergence, which Covey counts instead."""
+    config = mujoco.MjLogConfig.get()
+    config.logto_console = config.logto_file = False
+    config.set()
 
 
 def _check(robot: Robot) -> None:

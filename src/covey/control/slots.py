@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from covey.control.spaces import Space
 
-Ids = NDArray[np.int32]  # slots, in rising order
+Ids = NDArray[np.int32]  # slots, in rising order. Never changed in place, so it can be cached by identity.
 
 # Called before each call into the environment, with its slot, so that a hang or a crash can be blamed.
 Pulse = Callable[[int], None]
@@ -20,16 +20,21 @@ class Outcome(NamedTuple):
     """One row for each slot that was named. No slot resets by itself, so a final observation is seen."""
 
     features: NDArray[np.float64]  # [n, features]
-    reward: NDArray[np.float64]
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
-    parts: NDArray[np.float64]  # [parts, n]: the reward's named parts
-    errors: dict[int, str]  # by slot. Those slots are terminated, with a reward of NaN.
+    errors: dict[int, str]  # by slot. Those slots are terminated, and their rewards mean nothing.
 
     @classmethod
-    def blank(cls, n: int, features: int, parts: int = 0) -> "Outcome":
-        flags = np.zeros((2, n), bool)
-        return cls(np.zeros((n, features)), np.zeros(n), flags[0], flags[1], np.zeros((parts, n)), {})
+    def blank(cls, n: int, features: int) -> "Outcome":
+        return cls(np.zeros((n, features)), np.zeros(n, bool), np.zeros(n, bool), {})
+
+
+class Rewards(NamedTuple):
+    """One entry for each step of each slot, in the order in which they were taken."""
+
+    ids: Ids
+    reward: NDArray[np.float64]
+    parts: NDArray[np.float64]  # [parts, entries]
 
 
 @dataclass(frozen=True)
@@ -48,5 +53,11 @@ class Slots(Protocol):
     def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome: ...
 
     def step(self, ids: Ids, actions: NDArray[Any]) -> Outcome: ...
+
+    def rewards(self) -> Rewards:
+        """Those of the steps since the last call, of which there must be one. Collect them before a reset.
+
+        Acting does not need them, and in bulk they cost a fraction of what they do step by step.
+        """
 
     def close(self) -> None: ...

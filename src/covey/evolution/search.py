@@ -1,7 +1,8 @@
 """A strategy and its state, compiled for use from the host: NumPy in, NumPy out."""
 
 import copy
-from collections.abc import Iterable
+import math
+from functools import partial
 from typing import Self
 
 import jax
@@ -13,27 +14,33 @@ from covey.evolution.strategy import State, Strategy
 from covey.run.protocols import Arrays
 
 
+_BLOCK_WEIGHTS = 2**14  # in one call: enough to hide its dispatch, and little to waste on padding
+
+
 class Search:
     """Immutable: `told` and `restored` return a new one."""
 
     def __init__(self, strategy: Strategy, mean: NDArray[np.float32], seed: int) -> None:
         key = seeds.entropy(seed, seeds.Stream.NOISE).generate_state(2)
+        self._block = int(np.clip(_BLOCK_WEIGHTS // mean.size, 1, min(strategy.population, 64)))
         # The episodes run on the host, so a GPU would only add transfers and another rounding.
         self._device = jax.devices("cpu")[0]
         # Fitness stays float64: in float32, rewards near a million that differ by 0.01 would tie.
         with jax.enable_x64(True), jax.default_device(self._device):
             self._state: State = jax.device_put(jax.jit(strategy.init)(mean, key), self._device)
             # Compiled now, so that a run's clock counts only training.
-            self._member = jax.jit(strategy.member).lower(self._state, np.uint32(0)).compile()
+            # Members in turn, not vectorised, so that one's bits cannot depend on its neighbours.
+            members = jax.jit(lambda state, ids: jax.lax.map(partial(strategy.member, state), ids))
+            self._members = members.lower(self._state, np.zeros(self._block, np.uint32)).compile()
             self._tell = jax.jit(strategy.tell).lower(self._state, np.zeros(strategy.population)).compile()
 
     @property
     def mean(self) -> NDArray[np.float32]:
         return np.asarray(self._state.mean)
 
-    def members(self, ids: Iterable[int]) -> NDArray[np.float32]:
-        """One at a time, so that a member's bits cannot depend on its neighbours."""
-        return np.stack([np.asarray(self._member(self._state, np.uint32(i))) for i in ids])
+    def members(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
+        blocks = np.resize(ids.astype(np.uint32), (math.ceil(len(ids) / self._block), self._block))
+        return np.concatenate([np.asarray(self._members(self._state, block)) for block in blocks])[: len(ids)]
 
     def told(self, fitness: NDArray[np.float64]) -> Self:
         with jax.enable_x64(True):

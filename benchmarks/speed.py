@@ -1,0 +1,161 @@
+"""Training speed, against bare MuJoCo on the same states and against sb3-contrib's ARS.
+
+    python benchmarks/speed.py [--peers PYTHON]
+
+The limit replays the very episodes that Covey trained on: `mujoco.batch` gets the recorded controls of the
+live episodes, on the same number of threads, with no policy, observations, rewards or update.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from mujoco.batch import Batch
+
+import covey
+from covey.control import sources
+from covey.control.episodes import Job, play
+from covey.control.es import EsTrainer
+from covey.control.robot import Random
+from covey.control.task import ControlTask
+from covey.run.folder import RunFolder
+from covey.run.progress import Progress
+from covey.run.provenance import cpu_name
+
+CORES = 2
+# Task, members, steps, whether to start from a trained policy, and the share of the limit to reach.
+# An untrained Hopper falls within a few dozen steps, which is the hardest case for the loop around it.
+CASES = [
+    ("HalfCheetah-v5", 64, 3, False, 0.85),
+    ("Hopper-v5", 64, 20, False, 0.85),
+    ("Hopper-v5", 64, 3, True, 0.85),
+    ("HalfCheetah-v5", 16, 8, False, 0.75),
+    ("Hopper-v5", 16, 30, False, 0.75),
+    ("Hopper-v5", 16, 8, True, 0.75),
+]
+PEER_TARGET = 5
+
+
+def recipe(task: str, members: int, steps: int, init: Path | None) -> dict:
+    return {
+        "task": {"name": f"gym:{task}"},
+        "model": {"init": str(init)} if init else {},
+        "method": {"name": "ars", "population": members, "sigma": 0.025, "lr": 0.01},
+        "budget": {"steps": steps},
+        "eval": {"every": 0, "episodes": 1},
+        "compute": {"workers": CORES},
+    }
+
+
+def train(tables: dict, out: Path) -> tuple[int, float]:
+    """Samples and wall-clock seconds of the whole loop, from the end of step 0 to the end of the last.
+
+    One more step is run than is timed, since a run's last step includes an evaluation.
+    """
+    steps, marks = tables["budget"]["steps"], []
+    with mock.patch.object(Progress, "show", lambda _, row, __: marks.append((row, time.perf_counter()))):
+        covey.train(tables, {"budget.steps": steps + 1}, out=out, progress=False)
+    return marks[steps][0]["samples"], marks[steps][1] - marks[0][1]
+
+
+class Recorder(ControlTask):
+    """Plays a run again in this process, keeping each step's seeds and controls."""
+
+    def __init__(self, run: RunFolder) -> None:
+        settings = run.recipe()
+        self.slots, _ = sources.find(settings.task).open(settings.method.population, CORES, lambda _: None)
+        self.robot, self.description = self.slots._robot, self.slots.description
+        self.survival_bonus = self.description.survival_bonus
+        self.tape = []
+        trainer = EsTrainer(settings, self, run.model(step=0)[0])
+        self.samples = sum(trainer.step()["samples"] for _ in range(settings.budget.steps - 1))
+
+    def play(self, policy, starts, weights=None, observe=False):
+        with mock.patch.object(self.slots, "step", wraps=self.slots.step) as step:
+            episodes, _ = play(
+                self.slots, Job(policy, starts, weights(np.arange(len(starts))), observe, False)
+            )
+        # In the forms that MuJoCo takes quickest.
+        everyone = (None, slice(None))
+        controls = [
+            (
+                *(everyone if len(ids) == len(starts) else (ids, ids.astype(np.intp))),
+                actions.astype(np.float64),
+            )
+            for (ids, actions), _ in step.call_args_list
+        ]
+        self.tape.append((self.robot.reset(Random(starts)), controls))
+        return episodes
+
+
+def limit(recorder: Recorder) -> float:
+    """Seconds that MuJoCo alone takes. Resets are not timed."""
+    batch = Batch(recorder.robot.model, len(recorder.tape[0][0]["qpos"]), CORES)
+    ctrl, frame_skip, seconds = batch.bind("ctrl"), recorder.robot.frame_skip, 0.0
+    for start, controls in recorder.tape:
+        batch.reset()
+        batch.qpos, batch.qvel = start["qpos"], start["qvel"]
+        batch.forward()
+        started = time.perf_counter()
+        for ids, rows, actions in controls:
+            ctrl[rows] = actions
+            batch.step(ids, frame_skip)
+        seconds += time.perf_counter() - started
+    assert np.array_equal(batch.qpos, recorder.slots._batch.qpos), "the replay left the recorded states"
+    return seconds
+
+
+def peer(python: str, task: str, members: int, workers: int) -> float:
+    script = Path(__file__).with_name("peer_sb3_ars.py")
+    done = subprocess.run(
+        [python, script, task, str(members), str(workers)], stdout=subprocess.PIPE, check=True
+    )
+    return json.loads(done.stdout)["samples_per_second"]
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", help="the Python of an environment that has sb3-contrib")
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    print(f"{cpu_name()}, {CORES} cores; medians of {options.repeats} (least to most)", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = (Path(scratch, str(i)) for i in range(10_000))
+        hopping = covey.train(recipe("Hopper-v5", 16, 60, None), out=next(folders), progress=False)
+        for task, members, steps, trained, target in CASES:
+            tables = recipe(task, members, steps, hopping if trained else None)
+            recorder, rates, limits = None, [], []
+            for _ in range(options.repeats):
+                samples, seconds = train(tables, out := next(folders))
+                recorder = recorder or Recorder(RunFolder(out))
+                assert recorder.samples == samples, "the recording is not of the same episodes"
+                rates.append(samples / seconds)
+                limits.append(samples / limit(recorder))
+            shares = [rate / most for rate, most in zip(rates, limits, strict=True)]
+            print(
+                f"{task}, {members} members, {'trained' if trained else 'untrained'}: "
+                f"{statistics.median(rates):,.0f} samples/s, limit {statistics.median(limits):,.0f}, "
+                f"share {spread(shares, '.0%')}, target {target:.0%}",
+                flush=True,
+            )
+            if options.peers and members == 64 and not trained:
+                theirs = {workers: peer(options.peers, task, members, workers) for workers in (1, 2, 3, 4)}
+                ratios = [rate / max(theirs.values()) for rate in rates]
+                by_workers = ", ".join(f"{rate:,.0f} with {workers}" for workers, rate in theirs.items())
+                print(
+                    f"  sb3-contrib by workers: {by_workers}; ratio {spread(ratios, '.1f')}, target {PEER_TARGET}"
+                )
+
+
+if __name__ == "__main__":
+    main()
