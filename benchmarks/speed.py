@@ -152,9 +152,8 @@ def main() -> None:
                 theirs = {workers: peer(options.peers, task, members, workers) for workers in (1, 2, 3, 4)}
                 ratios = [rate / max(theirs.values()) for rate in rates]
                 by_workers = ", ".join(f"{rate:,.0f} with {workers}" for workers, rate in theirs.items())
-                print(
-                    f"  sb3-contrib by workers: {by_workers}; ratio {spread(ratios, '.1f')}, target {PEER_TARGET}"
-                )
+                print(f"  sb3-contrib, by workers: {by_workers}")
+                print(f"  ratio to its best {spread(ratios, '.1f')}, target {PEER_TARGET}")
 
 
 if __name__ == "__main__":

@@ -82,7 +82,12 @@ def evaluate(
 
 
 def export(run: PathLike, out: Path, best: bool, step: int | None) -> None:
-    model = load(run, best=best, step=step)
+    folder = RunFolder(run)
+    model, _ = folder.model(best, step)
+    if folder.owns(out):
+        raise UsageError(
+            f"{out} is one of the files inside the run, and would be lost. Choose another --out."
+        )
     if out.is_dir():
         raise UsageError(f"{out} is a folder. Name a file for --out, such as {out / 'policy.onnx'}.")
     try:

@@ -90,7 +90,7 @@ def evaluate(
         print(json.dumps(dataclasses.asdict(result)))
         return
     lines = [f"reward {score(result.row())} over {result.episodes} episodes"]
-    lines += [f"  {name} {figure(value)}" for name, value in result.metrics.items() if name != "failed"]
+    lines += [f"  {name} {figure(value)}" for name, value in result.metrics.items() if value is not None]
     print(printable("\n".join(lines)))
 
 

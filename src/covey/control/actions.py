@@ -39,7 +39,8 @@ class Continuous:
         if self.integer:
             actions = np.rint(actions)
         actions = np.minimum(np.maximum(actions, self._low), self._high)
-        return actions.astype(self._dtype, copy=False).reshape(self._shape)
+        actions = actions.astype(self._dtype, copy=False).reshape(self._shape)
+        return actions
 
 
 class Choice:
@@ -73,7 +74,7 @@ class Binary:
 Head = Continuous | Choice | Binary
 
 
-def head(space: Space, squash: bool, bins: int) -> Head:
+def make_head(space: Space, squash: bool, bins: int) -> Head:
     if space.kind == "Box":
         continuous = Continuous(space, squash)
         if not bins:

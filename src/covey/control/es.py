@@ -45,8 +45,8 @@ class EsTrainer:
         lengths = episodes.length.reshape(self._strategy.population, -1).mean(axis=1)
         if np.isnan(rewards).all():
             raise RunError(
-                f"At step {self._step + 1} every member failed, or met a reward or observation that is NaN or "
-                "infinite. Check the environment; if large actions upset it, lower method.sigma."
+                f"At step {self._step + 1} every member failed, or met a reward or observation that is NaN "
+                "or infinite. Check the environment; if large actions upset it, lower method.sigma."
             )
         fitness = rewards - self._shift * lengths
         search = self._search.told(fitness)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from safetensors.numpy import load, save
 
-from covey.control import actions
+from covey.control.actions import Head, make_head
 from covey.control.moments import Moments
 from covey.control.spaces import Space
 from covey.errors import UsageError
@@ -45,8 +45,8 @@ class Architecture(BaseModel):
     std_floor: float
     obs_clip: float
 
-    def head(self) -> actions.Head:
-        return actions.head(self.actions, self.squash, self.bins)
+    def head(self) -> Head:
+        return make_head(self.actions, self.squash, self.bins)
 
     def shapes(self) -> list[tuple[int, int]]:
         """(inputs, outputs) of each layer."""
@@ -131,7 +131,7 @@ class Policy:
         )
 
     @cached_property
-    def head(self) -> actions.Head:
+    def head(self) -> Head:
         return self.architecture.head()
 
     @cached_property

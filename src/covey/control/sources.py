@@ -46,7 +46,7 @@ class Source:
             module, _, env_id = self.name.removeprefix("gym:").rpartition(":")
             if module:
                 import_module(module)
-            args = {"disable_env_checker": True, "max_episode_steps": limit} | self.args
+            args: dict[str, Any] = {"disable_env_checker": True, "max_episode_steps": limit} | self.args
             make, limit = partial(gymnasium.make, self.spec or _registered(env_id), **args), None
 
         first, files = make(), usercode.imported_files()
@@ -111,9 +111,8 @@ def _registered(env_id: str) -> EnvSpec:
     working = [key for key, spec in gymnasium.registry.items() if not _retired(spec)]
     if env_id in working:
         return gymnasium.registry[env_id]
-    family = re.sub(r"-v\d+$", "", env_id)
-    newest = {gymnasium.registry[key].name: key for key in sorted(working, key=_version)}
-    if match := nearest(family, newest):
+    newest = {_family(key): key for key in sorted(working, key=_version)}
+    if match := nearest(_family(env_id), newest):
         hint = f'Did you mean "{newest[match]}"?'
     else:
         hint = "If a module registers it, write gym:module:ID."
@@ -122,6 +121,10 @@ def _registered(env_id: str) -> EnvSpec:
 
 def _retired(spec: EnvSpec) -> bool:
     return getattr(spec.entry_point, "__name__", "").startswith("_raise_")
+
+
+def _family(env_id: str) -> str:
+    return re.sub(r"-v\d+$", "", env_id)
 
 
 def _version(env_id: str) -> int:

@@ -95,7 +95,7 @@ def _array(space: Any, role: str, supported: str) -> dict[str, Any]:
     if isinstance(space, spaces.MultiDiscrete):
         counts, starts = _flat(space.nvec), _flat(space.start)
         return {"kind": "MultiDiscrete", "shape": space.shape, "counts": counts, "starts": starts}
-    if isinstance(space, spaces.Box | spaces.MultiBinary) and math.prod(space.shape):
+    if isinstance(space, spaces.Box | spaces.MultiBinary) and 0 not in space.shape:
         return {"kind": "Box" if isinstance(space, spaces.Box) else "MultiBinary", "shape": space.shape}
     raise UsageError(
         f"The environment's {role} are {space}. Covey takes non-empty gymnasium.spaces {supported}: "

@@ -13,7 +13,6 @@ from covey import seeds
 from covey.evolution.strategy import State, Strategy
 from covey.run.protocols import Arrays
 
-
 _BLOCK_WEIGHTS = 2**14  # in one call: enough to hide its dispatch, and little to waste on padding
 
 

@@ -15,7 +15,7 @@ from covey.recipe.settings import TABLES
 Tables = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-MAX_BYTES = 1_000_000
+MAX_CHARACTERS = 1_000_000
 
 
 def shipped() -> dict[str, Path]:
@@ -34,11 +34,11 @@ def read(source: Source) -> Tables:
         return _tidy(source, Path.cwd())
     path = _find(os.fspath(source))
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise UsageError(f"{path} is over {MAX_BYTES:,} bytes, too large for a recipe.")
-        return _tidy(tomllib.loads(data.decode("utf-8-sig")), path.absolute().parent)
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+        if len(text) > MAX_CHARACTERS:
+            raise UsageError(f"{path} is over {MAX_CHARACTERS:,} characters, too large for a recipe.")
+        return _tidy(tomllib.loads(text), path.absolute().parent)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -79,7 +79,7 @@ def method_name(tables: Tables, default: str = catalog.DEFAULT_METHOD) -> str:
 
 def flatten(tables: Tables) -> dict[str, Any]:
     """Settings by their dotted keys. `task.args` stays whole."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, table in tables.items():
         flat |= {f"{name}.{key}": value for key, value in table.items()} if name in TABLES else {name: table}
     return flat

@@ -62,6 +62,10 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"
 
+    def owns(self, path: Path) -> bool:
+        own = (self.recipe_file, self.provenance_file, self.metrics_file, self.checkpoints)
+        return any(path.resolve().is_relative_to(mine.resolve()) for mine in own)
+
     def provenance(self) -> Provenance:
         if not self.path.exists():
             raise UsageError(f"There is no run folder at {self.path}. `covey train --out` makes one.")

@@ -120,8 +120,8 @@ def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
         for key, (old, new) in differences(run.recipe(), recipe).items():
             if not key.startswith(CHANGEABLE):
                 raise UsageError(
-                    f"{run.path} holds a run of another recipe: its {key} is {old}, not {new}. Choose another "
-                    f"--out; model.init={shlex.quote(str(run.path))} starts from this run's model."
+                    f"{run.path} holds a run of another recipe: its {key} is {old}, not {new}. Choose "
+                    f"another --out; model.init={shlex.quote(str(run.path))} starts from this run's model."
                 )
     return writer
 

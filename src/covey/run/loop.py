@@ -14,8 +14,8 @@ from covey.run.writer import RunWriter
 
 def spent(budget: BudgetSettings, row: Row) -> float:
     """The share of the budget that is used up: 1 or more when the run is over."""
-    reward = row.get("eval/reward")
-    if None not in (budget.reward, reward) and reward >= budget.reward and not row.get("eval/failed"):
+    scored = row.get("eval/reward") is not None and not row.get("eval/failed")
+    if scored and budget.reward is not None and row["eval/reward"] >= budget.reward:
         return 1.0
     uses = [
         (row["step"], budget.steps),

@@ -1,0 +1,26 @@
+import shutil
+
+import hypothesis
+import pytest
+from runs import recipe, train
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def _finished(tmp_path_factory):
+    return train(recipe("Track", steps=6), tmp_path_factory.mktemp("finished"), {"checkpoint.keep_every": 3})
+
+
+@pytest.fixture
+def run(_finished, tmp_path):
+    """A finished run of six steps on Track, to do anything with."""
+    return shutil.copytree(_finished, tmp_path / "finished")

@@ -1,0 +1,130 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from runs import TOYS, command, index, recipe, rows, saved
+
+import covey
+from covey import catalog, manual
+from covey.recipe import sources
+from covey.recipe.settings import TABLES
+
+
+def test_train_reports_on_stdout_and_what_it_suggests_works(tmp_path):
+    done = command(
+        "train", f"task.name={TOYS}:Chatty", "budget.steps=2", "method.population=2", "eval.episodes=1"
+    )
+    (run,) = (tmp_path / "runs").iterdir()
+    assert done.returncode == 0
+    assert "Before: reward -0.25" in done.stdout
+    assert "hello from the environment" in done.stderr
+    assert "hello" not in done.stdout
+    for line in done.stdout.partition("Next:\n")[2].splitlines():
+        assert command(*shlex.split(line)[1:]).returncode == 0
+    assert (tmp_path / "policy.onnx").exists()
+    assert rows(run)[-1]["step"] == 100
+
+
+def test_eval_repeats_the_logged_scores(run):
+    history = rows(run)
+    for flags, step in [((), 6), (("--best",), index(run)["best"]["step"]), (("--step", 0), 0)]:
+        row = history[step]
+        assert json.loads(command("eval", run, "--json", *flags).stdout) == {
+            "reward": row["eval/reward"],
+            "stderr": row["eval/stderr"],
+            "episodes": 4,
+            "metrics": {"length": row["eval/length"], "failed": 0},
+        }
+    untrained = json.loads(command("eval", run / "recipe.toml", "--json").stdout)
+    assert untrained["reward"] == history[0]["eval/reward"]
+
+
+def test_eval_keeps_its_result_as_a_run(run):
+    result = json.loads(
+        command("eval", run, "eval.seed=1", "eval.episodes=9", "--json", "--out", "score").stdout
+    )
+    assert result["episodes"] == 9
+    assert result["reward"] == rows("score")[0]["eval/reward"] != rows(run)[-1]["eval/reward"]
+    assert (covey.load("score").weights == covey.load(run).weights).all()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("trian", "No such command"),
+        ("train", "task.name is required"),
+        ("train hoper-ars", 'Did you mean "hopper-ars"'),
+        ("train hopper-ars --seed 1", "No such option"),
+        ("train hopper-ars method.sigma=-1", "greater than 0"),
+        ("train task.name=gym:HalfCheetah-v1", "HalfCheetah-v5"),
+        ("train finished", "covey resume finished"),
+        ("resume nowhere", "no run folder at nowhere"),
+        ("eval nowhere", "no run folder at nowhere"),
+        ("eval finished method.sigma=1", "eval cannot change method.sigma"),
+        ("eval finished --best --step 3", "not both"),
+        ("eval finished --out finished", "already holds a run"),
+        ("eval hopper-ars --best", "this is a recipe"),
+        ("export finished", "--out"),
+        ("export finished --out .", "is a folder"),
+        ("export finished --out finished/run.json", "inside the run"),
+        ("show opens", 'Did you mean "openes"'),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(run, tmp_path, words, message):
+    done = command(*words.split())
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("error: ")
+    assert done.stderr.count("error:") == 1
+    assert message in done.stderr
+    assert os.listdir(tmp_path) == ["finished"]
+
+
+def test_a_failed_run_exits_1_and_its_text_stays_text():
+    done = command("train", saved(recipe("Faulty", fault="raise"), Path("r.toml")))
+    assert done.returncode == 1
+    assert r"error: The environment raised ValueError: the \x1b[31mgripper jammed" in done.stderr
+    assert "\x1b" not in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("words", ["--help", "list", "show openes", "train hopper-ars method.sigm=1"])
+def test_help_and_recipe_errors_import_no_framework(words):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "covey", *words.split()], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "covey.cli" in imported
+    assert not imported & {"gymnasium", "jax", "mujoco", "numpy"}
+
+
+def test_everything_listed_can_be_shown():
+    for name in [
+        *catalog.METHODS,
+        *sources.shipped(),
+        *TABLES,
+        *(f"gym:{id}" for id in catalog.STOCK_ROBOTS),
+    ]:
+        assert f"  {name} " in manual.listing()
+        assert " = " in manual.show(name)
+    assert "model.hidden = [64, 64]" in manual.show("openes")
+
+
+@pytest.mark.parametrize("table", [*TABLES.values(), *map(catalog.method_class, catalog.METHODS)])
+def test_every_setting_has_a_meaning(table):
+    assert all(field.description for field in table.model_fields.values())
+
+
+def test_a_script_needs_no_main_guard(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import covey\n"
+        "print('started')\n"
+        "run = covey.train({'task': {'name': 'gym:CartPole-v1'}, 'budget': {'steps': 1}})\n"
+        "print(covey.load(run).act([0, 0, 0, 0]) in (0, 1))\n"
+    )
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert done.stdout == "started\nTrue\n"
+    assert "started" not in done.stderr

@@ -1,0 +1,179 @@
+"""Small environments whose right answers are known."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+import covey
+
+
+class Bandit(gymnasium.Env):
+    """The observation is constant, and the best action is 0.5."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, length=1, constant=None, pause=0.0):
+        self.length, self.constant, self.pause = length, constant, pause
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.elapsed = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        time.sleep(self.pause)
+        self.elapsed += 1
+        reward = self.reward(action) if self.constant is None else self.constant
+        return self.observe(), reward, self.elapsed == self.length, False, {}
+
+    def observe(self):
+        return np.ones(2)
+
+    def reward(self, action):
+        return -((float(action[0]) - 0.5) ** 2)
+
+
+class Track(Bandit):
+    """Random observations and episode lengths; the best action follows the observation."""
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.length = self.np_random.integers(3, 9)
+        return result
+
+    def observe(self):
+        self.last = getattr(self, "now", None)
+        self.now = self.np_random.normal([3.0, -1.0], [2.0, 0.5])
+        return self.now
+
+    def reward(self, action):
+        return -((float(action[0]) - 0.2 * (self.now[0] - 3)) ** 2)
+
+
+class Afterlife(Bandit):
+    """Ends at its third step, and from then on emits 1e6."""
+
+    def step(self, action):
+        self.elapsed += 1
+        over = self.elapsed >= 3
+        return np.full(2, 1e6 if over else 1.0), 1e6 if self.elapsed > 3 else 1.0, over, False, {}
+
+
+class Faulty(Bandit):
+    """Goes wrong on any action above `above`, for as long as the file `switch` exists, if one is named."""
+
+    def __init__(self, fault, above=0.05, switch=None):
+        super().__init__(length=2)
+        self.fault, self.above, self.switch = fault, above, switch
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        assert np.isfinite(action).all()
+        if action[0] > self.above and (self.switch is None or Path(self.switch).exists()):
+            if self.fault == "raise":
+                raise ValueError("the \x1b[31mgripper jammed")
+            if self.fault == "hang":
+                time.sleep(600)
+            if self.fault == "crash":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if self.fault == "nan":
+                reward = np.nan
+            if self.fault == "blind":
+                observation = np.full(2, np.nan)
+        return observation, reward, *rest
+
+
+class Chatty(Bandit):
+    def step(self, action):
+        print("hello from the environment")
+        return super().step(action)
+
+
+class Endless(Bandit):
+    def step(self, action):
+        return self.observe(), 1.0, False, False, {}
+
+
+class OldApi(Bandit):
+    def step(self, action):
+        return self.observe(), 1.0, True, {}
+
+
+OBSERVATIONS = {
+    "scalar": spaces.Box(-1, 1, ()),
+    "matrix": spaces.Box(-1, 1, (2, 3)),
+    "pixels": spaces.Box(0, 255, (2, 2, 3), np.uint8),
+    "discrete": spaces.Discrete(4, start=-1),
+    "multidiscrete": spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[0, 1], [-2, 0]]),
+    "binary": spaces.MultiBinary(3),
+    "tuple": spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2,))]),
+    "dict": spaces.Dict(
+        {"z": spaces.Box(0, 1, (2, 2)), "a": spaces.Tuple([spaces.Discrete(2), spaces.MultiBinary(2)])}
+    ),
+}
+ACTIONS = {
+    "scalar": spaces.Box(2, 6, ()),
+    "matrix": spaces.Box(np.float32([[0, -3], [1, 10]]), np.float32([[1, 5], [1, 20]])),
+    "open": spaces.Box(np.float32([-np.inf, 5, -np.inf, -3.4e38]), np.float32([np.inf, np.inf, -2, 3.4e38])),
+    "double": spaces.Box(0.1, 0.7, (2,), np.float64),
+    "integer": spaces.Box(-3, 8, (2,), np.int32),
+    "discrete": spaces.Discrete(3, start=5),
+    "multidiscrete": spaces.MultiDiscrete([[2, 5], [3, 1]], start=[[0, -2], [1, 0]]),
+    "binary": spaces.MultiBinary([2, 2]),
+}
+
+
+class Shaped(Bandit):
+    """Any pair of spaces. Larger actions earn more, and one outside its space raises."""
+
+    def __init__(self, observations, actions):
+        super().__init__(length=3)
+        self.observation_space, self.action_space = OBSERVATIONS[observations], ACTIONS[actions]
+
+    def observe(self):
+        self.observation_space.seed(int(self.np_random.integers(1000)))
+        return self.observation_space.sample()
+
+    def reward(self, action):
+        assert self.action_space.contains(action), action
+        return float(np.sum(action))
+
+
+class Texty(Bandit):
+    observation_space = spaces.Text(5)
+
+
+class Slider(covey.Robot):
+    """A mass on a rail, pushed by its one motor."""
+
+    xml = "slider.xml"
+    max_episode_steps = 10
+
+    def __init__(self, flaw=None):
+        self.flaw = flaw
+
+    def reset(self, random):
+        if self.flaw == "diverges":
+            return {"qvel": np.where(random.uniform(0, 1, 1) < 0.5, 1e12, 0.0)}
+        if self.flaw == "misnames":
+            return {"body_mas": self.model.body_mass}
+        return {"body_mass": self.model.body_mass * random.uniform(1, 3)[:, None]}
+
+    def observe(self, data):
+        if self.flaw == "undeclared":
+            return data.xpos[:, 1]
+        if self.flaw == "hangs" and (data.qvel > 0.01).any():
+            time.sleep(600)
+        return data.qvel[:, 0] if self.flaw == "flat" else data.qvel
+
+    def reward(self, before, after, action):
+        return {"speed": after.qvel if self.flaw == "column" else after.qvel[:, 0], "wage": 1.0}
+
+
+gymnasium.register("Track-v0", entry_point=Track)
