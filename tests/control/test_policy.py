@@ -30,9 +30,9 @@ def new_policy(observations, actions, **settings):
 def random_policy(observations, actions, **settings):
     policy, rng = new_policy(observations, actions, **settings), np.random.default_rng(1)
     features = policy.architecture.observations.features
-    moments = Moments(10, rng.normal(size=features), rng.uniform(1, 50, features))
+    moments = Moments(10, rng.normal(0, 0.2, features), rng.uniform(1, 50, features))
     return replace(
-        policy, weights=rng.normal(0, 0.4, policy.weights.size).astype(np.float32), moments=moments
+        policy, weights=rng.normal(0, 0.8, policy.weights.size).astype(np.float32), moments=moments
     )
 
 

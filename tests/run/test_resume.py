@@ -116,7 +116,8 @@ def test_a_file_that_cannot_grow_stops_the_run_cleanly(undisturbed, limit):
 
 
 def assert_stops_cleanly(tables, limit):
-    confined = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit})); import covey.__main__"
+    confined = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))"
+    confined += "; import covey.__main__"
     words = [sys.executable, "-c", confined, "train", saved(tables, Path("recipe.toml")), "--out", "run"]
     stopped = subprocess.run(words, capture_output=True, text=True)
     assert stopped.returncode == 1

@@ -33,14 +33,15 @@ class Continuous:
         self._dtype, self._shape = np.dtype(space.dtype), (-1, *space.shape)
 
     def __call__(self, outputs: NDArray[np.float32]) -> NDArray[Any]:
-        actions: NDArray[Any] = np.where(self.bounded, np.tanh(outputs), outputs) if self.squash else outputs
+        actions: NDArray[Any] = outputs
+        if self.squash:
+            actions = np.where(self.bounded, np.tanh(actions), actions)
         if self._scaled:
             actions = actions * self.scale + self.centre
         if self.integer:
             actions = np.rint(actions)
         actions = np.minimum(np.maximum(actions, self._low), self._high)
-        actions = actions.astype(self._dtype, copy=False).reshape(self._shape)
-        return actions
+        return np.asarray(actions, self._dtype).reshape(self._shape)
 
 
 class Choice:

@@ -1,0 +1,67 @@
+"""How quickly the command answers, and how time and memory grow with the population and the steps.
+
+python benchmarks/scaling.py
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+
+import psutil
+
+from covey.run.folder import RunFolder
+from covey.run.provenance import cpu_name
+
+COVEY = [sys.executable, "-m", "covey"]
+ANSWERS = [
+    "--help",
+    "train hopper-ars method.sigm=0.1",
+    "train hopper-ars method.population=15",
+    "train task.name=gym:HalfCheetah-v1",
+]
+# Tasks whose episodes never end early, so that ten times the members is ten times the work.
+TASKS = {"gym:HalfCheetah-v5": "ars", "gym:Pendulum-v1": "openes"}
+SIZES = [(64, 50), (640, 50), (64, 500)]  # members, steps
+
+
+def answer_seconds(words: str) -> float:
+    started = time.perf_counter()
+    subprocess.run([*COVEY, *words.split()], capture_output=True)
+    return time.perf_counter() - started
+
+
+def train(task: str, method: str, members: int, steps: int) -> tuple[float, float]:
+    """Training seconds, and the peak resident MiB of the command and its workers together."""
+    settings = f"task.name={task} task.args.max_episode_steps=20 method.name={method} compute.workers=2"
+    settings += f" method.population={members} budget.steps={steps}"
+    with tempfile.TemporaryDirectory() as out:
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        process, peak = psutil.Popen([*COVEY, "train", *settings.split(), "--out", out], **quiet), 0
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
+            time.sleep(0.25)
+        assert process.returncode == 0
+        return RunFolder(out).pointer().row["seconds"], peak / 2**20
+
+
+def main() -> None:
+    print(cpu_name())
+    for words in ANSWERS:
+        print(
+            f"covey {words}: {statistics.median(answer_seconds(words) for _ in range(9)):.2f} s, target 0.5"
+        )
+    for task, method in TASKS.items():
+        results = [train(task, method, *size) for size in SIZES]
+        for (members, steps), (seconds, memory) in zip(SIZES, results, strict=True):
+            print(
+                f"{task}, {method}, {members} members, {steps} steps: {seconds:.1f} s "
+                f"({seconds / results[0][0]:.1f} times), {memory:.0f} MiB ({memory / results[0][1]:.2f} times)"
+            )
+
+
+if __name__ == "__main__":
+    main()
