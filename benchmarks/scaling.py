@@ -59,7 +59,8 @@ def main() -> None:
         for (members, steps), (seconds, memory) in zip(SIZES, results, strict=True):
             print(
                 f"{task}, {method}, {members} members, {steps} steps: {seconds:.1f} s "
-                f"({seconds / results[0][0]:.1f} times), {memory:.0f} MiB ({memory / results[0][1]:.2f} times)"
+                f"({seconds / results[0][0]:.1f} times), "
+                f"{memory:.0f} MiB ({memory / results[0][1]:.2f} times)"
             )
 
 

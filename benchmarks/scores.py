@@ -43,8 +43,9 @@ def measure(name: str, overrides: dict, out: Path) -> float:
     first, *_, last = run.rows()
     reward = score(run.recipe().task.name.removeprefix("gym:"), covey.load(out).exported())
     print(
-        f"{name}, seed {overrides['seed']}: {reward:,.0f} in Gymnasium (own evaluation {first['eval/reward']:,.0f}"
-        f" to {last['eval/reward']:,.0f}), {last['samples'] / 1e6:.2f}M samples, {last['seconds']:.0f} s",
+        f"{name}, seed {overrides['seed']}: {reward:,.0f} in Gymnasium "
+        f"(own evaluation {first['eval/reward']:,.0f} to {last['eval/reward']:,.0f}), "
+        f"{last['samples'] / 1e6:.2f}M samples, {last['seconds']:.0f} s",
         flush=True,
     )
     return reward

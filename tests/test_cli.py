@@ -71,6 +71,7 @@ def test_eval_keeps_its_result_as_a_run(run):
         ("export finished", "--out"),
         ("export finished --out .", "is a folder"),
         ("export finished --out finished/run.json", "inside the run"),
+        ("show gym:Hoper-v5", 'Did you mean "Hopper-v5"'),
         ("show opens", 'Did you mean "openes"'),
     ],
 )
@@ -120,9 +121,12 @@ def test_every_setting_has_a_meaning(table):
 
 def test_a_script_needs_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(
-        "import covey\n"
+        "import covey, gymnasium\n"
+        "from gymnasium.envs.classic_control import CartPoleEnv\n"
         "print('started')\n"
-        "run = covey.train({'task': {'name': 'gym:CartPole-v1'}, 'budget': {'steps': 1}})\n"
+        "class Mine(CartPoleEnv): pass\n"
+        "gymnasium.register('Mine-v0', entry_point='__main__:Mine')\n"
+        "run = covey.train({'task': {'name': 'gym:Mine-v0'}, 'budget': {'steps': 1}})\n"
         "print(covey.load(run).act([0, 0, 0, 0]) in (0, 1))\n"
     )
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)

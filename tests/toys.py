@@ -1,6 +1,9 @@
 """Small environments whose right answers are known."""
 
+import ctypes
+import multiprocessing
 import os
+import random
 import signal
 import time
 from pathlib import Path
@@ -79,7 +82,7 @@ class Faulty(Bandit):
             if self.fault == "raise":
                 raise ValueError("the \x1b[31mgripper jammed")
             if self.fault == "hang":
-                time.sleep(600)
+                ctypes.PyDLL(None).sleep(600)  # in C, holding the GIL
             if self.fault == "crash":
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.fault == "nan":
@@ -87,6 +90,42 @@ class Faulty(Bandit):
             if self.fault == "blind":
                 observation = np.full(2, np.nan)
         return observation, reward, *rest
+
+
+class Survivor(Bandit):
+    """Earns 0.1 a step, for a number of steps that depends on the action."""
+
+    def step(self, action):
+        self.elapsed += 1
+        return self.observe(), 0.1, self.elapsed >= 20 + 50 * action[0], False, {}
+
+
+class Unseeded(Bandit):
+    def reset(self, *, seed=None, options=None):
+        self.constant = np.random.random() + random.random()
+        return super().reset()
+
+
+class Limited(Bandit):
+    def __init__(self, max_episode_steps=5):
+        super().__init__(length=max_episode_steps)
+
+
+class Simulator(Bandit):
+    """Restarts a process of its own at each reset, and is slow to close."""
+
+    def reset(self, *, seed=None, options=None):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+        child.start()
+        time.sleep(0.2)
+        child.terminate()
+        child.join()
+        return super().reset(seed=seed)
+
+    def close(self):
+        time.sleep(0.5)
+        with open("closed", "a") as file:
+            file.write("x")
 
 
 class Chatty(Bandit):
@@ -168,12 +207,17 @@ class Slider(covey.Robot):
     def observe(self, data):
         if self.flaw == "undeclared":
             return data.xpos[:, 1]
+        if self.flaw == "edits":
+            data.qpos[:] = 0
         if self.flaw == "hangs" and (data.qvel > 0.01).any():
             time.sleep(600)
         return data.qvel[:, 0] if self.flaw == "flat" else data.qvel
 
     def reward(self, before, after, action):
         return {"speed": after.qvel if self.flaw == "column" else after.qvel[:, 0], "wage": 1.0}
+
+    def done(self, data):
+        return None if self.flaw == "silent" else False
 
 
 gymnasium.register("Track-v0", entry_point=Track)

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from covey.errors import RunError, UsageError
+from covey.errors import RunError, UsageError, nearest
 from covey.recipe import sources
 from covey.recipe.validation import validate
 from covey.run import files, interrupts
@@ -34,7 +34,12 @@ def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True)
     """Continue a run from its latest checkpoint, exactly as it would have gone on."""
     folder = RunFolder(run)
     recipe = validate(sources.override(folder.recipe().tables(), overrides or {}))
-    _only(CHANGEABLE, overrides, "resume", "To change it, train a new run with model.init set to this one.")
+    _only(
+        (*CHANGEABLE, "task.name"),
+        overrides,
+        "resume",
+        "To change it, train a new run with model.init set to this one.",
+    )
     return launch(recipe, folder.path, progress, folder.directory()).path
 
 
@@ -54,13 +59,15 @@ def evaluate(
         tables = sources.override(sources.read(source), overrides or {})
     else:
         run = RunFolder(source)
+        if not run.path.exists() and (match := nearest(os.fspath(source), sources.shipped())):
+            raise UsageError(f'There is no run folder at {run.path}. Did you mean the recipe "{match}"?')
         tables = sources.override(run.recipe().tables(), overrides or {})
         start, checkpoint = run.model(best, step)
         tables["model"] = {"init": str(checkpoint.resolve())}
         changed = _only(
-            ("task.", "eval.", "compute."), overrides, "eval", "It has no effect on a trained model."
+            ("task.", "eval.", "compute."), overrides, "eval", "For other episodes, set eval.seed."
         )
-        if not changed & {"task.name", "task.args"}:
+        if "task.name" not in changed:
             directory = run.directory()
     validate(tables)  # the budget too, which is dropped next
     recipe = validate(tables | {"budget": {"steps": 0}})
@@ -88,11 +95,11 @@ def export(run: PathLike, out: Path, best: bool, step: int | None) -> None:
         raise UsageError(
             f"{out} is one of the files inside the run, and would be lost. Choose another --out."
         )
-    if out.is_dir():
-        raise UsageError(f"{out} is a folder. Name a file for --out, such as {out / 'policy.onnx'}.")
+    if out.exists() and not out.is_file():
+        raise UsageError(f"{out} is a folder or a device. Name a file for --out, such as policy.onnx.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        files.replace(out, model.exported())
+        files.replace(out.resolve(), model.exported())
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
 

@@ -10,7 +10,7 @@ from typing import Any
 from covey import catalog
 from covey.errors import UsageError, nearest
 from covey.recipe import sources
-from covey.recipe.settings import TABLES, Recipe, Settings
+from covey.recipe.settings import TABLES, Recipe, Settings, TaskSettings
 from covey.recipe.validation import spell, validate
 
 _WIDTH = 100
@@ -43,6 +43,8 @@ def show(name: str) -> str:
     if robot := robots.get(folded) or robots.get(f"gym:{folded}"):
         return _robot(robot)
     if name.startswith("gym:") or catalog.split_file_name(name):
+        if name not in catalog.TASK_FORMS:
+            catalog.task_class(name).check(TaskSettings(name=name))
         form = "file.py:Name" if catalog.split_file_name(name) else "gym:ID"
         return f"{catalog.TASK_FORMS[form]}\n\n{_columns(_settings('task.', TABLES['task'], {'name': name}))}"
     if sources.is_recipe(name):

@@ -121,6 +121,30 @@ def test_the_shift_steers_training_but_rewards_are_reported_raw():
     assert rows(one)[1]["train/parts/survive"] == rows(one)[1]["train/length"] - 1
 
 
+def test_a_shift_that_cancels_the_reward_leaves_no_signal():
+    run = train(recipe("Survivor"), "run", {"method.shift": 0.1})
+    assert all(row["train/flat"] and row["train/std"] > 0 for row in rows(run)[1:])
+    assert not covey.load(run).weights.any()
+
+
+def test_start_states_from_the_global_generators_are_shared_and_repeat():
+    history = rows(train(recipe("Unseeded", steps=2), "run"))
+    assert history[1]["train/flat"] == 1
+    assert history[1]["train/reward"] != history[2]["train/reward"]
+    assert history[0]["eval/reward"] == history[2]["eval/reward"]
+
+
+def test_a_class_that_names_the_time_limit_is_given_it():
+    assert rows(train(recipe("Limited", steps=0, max_episode_steps=9), "run"))[0]["eval/length"] == 9
+
+
+def test_a_file_inside_a_package_imports_relatively(tmp_path):
+    (tmp_path / "lab").mkdir()
+    (tmp_path / "lab/__init__.py").write_text("from toys import Bandit")
+    (tmp_path / "lab/env.py").write_text("from . import Bandit")
+    assert rows(train(recipe("lab/env.py:Bandit", steps=0), "run"))[0]["eval/reward"] == -0.25
+
+
 def test_weights_that_overflow_stop_the_run():
     with pytest.raises(RunError, match="overflowed"):
         train(recipe("Track"), "run", {"method.lr": 1e300})

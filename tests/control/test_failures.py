@@ -66,6 +66,11 @@ def test_a_slow_episode_of_quick_steps_is_no_hang():
     assert rows(run)[0]["eval/length"] == 50
 
 
+def test_an_environment_can_manage_processes_and_is_closed(tmp_path):
+    train(recipe("Simulator", steps=0), "run", {"task.timeout": 10})
+    assert (tmp_path / "closed").read_text() == "x" * 4
+
+
 def test_the_old_gym_api_is_named():
     with pytest.raises(RunError, match="step must return"):
         train(recipe("OldApi"), "run")
@@ -82,7 +87,8 @@ def test_the_old_gym_api_is_named():
         (recipe("absent.py:Env"), "no such file"),
         (recipe("gym:absent:Env-v0"), "No module named 'absent'"),
         (recipe("gym:toys:Trak-v0"), 'Did you mean "Track-v0"'),
-        (recipe("gym:Hopper-v5", healthy_reward="lots"), "Could not make gym:Hopper-v5"),
+        (recipe("gym:Hopper-v5", healthy_z_range=1), "like its default"),
+        (recipe("gym:Hopper-v5", terminate_when_unhealthy="no"), "like its default"),
         ({"task.name": "Hopper-v5"}, 'perhaps "gym:Hopper-v5"'),
         ({"task.name": str(TOYS)}, "needs the name of a class"),
     ],

@@ -10,7 +10,7 @@ from covey.control.robot_slots import RobotSlots
 
 
 def test_randomised_masses_reach_the_physics():
-    slots = RobotSlots(Slider(), size=3, threads=2, limit=None, pulse=lambda _: None)
+    slots = RobotSlots(Slider(), size=3, threads=2, pulse=lambda _: None)
     ids = np.arange(3, dtype=np.int32)
     for seeds in ([1, 2, 3], [3, 9, 9]):
         slots.reset(ids, np.array(seeds))
@@ -20,7 +20,9 @@ def test_randomised_masses_reach_the_physics():
 
 
 def test_slots_keep_their_own_clocks():
-    slots = RobotSlots(Slider(), size=2, threads=1, limit=3, pulse=lambda _: None)
+    robot = Slider()
+    robot.max_episode_steps = 3
+    slots = RobotSlots(robot, size=2, threads=1, pulse=lambda _: None)
     both, second = np.array([0, 1], np.int32), np.array([1], np.int32)
     slots.reset(both, np.array([0, 0]))
     truncated = [slots.step(ids, np.zeros((len(ids), 1))).truncated.tolist() for ids in (second, both, both)]
@@ -33,6 +35,8 @@ def test_slots_keep_their_own_clocks():
         ("flat", r"observe has shape \[3\]. It must be \[3, features\]"),
         ("column", r'reward "speed" has shape \[3, 1\]. It must be \[3\]'),
         ("undeclared", r'"xpos" is not among .*\n.*toys.py, line \d+, in observe'),
+        ("edits", "read-only"),
+        ("silent", "done is None"),
         ("misnames", 'Did you mean "body_mass"'),
     ],
 )

@@ -183,6 +183,24 @@ def test_other_evaluation_episodes_rescore_the_best(run):
     assert index(run)["best"]["reward"] == api.evaluate(run, {}, best=True, step=None, out=None).reward
 
 
+def test_a_project_that_has_moved_goes_on(tmp_path, caplog):
+    (tmp_path / "old").mkdir()
+    shutil.copy(TOYS, "old/mine.py")
+    train(recipe("old/mine.py:Track"), "old/run")
+    Path("old").rename("new")
+    with pytest.raises(UsageError, match="another recipe"):
+        covey.resume("new/run", {"task.name": "new/mine.py:Bandit"})
+    assert rows(train(recipe("new/mine.py:Track", steps=5), "new/run"))[-1]["step"] == 5
+    assert not caplog.messages
+
+
+def test_training_outlives_the_reader_of_its_progress():
+    with training(SLOW, past_step=1) as process:
+        process.stderr.close()
+        process.wait(timeout=90)
+    assert (process.returncode, rows("run")[-1]["step"]) == (0, 24)
+
+
 def test_resume_notices_a_changed_file_and_works_from_anywhere(tmp_path, monkeypatch, caplog):
     module = Path(shutil.copy(TOYS, tmp_path / "mine.py"))
     run = train(recipe("gym:mine:Track-v0"), tmp_path / "run")

@@ -17,6 +17,20 @@ from covey.recipe.settings import Recipe
 from covey.run.protocols import Arrays, Row
 
 
+def _fitness(rewards: NDArray[np.float64], lengths: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
+    """Shifted rewards, with differences no larger than the rounding of their sums made into ties.
+
+    A shift can cancel a reward and leave only that rounding, which a strategy would take for a signal.
+    """
+    fitness = rewards - shift * lengths
+    rounding = np.finfo(float).eps * lengths * np.maximum(abs(rewards), abs(shift * lengths))
+    order = np.argsort(fitness)
+    ranked, rounding = fitness[order], rounding[order]
+    tied = np.append(False, np.diff(ranked) <= rounding[1:] + rounding[:-1])
+    fitness[order] = ranked[~tied][np.cumsum(~tied) - 1]
+    return fitness
+
+
 class EsTrainer:
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, Strategy)  # the catalog pairs them
@@ -48,7 +62,7 @@ class EsTrainer:
                 f"At step {self._step + 1} every member failed, or met a reward or observation that is NaN "
                 "or infinite. Check the environment; if large actions upset it, lower method.sigma."
             )
-        fitness = rewards - self._shift * lengths
+        fitness = _fitness(rewards, lengths, self._shift)
         search = self._search.told(fitness)
         if not np.isfinite(search.mean).all():
             raise RunError(

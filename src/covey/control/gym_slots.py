@@ -1,5 +1,6 @@
 """The general path: a Gymnasium environment in each slot."""
 
+import random
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,12 @@ Env = gymnasium.Env[Any, Any]
 
 # Without some limit, one policy that never reaches the goal would hold up the run for ever.
 FALLBACK_LIMIT = 10_000
+
+
+def _seed_globals(seed: int | None) -> None:
+    """For environments that ignore `np_random`. This process is theirs alone, so nothing else is upset."""
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 class GymSlots:
@@ -39,8 +46,10 @@ class GymSlots:
             self._elapsed[slot] = 0
             try:
                 if slot not in self._envs:
+                    _seed_globals(None)  # or every worker's copy would pick the same "random" port
                     self._envs[slot] = self._make()
                     self._pulse(slot)
+                _seed_globals(seed)
                 result = self._envs[slot].reset(seed=seed)
                 if not (isinstance(result, tuple) and len(result) == 2):
                     raise TypeError("reset must return (observation, info), as Gymnasium's API has it")
@@ -80,6 +89,7 @@ class GymSlots:
 
     def close(self) -> None:
         for slot in list(self._envs):
+            self._pulse(slot)
             self._discard(slot)
 
     def _fail(self, outcome: Outcome, row: int, slot: int, error: Exception) -> None:

@@ -2,15 +2,14 @@
 
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+import loky
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from covey.control.episodes import Episodes, Job
@@ -18,7 +17,7 @@ from covey.control.policy import Policy
 from covey.control.process import POLL_SECONDS, Worker, WorkerLost
 from covey.control.slots import WHOLE_BATCH
 from covey.control.sources import Source
-from covey.control.worker import GRACE_SECONDS, Failed, Played, Ready
+from covey.control.worker import Failed, Played, Ready
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import ComputeSettings, TaskSettings
 from covey.run import interrupts
@@ -32,11 +31,6 @@ _ROBOT_CHUNK, _GYM_CHUNK = 128, 32
 log = logging.getLogger(__name__)
 
 
-def available_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else int(psutil.cpu_count())
-
-
 class Pool:
     def __init__(
         self, source: Source, task: TaskSettings, compute: ComputeSettings, most: int, directory: Path
@@ -45,7 +39,7 @@ class Pool:
         self._source, self._task, self._directory = source, task, directory
         self._size = min(compute.chunk or _ROBOT_CHUNK, most)
         self._told = False
-        cores = min(compute.workers or available_cores(), most)
+        cores = min(compute.workers or loky.cpu_count(), most)
         shares = [
             len(share) for share in np.array_split(range(cores), math.ceil(cores / THREADS_PER_PROCESS))
         ]
@@ -97,14 +91,20 @@ class Pool:
     def close(self) -> None:
         for worker in self._workers:
             worker.dismiss()
-        deadline = time.monotonic() + GRACE_SECONDS
         while self._workers:
             worker = self._workers.pop()
-            idle = worker.ready and worker not in self._jobs
-            worker.end(max(deadline - time.monotonic(), 0) if idle else 0)
+            worker.end(gently=worker.ready and worker not in self._jobs)
 
     def _start(self, threads: int) -> None:
-        self._workers.append(Worker(self._source, self._size, threads, self._directory, self._task.timeout))
+        try:
+            self._workers.append(
+                Worker(self._source, self._size, threads, self._directory, self._task.timeout)
+            )
+        except OSError as error:
+            raise RunError(
+                f"Could not start a worker process: {error.strerror}. If the disk is full, free some space; "
+                "otherwise lower compute.workers."
+            ) from None
 
     def _greeting(self) -> Ready:
         while True:

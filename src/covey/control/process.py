@@ -1,6 +1,7 @@
 """The parent's end of one worker: starting it, watching its pulse, and ending it."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -15,9 +16,12 @@ import cloudpickle
 
 from covey.control.slots import WHOLE_BATCH
 from covey.control.sources import Source
-from covey.control.worker import GRACE_SECONDS, PULSE_BYTES, SharedPulse
+from covey.control.worker import PULSE_BYTES, SharedPulse
+from covey.errors import UsageError
+from covey.run import interrupts
 
 POLL_SECONDS = 0.05
+GRACE_SECONDS = 1.0  # for a process to exit
 # The least time allowed for importing and making an environment, whatever task.timeout is.
 START_SECONDS = 20.0
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -31,7 +35,13 @@ class Worker:
     def __init__(self, source: Source, size: int, threads: int, directory: Path, timeout: float) -> None:
         self.threads, self.timeout = threads, timeout
         self.ready = False
-        setup = cloudpickle.dumps((source, size, threads))
+        try:
+            setup = cloudpickle.dumps((source, size, threads))
+        except (TypeError, pickle.PicklingError) as error:
+            raise UsageError(
+                f"{source.name} cannot be sent to a worker process: {error}. Put its class in a file, and "
+                "name it as file.py:Name."
+            ) from None
         self.connection, theirs = Pipe()
         lifeline, self._lifeline = os.pipe()
         # Not multiprocessing's processes, which would run the user's script again unless it guards its main.
@@ -89,10 +99,19 @@ class Worker:
         """Ask the worker to close its environments and go."""
         self.connection.close()
 
-    def end(self, grace: float = 0.0) -> None:
+    def end(self, gently: bool = False) -> None:
+        """Gently: let each environment take as long to close as it may to step, unless a signal has come."""
         self.dismiss()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace)
+        beats, since = self._pulse.cells[0], time.monotonic()
+        while gently and self._process.poll() is None:
+            hurry = interrupts.pending()
+            if beats != self._pulse.cells[0] and not hurry:
+                beats, since = self._pulse.cells[0], time.monotonic()
+            if time.monotonic() - since > (
+                GRACE_SECONDS if hurry or self.slot == WHOLE_BATCH else self.timeout
+            ):
+                break
+            time.sleep(POLL_SECONDS / 10)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)  # with any simulator that it started
         self._process.wait()

@@ -11,6 +11,8 @@ import mujoco
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from covey.errors import UsageError
+
 
 class Random:
     """Batched draws, in which row i comes from episode i's own seed.
@@ -27,9 +29,9 @@ class Random:
         """[n, *size] draws between `low` and `high`."""
         return np.array([generator.uniform(low, high, size) for generator in self._generators])[self._rows]
 
-    def normal(self, size: int | tuple[int, ...] | None = None) -> NDArray[Any]:
-        """[n, *size] standard normal draws."""
-        return np.array([generator.standard_normal(size) for generator in self._generators])[self._rows]
+    def normal(self, mean: Any, std: Any, size: int | tuple[int, ...] | None = None) -> NDArray[Any]:
+        """[n, *size] normal draws."""
+        return np.array([generator.normal(mean, std, size) for generator in self._generators])[self._rows]
 
 
 class Robot(ABC):
@@ -41,8 +43,8 @@ class Robot(ABC):
     Actions are the actuators' controls, within their `ctrlrange`. `task.args` goes to the constructor.
     """
 
-    xml: str
-    """The model's file, relative to the file of the class that names it."""
+    xml: str | None = None
+    """The model's file, relative to the file of the class that names it. Or override `model`."""
     fields: Sequence[str] = ("qpos", "qvel")
     """The MjData or MjModel arrays that the functions read."""
     frame_skip: int = 1
@@ -56,7 +58,9 @@ class Robot(ABC):
     @cached_property
     def model(self) -> Any:
         """The compiled `mujoco.MjModel`, for sizes, ids and default values."""
-        return mujoco.MjModel.from_xml_path(str(xml_path(self)))
+        if self.xml is None:
+            raise UsageError('The robot names no model. Give its class an attribute, xml = "robot.xml".')
+        return mujoco.MjModel.from_xml_path(xml_path(self))
 
     @cached_property
     def dt(self) -> float:
@@ -83,8 +87,8 @@ class Robot(ABC):
         return False
 
 
-def xml_path(robot: Robot) -> Path:
-    if Path(robot.xml).is_absolute():
-        return Path(robot.xml)
-    owner = next((cls for cls in type(robot).__mro__ if "xml" in vars(cls)), type(robot))
-    return Path(inspect.getfile(owner)).parent / robot.xml
+def xml_path(robot: Robot) -> str | None:
+    if robot.xml is None:
+        return None
+    owner = next(cls for cls in type(robot).__mro__ if "xml" in vars(cls))
+    return str(Path(inspect.getfile(type(robot) if owner is Robot else owner)).parent / robot.xml)

@@ -43,12 +43,12 @@ class _Group:
 
 
 class RobotSlots:
-    def __init__(self, robot: Robot, size: int, threads: int, limit: int | None, pulse: Pulse) -> None:
+    def __init__(self, robot: Robot, size: int, threads: int, pulse: Pulse) -> None:
         self._robot, self._pulse = robot, pulse
-        self._limit = limit or robot.max_episode_steps
+        self._limit = robot.max_episode_steps
         _silence_mujoco()
-        model = robot.model
         _check(robot)
+        model = robot.model
         self._late = _POST_CONSTRAINT.intersection(robot.fields)
         sleeps = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         self._batch = batch.Batch(
@@ -92,7 +92,7 @@ class RobotSlots:
         group.steps += 1
 
         done = robot.done(data)
-        terminated = group.nobody if done is False else np.logical_or(done, group.nobody)
+        terminated = group.nobody if done is False else np.logical_or(done, group.nobody, dtype=bool)
         if errors:
             terminated = terminated | np.isin(ids, list(errors))
         truncated = group.nobody
@@ -191,6 +191,8 @@ class RobotSlots:
         n = len(ids)
         self._restart(ids, np.arange(n))
         data = self._read(ids)
+        for array in vars(data).values():
+            array.flags.writeable = False  # an edit in `observe` would reach `reward`, which comes later
         features = self._robot.observe(data)
         if np.ndim(features) != 2 or len(features) != n:
             raise _wrong_shape("observe", features, n, "features")
@@ -201,6 +203,8 @@ class RobotSlots:
             )
         per_episode = {"done": self._robot.done(data)} | {f'reward "{name}"': parts[name] for name in parts}
         for name, value in per_episode.items():
+            if np.asarray(value).dtype.kind not in "biuf":
+                raise UsageError(f"The robot's {name} is {value!r}. Return a number for each episode.")
             if np.shape(value) not in ((), (n,)):
                 raise _wrong_shape(name, value, n)
         limited = model.actuator_ctrllimited.astype(bool)[:, None]
@@ -224,8 +228,10 @@ def _silence_mujoco() -> None:
 
 
 def _check(robot: Robot) -> None:
+    if isinstance(robot.fields, str):
+        raise UsageError(f'The robot\'s fields must be a list of names, such as ["{robot.fields}"].')
     if not robot.model.nu:
-        raise UsageError(f"{robot.xml} has no actuators, so a policy has nothing to control. Add one.")
+        raise UsageError("The robot's model has no actuators, so a policy has nothing to control. Add one.")
     for name in ("frame_skip", "max_episode_steps"):
         if not (isinstance(value := getattr(robot, name), int) and value > 0):
             raise UsageError(f"The robot's {name} is {value!r}. It must be a whole number, 1 or more.")

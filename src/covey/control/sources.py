@@ -1,5 +1,6 @@
 """From `task.name` to slots. The trainer's process finds a source, and only workers run the user's code."""
 
+import copy
 import dataclasses
 import inspect
 import logging
@@ -13,12 +14,14 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from pydantic import TypeAdapter, ValidationError
 
 from covey import catalog
 from covey.control import usercode
 from covey.control.slots import Pulse, Slots
 from covey.errors import UsageError, nearest, suggest
 from covey.recipe.settings import TaskSettings
+from covey.recipe.validation import spell
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,8 @@ class Source:
         limit = self.limit
         if parts := catalog.split_file_name(self.name):
             make = partial(usercode.load(*parts), **self.args)
+            if limit and "max_episode_steps" in inspect.signature(make).parameters:
+                make = partial(make, max_episode_steps=limit)
         elif self.robot:
             make = partial(resolve_name(self.robot), **self.args)
         else:
@@ -59,7 +64,9 @@ class Source:
 
         if not isinstance(first, Robot):
             raise UsageError(f"It makes a {type(first).__name__}. Subclass gymnasium.Env or covey.Robot.")
-        return RobotSlots(first, size, threads, limit, pulse), files + usercode.own([str(xml_path(first))])
+        if limit and limit != first.max_episode_steps:
+            first.max_episode_steps = limit
+        return RobotSlots(first, size, threads, pulse), files + usercode.own([xml_path(first)])
 
 
 def find(task: TaskSettings) -> Source:
@@ -72,12 +79,17 @@ def find(task: TaskSettings) -> Source:
         if not Path(parts[0]).is_file():
             raise UsageError(
                 f"task.name names {parts[0]}, and there is no such file. "
-                "A path is relative to the recipe file or the command that holds it."
+                "A path is relative to the recipe file or the command that holds it; if a run's file has "
+                "moved, give its new place as task.name."
             )
         return source
     if task.name.count(":") > 1:
         return source
-    return _tuned(dataclasses.replace(source, spec=_registered(task.name.removeprefix("gym:"))))
+    spec = _registered(task.name.removeprefix("gym:"))
+    if str(spec.entry_point).startswith("__main__:"):  # a worker's main module is not the caller's
+        spec = copy.copy(spec)
+        spec.entry_point = resolve_name(str(spec.entry_point))
+    return _tuned(dataclasses.replace(source, spec=spec))
 
 
 def _tuned(source: Source) -> Source:
@@ -88,13 +100,28 @@ def _tuned(source: Source) -> Source:
     if not (stock and str(spec.entry_point).startswith("gymnasium.")) or spec.additional_wrappers:
         return source
     robot, args = resolve_name(stock), spec.kwargs | source.args
-    known = {field.name for field in dataclasses.fields(robot)}
-    if others := sorted(args.keys() - known):
+    known = {
+        field.name: _typed(field, args[field.name])
+        for field in dataclasses.fields(robot)
+        if field.name in args
+    }
+    if others := sorted(args.keys() - known.keys()):
         _check_spelling(spec, others)
         log.warning(f"{spec.id} takes the slower general path: the tuned one lacks {', '.join(others)}.")
-        bonus = robot(**{key: args[key] for key in known & args.keys()}).survival_bonus
-        return dataclasses.replace(source, survival_bonus=bonus)
-    return dataclasses.replace(source, robot=stock, args=args, limit=source.limit or spec.max_episode_steps)
+        return dataclasses.replace(source, survival_bonus=robot(**known).survival_bonus)
+    return dataclasses.replace(source, robot=stock, args=known, limit=source.limit or spec.max_episode_steps)
+
+
+def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
+    # Strictly, or the word "no" would pass for a boolean, and Gymnasium would read it as true.
+    try:
+        kind: Any = field.type
+        return TypeAdapter(kind).validate_python(value, strict=isinstance(value, str))
+    except ValidationError:
+        raise UsageError(
+            f"task.args.{field.name} = {spell(value)} is of the wrong kind. Write it like its default, "
+            f"{spell(field.default)}."
+        ) from None
 
 
 def _check_spelling(spec: EnvSpec, keys: list[str]) -> None:

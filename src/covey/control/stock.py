@@ -25,7 +25,7 @@ class _Stock(Robot):
         scale, model = self.reset_noise_scale, self.model
         qpos = model.qpos0 + random.uniform(-scale, scale, model.nq)
         if self._normal_velocities:
-            return {"qpos": qpos, "qvel": scale * random.normal(model.nv)}
+            return {"qpos": qpos, "qvel": random.normal(0, scale, model.nv)}
         return {"qpos": qpos, "qvel": random.uniform(-scale, scale, model.nv)}
 
     def _join(self, *blocks: Any) -> Any:

@@ -15,7 +15,7 @@ from covey.control.episodes import Episodes
 from covey.control.policy import Architecture, Policy
 from covey.control.pool import Pool, Rows
 from covey.errors import UsageError
-from covey.recipe.settings import Recipe
+from covey.recipe.settings import Recipe, TaskSettings
 from covey.recipe.validation import spell
 from covey.run.protocols import Evaluation
 
@@ -34,6 +34,11 @@ class ControlTask:
         self.description, self.files = self._pool.description, self._pool.files
         self.survival_bonus = source.survival_bonus or self.description.survival_bonus
         self._imposed_limit = self.description.imposed_limit
+
+    @staticmethod
+    def check(settings: TaskSettings) -> None:
+        """Refuse a task that does not exist, as far as that shows without running the user's code."""
+        sources.find(settings)
 
     def first_model(self, start: Policy | None) -> Policy:
         if start is not None:

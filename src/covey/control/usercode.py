@@ -6,6 +6,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from covey.errors import UsageError, suggest
@@ -14,17 +15,30 @@ _NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("
 
 
 def load(file: str, name: str) -> Any:
-    path = Path(file)
-    sys.path.insert(0, str(path.parent))  # as for a script, its neighbours are importable
+    module = _import(Path(file))
+    if not callable(getattr(module, name, None)):
+        mine = [
+            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
+        ]
+        raise UsageError(f'{file} has no class or function "{name}". {suggest(name, mine) if mine else ""}')
+    return getattr(module, name)
+
+
+def _import(path: Path) -> ModuleType:
+    root = path.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    if root != path.parent:  # part of a package, so it may import relatively
+        sys.path.insert(0, str(root))
+        sys.path.append(str(path.parent))
+        return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
+    sys.path.insert(0, str(root))  # as for a script, its neighbours are importable
     # Under a name of its own, or a file called random.py would replace that module.
     spec = importlib.util.spec_from_file_location(f"covey_user_{path.stem.replace('.', '_')}", path)
     assert spec and spec.loader  # holds for any .py file
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    if not callable(getattr(module, name, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
-        raise UsageError(f'{path} has no class or function "{name}". {suggest(name, own) if own else ""}')
-    return getattr(module, name)
+    return module
 
 
 def imported_files() -> list[Path]:

@@ -3,22 +3,23 @@
 Environments live only here, so one that hangs or crashes cannot take the run down with it.
 """
 
+import fcntl
 import mmap
 import os
 import signal
 import sys
 import threading
-import time
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from covey.control import usercode
 from covey.control.episodes import EpisodeError, Episodes, play
 from covey.control.slots import WHOLE_BATCH, Description
+from covey.run.interrupts import SIGNALS
 
 PULSE_BYTES = 16
-GRACE_SECONDS = 1.0  # for environments to close
 
 
 class SharedPulse:
@@ -75,24 +76,33 @@ def serve(connection: Connection, pulse: SharedPulse) -> None:
             connection.send(reply)
     finally:
         slots.close()
+        pulse.beat(WHOLE_BATCH)
 
 
-def _follow_parent(descriptor: int) -> None:
-    """The pipe closes when the parent dies, however it dies. Even a hung environment then goes too."""
-    os.read(descriptor, 1)
-    time.sleep(GRACE_SECONDS)
-    os.killpg(0, signal.SIGKILL)
+def _follow_parent(lifeline: int) -> None:
+    """When the parent dies, and so closes this pipe, kill this worker and any simulator that it started."""
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+    if sys.platform == "linux":  # there the kernel can do it, even while C code that has hung holds the GIL
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def main() -> None:
     # A scheduler signals every process of a job. The parent decides, and must not take that for a crash.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in SIGNALS:
         signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
     connection, pulse, lifeline = map(int, sys.argv[1:])
     del sys.argv[1:]
     for descriptor in (connection, pulse, lifeline):
         os.set_inheritable(descriptor, False)
-    threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
+    _follow_parent(lifeline)
     try:
         serve(Connection(connection), SharedPulse(pulse))
     except (EOFError, ConnectionError):

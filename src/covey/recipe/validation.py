@@ -42,12 +42,12 @@ def to_toml(recipe: Recipe) -> str:
     return tomli_w.dumps(recipe.tables())
 
 
-def differences(old: Recipe, new: Recipe) -> dict[str, tuple[str, str]]:
-    """The keys on which two recipes differ, each with its two values spelt out."""
+def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
+    """The keys on which two recipes differ, each with its two values."""
     # Through TOML, where a tuple from Python and the list that was saved for it are the same.
     before, after = (flatten(tomllib.loads(to_toml(recipe))) for recipe in (old, new))
     keys = [key for key in before | after if before.get(key) != after.get(key)]
-    return {key: (spell(before.get(key)), spell(after.get(key))) for key in keys}
+    return {key: (before.get(key), after.get(key)) for key in keys}
 
 
 def spell(value: Any) -> str:

@@ -14,7 +14,8 @@ def _flat(row: Row) -> str | None:
     return (
         f"At step {row['step']} every member had the same fitness (mean reward {row['train/reward']:.6g}), "
         "so the weights did not move. If that is not the task's best, members act too much alike or the "
-        "reward ignores them: try a larger method.sigma or a denser reward."
+        "reward ignores them: try a larger method.sigma or a denser reward, or method.shift = 0 if the "
+        "reward is only for surviving."
     )
 
 

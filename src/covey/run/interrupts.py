@@ -1,12 +1,16 @@
-"""Ctrl-C and SIGTERM, held back until the work reaches a point where it can be dropped cleanly."""
+"""Ctrl-C, SIGTERM and a hang-up, held back until the work reaches a point where it can be dropped cleanly."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _received: list[int] = []
+
+
+def pending() -> bool:
+    return bool(_received)
 
 
 def check() -> None:
@@ -20,11 +24,13 @@ def held() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # only the main one may set handlers
         yield
         return
-    previous = [signal.signal(number, lambda number, _: _received.append(number)) for number in _SIGNALS]
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in SIGNALS if not (nohup and number == signal.SIGHUP)]
+    previous = [signal.signal(number, lambda number, _: _received.append(number)) for number in numbers]
     try:
         yield
         check()
     finally:
-        for number, handler in zip(_SIGNALS, previous, strict=True):
+        for number, handler in zip(numbers, previous, strict=True):
             signal.signal(number, handler or signal.SIG_DFL)
         _received.clear()

@@ -5,14 +5,16 @@ import logging
 import re
 import shlex
 import time
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from covey import catalog
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import Recipe
-from covey.recipe.validation import differences
+from covey.recipe.validation import differences, spell
 from covey.run import checkpoint, files, interrupts, provenance
 from covey.run.folder import RunFolder
 from covey.run.loop import Loop, spent
@@ -23,32 +25,38 @@ from covey.run.writer import LOCK, RunWriter, locked
 # None of these changes what a step that has been taken would have done.
 CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "task.timeout", "task.on_error")
 
+_HARMLESS = (
+    LOCK,
+    f"run.json{files.PARTIAL}",
+    ".DS_Store",
+    "lost+found",
+    "*.log",
+    "*.out",
+    "*.err",
+    "log.txt",
+)
+
 log = logging.getLogger(__name__)
 
 
 def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | None = None) -> RunFolder:
     """Train to the end of the budget. Nothing is written until the recipe is known to work."""
     with interrupts.held(), ExitStack() as stack:
-        writer = None
-        if out is not None and _occupied(out):
-            writer = _claim(RunFolder(out), recipe, stack)
-            if (
-                writer.pointer
-                and spent(recipe.budget, writer.pointer.row) >= 1
-                and "eval/reward" in writer.pointer.row
-            ):
-                checkpoint.load_state(writer.run.choose())  # so that a damaged run is not called finished
-                writer.run.model()
-                writer.write_row(writer.pointer.row)
+        writer = _claim(RunFolder(out), recipe, stack) if out is not None and _occupied(out) else None
+        if writer and writer.pointer:
+            start, state = writer.run.model()[0], checkpoint.load_state(writer.run.choose())
+            directory, row = writer.run.directory(), writer.pointer.row
+            if spent(recipe.budget, row) >= 1 and "eval/reward" in row:
+                with _explained(writer):
+                    writer.write_row(row)
                 log.warning(
-                    f"{out} has used up its budget. A larger one, such as budget.steps=N, continues it."
+                    f"{out} has used up its budget, so nothing was run or changed. A larger budget continues "
+                    "it, and `covey eval` scores it."
                 )
                 return writer.run
+        else:
+            start, state, directory = starting_model(recipe), None, directory or Path.cwd()
 
-        resumed = writer.run if writer and writer.pointer else None
-        start = resumed.model()[0] if resumed else starting_model(recipe)
-        state = checkpoint.load_state(resumed.choose()) if resumed else None
-        directory = resumed.directory() if resumed else directory or Path.cwd()
         task = stack.enter_context(closing(open_task(recipe, directory)))
         model = task.first_model(start)
         trainer = catalog.trainer_class(recipe.method.name)(recipe, task, model)
@@ -57,23 +65,12 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
 
         interrupts.check()
         writer = writer or _claim(RunFolder(out or _new_folder(recipe)), recipe, stack)
-        if writer.pointer and not resumed:
+        if writer.pointer and state is None:
             raise UsageError(f"Another process has just written a run in {out}. Repeat the command to go on.")
-        try:
+        with _explained(writer), Progress(progress) as display:
             writer.begin(recipe, provenance.surroundings(task), str(directory))
-            with Progress(progress) as display:
-                display.say(f"{recipe.method.name} on {recipe.task.name}, in {writer.run.path}")
-                Loop(recipe, task, trainer, writer).run(display)
-        except OSError as error:
-            raise RunError(
-                f"Could not write {error.filename or writer.run.path}: {error.strerror}. "
-                f"Free some disk space or mend the cause.\n{_way_on(writer)}"
-            ) from None
-        except RunError as error:
-            raise RunError(f"{error}\n{_way_on(writer)}") from None
-        except (KeyboardInterrupt, SystemExit):
-            log.warning(f"Interrupted. {_way_on(writer)}")
-            raise
+            display.say(f"{recipe.method.name} on {recipe.task.name}, in {writer.run.path}")
+            Loop(recipe, task, trainer, writer).run(display)
         return writer.run
 
 
@@ -102,8 +99,13 @@ def _occupied(out: Path) -> bool:
         names = {path.name for path in out.iterdir()} if out.exists() else set()
     except OSError as error:
         raise _unusable(out, error) from None
-    if names - {LOCK, f"run.json{files.PARTIAL}"}:
-        raise UsageError(f"{out} holds files that are not a run's. Choose a new or empty folder for --out.")
+    # A job script may send its own log there.
+    others = [name for name in sorted(names) if not any(fnmatch(name, pattern) for pattern in _HARMLESS)]
+    if others:
+        raise UsageError(
+            f"{out} holds files that are not a run's, such as {others[0]}. "
+            "Choose a new or empty folder for --out."
+        )
     return False
 
 
@@ -118,12 +120,21 @@ def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
     writer = RunWriter(run)
     if writer.pointer:  # a run that never got that far has nothing to lose
         for key, (old, new) in differences(run.recipe(), recipe).items():
-            if not key.startswith(CHANGEABLE):
+            if not (key.startswith(CHANGEABLE) or (key in ("task.name", "model.init") and _moved(old, new))):
                 raise UsageError(
-                    f"{run.path} holds a run of another recipe: its {key} is {old}, not {new}. Choose "
-                    f"another --out; model.init={shlex.quote(str(run.path))} starts from this run's model."
+                    f"{run.path} holds a run of another recipe: its {key} is {spell(old)}, "
+                    f"not {spell(new)}. Choose another --out; "
+                    f"model.init={shlex.quote(str(run.path))} starts from this run's model."
                 )
     return writer
+
+
+def _moved(old: str | None, new: str | None) -> bool:
+    """Whether a path, or a `file.py:Name`, is gone from where it was and is now named somewhere else."""
+    if not (old and new and Path(old).is_absolute()):
+        return False
+    file, _ = catalog.split_file_name(old) or (old, None)
+    return Path(old).name == Path(new).name and not Path(file).exists()
 
 
 def _new_folder(recipe: Recipe) -> Path:
@@ -143,6 +154,23 @@ def _new_folder(recipe: Recipe) -> Path:
 
 def _unusable(out: Path, error: OSError) -> UsageError:
     return UsageError(f"Cannot use {out} as a run folder: {error.strerror}. Choose another --out.")
+
+
+@contextmanager
+def _explained(writer: RunWriter) -> Iterator[None]:
+    """Add to any stop what was saved and how to go on."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Could not write {error.filename or writer.run.path}: {error.strerror}. "
+            f"Free some disk space or mend the cause.\n{_way_on(writer)}"
+        ) from None
+    except RunError as error:
+        raise RunError(f"{error}\n{_way_on(writer)}") from None
+    except (KeyboardInterrupt, SystemExit):
+        log.warning(f"Interrupted. {_way_on(writer)}")
+        raise
 
 
 def _way_on(writer: RunWriter) -> str:

@@ -1,5 +1,6 @@
 """The loop that every method runs in: step, evaluate, log, save."""
 
+import logging
 import math
 import time
 
@@ -10,6 +11,8 @@ from covey.run.folder import Best
 from covey.run.progress import Progress
 from covey.run.protocols import Row, Task, Trainer
 from covey.run.writer import RunWriter
+
+log = logging.getLogger(__name__)
 
 
 def spent(budget: BudgetSettings, row: Row) -> float:
@@ -85,6 +88,9 @@ class Loop:
     def _rescore_best(self) -> None:
         """After a change of evaluation episodes, later scores need one to compare with."""
         if self.best and self.best.episodes != self._episodes():
+            log.warning(
+                "The evaluation episodes have changed, so later scores do not pair with earlier ones."
+            )
             model = checkpoint.load_model(self.writer.run.checkpoint(self.best.step))
             self.best = self._score(self.best.step, self.task.evaluate(model).row())
 

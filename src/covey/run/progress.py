@@ -29,6 +29,8 @@ class Progress:
         from rich.progress import Progress as Bar
 
         self._console = Console(stderr=True, quiet=not visible, highlight=False, markup=False, soft_wrap=True)
+        # Rich would exit, and so end the run, when a reader such as `tee` goes away.
+        self._console.on_broken_pipe = lambda: setattr(self._console, "quiet", True)  # type: ignore[method-assign]
         self._bar = Bar(
             BarColumn(bar_width=16),
             TaskProgressColumn(),
@@ -48,7 +50,8 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if not self._bar.disable:
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
 
     def show(self, row: Row, spent: float) -> None:
         line = f"step {row['step']:>4}  {row['seconds']:5.0f} s  {row['samples']:>11,} samples"

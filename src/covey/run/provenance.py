@@ -17,7 +17,8 @@ class Surroundings(BaseModel):
     files: dict[str, str]  # the SHA-256 of each of the user's own
 
     def changes_since(self, old: "Surroundings") -> list[str]:
-        changes = [f"{path} has changed" for path, was in old.files.items() if self.files.get(path) != was]
+        hashes = set(self.files.values())  # a file that has only moved is no change
+        changes = [f"{path} has changed" for path, was in old.files.items() if was not in hashes]
         now = self.versions | self.hardware
         for name, was in (old.versions | old.hardware).items():
             if now.get(name, was) != was:
