@@ -92,7 +92,7 @@ def test_a_restored_search_goes_on_alike(name):
 
 
 def test_ars_takes_the_papers_step():
-    search = start("ars", 7, sigma=0.5, lr=0.1, kept=3)
+    search = start("ars", 7, sigma=0.5, lr=0.1, elite_fraction=3 / 8)
     fitness = np.random.default_rng(1).normal(size=16)
     plus, minus, directions = fitness[::2], fitness[1::2], members(search)[::2] / 0.5
     top = np.argsort(np.maximum(plus, minus))[-3:]
@@ -102,7 +102,7 @@ def test_ars_takes_the_papers_step():
 
 def test_ars_stays_put_when_only_discarded_directions_differ():
     fitness = np.array([500.0] * 12 + [10, 20, 30, 40])
-    assert (start("ars", 3, kept=2).told(fitness).mean == 0).all()
+    assert (start("ars", 3, elite_fraction=0.25).told(fitness).mean == 0).all()
 
 
 @pytest.mark.parametrize("l2", [0.0, 0.05])

@@ -94,7 +94,7 @@ def test_paths_are_relative_to_whatever_names_them(tmp_path):
         ("method=openes", 'Write method.name = "openes"'),
         ("method.population=15", "mirrored pairs, so use 14 or 16"),
         ("method.population=1e12", "less than or equal to 1000000"),
-        ("method.kept=9", "more than the 8 directions"),
+        ("method.elite_fraction=4", "less than or equal to 1"),
         ("method.sigma=-1", "method.sigma = -1: should be greater than 0"),
         ("method.sigma=nan", "finite"),
         ("method.sigma=0,1", "should be a valid number"),

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Self
-
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import LearningRate, Mirrored, Population, Sigma, State, weighted_noise
 from covey.fitness import failures_last, is_flat
-from covey.recipe.settings import Whole
+from covey.recipe.settings import Real
 
 
 class Ars(Mirrored):
@@ -18,20 +16,11 @@ class Ars(Mirrored):
     population: Population = 32
     sigma: Sigma = 0.03
     lr: LearningRate = 0.02
-    kept: Whole | None = Field(None, ge=1)
-    """How many of the best directions (mirrored pairs) the update uses. Unset: half of them."""
-
-    @model_validator(mode="after")
-    def _enough_directions(self) -> Self:
-        if self.kept and 2 * self.kept > self.population:
-            raise ValueError(
-                f"method.kept = {self.kept} is more than the {self.population // 2} directions of "
-                f"method.population = {self.population}. Lower method.kept, or raise method.population."
-            )
-        return self
+    elite_fraction: Real = Field(0.5, gt=0, le=1)
+    """The share of directions (mirrored pairs) that the update keeps, best first. It keeps at least one."""
 
     def update(self, state: State, fitness: jax.Array) -> State:
-        kept = self.kept or max(1, self.population // 4)
+        kept = max(1, round(self.elite_fraction * self.population / 2))
         pairs = failures_last(fitness).reshape(-1, 2)
         best = jnp.argsort(-pairs.max(axis=1))[:kept]  # Algorithm 2, line 6
         rewards = pairs[best]

@@ -25,7 +25,9 @@ def shipped() -> dict[str, Path]:
 def is_recipe(name: str | os.PathLike[str]) -> bool:
     """Whether `name` is meant as a recipe, where it could also be a run folder."""
     name = os.fspath(name)
-    return not os.path.isdir(name) and (name.lower() in shipped() or name.endswith(".toml") or ":" in name)
+    if os.path.exists(name):
+        return not os.path.isdir(name)
+    return name.lower() in shipped() or name.lower().endswith(".toml") or name.startswith("gym:")
 
 
 def read(source: Source) -> Tables:

@@ -53,6 +53,8 @@ def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
 def spell(value: Any) -> str:
     """A value much as a recipe would write it."""
     text = "unset" if value is None else json.dumps(value, default=str, ensure_ascii=False)
+    if isinstance(value, float | tuple):
+        text = text.replace("Infinity", "inf")
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
