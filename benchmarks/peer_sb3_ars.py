@@ -14,7 +14,7 @@ from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-SAMPLES = 30_000  # it finishes the generation in which it passes this
+SAMPLES = 20_000  # it finishes the generation in which it passes this
 
 
 def make(task: str) -> VecNormalize:

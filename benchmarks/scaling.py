@@ -24,7 +24,7 @@ ANSWERS = [
 ]
 # Tasks whose episodes never end early, so that ten times the members is ten times the work.
 TASKS = {"gym:HalfCheetah-v5": "ars", "gym:Pendulum-v1": "openes"}
-SIZES = [(64, 50), (640, 50), (64, 500)]  # members, steps
+SIZES = [(64, 30), (640, 30), (64, 300)]  # members, steps
 
 
 def answer_seconds(words: str) -> float:

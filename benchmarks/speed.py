@@ -24,7 +24,8 @@ from covey.control.episodes import Job, play
 from covey.control.es import EsTrainer
 from covey.control.robot import Random
 from covey.control.task import ControlTask
-from covey.run.folder import RunFolder
+from covey.recipe.validation import validate
+from covey.run.launch import starting_model
 from covey.run.progress import Progress
 from covey.run.provenance import cpu_name
 
@@ -53,28 +54,21 @@ def recipe(task: str, members: int, steps: int, init: Path | None) -> dict:
     }
 
 
-def train(tables: dict, out: Path) -> tuple[int, float]:
-    """Samples and wall-clock seconds of the whole loop, from the end of step 0 to the end of the last.
-
-    One more step is run than is timed, since a run's last step includes an evaluation.
-    """
-    steps, marks = tables["budget"]["steps"], []
-    with mock.patch.object(Progress, "show", lambda _, row, __: marks.append((row, time.perf_counter()))):
-        covey.train(tables, {"budget.steps": steps + 1}, out=out, progress=False)
-    return marks[steps][0]["samples"], marks[steps][1] - marks[0][1]
-
-
 class Recorder(ControlTask):
-    """Plays a run again in this process, keeping each step's seeds and controls."""
+    """Trains in this process, keeping each step's seeds and controls."""
 
-    def __init__(self, run: RunFolder) -> None:
-        settings = run.recipe()
+    def __init__(self, tables: dict) -> None:
+        settings = validate(tables)
         self.slots, _ = sources.find(settings.task).open(settings.method.population, CORES, lambda _: None)
         self.robot, self.description = self.slots._robot, self.slots.description
         self.survival_bonus = self.description.survival_bonus
         self.tape = []
-        trainer = EsTrainer(settings, self, run.model(step=0)[0])
-        self.samples = sum(trainer.step()["samples"] for _ in range(settings.budget.steps - 1))
+        self._recipe = settings
+        trainer = EsTrainer(settings, self, self.first_model(starting_model(settings)))
+        self.samples = sum(trainer.step()["samples"] for _ in range(settings.budget.steps))
+
+    def _check_memory(self, architecture):
+        pass
 
     def play(self, policy, starts, weights=None, observe=False):
         with mock.patch.object(self.slots, "step", wraps=self.slots.step) as step:
@@ -94,21 +88,42 @@ class Recorder(ControlTask):
         return episodes
 
 
-def limit(recorder: Recorder) -> float:
-    """Seconds that MuJoCo alone takes. Resets are not timed."""
-    batch = Batch(recorder.robot.model, len(recorder.tape[0][0]["qpos"]), CORES)
-    ctrl, frame_skip, seconds = batch.bind("ctrl"), recorder.robot.frame_skip, 0.0
-    for start, controls in recorder.tape:
-        batch.reset()
-        batch.qpos, batch.qvel = start["qpos"], start["qvel"]
-        batch.forward()
-        started = time.perf_counter()
-        for ids, rows, actions in controls:
-            ctrl[rows] = actions
-            batch.step(ids, frame_skip)
-        seconds += time.perf_counter() - started
+def replay(batch: Batch, frame_skip: int, start: dict, controls: list) -> float:
+    """Seconds that MuJoCo alone takes over one step's episodes. The reset is not timed."""
+    batch.reset()
+    batch.qpos, batch.qvel = start["qpos"], start["qvel"]
+    batch.forward()
+    ctrl, started = batch.bind("ctrl"), time.perf_counter()
+    for ids, rows, actions in controls:
+        ctrl[rows] = actions
+        batch.step(ids, frame_skip)
+    return time.perf_counter() - started
+
+
+def race(tables: dict, recorder: Recorder, out: Path) -> tuple[float, float]:
+    """Samples a second of the whole training loop, by the wall clock, and of the limit.
+
+    They take turns step by step, so that a machine whose speed drifts treats both alike. One more step is
+    run than is timed, since a run's last step includes an evaluation.
+    """
+    robot, steps = recorder.robot, len(recorder.tape)
+    batch = Batch(robot.model, tables["method"]["population"], CORES)
+    ours, bare, resumed = 0.0, 0.0, 0.0
+
+    def between_steps(_, row: dict, __) -> None:
+        nonlocal ours, bare, resumed
+        if 1 <= row["step"] <= steps:
+            ours += time.perf_counter() - resumed
+            bare += replay(batch, robot.frame_skip, *recorder.tape[row["step"] - 1])
+        assert row["step"] != steps or row["samples"] == recorder.samples, (
+            "the recording is of other episodes"
+        )
+        resumed = time.perf_counter()
+
+    with mock.patch.object(Progress, "show", between_steps):
+        covey.train(tables, {"budget.steps": steps + 1}, out=out, progress=False)
     assert np.array_equal(batch.qpos, recorder.slots._batch.qpos), "the replay left the recorded states"
-    return seconds
+    return recorder.samples / ours, recorder.samples / bare
 
 
 def peer(python: str, task: str, members: int, workers: int) -> float:
@@ -131,16 +146,13 @@ def main() -> None:
     print(f"{cpu_name()}, {CORES} cores; medians of {options.repeats} (least to most)", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(i)) for i in range(10_000))
-        hopping = covey.train(recipe("Hopper-v5", 16, 60, None), out=next(folders), progress=False)
+        hopping = covey.train(recipe("Hopper-v5", 16, 40, None), out=next(folders), progress=False)
         for task, members, steps, trained, target in CASES:
             tables = recipe(task, members, steps, hopping if trained else None)
-            recorder, rates, limits = None, [], []
-            for _ in range(options.repeats):
-                samples, seconds = train(tables, out := next(folders))
-                recorder = recorder or Recorder(RunFolder(out))
-                assert recorder.samples == samples, "the recording is not of the same episodes"
-                rates.append(samples / seconds)
-                limits.append(samples / limit(recorder))
+            recorder = Recorder(tables)
+            rates, limits = zip(
+                *(race(tables, recorder, next(folders)) for _ in range(options.repeats)), strict=True
+            )
             shares = [rate / most for rate, most in zip(rates, limits, strict=True)]
             print(
                 f"{task}, {members} members, {'trained' if trained else 'untrained'}: "
@@ -149,7 +161,7 @@ def main() -> None:
                 flush=True,
             )
             if options.peers and members == 64 and not trained:
-                theirs = {workers: peer(options.peers, task, members, workers) for workers in (1, 2, 3, 4)}
+                theirs = {workers: peer(options.peers, task, members, workers) for workers in (1, 2, 3)}
                 ratios = [rate / max(theirs.values()) for rate in rates]
                 by_workers = ", ".join(f"{rate:,.0f} with {workers}" for workers, rate in theirs.items())
                 print(f"  sb3-contrib, by workers: {by_workers}")

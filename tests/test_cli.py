@@ -116,7 +116,7 @@ def test_everything_listed_can_be_shown():
 
 @pytest.mark.parametrize("table", [*TABLES.values(), *map(catalog.method_class, catalog.METHODS)])
 def test_every_setting_has_a_meaning(table):
-    assert all(field.description for field in table.model_fields.values())
+    assert all(table.meaning(key).endswith(".") for key in table.model_fields)
 
 
 def test_a_script_needs_no_main_guard(tmp_path):

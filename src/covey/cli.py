@@ -4,6 +4,7 @@ Each command imports what it needs, so that help and mistakes are answered at on
 """
 
 import dataclasses
+import gc
 import json
 import logging
 import os
@@ -170,6 +171,8 @@ class _Notes(logging.Handler):
 
 
 def main() -> None:
+    # Imports make many objects and no garbage. Collecting among them is a sixth of the wait for an error.
+    gc.set_threshold(50_000)
     notes = logging.getLogger("covey")
     notes.handlers, notes.propagate = [_Notes()], False
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -183,4 +186,5 @@ def main() -> None:
         status = 2 if isinstance(error, UsageError) else 1
     except (KeyboardInterrupt, typer.Abort):
         status = 128 + signal.SIGINT
+    gc.freeze()  # likewise the collection at exit
     sys.exit(status)

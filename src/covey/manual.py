@@ -55,7 +55,7 @@ def show(name: str) -> str:
 
 
 def _recipe(recipe: Recipe) -> str:
-    rows = [(f"seed = {recipe.seed}", Recipe.model_fields["seed"].description or "")]
+    rows = [(f"seed = {recipe.seed}", Recipe.meaning("seed"))]
     for name in TABLES:
         table = getattr(recipe, name)
         rows += _settings(f"{name}.", type(table), dict(table))
@@ -74,7 +74,7 @@ def _settings(prefix: str, cls: type[Settings], values: Mapping[str, Any]) -> li
     for key, field in cls.model_fields.items():
         required = field.is_required() and key not in values
         value = "(required)" if required else f"= {spell(values.get(key, field.default))}"
-        rows.append((f"{prefix}{key} {value}", field.description or ""))
+        rows.append((f"{prefix}{key} {value}", cls.meaning(key)))
     return rows
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.control.policy import Policy
-from covey.control.slots import Ids, Rewards, Slots
+from covey.control.slots import Rewards, Slots
 
 
 class EpisodeError(Exception):
@@ -61,7 +61,9 @@ class Job:
 
 # The update squares rewards and observations, so past this they count as not finite.
 _HUGE = 1e100
-_REWARDS_AT_ONCE = 2048  # enough to hide the cost of a call, and few enough to stay in the cache
+_BULK = (
+    32_768  # observed numbers between two tallies: enough to hide the calls, and few enough to stay cached
+)
 
 
 def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
@@ -71,7 +73,8 @@ def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
     layers, live = policy.layers(weights), np.arange(n, dtype=np.int32)
     features, terminated, truncated, errors = slots.reset(live, job.seeds)
     tally = _Tally(features[:, : None if job.observe else 0], len(slots.description.parts))
-    steps, unrewarded, first_error = 0, 0, None
+    acted_on: list[NDArray[np.float64]] = []
+    untallied, first_error = 0, None
     while True:
         if errors:
             first_error = first_error or next(iter(errors.values()))
@@ -81,61 +84,50 @@ def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
             blind = ~((abs(features) < _HUGE).all(axis=1) | terminated | truncated)
             tally.reward[live[blind]], terminated = np.nan, terminated | blind
         if np.count_nonzero(terminated) or np.count_nonzero(truncated):
-            going = np.flatnonzero(~(terminated | truncated))
-            tally.narrow(live, going, steps)
+            (going,) = (~(terminated | truncated)).nonzero()
             live, features = live[going], features.take(going, axis=0)
             if job.weights is not None:
                 weights = weights.take(going, axis=0)
                 layers = policy.layers(weights)
         over = not len(live) or (errors and not job.tolerant)
-        if unrewarded >= (1 if over else _REWARDS_AT_ONCE):
-            tally.earn(slots.rewards())
-            unrewarded = 0
+        if untallied >= (1 if over else _BULK):
+            tally.add(slots.rewards(), acted_on)
+            acted_on, untallied = [], 0
         if first_error and not job.tolerant:
             raise EpisodeError(first_error)
         if over:
             return tally.episodes(), first_error
-        if job.observe:
-            tally.observe(features)
+        acted_on.append(features)
+        untallied += features.size
         features, terminated, truncated, errors = slots.step(live, policy.respond(layers, features))
-        steps += 1
-        unrewarded += len(live)
 
 
 class _Tally:
-    """Running sums. Each episode's are added up in its own order of time, whatever else is in the batch."""
+    """Running sums. `add.at` adds each episode's terms in order of time, whatever else is in the batch."""
 
     def __init__(self, first: NDArray[np.float64], parts: int) -> None:
         n = len(first)
         self.reward, self._parts, self._length = np.zeros(n), np.zeros((parts, n)), np.zeros(n, np.int64)
-        # The first observation, then the sum and the sum of squares around it: around zero, a large
-        # mean would drown a small spread.
-        self._all = np.zeros((3, *first.shape))
-        self._all[0] = first
-        self._keep(self._all.copy())
+        # Sums are taken around the first observation: around zero, a large mean would drown a small spread.
+        self._origin, self._sums, self._squares = first.copy(), np.zeros(first.shape), np.zeros(first.shape)
+        self._cells = np.arange(first.size).reshape(first.shape)
 
-    def observe(self, features: NDArray[np.float64]) -> None:
-        offset = features - self._origin
-        self._sums += offset
-        offset *= offset
-        self._squares += offset
-
-    def earn(self, rewards: Rewards) -> None:
-        np.add.at(self.reward, rewards.ids, rewards.reward)
+    def add(self, rewards: Rewards, acted_on: list[NDArray[np.float64]]) -> None:
+        ids = rewards.ids.astype(np.intp)
+        np.add.at(self._length, ids, 1)
+        np.add.at(self.reward, ids, rewards.reward)
         for total, part in zip(self._parts, rewards.parts, strict=True):
-            np.add.at(total, rewards.ids, part)
-
-    def narrow(self, live: Ids, going: NDArray[np.intp], steps: int) -> None:
-        """Of the episodes `live`, only those at the positions `going` go on."""
-        self._length[live], self._all[:, live] = steps, self._live
-        self._keep(self._live.take(going, axis=1))
+            np.add.at(total, ids, part)
+        if self._origin.size:
+            # Flat, because `add.at` is only quick in one dimension.
+            cells = self._cells.take(ids, axis=0).ravel()
+            offsets = (np.concatenate(acted_on) - self._origin.take(ids, axis=0)).ravel()
+            np.add.at(self._sums.ravel(), cells, offsets)
+            np.add.at(self._squares.ravel(), cells, offsets * offsets)
 
     def episodes(self) -> Episodes:
-        origin, sums, squares = self._all
-        shift = sums / np.maximum(self._length, 1)[:, None]
-        m2 = np.maximum(squares - shift * sums, 0)
+        shift = self._sums / np.maximum(self._length, 1)[:, None]
+        m2 = np.maximum(self._squares - shift * self._sums, 0)
         sound = (abs(self.reward) < _HUGE) & (m2 < _HUGE).all(axis=1)
-        return Episodes(np.where(sound, self.reward, np.nan), self._length, self._parts.T, origin + shift, m2)
-
-    def _keep(self, live: NDArray[np.float64]) -> None:
-        self._live, self._origin, self._sums, self._squares = live, live[0], live[1], live[2]
+        reward = np.where(sound, self.reward, np.nan)
+        return Episodes(reward, self._length, self._parts.T, self._origin + shift, m2)

@@ -14,14 +14,13 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
 from safetensors.numpy import load, save
 
 from covey.control.actions import Head, make_head
 from covey.control.moments import Moments
 from covey.control.spaces import Space
 from covey.errors import UsageError
-from covey.run.files import read_record
+from covey.run.files import Record, read_record
 
 Layer = tuple[NDArray[np.float32], NDArray[np.float32] | None]
 
@@ -29,10 +28,8 @@ _CONSTANT = 1e-7  # a feature whose spread is below this is read as 0, as in ARS
 _OUTPUT_GAIN = 0.01
 
 
-class Architecture(BaseModel):
+class Architecture(Record):
     """model.json: the two spaces, and the recipe's model settings."""
-
-    model_config = ConfigDict(frozen=True)
 
     observations: Space
     actions: Space

@@ -8,7 +8,6 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-import loky
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,6 +35,8 @@ class Pool:
         self, source: Source, task: TaskSettings, compute: ComputeSettings, most: int, directory: Path
     ) -> None:
         """`most` is the most episodes that one call of `play` will ask for."""
+        import loky  # not at the top, where a misspelt environment would wait for it
+
         self._source, self._task, self._directory = source, task, directory
         self._size = min(compute.chunk or _ROBOT_CHUNK, most)
         self._told = False

@@ -36,7 +36,6 @@ class _Group:
 
     ids: Ids
     rows: slice | NDArray[np.intp]  # the quickest index for them
-    room: int  # steps until the first of them is truncated
     nobody: NDArray[np.bool_]
     data: _Data
     steps: int = 0
@@ -63,6 +62,7 @@ class RobotSlots:
         self._diverged = self._batch.warning[:, _DIVERGED, 1]
         self._elapsed = np.zeros(size, np.int64)
         self._defaults: dict[str, NDArray[Any]] = {}  # of the model fields that `reset` has changed
+        self._oldest = 0  # no slot has taken more steps, so the time limit need not be checked until then
         self._group: _Group | None = None
         self._unrewarded: list[tuple[Ids, _Data, _Data, NDArray[Any]]] = []
         self.description = self._probe()
@@ -92,11 +92,12 @@ class RobotSlots:
         group.steps += 1
 
         done = robot.done(data)
-        terminated = group.nobody if done is False else np.logical_or(done, group.nobody, dtype=bool)
+        terminated = group.nobody if done is False else np.logical_or(done, group.nobody)
         if errors:
             terminated = terminated | np.isin(ids, list(errors))
         truncated = group.nobody
-        if group.steps >= group.room:
+        self._oldest += 1
+        if self._oldest >= self._limit:
             truncated = self._elapsed[group.rows] + group.steps >= self._limit
         return Outcome(np.asarray(robot.observe(data), np.float64), terminated, truncated, errors)
 
@@ -137,14 +138,15 @@ class RobotSlots:
         self._write(ids, {name: value for name, value in start.items() if name not in changes})
         self._batch.forward(ids)
         self._elapsed[ids] = 0
+        self._elapsed[self._elapsed >= self._limit] = 0  # those episodes are over
+        self._oldest = int(self._elapsed.max())
         for name in self._late:
             self._fields[name][ids] = 0
 
     def _regroup(self, ids: Ids) -> _Group:
         self._ungroup()
         rows = slice(len(ids)) if ids[-1] == len(ids) - 1 else ids.astype(np.intp)
-        room = self._limit - int(self._elapsed[rows].max())
-        self._group = _Group(ids, rows, room, np.zeros(len(ids), bool), self._read(rows))
+        self._group = _Group(ids, rows, np.zeros(len(ids), bool), self._read(rows))
         return self._group
 
     def _ungroup(self) -> None:

@@ -7,14 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
 
 from covey.errors import UsageError
+from covey.run.files import Record
 
 
-class Space(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
-
+class Space(Record):
     kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Tuple", "Dict"]
     shape: tuple[int, ...] = ()
     # Flat, with an entry for each element. A policy ignores the type and bounds of observations.

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from covey import seeds
@@ -97,6 +96,8 @@ class ControlTask:
                 )
 
     def _check_memory(self, architecture: Architecture) -> None:
+        import psutil
+
         size, pool = architecture.size(), self._pool
         at_once = min(pool.chunk * pool.processes, self._played)
         # Weights in flight are built, pickled, received and compacted; moments are stored, then pooled.

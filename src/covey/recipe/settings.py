@@ -1,5 +1,9 @@
 """The tables of a recipe. Each setting's docstring is what `covey show` prints."""
 
+import ast
+import inspect
+import textwrap
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny, model_validator
@@ -20,9 +24,21 @@ AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) 
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def meaning(cls, key: str) -> str:
+        """A setting's docstring, or else its description.
+
+        Read on demand: pydantic's `use_attribute_docstrings` would parse source at every start.
+        """
+        owner = next(base for base in cls.__mro__ if key in inspect.get_annotations(base))
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+        for pair in pairwise(ast.iter_child_nodes(definition)):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))) if name == key:
+                    return text
+        return cls.model_fields[key].description or ""
 
 
 class TaskSettings(Settings):

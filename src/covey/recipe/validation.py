@@ -72,7 +72,7 @@ def _build(cls: type[S], values: Tables, prefix: str) -> S:
     if problem["type"] == "tuple_type":
         reason = "should be a list, such as [64, 64]"
     reason = reason.removeprefix("Input ").partition(", unable to parse")[0]
-    meaning = cls.model_fields[name].description
+    meaning = cls.meaning(name)
     raise UsageError(f"{prefix}{name} = {spell(values[name])}: {reason}.\n{prefix}{name}: {meaning}")
 
 

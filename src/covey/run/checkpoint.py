@@ -4,8 +4,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from covey import catalog
 from covey.run import files
 from covey.run.protocols import Arrays, Trainer
@@ -14,7 +12,7 @@ MANIFEST = "checkpoint.json"
 STATE = "state.safetensors"
 
 
-class Manifest(BaseModel):
+class Manifest(files.Record):
     kind: str
     sha256: dict[str, str]
 

@@ -5,13 +5,20 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from covey.errors import UsageError
 
-Record = TypeVar("Record", bound=BaseModel)
-
 PARTIAL = ".partial"
+
+
+class Record(BaseModel):
+    """The contents of a JSON file in a run folder."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="strings")
+
+
+R = TypeVar("R", bound=Record)
 
 
 def replace(path: Path, data: bytes) -> None:
@@ -39,11 +46,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_record(path: Path, record: BaseModel) -> None:
+def write_record(path: Path, record: Record) -> None:
     replace(path, record.model_dump_json(indent=1).encode() + b"\n")
 
 
-def read_record(path: Path, cls: type[Record]) -> Record:
+def read_record(path: Path, cls: type[R]) -> R:
     try:
         return cls.model_validate_json(path.read_bytes())
     except OSError as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, field_validator
+from pydantic import field_validator
 
 from covey.errors import UsageError
 from covey.recipe import sources
@@ -18,14 +18,14 @@ from covey.run.protocols import Row
 from covey.run.provenance import FORMAT, Provenance, Versioned
 
 
-class Best(BaseModel):
+class Best(files.Record):
     step: int
     reward: float | None
     failed: int
     episodes: tuple[int, int]  # eval.seed and eval.episodes: scores on other episodes do not compare
 
 
-class Pointer(BaseModel):
+class Pointer(files.Record):
     """checkpoints/index.json. Replacing this one file is what commits a checkpoint."""
 
     # The latest row stands here too, since an evaluation may be added to it after the commit.

@@ -3,15 +3,15 @@
 import platform
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import Field
 
-from covey.run.files import sha256
+from covey.run.files import Record, sha256
 from covey.run.protocols import Task
 
 FORMAT = 1
 
 
-class Surroundings(BaseModel):
+class Surroundings(Record):
     versions: dict[str, str]
     hardware: dict[str, str]
     files: dict[str, str]  # the SHA-256 of each of the user's own
@@ -30,13 +30,13 @@ class Change(Surroundings):
     step: int  # the checkpoint from which the run went on in these surroundings
 
 
-class Versioned(BaseModel):
+class Versioned(Record):
     format: int
 
 
 class Provenance(Surroundings, Versioned):
     directory: str  # where the run was started, and so where `gym:module:ID` is found
-    changes: list[Change] = []
+    changes: list[Change] = Field(default=[])
 
 
 def surroundings(task: Task) -> Surroundings:
