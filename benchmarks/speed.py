@@ -76,12 +76,9 @@ class Recorder(ControlTask):
                 self.slots, Job(policy, starts, weights(np.arange(len(starts))), observe, False)
             )
         # In the forms that MuJoCo takes quickest.
-        everyone = (None, slice(None))
+        cells = self.slots._controls
         controls = [
-            (
-                *(everyone if len(ids) == len(starts) else (ids, ids.astype(np.intp))),
-                actions.astype(np.float64),
-            )
+            (None if len(ids) == len(starts) else ids, cells[ids], actions.astype(np.float64))
             for (ids, actions), _ in step.call_args_list
         ]
         self.tape.append((self.robot.reset(Random(starts)), controls))
@@ -93,9 +90,9 @@ def replay(batch: Batch, frame_skip: int, start: dict, controls: list) -> float:
     batch.reset()
     batch.qpos, batch.qvel = start["qpos"], start["qvel"]
     batch.forward()
-    ctrl, started = batch.bind("ctrl"), time.perf_counter()
-    for ids, rows, actions in controls:
-        ctrl[rows] = actions
+    state, started = batch.state, time.perf_counter()
+    for ids, cells, actions in controls:
+        state.put(cells, actions)
         batch.step(ids, frame_skip)
     return time.perf_counter() - started
 

@@ -35,7 +35,8 @@ class _Group:
     """What stays true for as long as the same slots are stepped again and again."""
 
     ids: Ids
-    rows: slice | NDArray[np.intp]  # the quickest index for them
+    rows: NDArray[np.intp]
+    controls: NDArray[np.intp]  # where their controls lie in the flattened state
     nobody: NDArray[np.bool_]
     data: _Data
     steps: int = 0
@@ -58,7 +59,12 @@ class RobotSlots:
             name: np.array(self._field(name)) if name in self._late else self._field(name)
             for name in robot.fields
         }
-        self._ctrl = self._batch.bind("ctrl")
+        # Physics leaves the caches cold, and then `take` and `put` on the whole state cost a sixth of
+        # what indexing each field does.
+        self._state = self._batch.state
+        self._columns = {name: _columns(self._state, rows) for name, rows in self._fields.items()}
+        cells = np.arange(self._state.size).reshape(self._state.shape)
+        self._controls = cells[:, _columns(self._state, self._batch.bind("ctrl"))].copy()
         self._diverged = self._batch.warning[:, _DIVERGED, 1]
         self._elapsed = np.zeros(size, np.int64)
         self._defaults: dict[str, NDArray[Any]] = {}  # of the model fields that `reset` has changed
@@ -79,9 +85,9 @@ class RobotSlots:
         robot, group, errors = self._robot, self._group, {}
         if group is None or group.ids is not ids:
             group = self._regroup(ids)
-        self._ctrl[group.rows] = actions
+        self._state.put(group.controls, actions)
         try:
-            self._batch.step(None if len(ids) == len(self._ctrl) else ids, robot.frame_skip)
+            self._batch.step(None if len(ids) == len(self._state) else ids, robot.frame_skip)
         except batch.SimulationError as error:
             errors = {slot: f"failed in MuJoCo: {self._batch.error(slot)}" for slot in error.ids.tolist()}
         if self._late:
@@ -92,7 +98,8 @@ class RobotSlots:
         group.steps += 1
 
         done = robot.done(data)
-        terminated = group.nobody if done is False else np.logical_or(done, group.nobody)
+        plain = isinstance(done, np.ndarray) and done.dtype == bool and done.ndim == 1
+        terminated = done if plain else group.nobody if done is False else np.logical_or(done, group.nobody)
         if errors:
             terminated = terminated | np.isin(ids, list(errors))
         truncated = group.nobody
@@ -145,13 +152,15 @@ class RobotSlots:
 
     def _regroup(self, ids: Ids) -> _Group:
         self._ungroup()
-        rows = slice(len(ids)) if ids[-1] == len(ids) - 1 else ids.astype(np.intp)
-        self._group = _Group(ids, rows, np.zeros(len(ids), bool), self._read(rows))
+        rows = ids.astype(np.intp)
+        controls = self._controls.take(rows, 0)
+        self._group = _Group(ids, rows, controls, np.zeros(len(ids), bool), self._read(rows))
         return self._group
 
     def _ungroup(self) -> None:
         if self._group:
-            self._elapsed[self._group.rows] += self._group.steps
+            rows = self._group.rows
+            self._elapsed.put(rows, self._elapsed.take(rows) + self._group.steps)
         self._group = None
 
     def _post_constraint(self, ids: Ids) -> None:
@@ -164,10 +173,11 @@ class RobotSlots:
             for rows, computed in copies:
                 rows[slot] = computed
 
-    def _read(self, rows: slice | NDArray[Any]) -> _Data:
-        if isinstance(rows, slice):
-            return _Data(**{name: field[rows].copy() for name, field in self._fields.items()})
-        return _Data(**{name: field[rows] for name, field in self._fields.items()})
+    def _read(self, rows: NDArray[Any]) -> _Data:
+        data, state = _Data(), self._state.take(rows, 0)
+        for name, columns in self._columns.items():
+            setattr(data, name, self._fields[name].take(rows, 0) if columns is None else state[:, columns])
+        return data
 
     def _write(self, ids: Ids, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -220,6 +230,14 @@ class RobotSlots:
             parts=tuple(parts),
             survival_bonus=float(self._robot.survival_bonus),
         )
+
+
+def _columns(state: NDArray[Any], field: NDArray[Any]) -> slice | None:
+    """Where a field lies in each row of the state, if it is a plain run of columns there."""
+    if field.ndim != 2 or not np.may_share_memory(field, state):
+        return None
+    start = (field.ctypes.data - state.ctypes.data) // state.itemsize
+    return slice(start, start + field.shape[1])
 
 
 def _silence_mujoco() -> None:
