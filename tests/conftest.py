@@ -2,6 +2,7 @@ import shutil
 
 import hypothesis
 import pytest
+
 from runs import recipe, train
 
 hypothesis.settings.register_profile(

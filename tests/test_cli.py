@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from runs import TOYS, command, index, recipe, rows, saved
 
 import covey
 from covey import catalog, manual
 from covey.recipe import sources
 from covey.recipe.settings import TABLES
+from runs import TOYS, command, index, recipe, rows, saved
 
 
 def test_train_reports_on_stdout_and_what_it_suggests_works(tmp_path):

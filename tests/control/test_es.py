@@ -4,11 +4,11 @@ import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
-from runs import ROOT, assert_same_state, leaves, recipe, rows, timeless, train
-from toys import ACTIONS, OBSERVATIONS, Bandit, Track
 
 import covey
 from covey import RunError, UsageError, api, catalog, seeds
+from runs import ROOT, assert_same_state, leaves, recipe, rows, timeless, train
+from toys import ACTIONS, OBSERVATIONS, Bandit, Track
 
 every_method = pytest.mark.parametrize("method", catalog.METHODS)
 

@@ -3,10 +3,10 @@
 import numpy as np
 import psutil
 import pytest
-from runs import TOYS, assert_same_state, index, leaves, recipe, rows, timeless, train
 
 import covey
 from covey import RunError, UsageError
+from runs import TOYS, assert_same_state, index, leaves, recipe, rows, timeless, train
 
 
 @pytest.fixture(autouse=True)

@@ -9,13 +9,13 @@ import pytest
 from gymnasium.spaces import Box
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import ACTIONS, OBSERVATIONS
 
 from covey import UsageError
 from covey.control import spaces
 from covey.control.moments import Moments
 from covey.control.policy import Architecture, Policy
 from covey.recipe.settings import ModelSettings
+from toys import ACTIONS, OBSERVATIONS
 
 
 def new_policy(observations, actions, **settings):

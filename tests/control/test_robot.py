@@ -2,11 +2,11 @@ import json
 
 import numpy as np
 import pytest
-from runs import ROOT, recipe, rows, train
-from toys import Slider
 
 from covey import UsageError
 from covey.control.robot_slots import RobotSlots
+from runs import ROOT, recipe, rows, train
+from toys import Slider
 
 
 def test_randomised_masses_reach_the_physics():

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from runs import recipe, train
 
 import covey
 from covey import UsageError
+from runs import recipe, train
 
 LATEST = "checkpoints/step-000006"
 FILES = ["run.json", "recipe.toml", "metrics.jsonl", "checkpoints/index.json"]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from runs import index, rows
 
 from covey.recipe import sources
 from covey.recipe.validation import validate
@@ -14,6 +13,7 @@ from covey.run.progress import Progress
 from covey.run.protocols import Evaluation
 from covey.run.provenance import Surroundings
 from covey.run.writer import RunWriter
+from runs import index, rows
 
 
 @dataclass

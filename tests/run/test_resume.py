@@ -13,6 +13,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+import covey
+from covey import RunError, UsageError, api, catalog
 from runs import (
     COVEY,
     TOYS,
@@ -26,9 +29,6 @@ from runs import (
     train,
     wait_for,
 )
-
-import covey
-from covey import RunError, UsageError, api, catalog
 
 SLOW = recipe("Track", steps=24, method="openes", pause=0.001)
 
