@@ -61,9 +61,8 @@ class Job:
 
 # The update squares rewards and observations, so past this they count as not finite.
 _HUGE = 1e100
-_BULK = (
-    32_768  # observed numbers between two tallies: enough to hide the calls, and few enough to stay cached
-)
+# Observed numbers between two tallies: enough to hide the calls, and few enough to stay cached.
+_BULK = 32_768
 
 
 def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
@@ -78,6 +77,8 @@ def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
     while True:
         if errors:
             first_error = first_error or next(iter(errors.values()))
+            if not job.tolerant:
+                raise EpisodeError(first_error)
             tally.reward[list(errors)] = np.nan
         # An argmax would hide a NaN, and the normaliser would keep it for good.
         if not math.isfinite(np.vdot(features, features)):
@@ -89,12 +90,10 @@ def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
             if job.weights is not None:
                 weights = weights.take(going, axis=0)
                 layers = policy.layers(weights)
-        over = not len(live) or (errors and not job.tolerant)
+        over = not len(live)
         if untallied >= (1 if over else _BULK):
             tally.add(slots.rewards(), acted_on)
             acted_on, untallied = [], 0
-        if first_error and not job.tolerant:
-            raise EpisodeError(first_error)
         if over:
             return tally.episodes(), first_error
         acted_on.append(features)

@@ -59,7 +59,7 @@ class RobotSlots:
             name: np.array(self._field(name)) if name in self._late else self._field(name)
             for name in robot.fields
         }
-        # Physics leaves the caches cold, and then `take` and `put` on the whole state cost a sixth of
+        # Physics leaves the caches cold, and then `take` and `put` on the whole state cost about half of
         # what indexing each field does.
         self._state = self._batch.state
         self._columns = {name: _columns(self._state, rows) for name, rows in self._fields.items()}

@@ -62,6 +62,10 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"
 
+    def is_run(self) -> bool:
+        """Either file marks a run, so that losing one reads as damage and not as someone else's folder."""
+        return self.provenance_file.exists() or self.pointer_file.exists()
+
     def owns(self, path: Path) -> bool:
         own = (self.recipe_file, self.provenance_file, self.metrics_file, self.checkpoints)
         return any(path.resolve().is_relative_to(mine.resolve()) for mine in own)
@@ -69,7 +73,7 @@ class RunFolder:
     def provenance(self) -> Provenance:
         if not self.path.exists():
             raise UsageError(f"There is no run folder at {self.path}. `covey train --out` makes one.")
-        if not (self.provenance_file.exists() or self.pointer_file.exists()):
+        if not self.is_run():
             raise UsageError(f"{self.path} is not a run folder: it has no run.json. Name the --out of a run.")
         version = files.read_record(self.provenance_file, Versioned).format
         if version > FORMAT:

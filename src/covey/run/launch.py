@@ -94,7 +94,7 @@ def starting_model(recipe: Recipe) -> Any | None:
 def _occupied(out: Path) -> bool:
     """Whether `out` holds a run. It may hold nothing else."""
     try:
-        if (out / "run.json").exists() or RunFolder(out).pointer_file.exists():
+        if RunFolder(out).is_run():
             return True
         names = {path.name for path in out.iterdir()} if out.exists() else set()
     except OSError as error:
