@@ -1,0 +1,107 @@
+"""The numbers round of Countdown: reach a target by arithmetic, using each number once."""
+
+import re
+from collections import deque
+from fractions import Fraction
+from operator import add, mul, sub, truediv
+from random import Random
+from typing import Self, TypedDict
+
+from pydantic import Field, model_validator
+
+from covey.llm.tasks.answers import answer_in
+from covey.llm.tasks.generated import Generated
+from covey.llm.tasks.protocol import MaxTokens, Play
+from covey.recipe.settings import Real, Whole
+
+_SIGNS = str.maketrans("x\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}\N{MINUS SIGN}", "**/-")
+_OPERATORS = {"+": (1, add), "-": (1, sub), "*": (2, mul), "/": (2, truediv)}  # with their precedence
+_LONGEST = 150  # characters: ample for any answer, and it bounds both the nesting and the numbers
+
+
+class Puzzle(TypedDict):
+    numbers: list[int]
+    target: int
+
+
+class Countdown(Generated):
+    """Combine some numbers with + - * / to reach a target, using each once."""
+
+    max_tokens: MaxTokens = 512
+    numbers: Whole = Field(4, ge=2, le=6)
+    """How many numbers there are to combine."""
+    max_number: Whole = Field(25, ge=5, le=1000)
+    """The largest of those numbers."""
+    max_target: Whole = Field(100, ge=5, le=1_000_000)
+    """The largest target."""
+    partial_credit: Real = Field(0.0, ge=0, lt=1)
+    """The reward for an expression that uses each number once but misses the target."""
+    tags: bool = True
+    """Ask for the answer in tags. false grades the whole reply, which suits a very small model."""
+
+    @model_validator(mode="after")
+    def _target_is_in_reach(self) -> Self:
+        if self.max_number > self.max_target:
+            raise ValueError(
+                f"task.max_number = {self.max_number} is more than task.max_target = {self.max_target}. "
+                "Lower the first or raise the second."
+            )
+        return self
+
+    def problem(self, random: Random) -> Puzzle:
+        # Sorted, or one puzzle could be trained on in one order and evaluated in another.
+        numbers = sorted(random.randint(1, self.max_number) for _ in range(self.numbers))
+        values = numbers.copy()
+        while len(values) > 1:  # the target is made by solving, so there is always a solution
+            random.shuffle(values)
+            small, large = sorted((values.pop(), values.pop()))
+            results = [large + small, large - small, large * small, 0 if large % small else large // small]
+            # Never empty: the difference is in range, or else the two are equal and their quotient is.
+            values.append(random.choice([value for value in results if 1 <= value <= self.max_target]))
+        return {"numbers": numbers, "target": values[0]}
+
+    def play(self, problem: Puzzle) -> Play:
+        numbers, target = problem["numbers"], problem["target"]
+        how = "Put the expression in <answer></answer> tags." if self.tags else "Reply with only that."
+        reply = yield (
+            f"Write an expression that equals {target}, using each of the numbers "
+            f"{', '.join(map(str, numbers))} once. You may use + - * / and parentheses. {how}"
+        )
+        value, used = calculate(answer_in(reply, "answer" if self.tags else None)) or (None, [])
+        valid = sorted(used) == sorted(numbers)
+        exact = valid and value == target
+        reply.note(exact=exact, format=value is not None, valid=valid)
+        return {"correct": float(exact), "partial": self.partial_credit if valid and not exact else 0.0}
+
+
+def calculate(text: str) -> tuple[Fraction, list[int]] | None:
+    """An expression's exact value and the numbers in it, or None if it has no value."""
+    text = " ".join(text.split()).translate(_SIGNS)
+    if len(text) > _LONGEST:
+        return None
+    text = re.sub(r"= ?-?[0-9]+$", "", text.removesuffix("."))  # models like to state the result
+    tokens = deque(re.findall(r"[0-9]+|\S", text))
+    try:
+        value = _expression(tokens, above=0)
+    except (ValueError, IndexError, ZeroDivisionError):
+        return None
+    return None if tokens else (value, [int(number) for number in re.findall("[0-9]+", text)])
+
+
+def _expression(tokens: deque[str], above: int) -> Fraction:
+    """Consume an operand, and then each operation whose precedence is above the given one."""
+    token = tokens.popleft()
+    if token == "-":
+        value = -_expression(tokens, above=2)
+    elif token == "(":
+        value = _expression(tokens, above=0)
+        if tokens.popleft() != ")":
+            raise ValueError("unclosed parenthesis")
+    elif token.isascii():  # int() would also read the digits of other scripts
+        value = Fraction(int(token))
+    else:
+        raise ValueError("not a number")
+    while tokens and tokens[0] in _OPERATORS and _OPERATORS[tokens[0]][0] > above:
+        precedence, operation = _OPERATORS[tokens.popleft()]
+        value = operation(value, _expression(tokens, precedence))
+    return value

@@ -1,0 +1,120 @@
+"""Wordle: find a secret word from what each guess reveals about its letters."""
+
+import re
+from collections import Counter
+from random import Random
+from statistics import fmean
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from covey.llm.tasks.answers import answer_in
+from covey.llm.tasks.generated import Generated
+from covey.llm.tasks.protocol import MaxTokens, Play
+from covey.llm.tasks.words import common_words, dictionary
+from covey.recipe.settings import Whole
+
+_INVALID = {
+    "invalid_no_guess": "Give exactly one guess, as <guess>[word]</guess>.",
+    "invalid_length": "The word must have {letters} letters.",
+    "invalid_repeat": "You have tried that word.",
+    "invalid_word": "That is not in the dictionary.",
+}
+
+
+def feedback(guess: str, secret: str) -> str:
+    """G, Y or X for each letter. Greens claim their letters first, and yellows share out the rest."""
+    left = Counter(wanted for letter, wanted in zip(guess, secret, strict=True) if letter != wanted)
+    marks = ""
+    for letter, wanted in zip(guess, secret, strict=True):
+        if letter == wanted:
+            marks += "G"
+        elif left[letter]:
+            left[letter] -= 1
+            marks += "Y"
+        else:
+            marks += "X"
+    return marks
+
+
+class Wordle(Generated):
+    """Find a secret word in a few guesses, told after each which letters are right."""
+
+    max_tokens: MaxTokens = 1024
+    letters: Whole = Field(5, ge=3, le=6)
+    """The length of the secret word."""
+    guesses: Whole = Field(6, ge=1, le=20)
+    """Guesses in a game. An invalid move does not use one up, but two in a row end the game."""
+    hint: Whole = Field(0, ge=0, le=5)
+    """How many of the secret's first letters are given away."""
+
+    @model_validator(mode="after")
+    def _keeps_a_secret(self) -> Self:
+        if self.hint >= self.letters:
+            raise ValueError(
+                f"task.hint = {self.hint} gives away all of a word of task.letters = {self.letters}. "
+                f"Use a hint of {self.letters - 1} or less."
+            )
+        return self
+
+    def problem(self, random: Random) -> str:
+        # Only the secret: with anything else in the data, one word could be both trained and evaluated on.
+        return random.choice(common_words(self.letters, self.letters))
+
+    def play(self, problem: str) -> Play:
+        prompt, marks, warned = self._rules(problem), "", False
+        tried: list[str] = []
+        formats: list[bool] = []
+        while len(tried) < self.guesses and problem not in tried:
+            reply = yield prompt
+            guess = _guess_in(reply)
+            fault = self._fault(guess, tried)
+            if not fault:
+                tried.append(guess)
+                marks = feedback(guess, problem)
+            formats.append(bool(guess))
+            reply.note(
+                exact=guess == problem,
+                format=bool(guess),
+                valid=not fault,
+                progress=marks.count("G") + marks.count("Y") / 2,  # of the latest valid guess
+                **{kind: kind == fault for kind in _INVALID},
+            )
+            if fault and warned:
+                break
+            warned = bool(fault)
+            if fault:
+                prompt = f"{_INVALID[fault].format(letters=self.letters)} Another invalid move ends the game."
+            else:
+                # Spaced out, so that each letter is a token of its own.
+                prompt = f"{' '.join(guess.upper())}\n{' '.join(marks)}\n"
+                prompt += f"Guesses left: {self.guesses - len(tried)}"
+        won = problem in tried
+        return {
+            "win": float(won),
+            "speed": 1 / len(tried) if won else 0.0,
+            "letters": 0.0 if won else 0.2 * marks.count("G") + 0.1 * marks.count("Y"),
+            "format": 0.2 * fmean(formats),
+        }
+
+    def _rules(self, secret: str) -> str:
+        hint = f' It starts with "{secret[: self.hint]}".' if self.hint else ""
+        return (
+            f"Find my secret English word of {self.letters} letters.{hint} I mark each letter of a guess: "
+            "G is in the right place, Y belongs elsewhere, X is not needed. "
+            f"Give one guess a turn, as <guess>[word]</guess>.\nGuesses left: {self.guesses}"
+        )
+
+    def _fault(self, guess: str, tried: list[str]) -> str | None:
+        if not guess:
+            return "invalid_no_guess"
+        if len(guess) != self.letters:
+            return "invalid_length"
+        if guess in tried:
+            return "invalid_repeat"
+        return None if guess in dictionary() else "invalid_word"
+
+
+def _guess_in(reply: str) -> str:
+    word = answer_in(reply, "guess").removeprefix("[").removesuffix("]").strip().lower()
+    return word if re.fullmatch("[a-z]+", word) else ""
