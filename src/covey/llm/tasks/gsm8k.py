@@ -1,0 +1,103 @@
+"""GSM8K (Cobbe et al. 2021, arXiv 2110.14168)."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from covey.errors import UsageError
+from covey.llm.tasks import maths, tables
+from covey.llm.tasks.protocol import LanguageTaskSettings, MaxTokens, Play, Problem, Source
+from covey.llm.tasks.rows import Rows, divide
+from covey.recipe.settings import Whole
+
+_HUB = "openai/gsm8k:main"
+_COLUMNS = ("question", "answer")
+_REQUEST = r"Work it out step by step, then give the final number as \boxed{number}."
+_NUMBER = re.compile(rf"(?:(?<![\w)])[-\u2212]\$?)?(?:{maths.DIGITS})", re.ASCII)
+_LIST_GAP = re.compile(r"[\s,;$]*(?:(?:and|or)[\s$]+)?")
+_MOST_NUMBERS = 40  # different ones; the most in any GSM8K solution is 31
+
+
+class Gsm8k(LanguageTaskSettings):
+    """Grade-school word problems, rewarded for the right boxed number."""
+
+    train: str | None = Field(None, min_length=1)
+    """A file with the columns question and answer. Unset: the hub's openai/gsm8k."""
+    test: str | None = Field(None, min_length=1)
+    """A file to evaluate on. Unset: a tenth of task.train if that is set, or else the hub's test rows."""
+    max_tokens: MaxTokens = 512
+    max_steps: Whole | None = Field(None, ge=1)
+    """Keep only the problems whose solution has at most this many lines of working. Unset: keep all."""
+    marked: bool = True
+    """Whether the answer must be boxed or follow ####. If false, a reply's last number will do."""
+
+    def open(self) -> Source:
+        files: list[Path] = []
+
+        def read(source: str | None, split: str) -> list[Problem]:
+            table = tables.read(source or _HUB, split, _COLUMNS)
+            files.extend(table.files)
+            return self._problems(table)
+
+        if self.test and not self.train:
+            given = read(self.test, "test")
+            divide([], given, "question")  # checks the prompts
+            problems: Rows = _Deferred(given, lambda: divide(read(None, "train"), given, "question"))
+        else:
+            train = read(self.train, "train")
+            test = read(self.test, "test") if self.test or not self.train else None
+            problems = divide(train, test, "question")
+        return Source(problems, self._play, tuple(files), maths.PACKAGES)
+
+    def _problems(self, table: tables.Table) -> list[Problem]:
+        for column in _COLUMNS:
+            table.require(column, 'Rename the column, or use task.name = "dataset".')
+        problems = []
+        for label, row in table.rows:
+            question, solution = row.get("question"), row.get("answer")
+            if not isinstance(question, str) or not isinstance(solution, str | int | float):
+                raise UsageError(f'In {label}, "question" or "answer" is empty or is not text. Fill it in.')
+            working = str(solution).rpartition("####")[0]
+            steps = sum(bool(line.strip()) for line in working.split("\n"))
+            if self.max_steps is None or steps <= self.max_steps:
+                problems.append(Problem(label, {"question": question, "answer": maths.gold(str(solution))}))
+        if not problems:
+            raise UsageError(f"task.max_steps = {self.max_steps} leaves no row of {table.name}. Raise it.")
+        maths.check((label, row["answer"]) for label, row in problems)
+        return problems
+
+    def _play(self, row: Any) -> Play:
+        reply = yield f"{row['question'].strip()}\n\n{_REQUEST}"
+        answer = maths.marked(reply)
+        reply.note(format=answer is not None)
+        if answer is None and not self.marked:
+            answer = _last_number(reply)
+        correct = maths.equal(row["answer"], answer)
+        reply.note(exact=correct)
+        return {"correct": float(correct)}
+
+
+class _Deferred(Rows):
+    """Fetches its training rows when they are first wanted, so that evaluation needs no network."""
+
+    def __init__(self, test: list[Problem], fetch: Callable[[], Rows]) -> None:
+        super().__init__([], test)
+        self._fetch = cache(fetch)
+
+    def training(self, seed: int, step: int, count: int) -> list[Problem]:
+        return self._fetch().training(seed, step, count)
+
+
+def _last_number(reply: str) -> str | None:
+    """None if the reply offers a choice: a great many numbers, a closing list of three, or "17 or 18"."""
+    numbers = _NUMBER.findall(reply)
+    if not numbers or len(set(numbers)) > _MOST_NUMBERS:
+        return None
+    gaps = _NUMBER.split(reply)[1:-1][-2:]
+    listed = len(set(numbers[-3:])) == 3 and all(map(_LIST_GAP.fullmatch, gaps))
+    hedged = bool(gaps) and gaps[-1].strip(" ,$") == "or" and numbers[-1] != numbers[-2]
+    return None if listed or hedged else str(numbers[-1])
