@@ -16,6 +16,7 @@ import numpy as np
 import onnxruntime
 
 import covey
+from covey.control.export import to_onnx
 from covey.recipe.sources import parse_overrides
 from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
@@ -41,7 +42,7 @@ def score(task: str, onnx: bytes) -> float:
 def measure(name: str, overrides: dict, out: Path) -> float:
     run = RunFolder(covey.train(name, overrides, out=out, progress=False))
     first, *_, last = run.rows()
-    reward = score(run.recipe().task.name.removeprefix("gym:"), covey.load(out).exported())
+    reward = score(run.recipe().task.name.removeprefix("gym:"), to_onnx(covey.load(out)))
     print(
         f"{name}, seed {overrides['seed']}: {reward:,.0f} in Gymnasium "
         f"(own evaluation {first['eval/reward']:,.0f} to {last['eval/reward']:,.0f}), "

@@ -11,10 +11,12 @@ import tomli_w
 from safetensors.numpy import load_file
 
 import covey
+from covey import catalog
 
 TOYS = Path(__file__).with_name("toys.py")
 ROOT = TOYS.parents[1]
 COVEY = [sys.executable, "-m", "covey"]
+CONTROL_METHODS = [name for name, entry in catalog.METHODS.items() if entry.field == catalog.CONTROL]
 
 
 def recipe(toy, steps=4, method="ars", **args):

@@ -1,4 +1,4 @@
-"""Covey trains control policies with evolution strategies."""
+"""Covey trains control policies and language models with evolution strategies."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

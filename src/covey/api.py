@@ -9,7 +9,7 @@ from typing import Any
 from covey.errors import RunError, UsageError, nearest
 from covey.recipe import sources
 from covey.recipe.validation import validate
-from covey.run import files, interrupts
+from covey.run import interrupts
 from covey.run.folder import RunFolder
 from covey.run.launch import CHANGEABLE, launch, open_task, starting_model
 from covey.run.protocols import Evaluation
@@ -44,7 +44,10 @@ def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True)
 
 
 def load(run: PathLike, *, best: bool = False, step: int | None = None) -> Any:
-    """A run's latest model, its best, or that of a kept step. Call `.act(observation)` on it."""
+    """A run's latest model, its best, or that of a kept step.
+
+    A policy has `.act(observation)`, and a language model `.generate(prompt)`.
+    """
     return RunFolder(run).model(best, step)[0]
 
 
@@ -63,9 +66,12 @@ def evaluate(
             raise UsageError(f'There is no run folder at {run.path}. Did you mean the recipe "{match}"?')
         tables = sources.override(run.recipe().tables(), overrides or {})
         start, checkpoint = run.model(best, step)
-        tables["model"] = {"init": str(checkpoint.resolve())}
+        tables["model"] = {"init": str(checkpoint.resolve())} | sources.read(overrides or {}).get("model", {})
         changed = _only(
-            ("task.", "eval.", "compute."), overrides, "eval", "For other episodes, set eval.seed."
+            ("task.", "eval.", "compute.", "model.dtype", "model.chat"),
+            overrides,
+            "eval",
+            "For other episodes, set eval.seed.",
         )
         if "task.name" not in changed:
             directory = run.directory()
@@ -76,30 +82,25 @@ def evaluate(
         if RunFolder(out).pointer_file.exists():
             raise UsageError(f"{out} already holds a run. Choose a new folder for --out.")
         *_, row = launch(recipe, out, False, directory).rows()
-        result = Evaluation.from_row(row, recipe.eval.episodes)
+        result = Evaluation.from_row(row)
     else:
         start = start or starting_model(recipe)
         with interrupts.held(), closing(open_task(recipe, directory)) as task:
             result = task.evaluate(task.first_model(start))
     if result.reward is None:
-        raise RunError(
-            "Every evaluation episode failed or gave NaN, so there is no score. Check the environment."
-        )
+        raise RunError("Every evaluation episode failed or gave NaN, so there is no score. Check the task.")
     return result
 
 
-def export(run: PathLike, out: Path, best: bool, step: int | None) -> None:
+def export(run: PathLike, out: Path, best: bool, step: int | None, merge: bool) -> None:
     folder = RunFolder(run)
     model, _ = folder.model(best, step)
     if folder.owns(out):
         raise UsageError(
             f"{out} is one of the files inside the run, and would be lost. Choose another --out."
         )
-    if out.exists() and not out.is_file():
-        raise UsageError(f"{out} is a folder or a device. Name a file for --out, such as policy.onnx.")
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        files.replace(out.resolve(), model.exported())
+        model.export(out, merge)
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
 

@@ -1,23 +1,53 @@
 """What the names in a recipe stand for. Nothing here is imported until it is named."""
 
+from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from covey.errors import UsageError, suggest
+from covey.errors import UsageError, nearest, suggest
+
+
+class Field(NamedTuple):
+    """Control or language: each has its own tasks, models and methods."""
+
+    name: str
+    task: str  # the class that opens a task
+    model_settings: str
+    default_method: str
+
+
+CONTROL = Field("control", "covey.control.task:ControlTask", "covey.recipe.settings:PolicySettings", "ars")
+LANGUAGE = Field(
+    "language", "covey.llm.task:LanguageTask", "covey.llm.settings:LanguageModelSettings", "lora-es"
+)
 
 
 class MethodEntry(NamedTuple):
     settings: str
     trainer: str
+    field: Field
 
 
-_CONTROL_ES = "covey.control.es:EsTrainer"
+_CONTROL_ES = ("covey.control.es:EsTrainer", CONTROL)
+_LANGUAGE_ES = ("covey.llm.es:EsTrainer", LANGUAGE)
 
 METHODS = {
-    "ars": MethodEntry("covey.evolution.ars:Ars", _CONTROL_ES),
-    "openes": MethodEntry("covey.evolution.openes:OpenEs", _CONTROL_ES),
+    "ars": MethodEntry("covey.evolution.ars:Ars", *_CONTROL_ES),
+    "openes": MethodEntry("covey.evolution.openes:OpenEs", *_CONTROL_ES),
+    "lora-es": MethodEntry("covey.llm.methods:LoraEs", *_LANGUAGE_ES),
+    "lowrank-es": MethodEntry("covey.llm.methods:LowRankEs", *_LANGUAGE_ES),
+    "full-es": MethodEntry("covey.llm.methods:FullEs", *_LANGUAGE_ES),
 }
-DEFAULT_METHOD = "ars"
+
+LANGUAGE_TASKS = {
+    "alphabet-sort": "covey.llm.tasks.alphabet_sort:AlphabetSort",
+    "concision": "covey.llm.tasks.concision:Concision",
+    "countdown": "covey.llm.tasks.countdown:Countdown",
+    "dataset": "covey.llm.tasks.dataset:Dataset",
+    "gsm8k": "covey.llm.tasks.gsm8k:Gsm8k",
+    "reverse-text": "covey.llm.tasks.reverse_text:ReverseText",
+    "wordle": "covey.llm.tasks.wordle:Wordle",
+}
 
 # The Gymnasium tasks that have a twin on mujoco.batch.
 STOCK_ROBOTS = {
@@ -37,10 +67,15 @@ STOCK_ROBOTS = {
 TASK_FORMS = {
     "gym:ID": "Any registered Gymnasium environment. task.args goes to gymnasium.make.",
     "gym:module:ID": "The same, after importing the module that registers it.",
-    "file.py:Name": "Your own Gymnasium environment or covey.Robot. task.args goes to its constructor.",
+    "file.py:Name": "Your own Gymnasium environment, covey.Robot or language task. task.args goes to it.",
 }
 
-MODEL_KINDS = {"policy": "covey.control.policy:Policy"}
+MODEL_KINDS = {
+    "policy": ("covey.control.policy:Policy", CONTROL),
+    "language": ("covey.llm.model:LanguageModel", LANGUAGE),
+}
+
+_LLM_EXTRA = ("torch", "transformers", "peft", "datasets", "math_verify")
 
 
 def method_class(name: str) -> Any:
@@ -53,21 +88,43 @@ def trainer_class(method: str) -> Any:
     return resolve_name(METHODS[method].trainer)
 
 
-def task_class(name: str) -> Any:
+def task_field(name: str) -> Field | None:
+    """None for `file.py:Name`, which may be of either, and for what is no task."""
+    return LANGUAGE if name.lower() in LANGUAGE_TASKS else CONTROL if name.startswith("gym:") else None
+
+
+def task_settings(name: str, field: Field) -> Any:
+    if name.lower() in LANGUAGE_TASKS:
+        return resolve_name(LANGUAGE_TASKS[name.lower()])
     if name.startswith("gym:") or split_file_name(name):
-        return resolve_name("covey.control.task:ControlTask")
+        own = field == LANGUAGE and not name.startswith("gym:")
+        return resolve_name(
+            "covey.llm.tasks.custom:Custom" if own else "covey.recipe.settings:EnvironmentSettings"
+        )
     if name.endswith(".py"):
         raise UsageError(f'task.name = "{name}" needs the name of a class too, as in "{name}:MyEnv".')
-    guess = f'"gym:{name.rpartition(":")[2]}"'
-    raise UsageError(
-        f'task.name = "{name}" is not a task. Write one of {", ".join(TASK_FORMS)}; perhaps {guess}.'
-    )
+    guess = nearest(name, LANGUAGE_TASKS) or f"gym:{name.rpartition(':')[2]}"
+    forms = ", ".join([*TASK_FORMS, *LANGUAGE_TASKS])
+    raise UsageError(f'task.name = "{name}" is not a task. Write one of {forms}; perhaps "{guess}".')
+
+
+def task_class(field: Field) -> Any:
+    return _installed(field.task, field)
 
 
 def model_class(kind: str) -> Any:
     if kind not in MODEL_KINDS:
         raise UsageError(f'This version of Covey cannot open a model of the kind "{kind}". Upgrade Covey.')
-    return resolve_name(MODEL_KINDS[kind])
+    return _installed(*MODEL_KINDS[kind])
+
+
+def _installed(name: str, field: Field) -> Any:
+    if field == LANGUAGE and (missing := [package for package in _LLM_EXTRA if not find_spec(package)]):
+        raise UsageError(
+            f"Language models need Covey's llm extra, and {missing[0]} is not installed. "
+            "In Covey's folder, run: pip install '.[llm]'"
+        )
+    return resolve_name(name)
 
 
 def split_file_name(name: str) -> tuple[str, str] | None:

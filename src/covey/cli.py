@@ -3,7 +3,6 @@
 Each command imports what it needs, so that help and mistakes are answered at once.
 """
 
-import dataclasses
 import gc
 import json
 import logging
@@ -21,7 +20,7 @@ import typer
 from covey.errors import RunError, UsageError, printable
 
 app = typer.Typer(
-    help="Train control policies with evolution strategies. Try: covey train hopper-ars",
+    help="Train control policies and language models with evolution strategies. Try: covey train hopper-ars",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -88,7 +87,7 @@ def evaluate(
 
     result = api.evaluate(*_split(words), best, step, out)
     if as_json:
-        print(json.dumps(dataclasses.asdict(result)))
+        print(json.dumps({key: getattr(result, key) for key in ("reward", "stderr", "episodes", "metrics")}))
         return
     lines = [f"reward {score(result.row())} over {result.episodes} episodes"]
     lines += [f"  {name} {figure(value)}" for name, value in result.metrics.items() if value is not None]
@@ -98,14 +97,19 @@ def evaluate(
 @app.command()
 def export(
     run: Run,
-    out: Annotated[Path, typer.Option(metavar="PATH", help="The file to write.", show_default=False)],
+    out: Annotated[
+        Path, typer.Option(metavar="PATH", help="The file or folder to write.", show_default=False)
+    ],
     best: Best = False,
     step: Step = None,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Write a whole language model, not its adapter.")
+    ] = False,
 ) -> None:
-    """Write a run's policy as an ONNX file."""
+    """Write a policy as ONNX, or a language model as a PEFT or transformers folder."""
     from covey import api
 
-    api.export(run, out, best, step)
+    api.export(run, out, best, step, merge)
     print(printable(str(out)))
 
 
@@ -150,10 +154,11 @@ def _conclude(path: Path) -> None:
     ]
     if best.step != last["step"] and best.reward is not None:
         lines.append(f"Best:   reward {figure(best.reward)} at step {best.step}; --best selects it")
+    exported = "model" if run.transcripts.exists() else "policy.onnx"
     lines += [
         "Next:",
         f"  covey eval {name} eval.seed={best.episodes[0] + 1}",
-        f"  covey export {name} --out policy.onnx",
+        f"  covey export {name} --out {exported}",
         f"  covey resume {name} budget.steps={max(2 * last['step'], 100)}",
     ]
     print(printable("\n".join(lines)))

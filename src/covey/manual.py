@@ -10,7 +10,7 @@ from typing import Any
 from covey import catalog
 from covey.errors import UsageError, nearest
 from covey.recipe import sources
-from covey.recipe.settings import TABLES, Recipe, Settings, TaskSettings
+from covey.recipe.settings import TABLES, EnvironmentSettings, Recipe, Settings
 from covey.recipe.validation import spell, validate
 
 _WIDTH = 100
@@ -20,7 +20,9 @@ def listing() -> str:
     tuned = {f"gym:{name}": "On the tuned MuJoCo path." for name in catalog.STOCK_ROBOTS}
     sections = {
         "Methods": {name: _summary(catalog.method_class(name)) for name in catalog.METHODS},
-        "Tasks": tuned | catalog.TASK_FORMS,
+        "Tasks": tuned
+        | catalog.TASK_FORMS
+        | {name: _summary(resolve_name(cls)) for name, cls in catalog.LANGUAGE_TASKS.items()},
         "Recipes": {
             name: _first_comment(path.read_text("utf-8")) for name, path in sources.shipped().items()
         },
@@ -36,22 +38,33 @@ def show(name: str) -> str:
     if folded in catalog.METHODS:
         method = catalog.method_class(folded)
         own = _settings("method.", method, {"name": folded})
-        model = _settings("model.", TABLES["model"], method.model_defaults)
+        model = _settings(
+            "model.", resolve_name(catalog.METHODS[folded].field.model_settings), method.model_defaults
+        )
         return f"{_summary(method)}\n\n{_columns(own + model)}"
     if folded in TABLES:
-        return f"{_summary(TABLES[folded])}\n\n{_columns(_settings(f'{folded}.', TABLES[folded], {}))}"
+        tables = [TABLES[folded], *[resolve_name(catalog.LANGUAGE.model_settings)] * (folded == "model")]
+        return "\n\n".join(_table(folded, cls, {}) for cls in tables)
+    if folded in catalog.LANGUAGE_TASKS:
+        return _table("task", catalog.task_settings(folded, catalog.LANGUAGE), {"name": folded})
     if robot := robots.get(folded) or robots.get(f"gym:{folded}"):
         return _robot(robot)
     if name.startswith("gym:") or catalog.split_file_name(name):
         if name not in catalog.TASK_FORMS:
-            catalog.task_class(name).check(TaskSettings(name=name))
+            catalog.task_class(catalog.CONTROL).check(EnvironmentSettings(name=name))
         form = "file.py:Name" if catalog.split_file_name(name) else "gym:ID"
         return f"{catalog.TASK_FORMS[form]}\n\n{_columns(_settings('task.', TABLES['task'], {'name': name}))}"
     if sources.is_recipe(name):
         return _recipe(validate(sources.read(name)))
-    match = nearest(name, [*catalog.METHODS, *TABLES, *sources.shipped(), *catalog.STOCK_ROBOTS])
+    match = nearest(
+        name, [*catalog.METHODS, *TABLES, *sources.shipped(), *catalog.STOCK_ROBOTS, *catalog.LANGUAGE_TASKS]
+    )
     hint = f'Did you mean "{match}"?' if match else "`covey list` names them."
     raise UsageError(f'"{name}" is not a method, task, recipe or table. {hint}')
+
+
+def _table(name: str, cls: type[Settings], values: Mapping[str, Any]) -> str:
+    return f"{_summary(cls)}\n\n{_columns(_settings(f'{name}.', cls, values))}"
 
 
 def _recipe(recipe: Recipe) -> str:

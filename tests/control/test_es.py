@@ -6,11 +6,11 @@ import onnxruntime
 import pytest
 
 import covey
-from covey import RunError, UsageError, api, catalog, seeds
-from runs import ROOT, assert_same_state, leaves, recipe, rows, timeless, train
+from covey import RunError, UsageError, api, seeds
+from runs import CONTROL_METHODS, ROOT, assert_same_state, leaves, recipe, rows, timeless, train
 from toys import ACTIONS, OBSERVATIONS, Bandit, Track
 
-every_method = pytest.mark.parametrize("method", catalog.METHODS)
+every_method = pytest.mark.parametrize("method", CONTROL_METHODS)
 
 
 @every_method

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from covey import UsageError
 from covey.control import spaces
+from covey.control.export import to_onnx
 from covey.control.moments import Moments
 from covey.control.policy import Architecture, Policy
-from covey.recipe.settings import ModelSettings
+from covey.recipe.settings import PolicySettings
 from toys import ACTIONS, OBSERVATIONS
 
 
@@ -22,7 +23,7 @@ def new_policy(observations, actions, **settings):
     architecture = Architecture(
         observations=spaces.observation_space(observations),
         actions=spaces.action_space(actions),
-        **ModelSettings(**settings).model_dump(exclude={"init"}),
+        **PolicySettings(**settings).model_dump(exclude={"init"}),
     )
     return Policy.new(architecture, np.random.default_rng(0))
 
@@ -39,7 +40,7 @@ def random_policy(observations, actions, **settings):
 def check_export(observations, actions, folder, **settings):
     policy = random_policy(observations, actions, **settings)
     policy.save(folder)
-    session = onnxruntime.InferenceSession(Policy.load(folder).exported())
+    session = onnxruntime.InferenceSession(to_onnx(Policy.load(folder)))
     observations.seed(0)
     seen = [observations.sample() for _ in range(40)]
     nested = isinstance(observations, gymnasium.spaces.Tuple | gymnasium.spaces.Dict)

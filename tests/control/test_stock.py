@@ -10,7 +10,7 @@ import pytest
 
 from covey import UsageError, catalog
 from covey.control import sources
-from covey.recipe.settings import TaskSettings
+from covey.recipe.settings import EnvironmentSettings
 
 RUNNER = {"forward_reward_weight": 2.0, "ctrl_cost_weight": 0.3, "reset_noise_scale": 0.02, "frame_skip": 3}
 RUNNER |= {"exclude_current_positions_from_observation": False}
@@ -34,7 +34,7 @@ CASES = [(name, {}) for name in catalog.STOCK_ROBOTS] + [
 
 
 def find(name, **args):
-    return sources.find(TaskSettings(name=f"gym:{name}", args=args))
+    return sources.find(EnvironmentSettings(name=f"gym:{name}", args=args))
 
 
 @pytest.mark.parametrize(("name", "args"), CASES)

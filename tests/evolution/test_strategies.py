@@ -6,8 +6,9 @@ from scipy.stats import rankdata
 
 from covey import catalog
 from covey.evolution.search import Search
+from runs import CONTROL_METHODS
 
-every_strategy = pytest.mark.parametrize("name", catalog.METHODS)
+every_strategy = pytest.mark.parametrize("name", CONTROL_METHODS)
 
 
 def start(name, size, seed=0, mean=0.0, **settings):

@@ -15,8 +15,9 @@ import psutil
 import pytest
 
 import covey
-from covey import RunError, UsageError, api, catalog
+from covey import RunError, UsageError, api
 from runs import (
+    CONTROL_METHODS,
     COVEY,
     TOYS,
     assert_same_state,
@@ -60,7 +61,7 @@ def assert_same_run(run, other):
     assert seconds == sorted(seconds)
 
 
-@pytest.mark.parametrize("method", catalog.METHODS)
+@pytest.mark.parametrize("method", CONTROL_METHODS)
 def test_ten_steps_equal_four_then_six(method):
     whole = train(recipe("Track", steps=10, method=method), "whole")
     covey.resume(train(recipe("Track", steps=4, method=method), "run"), {"budget.steps": 10}, progress=False)

@@ -9,7 +9,8 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.control import spaces, usercode
+from covey import usercode
+from covey.control import spaces
 from covey.control.slots import Description, Ids, Outcome, Pulse, Rewards
 
 Env = gymnasium.Env[Any, Any]

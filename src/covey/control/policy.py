@@ -20,7 +20,7 @@ from covey.control.actions import Head, make_head
 from covey.control.moments import Moments
 from covey.control.spaces import Space
 from covey.errors import UsageError
-from covey.run.files import Record, read_record
+from covey.run.files import Record, read_record, replace
 
 Layer = tuple[NDArray[np.float32], NDArray[np.float32] | None]
 
@@ -147,10 +147,15 @@ class Policy:
         moments = Moments(int(arrays["seen"]), arrays["mean"], arrays["m2"])
         return cls(read_record(folder / "model.json", Architecture), arrays["weights"], moments)
 
-    def exported(self) -> bytes:
+    def export(self, out: Path, merge: bool) -> None:
         from covey.control.export import to_onnx
 
-        return to_onnx(self)
+        if merge:
+            raise UsageError("--merge is for language models, and this is a policy. Leave it out.")
+        if out.exists() and not out.is_file():
+            raise UsageError(f"{out} is a folder or a device. Name a file for --out, such as policy.onnx.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        replace(out.resolve(), to_onnx(self))
 
     def __repr__(self) -> str:
         architecture = self.architecture

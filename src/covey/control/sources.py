@@ -16,11 +16,10 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from pydantic import TypeAdapter, ValidationError
 
-from covey import catalog
-from covey.control import usercode
+from covey import catalog, usercode
 from covey.control.slots import Pulse, Slots
 from covey.errors import UsageError, nearest, suggest
-from covey.recipe.settings import TaskSettings
+from covey.recipe.settings import EnvironmentSettings
 from covey.recipe.validation import spell
 
 log = logging.getLogger(__name__)
@@ -69,7 +68,7 @@ class Source:
         return RobotSlots(first, size, threads, pulse), files + usercode.own([xml_path(first)])
 
 
-def find(task: TaskSettings) -> Source:
+def find(task: EnvironmentSettings) -> Source:
     args = dict(task.args)
     limit = args.pop("max_episode_steps", None)
     if limit is not None and not (type(limit) in (int, float) and limit >= 1 and limit % 1 == 0):

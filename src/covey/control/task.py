@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from covey import seeds
+from covey import memory, seeds
 from covey.control import sources
 from covey.control.episodes import Episodes
 from covey.control.policy import Architecture, Policy
 from covey.control.pool import Pool, Rows
 from covey.errors import UsageError
-from covey.recipe.settings import Recipe, TaskSettings
+from covey.recipe.settings import EnvironmentSettings, Recipe
 from covey.recipe.validation import spell
 from covey.run.protocols import Evaluation
 
@@ -25,8 +25,10 @@ class ControlTask:
     packages = ("gymnasium", "jax", "jaxlib", "mujoco", "numpy", "optax")
 
     def __init__(self, recipe: Recipe, directory: Path) -> None:
+        assert isinstance(recipe.task, EnvironmentSettings)  # the catalog pairs them
         source = sources.find(recipe.task)
         self._recipe = recipe
+        self.versions: dict[str, str] = {}
         self._played = recipe.method.episodes_per_step
         most = max(self._played, recipe.eval.episodes)
         self._pool = Pool(source, recipe.task, recipe.compute, most, directory)
@@ -35,7 +37,7 @@ class ControlTask:
         self._imposed_limit = self.description.imposed_limit
 
     @staticmethod
-    def check(settings: TaskSettings) -> None:
+    def check(settings: EnvironmentSettings) -> None:
         """Refuse a task that does not exist, as far as that shows without running the user's code."""
         sources.find(settings)
 
@@ -96,17 +98,15 @@ class ControlTask:
                 )
 
     def _check_memory(self, architecture: Architecture) -> None:
-        import psutil
-
         size, pool = architecture.size(), self._pool
         at_once = min(pool.chunk * pool.processes, self._played)
         # Weights in flight are built, pickled, received and compacted; moments are stored, then pooled.
         needed = 4 * size * (4 * at_once + 8) + 8 * self._played * (
             5 * architecture.observations.features + 16
         )
-        if needed > (memory := psutil.virtual_memory().total):
+        if needed > (total := memory.total()):
             raise UsageError(
                 f"A policy of {size:,} weights, in {self._played:,} episodes a step, needs about "
-                f"{needed / 2**30:,.0f} GiB of memory, and this machine has {memory / 2**30:.0f} GiB. "
+                f"{needed / 2**30:,.0f} GiB of memory, and this machine has {total / 2**30:.0f} GiB. "
                 "Use a smaller model.hidden, method.population or compute.chunk."
             )

@@ -14,7 +14,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from covey.control import usercode
+from covey import usercode
 from covey.control.episodes import EpisodeError, Episodes, play
 from covey.control.slots import WHOLE_BATCH, Description
 from covey.run.interrupts import SIGNALS

@@ -2,13 +2,22 @@
 
 import ast
 import inspect
+import re
 import textwrap
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
 
-from covey.catalog import DEFAULT_METHOD
+from covey import catalog
 
 
 def _not_boolean(value: Any) -> Any:
@@ -45,20 +54,28 @@ class TaskSettings(Settings):
     """What to train on."""
 
     name: str
-    """gym:ID, gym:module:ID or file.py:Name."""
+    """One of the tasks in `covey list`."""
+    timeout: Real = Field(60.0, gt=0)
+    """Seconds that one call of the task's code (a reset, a step, a reward) may take before it has hung."""
+    on_error: Annotated[Literal["stop", "rank-last"], AnyCase] = "stop"
+    """When an episode raises, hangs or crashes: "stop" the run, or "rank-last" and count it."""
+
+
+class EnvironmentSettings(TaskSettings):
+    """A control task. `covey show TASK` lists a language task's settings."""
+
     args: dict[str, Any] = Field(default={})
     """Keyword arguments for gymnasium.make or for your class. max_episode_steps sets the time limit."""
-    timeout: Real = Field(60.0, gt=0)
-    """Seconds that one reset or step may take before it counts as hung."""
-    on_error: Annotated[Literal["stop", "rank-last"], AnyCase] = "stop"
-    """When an episode raises, hangs or kills its worker: "stop" the run, or "rank-last" and count it."""
 
 
 class ModelSettings(Settings):
-    """The policy. A method may bring defaults of its own; with model.init, they are that model's."""
-
     init: str | None = None
     """A run folder (its latest model) or one of its checkpoint folders, to start from."""
+
+
+class PolicySettings(ModelSettings):
+    """The policy. A method may bring defaults of its own; with model.init, they are that model's."""
+
     hidden: tuple[Annotated[Whole, Field(ge=1)], ...] = Field((), max_length=100)
     """Widths of the hidden layers. [] is a linear policy."""
     activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
@@ -88,8 +105,8 @@ class MethodSettings(Settings):
 
     model_defaults: ClassVar[dict[str, Any]] = {}
 
-    name: str = DEFAULT_METHOD
-    """One of the methods in `covey list`."""
+    name: str = catalog.CONTROL.default_method
+    """One of the methods in `covey list`. A language task's default is lora-es."""
 
     @property
     def episodes_per_step(self) -> int:
@@ -103,7 +120,7 @@ class BudgetSettings(Settings):
     steps: Whole | None = Field(None, ge=0)
     """Updates; for ES, generations."""
     samples: Whole | None = Field(None, ge=0)
-    """Environment steps in training, over all members."""
+    """Environment steps or generated tokens in training, over all members."""
     minutes: Real | None = Field(None, ge=0)
     """Training time, without evaluation."""
     reward: Real | None = None
@@ -124,6 +141,8 @@ class EvalSettings(Settings):
     """Episodes in each evaluation."""
     seed: Seed = 0
     """Picks the episodes. It is independent of the run's seed."""
+    temperature: Real = Field(0.0, ge=0)
+    """Of a language model's replies. 0 is greedy."""
 
 
 class CheckpointSettings(Settings):
@@ -136,12 +155,21 @@ class CheckpointSettings(Settings):
 
 
 class ComputeSettings(Settings):
-    """Where the work is done. These never change the result."""
+    """Where the work is done. These change a result by rounding at most."""
 
     workers: Whole | None = Field(None, ge=1, le=1024)
     """Cores to use. Unset: all that this process may."""
     chunk: Whole | None = Field(None, ge=1)
-    """The most episodes that one process runs at once. Unset: 128 for robots, 32 otherwise."""
+    """The most episodes in one batch. Unset: 128 robots, 32 environments, or as many replies as fit."""
+    device: Annotated[str, AnyCase] = "auto"
+    """Where a language model runs: "cpu", "cuda", "cuda:N" or "mps". "auto" takes a GPU if there is one."""
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9]\d?))?", device):
+            raise ValueError("is not a device")
+        return device
 
 
 class Recipe(Settings):
@@ -149,8 +177,8 @@ class Recipe(Settings):
 
     seed: Seed = 0
     """Decides the first weights, the noise and the training episodes."""
-    task: TaskSettings
-    model: ModelSettings
+    task: SerializeAsAny[TaskSettings]
+    model: SerializeAsAny[ModelSettings]
     method: SerializeAsAny[MethodSettings]
     budget: BudgetSettings
     eval: EvalSettings
@@ -166,6 +194,18 @@ class Recipe(Settings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _suits_its_field(self) -> Self:
+        if self.field == catalog.CONTROL and self.eval.temperature:
+            raise ValueError("eval.temperature is for language models. Leave it out.")
+        if self.field == catalog.CONTROL and self.compute.device not in ("auto", "cpu"):
+            raise ValueError("Control tasks run on the CPU. Leave compute.device out.")
+        return self
+
+    @property
+    def field(self) -> catalog.Field:
+        return catalog.METHODS[self.method.name].field
+
     def tables(self) -> dict[str, Any]:
         """The recipe as plain TOML data, with every default filled in."""
         tables = self.model_dump(exclude_none=True)
@@ -174,9 +214,10 @@ class Recipe(Settings):
         return tables
 
 
+# As a control recipe has them. The task and the method of a recipe decide its own first three.
 TABLES: dict[str, type[Settings]] = {
-    "task": TaskSettings,
-    "model": ModelSettings,
+    "task": EnvironmentSettings,
+    "model": PolicySettings,
     "method": MethodSettings,
     "budget": BudgetSettings,
     "eval": EvalSettings,

@@ -64,19 +64,32 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
 
 
 def override(tables: Tables, overrides: Mapping[str, Any]) -> Tables:
-    """`tables` with `overrides` laid on top. A budget key or another method replaces its whole table."""
+    """`tables` with `overrides` laid on top.
+
+    A budget key or another method replaces its whole table, and so does a task with other settings.
+    """
     changes = read(overrides)
     merged = dict(tables)
     if "budget" in changes:
         merged.pop("budget", None)
-    method = method_name(tables)
-    if method_name(changes, default=method) != method:
+    if _name(changes, "method") not in ("", method_name(tables)) and (
+        "task" in tables or _name(tables, "method")
+    ):
         merged.pop("method", None)
+    old, new = _name(tables, "task"), _name(changes, "task")
+    if old and new and old != new and {old, new} & catalog.LANGUAGE_TASKS.keys():
+        merged.pop("task")
     return _merge(merged, changes)
 
 
-def method_name(tables: Tables, default: str = catalog.DEFAULT_METHOD) -> str:
-    return str(tables.get("method", {}).get("name", default)).lower()
+def method_name(tables: Tables) -> str:
+    """The method that is named, or else the default for the task."""
+    guess = catalog.LANGUAGE if _name(tables, "model") else catalog.CONTROL
+    return _name(tables, "method") or (catalog.task_field(_name(tables, "task")) or guess).default_method
+
+
+def _name(tables: Tables, table: str) -> str:
+    return str(tables.get(table, {}).get("name", "")).lower()
 
 
 def flatten(tables: Tables) -> dict[str, Any]:
@@ -130,10 +143,7 @@ def _tidy(raw: Mapping[str, Any], base: Path) -> Tables:
             example = f'{keys[0]}.name = "{value}"' if keys[0] in ("task", "method") else None
             hint = f"Write {example}." if example else f"`covey show {keys[0]}` lists its keys."
             raise UsageError(f"{keys[0]} is a table of settings, not a value. {hint}")
-        if keys == ("task", "name") and (parts := catalog.split_file_name(str(value))):
-            value = f"{_anchor(parts[0], base)}:{parts[1]}"
-        if keys == ("model", "init") and value:
-            value = _anchor(str(value), base)
+        value = _anchored(".".join(map(str, keys)), value, base)
         table = tables
         for key in keys[:-1]:
             table = table.setdefault(key, {})
@@ -154,6 +164,27 @@ def _leaves(raw: Mapping[str, Any], above: tuple[str, ...]) -> Iterable[tuple[tu
             yield from _leaves(value, keys)
         else:
             yield keys, {} if isinstance(value, Mapping) else value
+
+
+def _anchored(key: str, value: Any, base: Path) -> Any:
+    if key == "task.reward" and isinstance(value, list | tuple):
+        return [_anchored(key, one, base) for one in value]
+    if not (value and isinstance(value, str | os.PathLike)):
+        return value
+    text = os.fspath(value)
+    if key in ("task.name", "task.reward") and (parts := catalog.split_file_name(text)):
+        return f"{_anchor(parts[0], base)}:{parts[1]}"
+    if key == "model.init" or (key in ("model.name", "task.train", "task.test") and not _on_hub(text, base)):
+        return _anchor(text, base)
+    return text.lower() if key == "task.name" and text.lower() in catalog.LANGUAGE_TASKS else value
+
+
+def _on_hub(name: str, base: Path) -> bool:
+    """Whether a name that could be a path is of a model or data set on the Hugging Face hub."""
+    looks_local = re.search(
+        r"^[.~/]|/.*/|\.(jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz)$", name.partition(":")[0], re.I
+    )
+    return not (looks_local or os.path.exists(base / name))
 
 
 def _anchor(path: str, base: Path) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import tomli_w
@@ -18,7 +19,19 @@ S = TypeVar("S", bound=Settings)
 def validate(tables: Tables) -> Recipe:
     method = method_name(tables)
     method_class = catalog.method_class(method)
-    classes: dict[str, type[Settings]] = TABLES | {"method": method_class}
+    field, task = catalog.METHODS[method].field, str(tables.get("task", {}).get("name", ""))
+    if (needed := catalog.task_field(task) or field) != field:
+        fitting = ", ".join(name for name, entry in catalog.METHODS.items() if entry.field == needed)
+        raise UsageError(
+            f'method.name = "{method}" is for {field.name} tasks, and {task} is a {needed.name} task. '
+            f"Use one of: {fitting}."
+        )
+    classes: dict[str, type[Settings]] = TABLES | {
+        "model": resolve_name(field.model_settings),
+        "method": method_class,
+    }
+    if task:
+        classes["task"] = catalog.task_settings(task, field)
     raw = {name: tables.get(name, {}) for name in TABLES}
     raw["method"] = raw["method"] | {"name": method}
     if not raw["model"].get("init"):
@@ -31,10 +44,16 @@ def validate(tables: Tables) -> Recipe:
     ]
     for key, value in flatten(tables).items():
         if key not in known:
-            raise UsageError(_unknown(key, value, known, method))
+            raise UsageError(
+                _unknown(
+                    key, value, known, {"method": method, "task": task, "model": f"a {field.name} model"}
+                )
+            )
     built = {name: _build(classes[name], raw[name], f"{name}.") for name in TABLES}
     recipe = _build(Recipe, tables | built, "")
-    _check_storable(recipe.task.args)
+    for key, value in flatten(recipe.tables()).items():
+        if isinstance(value, dict):
+            _check_storable(key, value)
     return recipe
 
 
@@ -67,16 +86,18 @@ def _build(cls: type[S], values: Tables, prefix: str) -> S:
     if not problem["loc"]:
         raise UsageError(reason)
     name = str(problem["loc"][0])
+    if problem["type"] == "missing" and name != "name":
+        raise UsageError(f"{prefix}{name} is required.\n{prefix}{name}: {cls.meaning(name)}")
     if problem["type"] == "missing":
         raise UsageError(f"{prefix}{name} is required, as in task.name=gym:Hopper-v5. See `covey list`.")
     if problem["type"] == "tuple_type":
-        reason = "should be a list, such as [64, 64]"
+        reason = "should be a list" + ", such as [64, 64]" * (name == "hidden")
     reason = reason.removeprefix("Input ").partition(", unable to parse")[0]
     meaning = cls.meaning(name)
     raise UsageError(f"{prefix}{name} = {spell(values[name])}: {reason}.\n{prefix}{name}: {meaning}")
 
 
-def _unknown(key: str, value: Any, known: list[str], method: str) -> str:
+def _unknown(key: str, value: Any, known: list[str], owners: dict[str, str]) -> str:
     table, _, leaf = key.rpartition(".")
     siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == table]
     elsewhere = [name for name in known if name.rpartition(".")[2] == leaf]
@@ -86,15 +107,15 @@ def _unknown(key: str, value: Any, known: list[str], method: str) -> str:
         hint = f"Did you mean {key.removesuffix(leaf)}{match}?"
     else:
         hint = f"Choose from: {', '.join(siblings)}."
-    return f"{key} is not a setting{f' of {method}' if table == 'method' else ''}. {hint}"
+    return f"{key} is not a setting{f' of {owners[table]}' if owners.get(table) else ''}. {hint}"
 
 
-def _check_storable(args: dict[str, Any]) -> None:
+def _check_storable(name: str, args: dict[str, Any]) -> None:
     for key, value in args.items():
         try:
             tomli_w.dumps({key: value})
         except (TypeError, AttributeError):
             raise UsageError(
-                f"task.args.{key} cannot be saved in a recipe, which holds only numbers, strings, booleans, "
-                "lists and tables. Build that value inside your environment."
+                f"{name}.{key} cannot be saved in a recipe, which holds only numbers, strings, booleans, "
+                "lists and tables. Build that value inside your own code."
             ) from None

@@ -9,13 +9,38 @@ log = logging.getLogger(__name__)
 
 
 def _flat(row: Row) -> str | None:
-    if not row.get("train/flat"):
+    if not row.get("train/flat") or _too_alike(row) or _scattered(row):
         return None
+    if "train/variety" in row:
+        return (
+            f"At step {row['step']} the members' replies differed but their rewards did not (mean "
+            f"{row['train/reward']:.6g}), so the weights did not move. If that is not the task's best, the "
+            "reward ignores the reply or is out of the model's reach: check it, or try an easier setting, "
+            "more method.prompts or a larger task.max_tokens."
+        )
     return (
         f"At step {row['step']} every member had the same fitness (mean reward {row['train/reward']:.6g}), "
         "so the weights did not move. If that is not the task's best, members act too much alike or the "
         "reward ignores them: try a larger method.sigma or a denser reward, or method.shift = 0 if the "
         "reward is only for surviving."
+    )
+
+
+def _too_alike(row: Row) -> str | None:
+    if row.get("train/variety") != 0:
+        return None
+    return (
+        f"At step {row['step']} all members gave the same replies, so there was nothing to choose between. "
+        "If these are not the task's best, method.sigma is too small: try ten times as much."
+    )
+
+
+def _scattered(row: Row) -> str | None:
+    if row.get("train/scatter", 0) < 0.9:
+        return None
+    return (
+        f"At step {row['step']} hardly any two members began a reply with the same token. Unless the prompts "
+        "are that open, method.sigma is too large and has broken the model: try a tenth of it."
     )
 
 
@@ -30,7 +55,7 @@ def _failed(row: Row) -> str | None:
 
 class Diagnostics:
     def __init__(self) -> None:
-        self._checks: list[Callable[[Row], str | None]] = [_flat, _failed]
+        self._checks: list[Callable[[Row], str | None]] = [_flat, _too_alike, _scattered, _failed]
 
     def examine(self, row: Row) -> None:
         for check in list(self._checks):

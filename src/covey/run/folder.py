@@ -23,6 +23,7 @@ class Best(files.Record):
     reward: float | None
     failed: int
     episodes: tuple[int, int]  # eval.seed and eval.episodes: scores on other episodes do not compare
+    temperature: float = 0.0
 
 
 class Pointer(files.Record):
@@ -57,17 +58,21 @@ class RunFolder:
         self.provenance_file = self.path / "run.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
+        self.transcripts = self.path / "transcripts"
         self.pointer_file = self.checkpoints / "index.json"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"
+
+    def transcript(self, step: int) -> Path:
+        return self.transcripts / f"step-{step:06d}.jsonl"
 
     def is_run(self) -> bool:
         """Either file marks a run, so that losing one reads as damage and not as someone else's folder."""
         return self.provenance_file.exists() or self.pointer_file.exists()
 
     def owns(self, path: Path) -> bool:
-        own = (self.recipe_file, self.provenance_file, self.metrics_file, self.checkpoints)
+        own = (self.recipe_file, self.provenance_file, self.metrics_file, self.checkpoints, self.transcripts)
         return any(path.resolve().is_relative_to(mine.resolve()) for mine in own)
 
     def provenance(self) -> Provenance:

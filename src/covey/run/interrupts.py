@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _received: list[int] = []
+_immediate: list[int] = []  # the threads that are in `immediate`
 
 
 def pending() -> bool:
@@ -19,6 +20,23 @@ def check() -> None:
         raise KeyboardInterrupt if _received[0] == signal.SIGINT else SystemExit(128 + _received[0])
 
 
+def _receive(number: int, _: object) -> None:
+    _received.append(number)
+    if threading.get_ident() in _immediate:
+        check()
+
+
+@contextmanager
+def immediate() -> Iterator[None]:
+    """For work that changes no state and cannot call `check`, such as a download or the user's code."""
+    _immediate.append(threading.get_ident())
+    try:
+        check()
+        yield
+    finally:
+        _immediate.remove(threading.get_ident())
+
+
 @contextmanager
 def held() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # only the main one may set handlers
@@ -26,7 +44,7 @@ def held() -> Iterator[None]:
         return
     nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     numbers = [number for number in SIGNALS if not (nohup and number == signal.SIGHUP)]
-    previous = [signal.signal(number, lambda number, _: _received.append(number)) for number in numbers]
+    previous = [signal.signal(number, _receive) for number in numbers]
     try:
         yield
         check()

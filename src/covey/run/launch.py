@@ -75,7 +75,7 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
 
 
 def open_task(recipe: Recipe, directory: Path) -> Task:
-    task: Task = catalog.task_class(recipe.task.name)(recipe, directory)
+    task: Task = catalog.task_class(recipe.field)(recipe, directory)
     return task
 
 
@@ -84,11 +84,21 @@ def starting_model(recipe: Recipe) -> Any | None:
         return None
     source = Path(recipe.model.init)
     try:
-        if (source / checkpoint.MANIFEST).exists():
-            return checkpoint.load_model(source)
-        return RunFolder(source).model()[0]
+        is_checkpoint = (source / checkpoint.MANIFEST).exists()
+        return fitting(
+            checkpoint.load_model(source) if is_checkpoint else RunFolder(source).model()[0], recipe
+        )
     except UsageError as error:
         raise UsageError(f"model.init: {error}") from None
+
+
+def fitting(model: Any, recipe: Recipe) -> Any:
+    if (field := catalog.MODEL_KINDS[model.kind][1]) != recipe.field:
+        raise UsageError(
+            f"The model is for {field.name} tasks, and the recipe is for {recipe.field.name}. "
+            f"Use a {field.name} task, with a method such as method.name={field.default_method}."
+        )
+    return model
 
 
 def _occupied(out: Path) -> bool:

@@ -70,7 +70,9 @@ class Loop:
         due = self._over() or _multiple(step, self.recipe.eval.every)
         improved = False
         if due and "eval/reward" not in self.row:
-            self.row = self.row | self.task.evaluate(self.trainer.model()).row()
+            evaluation = self.task.evaluate(self.trainer.model())
+            self.writer.write_transcripts(step, evaluation.transcripts)
+            self.row = self.row | evaluation.row()
             score = self._score(step, self.row)
             if improved := self.best is None or _merit(score) > _merit(self.best):
                 self.best = score
@@ -87,7 +89,10 @@ class Loop:
 
     def _rescore_best(self) -> None:
         """After a change of evaluation episodes, later scores need one to compare with."""
-        if self.best and self.best.episodes != self._episodes():
+        if self.best and (self.best.episodes, self.best.temperature) != (
+            self._episodes(),
+            self.recipe.eval.temperature,
+        ):
             log.warning(
                 "The evaluation episodes have changed, so later scores do not pair with earlier ones."
             )
@@ -96,7 +101,13 @@ class Loop:
 
     def _score(self, step: int, row: Row) -> Best:
         failed = row.get("eval/failed", 0)
-        return Best(step=step, reward=row["eval/reward"], failed=failed, episodes=self._episodes())
+        return Best(
+            step=step,
+            reward=row["eval/reward"],
+            failed=failed,
+            episodes=self._episodes(),
+            temperature=self.recipe.eval.temperature,
+        )
 
     def _episodes(self) -> tuple[int, int]:
         return self.recipe.eval.seed, self.recipe.eval.episodes

@@ -15,7 +15,11 @@ def score(row: Row) -> str:
     if row["eval/reward"] is None:
         return "none (every episode failed)"
     failed = f" ({row['eval/failed']} failed)" if row.get("eval/failed") else ""
-    return f"{figure(row['eval/reward'])} ± {figure(row['eval/stderr'])}{failed}"
+    replies = ""
+    if "eval/truncated" in row:
+        exact = "" if row["eval/exact"] is None else f"{row['eval/exact']:.0%} exact, "
+        replies = f" ({exact}{row['eval/length']:.1f} tokens)"
+    return f"{figure(row['eval/reward'])} ± {figure(row['eval/stderr'])}{replies}{failed}"
 
 
 def figure(value: float) -> str:

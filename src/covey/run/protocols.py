@@ -21,7 +21,8 @@ class Model(Protocol):
 
     def save(self, folder: Path) -> None: ...
 
-    def exported(self) -> bytes: ...
+    def export(self, out: Path, merge: bool) -> None:
+        """Write it for use without Covey. If that fails, whatever was at `out` is still there."""
 
 
 class Trainer(Protocol):
@@ -44,15 +45,16 @@ class Evaluation:
     stderr: float | None
     episodes: int
     metrics: Mapping[str, float | None]
+    transcripts: Sequence[Row] = ()
 
     def row(self) -> Row:
-        figures = {"reward": self.reward, "stderr": self.stderr, **self.metrics}
+        figures = {"reward": self.reward, "stderr": self.stderr, "episodes": self.episodes, **self.metrics}
         return {f"eval/{key}": value for key, value in figures.items()}
 
     @classmethod
-    def from_row(cls, row: Row, episodes: int) -> Evaluation:
+    def from_row(cls, row: Row) -> Evaluation:
         figures = {key.removeprefix("eval/"): value for key, value in row.items() if key.startswith("eval/")}
-        return cls(figures.pop("reward"), figures.pop("stderr"), episodes, figures)
+        return cls(figures.pop("reward"), figures.pop("stderr"), figures.pop("episodes"), figures)
 
 
 class Task(Protocol):
@@ -60,6 +62,7 @@ class Task(Protocol):
 
     packages: Sequence[str]  # whose versions can change a result
     files: Sequence[Path]  # the user's own, likewise
+    versions: Mapping[str, str]  # of anything else, such as a model's revision
 
     def first_model(self, start: Any | None) -> Model:
         """A new model for the recipe, or `start` once it is known to fit."""

@@ -44,7 +44,7 @@ def surroundings(task: Task) -> Surroundings:
 
     versions = {name: version(name) for name in ("covey", *task.packages)}
     return Surroundings(
-        versions={"python": platform.python_version(), **versions},
+        versions={"python": platform.python_version(), **versions, **task.versions},
         hardware={"system": platform.system(), "machine": platform.machine(), "cpu": cpu_name()},
         files={str(path): sha256(path) for path in task.files},
     )

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from covey.errors import UsageError
@@ -57,6 +57,10 @@ class RunWriter:
         committed = {self.run.checkpoint(step) for step in self.pointer.steps} if self.pointer else set()
         for folder in set(self.run.checkpoints.glob("step-*")) - committed:
             shutil.rmtree(folder)
+        for file in self.run.transcripts.glob("step-*.jsonl"):
+            step = file.stem.removeprefix("step-")
+            if step.isdigit() and int(step) > (self.pointer.latest if self.pointer else -1):
+                file.unlink()
         text = to_toml(recipe).encode()
         if not self.run.recipe_file.exists() or self.run.recipe_file.read_bytes() != text:
             files.replace(self.run.recipe_file, text)
@@ -69,6 +73,12 @@ class RunWriter:
             file.truncate(start)
             file.write(line)
         self._step, self._start, self._end = row["step"], start, start + len(line)
+
+    def write_transcripts(self, step: int, transcripts: Sequence[Row]) -> None:
+        if transcripts:
+            self.run.transcripts.mkdir(exist_ok=True)
+            lines = "".join(json.dumps(one, allow_nan=False) + "\n" for one in transcripts)
+            files.replace(self.run.transcript(step), lines.encode())
 
     def commit(self, trainer: Trainer, row: Row, best: Best, keep: bool) -> None:
         """Make the trainer's present state, whose metrics are `row`, the latest checkpoint."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from covey.errors import UsageError, suggest
 
-_NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
+_NOT_THE_USERS = (Path(__file__).resolve().parent, Path(sysconfig.get_path("stdlib")).resolve())
 
 
 def load(file: str, name: str) -> Any:

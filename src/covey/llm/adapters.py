@@ -1,0 +1,50 @@
+"""Many members' low-rank changes to the linear modules, applied to one batch of packed tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """Member m adds scale * x @ down[m].T @ up[m] to a module's output."""
+
+    factors: Mapping[str, tuple[Tensor, Tensor]]  # down [members, rank, inputs], up [members, rank, outputs]
+    scale: float
+
+
+class Grouping:
+    """Packed tokens, in member order, seen as a [members, tokens] rectangle for batched products."""
+
+    def __init__(self, owners: NDArray[np.int64], device: torch.device) -> None:
+        members = np.unique(owners)
+        # A range of the factors is a view and a selection is a copy, so a few idle members are cheaper.
+        if 3 * len(members) > members[-1] - members[0]:
+            members = np.arange(members[0], members[-1] + 1)
+            self._members: slice | Tensor = slice(int(members[0]), int(members[-1]) + 1)
+        else:
+            self._members = torch.from_numpy(members).to(device)
+        starts = np.searchsorted(owners, members)
+        row = np.searchsorted(members, owners)
+        column = np.arange(len(owners)) - starts[row]
+        self._shape = (len(members), int(column.max()) + 1, -1)
+        self._ragged = None
+        if len(owners) < self._shape[0] * self._shape[1]:
+            places = row * self._shape[1] + column
+            tokens = np.zeros(self._shape[0] * self._shape[1], np.int64)
+            tokens[places] = np.arange(len(owners))
+            self._ragged = torch.from_numpy(tokens).to(device), torch.from_numpy(places).to(device)
+
+    def add(self, inputs: Tensor, down: Tensor, up: Tensor, scale: float, outputs: Tensor) -> None:
+        """Add each token's own member's change to `outputs`, [tokens, features]."""
+        down, up = down[self._members].mT, up[self._members]
+        if self._ragged is None:
+            outputs.view(self._shape).baddbmm_(inputs.reshape(self._shape) @ down, up, alpha=scale)
+        else:
+            tokens, places = self._ragged
+            change = inputs.index_select(0, tokens).view(self._shape) @ down @ up
+            outputs.add_(change.flatten(0, 1).index_select(0, places), alpha=scale)

@@ -1,0 +1,117 @@
+"""Attention for packed tokens, on a cache with a slot for each row. transformers' layers call it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+NAME = "covey"
+_GROWTH = 64  # positions
+
+
+def padded(length: int) -> int:
+    return -(-length // _GROWTH) * _GROWTH
+
+
+class Cache:
+    """Keys and values, [2, slots, heads, positions, width] a layer. Live rows fill the first slots."""
+
+    def __init__(self) -> None:
+        self._layers: dict[int, Tensor] = {}
+        self._slots = self._positions = 0
+
+    def reserve(self, slots: int, positions: int) -> None:
+        if slots <= self._slots and positions <= self._positions:
+            return
+        rows, length = min(slots, self._slots), min(padded(positions), self._positions)
+        self._slots, self._positions = slots, padded(positions)
+        for index in self._layers:
+            old = self._layers[index]
+            self._layers[index] = self._zeros(old, old.shape[2])
+            self._layers[index][:, :rows, :, :length] = old[:, :rows, :, :length]
+
+    def layer(self, index: int, key: Tensor) -> Tensor:
+        if index not in self._layers:
+            self._layers[index] = self._zeros(key, key.shape[1])
+        return self._layers[index]
+
+    def move(self, sources: list[int], targets: list[int]) -> None:
+        moves = [
+            (source, target) for source, target in zip(sources, targets, strict=True) if source < self._slots
+        ]
+        if moves and self._layers:
+            source, target = torch.tensor(moves, device=self._layers[0].device).T
+            for layer in self._layers.values():
+                layer.index_copy_(1, target, layer.index_select(1, source))
+
+    def wipe(self, slot: int) -> None:
+        """A mask hides what a slot's last row left there, unless that is NaN."""
+        for layer in self._layers.values():
+            layer[:, slot] = 0
+
+    def _zeros(self, like: Tensor, heads: int) -> Tensor:
+        return like.new_zeros(2, self._slots, heads, self._positions, like.shape[-1])
+
+
+@dataclass
+class Routing:
+    """How the packed tokens of some layers map to rows. Rows that agree so far share a packed token."""
+
+    written: Tensor  # for each new position of each row, its packed token
+    readers: slice | Tensor  # the slots that attend
+    queries: Tensor  # [readers, width]: their packed tokens, padded
+    positions: Tensor  # [readers, width]
+    answers: Tensor  # for each packed token, where it stands in `queries`, flattened
+    _masks: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def mask(self, length: int, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
+        if window not in self._masks:
+            behind = self.positions.repeat(1, groups)[:, None, :, None] - torch.arange(
+                length, device=self.positions.device
+            )
+            hidden = (behind < 0) | (behind >= (window or length))
+            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._masks[window]
+
+
+@dataclass
+class Pass:
+    cache: Cache
+    slots: Tensor  # of each new position of each row
+    positions: Tensor
+    length: int  # of the longest row
+    routings: list[Routing]  # by layer
+
+
+def attend(
+    module: Any,
+    query: Tensor,  # [1, heads, tokens, width]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    packing: Pass,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    routing, cache = packing.routings[module.layer_idx], packing.cache.layer(module.layer_idx, key)
+    for stored, new in zip(cache, (key, value), strict=True):
+        stored[packing.slots, :, packing.positions] = new[0].transpose(0, 1).index_select(0, routing.written)
+    keys, values = cache[:, routing.readers, :, : packing.length]
+
+    # The query heads that share a key head stand in line as one longer query, so no key is repeated.
+    (rows, width), heads, shared = routing.queries.shape, query.shape[1], key.shape[1]
+    queries = (
+        query[0].transpose(0, 1)[routing.queries].transpose(1, 2).reshape(rows, shared, -1, key.shape[-1])
+    )
+    mask = routing.mask(packing.length, sliding_window, heads // shared, query.dtype)
+    answers = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
+    answers = answers.reshape(rows, heads, width, -1).transpose(1, 2).reshape(rows * width, heads, -1)
+    return answers.index_select(0, routing.answers)[None], None
+
+
+AttentionInterface.register(NAME, attend)

@@ -1,0 +1,78 @@
+"""From messages to tokens, and from tokens to text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from covey.errors import UsageError
+from covey.llm.tasks.protocol import Message, Prompt
+
+_MARK = "COVEYMARK"
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": str(prompt)}]
+    if not (
+        isinstance(prompt, Sequence)
+        and prompt
+        and all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in prompt)
+    ):
+        raise TypeError(
+            f'a prompt is a string or a list of {{"role": ..., "content": ...}}, not {prompt!r:.200}'
+        )
+    return [dict(message) for message in prompt]
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    if system is None or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+class Chat:
+    def __init__(self, tokenizer: Any, arguments: dict[str, Any] | Literal[False]) -> None:
+        self.tokenizer, self._arguments = tokenizer, arguments or {}
+        self._raw = arguments is False or not tokenizer.chat_template
+        if arguments and self._raw:
+            raise UsageError("model.chat has arguments, but the model has no chat template. Leave them out.")
+
+    def encode(self, messages: list[Message]) -> list[int]:
+        if self._raw:
+            text = "\n\n".join(str(message["content"]) for message in messages)
+            special = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        else:
+            text, special = self._render(messages, add_generation_prompt=True), False
+        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        if not tokens:
+            raise UsageError("A prompt is empty, so the model has nothing to answer.")
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(
+            self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
+
+    def stops(self, module: Any) -> set[int]:
+        """Every token that ends a turn. A model's files often disagree, and some omit the template's."""
+        stops: set[int] = set()
+        for source in (module.generation_config, module.config.get_text_config(), self.tokenizer):
+            ids = getattr(source, "eos_token_id", None)
+            stops.update([ids] if isinstance(ids, int) else ids or [])
+        if not self._raw:
+            turn = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARK}]
+            ending = self._render(turn).partition(_MARK)[2].strip()
+            added = self.tokenizer.added_tokens_decoder
+            first = self.tokenizer.encode(ending, add_special_tokens=False)[:1]
+            stops.update(token for token in first if token in added and added[token].special)
+        return stops
+
+    def _render(self, messages: list[Message], **options: bool) -> str:
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **self._arguments)
+            )
+        except Exception as error:  # a template raises whatever it likes
+            raise UsageError(
+                f"The model's chat template refused a conversation: {error}. Check task.system, the roles in "
+                "the prompts and model.chat, or send raw text with model.chat = false."
+            ) from None

@@ -1,0 +1,134 @@
+"""One forward pass for many rows of many members, with no padding and nothing computed twice.
+
+The pass runs on the *distinct* tokens, packed in a line. Below the first searched layer, two rows share a
+token if they agree up to it. From there on they must also belong to one member. Only attention sees rows.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from covey.llm.adapters import Adapters, Grouping
+from covey.llm.attention import Cache, Pass, Routing
+from covey.llm.network import Network
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(eq=False)
+class Row:
+    member: int
+    tokens: list[int]
+    wanted: int  # the first position whose logits are needed
+    slot: int = 0
+    # One number for each cached position. Rows with an equal number agree up to there.
+    history: list[int] = field(default_factory=list)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - len(self.history)
+
+
+class Decoder:
+    def __init__(self, network: Network, adapters: Adapters | None) -> None:
+        self.cache = Cache()
+        self._network, self._adapters = network, adapters
+        self._split = min(map(network.layer_of, adapters.factors)) if adapters else len(network.layers)
+        self._numbered = 0
+        self._grouping: Grouping
+        self._spread: Tensor  # for each token of the upper layers, its token in the lower ones
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as hooks, torch.inference_mode():
+            for name, (down, up) in self._adapters.factors.items() if self._adapters else ():
+                hook = partial(self._adapt, down, up)
+                hooks.enter_context(self._network.linears[name].module.register_forward_hook(hook))
+            for index in range(self._split, len(self._network.layers)):
+                hook = partial(self._enter, index == self._split)
+                hooks.enter_context(
+                    self._network.layers[index].register_forward_pre_hook(hook, with_kwargs=True)
+                )
+            yield
+
+    def advance(self, rows: Sequence[Row], width: int) -> tuple[Tensor, list[tuple[Row, int]], Tensor]:
+        """Run up to `width` pending tokens of each row. The cache must have room.
+
+        Returns the distinct logits, each wanted (row, position), and which of the logits belong to it.
+        """
+        rows = sorted(rows, key=lambda row: row.member)
+        lower: dict[tuple[int, int], int] = {}
+        upper: dict[tuple[int, int], int] = {}
+        places, wanted, picks = [], [], []
+        for row in rows:
+            start = len(row.history)
+            for column, token in enumerate(row.tokens[start : start + width]):
+                shared = lower.setdefault((row.history[-1] if row.history else -1, token), len(lower))
+                own = upper.setdefault((row.member, shared), len(upper)) if self._adapters else shared
+                row.history.append(self._numbered + shared)
+                places.append((row.slot, start + column, column, shared, own))
+                if start + column >= row.wanted:
+                    wanted.append((row, start + column))
+                    picks.append(own)
+        self._numbered += len(lower)
+
+        slots, positions, columns, low, high = np.array(places).T
+        routings = [self._routing(slots, positions, columns, low)] * self._split
+        if self._adapters:
+            owners, spread = np.array(list(upper)).T
+            self._grouping, self._spread = Grouping(owners, self._network.device), self._tensor(spread)
+            routings += [self._routing(slots, positions, columns, high)] * (
+                len(self._network.layers) - self._split
+            )
+        packed_positions = np.empty(len(lower), np.int64)
+        packed_positions[low] = positions
+        distinct, inverse = np.unique(np.array(picks, np.int64), return_inverse=True)
+        logits = self._network.module(
+            input_ids=self._tensor(np.array([[token for _, token in lower]])),
+            position_ids=self._tensor(packed_positions[None]),
+            use_cache=False,
+            logits_to_keep=self._tensor(distinct),
+            packing=Pass(
+                self.cache, self._tensor(slots), self._tensor(positions), int(positions.max()) + 1, routings
+            ),
+        ).logits
+        return logits[0], wanted, self._tensor(inverse)
+
+    def _routing(self, slots: Indices, positions: Indices, columns: Indices, packed: Indices) -> Routing:
+        _, first = np.unique(packed, return_index=True)  # each packed token attends in one of its rows
+        readers = np.unique(slots[first])
+        width = int(columns.max()) + 1
+        # A range of slots is read in place. For one query a row, that beats copying even a few of them.
+        if in_place := width == 1 or len(readers) > readers[-1] - readers[0]:
+            readers = np.arange(readers[0], readers[-1] + 1)
+        answers = np.searchsorted(readers, slots[first]) * width + columns[first]
+        queries, at = np.zeros((2, len(readers) * width), np.int64)
+        queries[answers], at[answers] = packed[first], positions[first]
+        return Routing(
+            written=self._tensor(packed),
+            readers=slice(int(readers[0]), int(readers[-1]) + 1) if in_place else self._tensor(readers),
+            queries=self._tensor(queries.reshape(-1, width)),
+            positions=self._tensor(at.reshape(-1, width)),
+            answers=self._tensor(answers),
+        )
+
+    def _tensor(self, indices: Indices) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(indices)).to(self._network.device)
+
+    def _adapt(self, down: Tensor, up: Tensor, _: Any, inputs: tuple[Tensor], outputs: Tensor) -> None:
+        assert self._adapters
+        self._grouping.add(inputs[0][0], down, up, self._adapters.scale, outputs[0])
+
+    def _enter(self, first: bool, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if first:
+            args = (args[0].index_select(1, self._spread), *args[1:])
+        if rotation := kwargs.get("position_embeddings"):
+            kwargs["position_embeddings"] = tuple(part.index_select(1, self._spread) for part in rotation)
+        return args, kwargs

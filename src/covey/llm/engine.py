@@ -1,0 +1,210 @@
+"""Generation: rows join the batch as there is room, and leave it as they finish."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from covey.errors import UsageError
+from covey.llm.adapters import Adapters
+from covey.llm.attention import padded
+from covey.llm.decoder import Decoder, Row
+from covey.llm.network import Network
+from covey.run import interrupts
+
+_PASS_TOKENS = 4096  # bounds the activations of a pass over prompts
+_PASS_LOGITS = 512
+
+
+class Members(NamedTuple):
+    """Models that can share a batch: one set of weights in place of the base model's, and an adapter each."""
+
+    weights: Mapping[str, Tensor]
+    adapters: Adapters | None = None
+
+
+@dataclass
+class Completion:
+    tokens: list[int] = field(default_factory=list)  # with the stop token
+    log_probs: list[float] = field(default_factory=list)  # at temperature 1
+    truncated: bool = False
+    failed: bool = False  # the logits were not finite
+
+    @property
+    def content(self) -> list[int]:
+        return self.tokens if self.truncated else self.tokens[:-1]
+
+
+@dataclass(frozen=True)
+class Request:
+    member: int  # an index into the adapters
+    prompt: Sequence[int]  # shorter than the context
+    max_tokens: int
+    then: Callable[[Completion], "Request | None"]  # takes the reply, and may ask for the next turn
+    temperature: float = 0.0
+    seed: str = ""
+
+
+@dataclass
+class Limits:
+    rows: int
+    memory: int  # bytes, for the rows' cache and logits
+
+
+def check_room(prompt: Sequence[int], context: int, what: str) -> None:
+    if len(prompt) >= context:
+        raise UsageError(
+            f"{what} has {len(prompt):,} tokens, which leaves no room for a reply in the model's context of "
+            f"{context:,}. Shorten it, or use a model with a longer context."
+        )
+
+
+class _Reply:
+    """A request in progress."""
+
+    def __init__(self, request: Request, context: int) -> None:
+        self.request, self.completion = request, Completion()
+        self.end = min(len(request.prompt) + request.max_tokens, context)
+        self.random = Random(request.seed) if request.temperature else None
+
+
+class Engine:
+    def __init__(self, network: Network, stops: Iterable[int], limits: Limits) -> None:
+        self.network, self.stops, self.limits = network, frozenset(stops), limits
+
+    def generate(self, members: Members, requests: Iterable[Request]) -> None:
+        """Answer the requests, and those that follow from the answers."""
+        self.network.wear(members.weights)
+        decoder = Decoder(self.network, members.adapters)
+        waiting = deque(_Reply(request, self.network.context) for request in requests)
+        live: dict[Row, _Reply] = {}
+        idle = 0
+        with decoder.attached():
+            while waiting or live:
+                interrupts.check()
+                self._admit(waiting, live)
+                decoder.cache.reserve(len(live), max(len(row.tokens) for row in live))
+                # Each pass reads all the weights, so new prompts gather until their wait has cost as much.
+                prompts = [row for row in live if row.pending > 1]
+                idle = idle + len(prompts) if prompts else 0
+                if 2 * idle >= len(live):
+                    rows, width = prompts, max(_PASS_TOKENS // len(prompts), 1)
+                else:
+                    rows, width = [row for row in live if row.pending == 1], 1
+                ended = self._extend(*decoder.advance(rows, width), live)
+                self._release(ended, decoder, waiting, live)
+
+    def log_probs(
+        self, members: Members, turns: Sequence[tuple[Sequence[int], Sequence[int]]]
+    ) -> list[list[float]]:
+        """How likely member 0 finds each token of each (prompt, reply)."""
+        self.network.wear(members.weights)
+        rows = [Row(0, [*prompt, *reply[:-1]], wanted=len(prompt) - 1) for prompt, reply in turns]
+        replies = {row: reply for row, (_, reply) in zip(rows, turns, strict=True)}
+        found: dict[Row, list[float]] = {row: [] for row in rows}
+        waiting = sorted(rows, key=lambda row: -len(row.tokens))
+        while waiting:
+            length = len(waiting[0].tokens)
+            batch = waiting[: min(self._capacity(length), _PASS_LOGITS)]
+            del waiting[: len(batch)]
+            for slot, row in enumerate(batch):
+                row.slot = slot
+            decoder = Decoder(self.network, members.adapters)
+            with decoder.attached():
+                decoder.cache.reserve(len(batch), length)
+                while batch := [row for row in batch if row.pending]:
+                    interrupts.check()
+                    logits, wanted, which = decoder.advance(batch, _PASS_LOGITS // len(batch))
+                    tokens = which.new_tensor([replies[row][at - row.wanted] for row, at in wanted])
+                    for (row, _), value in zip(wanted, _log_probs(logits, which, tokens), strict=True):
+                        found[row].append(value)
+        return list(found.values())
+
+    def _capacity(self, length: int) -> int:
+        return max(min(self.limits.rows, self.limits.memory // self.network.row_bytes(padded(length))), 1)
+
+    def _admit(self, waiting: deque[_Reply], live: dict[Row, _Reply]) -> None:
+        longest = max((reply.end for reply in live.values()), default=0) if waiting else 0
+        while waiting and len(live) < self._capacity(longest := max(longest, waiting[0].end)):
+            request = waiting[0].request
+            row = Row(request.member, list(request.prompt), len(request.prompt) - 1, slot=len(live))
+            live[row] = waiting.popleft()
+
+    def _extend(
+        self, logits: Tensor, wanted: list[tuple[Row, int]], which: Tensor, live: dict[Row, _Reply]
+    ) -> list[Row]:
+        """Give each wanted row its next token, and return the rows whose reply that ends."""
+        if not wanted:
+            return []
+        tokens = _sample(logits, which, [live[row] for row, _ in wanted])
+        ended = []
+        for (row, _), token, log_prob in zip(
+            wanted, tokens.tolist(), _log_probs(logits, which, tokens), strict=True
+        ):
+            reply = live[row]
+            row.tokens.append(token)
+            reply.completion.tokens.append(token)
+            reply.completion.log_probs.append(log_prob)
+            reply.completion.failed = not math.isfinite(log_prob)
+            reply.completion.truncated = token not in self.stops and len(row.tokens) >= reply.end
+            if token in self.stops or reply.completion.truncated or reply.completion.failed:
+                ended.append(row)
+        return ended
+
+    def _release(
+        self, ended: list[Row], decoder: Decoder, waiting: deque[_Reply], live: dict[Row, _Reply]
+    ) -> None:
+        """Start each row's next turn in its own slot, or close the gap that it leaves."""
+        freed = []
+        for row in ended:
+            done = live[row]
+            request = done.request.then(done.completion)
+            reply = request and _Reply(request, self.network.context)
+            if reply and not done.completion.failed and len(live) <= self._capacity(reply.end):
+                # The template may have rewritten earlier turns, so the cache holds only as far as they agree.
+                prompt = list(reply.request.prompt)
+                kept = min(len(row.history), len(prompt) - 1)
+                kept = next((at for at in range(kept) if row.tokens[at] != prompt[at]), kept)
+                row.tokens, row.history, row.wanted = prompt, row.history[:kept], len(prompt) - 1
+                live[row] = reply
+                continue
+            if reply:
+                waiting.appendleft(reply)
+            if done.completion.failed:
+                decoder.cache.wipe(row.slot)
+            freed.append(row.slot)
+            del live[row]
+        if freed:
+            movers = [row for row in live if row.slot >= len(live)]
+            gaps = [slot for slot in freed if slot < len(live)]
+            decoder.cache.move([row.slot for row in movers], gaps)
+            for row, gap in zip(movers, gaps, strict=True):
+                row.slot = gap
+
+
+def _sample(logits: Tensor, which: Tensor, replies: list[_Reply]) -> Tensor:
+    """Each reply draws from its own stream, so its tokens do not depend on the rest of the batch."""
+    tokens = logits.argmax(-1)[which]
+    draws = [
+        (i, reply.request.temperature, reply.random.random())
+        for i, reply in enumerate(replies)
+        if reply.random
+    ]
+    if draws:
+        rows, temperatures, uniforms = zip(*draws, strict=True)
+        chosen = logits[which[list(rows)]].float()
+        chosen -= chosen.amax(-1, keepdim=True)
+        spread = chosen.new_tensor(temperatures).clamp(min=1e-30)[:, None]
+        cumulative = (chosen / spread).exp_().cumsum(-1)
+        levels = (1 - chosen.new_tensor(uniforms)[:, None]).clamp(min=1e-9) * cumulative[:, -1:]
+        tokens[list(rows)] = torch.searchsorted(cumulative, levels)[:, 0].clamp(max=logits.shape[-1] - 1)
+    return tokens
+
+
+def _log_probs(logits: Tensor, which: Tensor, tokens: Tensor) -> list[float]:
+    return logits.log_softmax(-1, dtype=torch.float32)[which, tokens].tolist()

@@ -1,0 +1,141 @@
+"""One episode: a task's generator on one side, and a member's replies on the other."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from covey.errors import RunError
+from covey.llm.chat import as_messages, with_system
+from covey.llm.engine import Completion, Request, check_room
+from covey.llm.guard import Guard, TaskFailed
+from covey.llm.tasks.protocol import Message, Play, Problem, Reply
+
+MAX_TURNS = 1000
+
+
+@dataclass
+class Turn:
+    prompt: list[int]
+    completion: Completion
+    reply: Reply
+
+
+@dataclass
+class Episode:
+    messages: list[Message] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    reward: float = math.nan  # until it ends well
+    parts: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        return sum(len(turn.completion.tokens) for turn in self.turns)
+
+
+@dataclass
+class Rules:
+    """What the episodes of one step or evaluation share."""
+
+    play: Callable[[Any], Play]
+    guard: Guard
+    encode: Callable[[list[Message]], list[int]]
+    decode: Callable[[list[int]], str]
+    context: int
+    system: str | None
+    max_tokens: int
+    temperature: float
+    stop_on_error: bool
+    seconds: float = 0.0  # spent here, and so not in inference
+
+
+class Player:
+    def __init__(self, rules: Rules, problem: Problem, member: int, seed: str) -> None:
+        self.episode = Episode()
+        self._rules, self._problem, self._member, self._seed = rules, problem, member, seed
+        self._play: Play
+
+    def start(self) -> Request | None:
+        return self._advance(None)
+
+    def _answered(self, prompt: list[int], completion: Completion) -> Request | None:
+        started = time.perf_counter()
+        reply = self._record(prompt, completion)
+        request = None if completion.failed else self._advance(reply)
+        self._rules.seconds += time.perf_counter() - started
+        return request
+
+    def _record(self, prompt: list[int], completion: Completion) -> Reply:
+        reply = Reply(self._rules.decode(completion.content), completion.tokens, completion.truncated)
+        self.episode.turns.append(Turn(prompt, completion, reply))
+        self.episode.messages.append({"role": "assistant", "content": str(reply)})
+        return reply
+
+    def _advance(self, reply: Reply | None) -> Request | None:
+        rules, episode = self._rules, self.episode
+        while self._ask(reply):
+            prompt = rules.encode(episode.messages)
+            if reply is None:
+                check_room(prompt, rules.context, f"The prompt of {self._problem.label}")
+            if len(prompt) < rules.context:
+                seed = f"{self._seed} {len(episode.turns)}"
+                return Request(
+                    self._member,
+                    prompt,
+                    rules.max_tokens,
+                    partial(self._answered, prompt),
+                    rules.temperature,
+                    seed,
+                )
+            reply = self._record(
+                prompt[-1:], Completion(truncated=True)
+            )  # the conversation has filled the context
+        return None
+
+    def _ask(self, reply: Reply | None) -> bool:
+        """Give the task the reply, and say whether it has more to ask."""
+        try:
+            with self._rules.guard():
+                if len(self.episode.turns) > MAX_TURNS:
+                    raise RuntimeError(f"play has not returned after {MAX_TURNS:,} turns")
+                try:
+                    said = self._first() if reply is None else self._play.send(reply)
+                except StopIteration as end:
+                    self._finish(end.value)
+                    return False
+                self.episode.messages = with_system(
+                    self.episode.messages + as_messages(said), self._rules.system
+                )
+                return True
+        except TaskFailed as failure:
+            if not self._rules.stop_on_error:
+                return False
+            after = "" if reply is None else f", after the reply {str(reply)[:200]!r}"
+            raise RunError(
+                f"The task failed on {self._problem.label}{after}.\n{failure}\n"
+                'Mend it, or set task.on_error = "rank-last" to count such episodes and go on.'
+            ) from None
+
+    def _first(self) -> Any:
+        self._play = self._rules.play(copy.deepcopy(self._problem.data))
+        if not hasattr(self._play, "send"):
+            raise TypeError("play must be a generator: `reply = yield prompt`, then `return reward`")
+        return next(self._play)
+
+    def _finish(self, result: Any) -> None:
+        parts = dict(result) if isinstance(result, Mapping) else {}
+        values = list(parts.values()) if isinstance(result, Mapping) else [result]
+        if not all(value is None or hasattr(value, "__float__") for value in values):
+            raise TypeError(f"play must return a number or a dict of named numbers, not {result!r:.200}")
+        if (
+            values
+            and all(value is not None for value in values)
+            and math.isfinite(total := sum(map(float, values)))
+        ):
+            self.episode.reward, self.episode.parts = (
+                total,
+                {str(name): float(x) for name, x in parts.items()},
+            )

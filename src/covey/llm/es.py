@@ -1,0 +1,124 @@
+"""Training a language model with ES, in any search space: score the members, then apply the results."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.errors import RunError
+from covey.fitness import centered_ranks, failures_last, is_flat
+from covey.llm.episodes import Episode
+from covey.llm.methods import LanguageEs
+from covey.llm.model import LanguageModel
+from covey.llm.spaces import Space
+from covey.llm.summary import summarise
+from covey.llm.task import LanguageTask
+from covey.recipe.settings import Recipe
+from covey.run.protocols import Arrays, Row
+
+
+def shaped(rewards: NDArray[np.float64], shaping: str) -> NDArray[np.float64]:
+    """Each member's weight in the update, from [members, prompts] rewards. All are 0 if none did better."""
+    fitness = rewards.mean(axis=1)
+    if is_flat(fitness):
+        return np.zeros_like(fitness)
+    values = centered_ranks(fitness) if shaping == "ranks" else failures_last(fitness)
+    values = (values - values.mean()) / np.ptp(values)  # so that huge rewards cannot overflow when squared
+    spread = values.std()
+    if shaping == "per-prompt" and np.isfinite(fitness).all():
+        # One spread for all the rewards, each about its prompt's mean, so noisy rankings take smaller steps.
+        spread = ((rewards - rewards.mean(axis=0)) / np.ptp(fitness)).std()
+    weights: NDArray[np.float64] = values / spread
+    return weights
+
+
+class EsTrainer:
+    def __init__(self, recipe: Recipe, task: LanguageTask, model: LanguageModel) -> None:
+        assert isinstance(recipe.method, LanguageEs)  # the catalog pairs them
+        self._method, self._seed, self._task = recipe.method, recipe.seed, task
+        self._space: Space = self._method.space_class()(self._method, task.engine.network, model, recipe.seed)
+        self._step = 0
+        self._together = 1
+        if size := self._space.member_bytes:
+            limits = task.engine.limits
+            self._together = max(min(self._method.population, limits.rows, task.spare // 2 // size), 1)
+            limits.memory = task.spare - self._together * size
+
+    def step(self) -> Row:
+        started, before = time.perf_counter(), self._task.inference_seconds
+        row = self.apply(self.score(range(self._method.population)))
+        return row | {
+            "train/inference": (self._task.inference_seconds - before) / (time.perf_counter() - started)
+        }
+
+    def score(self, members: Sequence[int]) -> list[Episode]:
+        """The episodes of some of this step's members, member by member. It changes nothing."""
+        problems = self._task.training(self._step, self._method.prompts)
+        episodes = []
+        for start in range(0, len(members), self._together):
+            draws = [self._draw(member) for member in members[start : start + self._together]]
+            episodes += self._task.play(
+                self._space.members(self._step, draws),
+                len(draws),
+                problems,
+                self._method.temperature,
+                f"training {self._seed} {self._step}",
+            )
+        return episodes
+
+    def apply(self, episodes: Sequence[Episode]) -> Row:
+        """Update from the episodes of the whole population."""
+        method = self._method
+        rewards = np.array([episode.reward for episode in episodes]).reshape(method.population, -1)
+        rewards = rewards[:, ~np.isnan(rewards).all(axis=0)]  # a problem that scores no one ranks no one
+        if not rewards.size or np.isnan(fitness := rewards.mean(axis=1)).all():
+            raise RunError(
+                f"At step {self._step + 1} every member had an episode that failed, or whose reward was None "
+                "or NaN. Check the reward; if the model's own output is NaN, lower method.sigma or use "
+                'model.dtype = "float32".'
+            )
+        weights = shaped(rewards, method.shaping)
+        lr = method.lr * (0.5 ** (self._step / method.lr_half_life) if method.lr_half_life else 1)
+        metrics = (
+            summarise(episodes, by_turn=False)
+            | _diversity(episodes, method.prompts)
+            | {
+                "max": float(np.nanmax(fitness)),
+                "std": float(np.nanstd(fitness)),
+                "flat": int(not weights.any()),
+                "lr": lr,
+            }
+        )
+        factors = lr / method.population * (weights[::2] - weights[1::2] if method.mirrored else weights)
+        if draws := [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]:
+            self._space.move(self._step, draws)
+        self._step += 1
+        return {"samples": sum(episode.length for episode in episodes)} | {
+            f"train/{key}": x for key, x in metrics.items()
+        }
+
+    def model(self) -> LanguageModel:
+        return self._space.model
+
+    def state(self) -> Arrays:
+        return {"step": np.array(self._step)}
+
+    def restore(self, state: Arrays) -> None:
+        self._step = int(state["step"])
+
+    def _draw(self, member: int) -> tuple[int, float]:
+        return (member // 2, (-1.0) ** member) if self._method.mirrored else (member, 1.0)
+
+
+def _diversity(episodes: Sequence[Episode], prompts: int) -> dict[str, float]:
+    """How far members differ on a problem, from 0 (all alike) to 1 (no two), in all tokens and the first."""
+    replies = [
+        tuple(token for turn in episode.turns for token in turn.completion.tokens) for episode in episodes
+    ]
+
+    def share(length: int | None) -> float:
+        distinct = sum(len({reply[:length] for reply in replies[i::prompts]}) for i in range(prompts))
+        return (distinct - prompts) / (len(episodes) - prompts)
+
+    return {"variety": share(None), "scatter": share(1)}

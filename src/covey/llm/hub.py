@@ -1,0 +1,150 @@
+"""Fetching a model from the Hugging Face hub or a folder, or saying why that cannot be done."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import errors, hf_hub_download
+
+from covey.errors import UsageError
+from covey.llm import attention, hardware
+from covey.llm.network import Network
+from covey.run import interrupts
+
+# Each is tested against transformers' own forward pass. Others may compute attention in their own way.
+LAYOUTS = (
+    "gemma",
+    "gemma3",
+    "gemma3_text",
+    "gpt2",
+    "granite",
+    "llama",
+    "mistral",
+    "olmo2",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+)
+
+
+def fetch(name: str, revision: str | None, file: str) -> Path | None:
+    """One of a model's files, or None if it has none of that name."""
+    if os.path.isabs(name):
+        if not os.path.isdir(name):
+            raise UsageError(f"There is no model folder at {name}. Check model.name, or put the folder back.")
+        return Path(name, file) if Path(name, file).is_file() else None
+    with _explained(name):
+        try:
+            return Path(hf_hub_download(name, file, revision=revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+
+
+def commit(name: str, file: Path) -> str | None:
+    """The revision that a fetched file belongs to. A folder has none."""
+    return None if os.path.isabs(name) else file.parent.name
+
+
+def load_tokenizer(name: str, revision: str | None) -> Any:
+    with _explained(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
+    if not tokenizer.encode("a b", add_special_tokens=False):  # transformers makes an empty one from no files
+        raise UsageError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+    return tokenizer
+
+
+def outline(name: str, revision: str | None, dtype: str) -> Network:
+    """The model's shape, without fetching or allocating any weights."""
+    fetch(name, revision, "config.json")
+    with _explained(name):
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        if config.model_type not in LAYOUTS:
+            raise UsageError(
+                f'{name} is a model of the type "{config.model_type}", which Covey cannot run. '
+                f"Use a causal model of one of these types: {', '.join(LAYOUTS)}."
+            )
+        if getattr(config, "quantization_config", None):
+            raise UsageError(f"{name} is quantized, which Covey cannot run. Use its unquantized original.")
+        with torch.device("meta"):
+            return Network(transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)))
+
+
+def load_network(name: str, revision: str | None, dtype: str, device: torch.device) -> Network:
+    way_out = 'Use a smaller model, model.dtype = "bfloat16" or another compute.device.'
+    hardware.require(outline(name, revision, dtype).bytes(), device, f"{name} in {dtype}", way_out)
+    with _explained(name):
+        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            revision=revision,
+            dtype=getattr(torch, dtype),
+            device_map=device,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers would fill these with random numbers
+        raise UsageError(
+            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}. Fetch or save it again."
+        )
+    module.config.get_text_config()._attn_implementation = attention.NAME
+    return Network(module)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without transformers' bars and warnings, which are about settings that Covey does not use."""
+    logging: Any = transformers.logging
+    level, hook = (
+        logging.get_verbosity(),
+        logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True})),
+    )
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        with interrupts.immediate(), quiet():  # a download may be long, and has no state to lose
+            yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(_cause(name, error)) from None
+
+
+def _cause(name: str, error: BaseException) -> str:
+    chain = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    status = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
+
+    def was(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(link, kinds) for link in chain)
+
+    if was(errors.GatedRepoError):
+        return (
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+        )
+    if was(errors.RevisionNotFoundError):
+        return f"{name} has no such revision on the Hugging Face hub. Check model.revision."
+    if was(errors.RepositoryNotFoundError, errors.HFValidationError) or status & {401, 403, 404}:
+        return (
+            f'"{name}" is neither a folder nor a model that the Hugging Face hub will give you. '
+            "Check the spelling of model.name; for a private model, run `hf auth login`."
+        )
+    if was(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+        return (
+            f"{name} is not in the local cache, and the Hugging Face hub cannot be reached. "
+            "Connect to the network (and unset HF_HUB_OFFLINE), or set model.name to a folder."
+        )
+    return f"Cannot load {name}: {type(error).__name__}: {str(error)[:500]}"

@@ -1,0 +1,111 @@
+"""The settings of evolution strategies on language models. `spaces` holds what each one searches."""
+
+from pkgutil import resolve_name
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from covey.recipe.settings import AnyCase, MethodSettings, Real, Whole
+
+Population = Annotated[
+    Whole, Field(ge=2, le=1_000_000, description="Members in each step. A mirrored pair is two.")
+]
+Prompts = Annotated[
+    Whole, Field(ge=1, le=100_000, description="Problems in each step. Every member plays all of them.")
+]
+Sigma = Annotated[Real, Field(gt=0, le=1000, description="Standard deviation of the noise on each weight.")]
+LearningRate = Annotated[
+    Real, Field(ge=0, le=1000, description="The update is lr times the mean of shaped fitness times noise.")
+]
+Shaping = Annotated[
+    Literal["z-score", "ranks", "per-prompt"],
+    AnyCase,
+    Field(description='From rewards to the weights of the update: "z-score", "ranks" or "per-prompt".'),
+]
+_NAMES = BeforeValidator(lambda text: text.replace(",", " ").split() if isinstance(text, str) else text)
+_MOST_EPISODES = 1_000_000
+
+
+class LanguageEs(MethodSettings):
+    space: ClassVar[str]
+
+    population: Population
+    prompts: Prompts
+    sigma: Sigma
+    lr: LearningRate
+    lr_half_life: Real = Field(0.0, ge=0)
+    """Steps in which lr falls by half. 0 keeps it constant."""
+    mirrored: bool = True
+    """Whether members come in pairs, with opposite noise."""
+    shaping: Shaping = "z-score"
+    temperature: Real = Field(0.0, ge=0)
+    """Of the members' replies. 0 is greedy."""
+    targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
+    """The linear modules to search, such as ["q_proj", "v_proj"]. Unset: all those in the layers."""
+    layers: Annotated[Whole, Field(ge=1)] | tuple[Whole, ...] | None = None
+    """A number searches that many layers from the top; a list names them, counting from 0. Unset: all."""
+
+    @property
+    def episodes_per_step(self) -> int:
+        return self.population * self.prompts
+
+    def space_class(self) -> Any:
+        return resolve_name(f"covey.llm.spaces:{self.space}")
+
+    @model_validator(mode="after")
+    def _workable(self) -> Self:
+        if self.mirrored and self.population % 2:
+            raise ValueError(
+                f"method.population = {self.population}: members come in mirrored pairs, so use "
+                f"{self.population - 1} or {self.population + 1}, or method.mirrored = false."
+            )
+        if self.episodes_per_step > _MOST_EPISODES:
+            raise ValueError(
+                f"method.population times method.prompts is over {_MOST_EPISODES:,} episodes a step. "
+                "Lower one of them."
+            )
+        if self.layers == ():
+            raise ValueError("method.layers = [] leaves nothing to search. Leave it out for all layers.")
+        return self
+
+
+class LoraEs(LanguageEs):
+    """ES on a language model's LoRA adapter, with the whole population in one batch."""
+
+    space = "LoraSpace"
+
+    population: Population = 16
+    prompts: Prompts = 4
+    sigma: Sigma = 0.018
+    lr: LearningRate = 0.03
+    rank: Whole = Field(8, ge=1, le=1024)
+    """Of the adapter."""
+    alpha: Real | None = Field(None, gt=0)
+    """The adapter's product is scaled by alpha / rank. Unset: twice the rank."""
+
+
+class LowRankEs(LanguageEs):
+    """ES on a language model's own weights, by low-rank noise in one batch (EGGROLL, arXiv 2511.16652)."""
+
+    space = "LowRankSpace"
+
+    population: Population = 16
+    prompts: Prompts = 4
+    sigma: Sigma = 0.003
+    lr: LearningRate = 0.004
+    shaping: Shaping = "per-prompt"
+    rank: Whole = Field(1, ge=1, le=1024)
+    """Of each member's noise. The update sums over members, so it is not limited to this."""
+
+
+class FullEs(LanguageEs):
+    """ES on all of a language model's weights, by dense noise, a member at a time (arXiv 2509.24372)."""
+
+    space = "FullSpace"
+
+    population: Population = 30
+    prompts: Prompts = 16
+    sigma: Sigma = 0.001
+    lr: LearningRate = 0.0005
+    targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
+    """The linear modules to search. Unset: every weight of method.layers, or else of the whole model."""

@@ -1,0 +1,161 @@
+"""A language model as a run keeps it: the base model's name, and what training has changed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from covey.errors import UsageError
+from covey.llm import export, hardware, hub, lora
+from covey.llm.chat import Chat, as_messages, with_system
+from covey.llm.engine import Completion, Engine, Limits, Members, Request, check_room
+from covey.llm.lora import Lora
+from covey.llm.network import Network
+from covey.llm.settings import LanguageModelSettings
+from covey.run import files
+
+_DESCRIPTION, _WEIGHTS = "model.json", "model.safetensors"
+
+
+class Description(files.Record):
+    name: str  # of the base model
+    revision: str | None
+    dtype: str
+    chat: dict[str, Any] | Literal[False]
+    # The task's, so that `generate` answers as the model did in training.
+    system: str | None = None
+    max_tokens: int = 256
+
+
+class _Saved(Description):
+    alpha: float | None  # None without an adapter
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    kind: ClassVar[str] = "language"
+
+    description: Description
+    weights: Mapping[str, Tensor] = field(default_factory=dict)  # in place of the base model's, in float32
+    adapter: Lora | None = None
+
+    @classmethod
+    def named(cls, settings: LanguageModelSettings, device: torch.device) -> Self:
+        """The model that `model.name` names, pinned to a commit. Its base weights are not fetched."""
+        name, revision, adapter = settings.name, settings.revision, None
+        assert name
+        config = hub.fetch(name, revision, "config.json")
+        if config is None and (config := hub.fetch(name, revision, lora.CONFIG)):
+            if not (weights := hub.fetch(name, hub.commit(name, config), lora.WEIGHTS)):
+                raise UsageError(f"{name} has no {lora.WEIGHTS}. Save the adapter again, as safetensors.")
+            name, revision, alpha = lora.read_config(config)
+            adapter, config = Lora.load(weights, alpha), hub.fetch(name, revision, "config.json")
+        if config is None:
+            raise UsageError(
+                f"{name} has no config.json or {lora.CONFIG}, so it is neither a transformers model nor a "
+                "PEFT adapter. To start from a run of Covey's, use model.init."
+            )
+        dtype = hardware.find_dtype(settings.dtype, device)
+        return cls(
+            Description(name=name, revision=hub.commit(name, config), dtype=dtype, chat=settings.chat),
+            {},
+            adapter,
+        )
+
+    def load_network(self, device: torch.device) -> Network:
+        base = self.description
+        network = hub.load_network(base.name, base.revision, base.dtype, device)
+        if self.adapter:
+            self.adapter.check_fit(network, base.name)
+        for name, weight in self.weights.items():
+            if name not in network.parameters or network.parameters[name].shape != weight.shape:
+                raise UsageError(f"{base.name} is no longer the model that was trained: {name} does not fit.")
+        return network
+
+    def load_chat(self) -> Chat:
+        return Chat(
+            hub.load_tokenizer(self.description.name, self.description.revision), self.description.chat
+        )
+
+    def members(self, network: Network) -> Members:
+        return Members(self.weights, self.adapter and self.adapter.adapters(network))
+
+    def weight(self, name: str, network: Network) -> Tensor:
+        """Without the adapter. It may be the base model's own tensor, so it must not be changed."""
+        return self.weights[name] if name in self.weights else network.base(name)
+
+    def merged(self, network: Network) -> Self:
+        """The same model, with its adapter added into the weights."""
+        if self.adapter is None:
+            return self
+        weights = dict(self.weights)
+        for name, (down, up) in self.adapter.factors.items():
+            change = down.T @ up if network.linears[name].transposed else up.T @ down
+            weight = self.weight(f"{name}.weight", network).to(change.device, torch.float32)
+            weights[f"{name}.weight"] = weight.add(change, alpha=self.adapter.alpha / self.adapter.rank)
+        return replace(self, weights=weights, adapter=None)
+
+    def save(self, folder: Path) -> None:
+        alpha = self.adapter and self.adapter.alpha
+        files.write_record(folder / _DESCRIPTION, _Saved(**dict(self.description), alpha=alpha))
+        try:
+            if self.weights:
+                save_file(dict(self.weights), folder / _WEIGHTS)
+            if self.adapter:
+                self.adapter.save(folder / lora.WEIGHTS)
+        except SafetensorError as error:  # its word for a full disk
+            raise OSError(None, str(error), str(folder)) from None
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        saved = files.read_record(folder / _DESCRIPTION, _Saved)
+        # Copies, since the run may prune the file that these are mapped from.
+        mapped = load_file(folder / _WEIGHTS) if (folder / _WEIGHTS).exists() else {}
+        return cls(
+            Description(**saved.model_dump(exclude={"alpha"})),
+            {name: weight.clone() for name, weight in mapped.items()},
+            None if saved.alpha is None else Lora.load(folder / lora.WEIGHTS, saved.alpha),
+        )
+
+    def export(self, out: Path, merge: bool) -> None:
+        base = self.description
+        with export.folder(out, base.name) as folder:
+            if self.adapter and not (merge or self.weights):
+                export.adapter(self.adapter, base.name, base.revision, base.dtype, folder)
+            else:
+                network = self.load_network(torch.device("cpu"))
+                network.wear(self.merged(network).weights)
+                export.whole(network, self.load_chat().tokenizer, folder)
+
+    def generate(
+        self, prompt: Any, *, max_tokens: int | None = None, temperature: float = 0.0, seed: int = 0
+    ) -> str | list[str]:
+        """The reply to a string or a list of messages. A list of such prompts gives a list of replies."""
+        limit = self.description.max_tokens if max_tokens is None else max_tokens
+        if limit < 1 or not temperature >= 0:
+            raise UsageError("max_tokens must be 1 or more, and temperature 0 or more.")
+        single = isinstance(prompt, str) or any(isinstance(part, Mapping) for part in prompt)
+        engine, chat = self._loaded
+        requests, replies = [], {}
+        for index, one in enumerate([prompt] if single else prompt):
+            tokens = chat.encode(with_system(as_messages(one), self.description.system))
+            check_room(tokens, engine.network.context, "The prompt")
+
+            def keep(completion: Completion, index: int = index) -> None:
+                replies[index] = chat.decode(completion.content)
+
+            requests.append(Request(0, tokens, limit, keep, temperature, f"{seed} {index}"))
+        engine.generate(self.members(engine.network), requests)
+        return replies[0] if single else [replies[index] for index in range(len(requests))]
+
+    @cached_property
+    def _loaded(self) -> tuple[Engine, Chat]:
+        chat, network = self.load_chat(), self.load_network(hardware.find_device("auto"))
+        limits = Limits(rows=256, memory=hardware.spare(network.device, network.bytes()))
+        return Engine(network, chat.stops(network.module), limits), chat

@@ -1,0 +1,36 @@
+"""Standard normal noise, a pure function of (seed, step, direction, tensor), and the same on any device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey import seeds
+
+# Both are part of the run format: changing one changes every run.
+_TABLE = 2**23
+_BLOCK = 2**20
+
+
+class Noise:
+    """Each block of a tensor's noise is a stretch of one table, at its own random offset.
+
+    As in Salimans et al. 2017. Reading is far quicker than drawing, and torch's generators give other
+    numbers on a GPU than on a CPU.
+    """
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._seed = seed
+        random = np.random.default_rng(seeds.entropy(seed, seeds.Stream.NOISE))
+        self._table = torch.from_numpy(random.standard_normal(_TABLE + _BLOCK, dtype=np.float32)).to(device)
+
+    def add(self, start: Tensor | None, scale: float, key: tuple[int, int, int], out: Tensor) -> None:
+        """out = start + scale * noise, rounded once. `out` is contiguous, and may be `start`."""
+        targets = out.view(-1).split(_BLOCK)
+        sources = None if start is None else start.reshape(-1).split(_BLOCK)
+        offsets = seeds.entropy(self._seed, seeds.Stream.NOISE, *key).generate_state(len(targets)) % _TABLE
+        for block, (target, offset) in enumerate(zip(targets, offsets.tolist(), strict=True)):
+            noise = self._table[offset : offset + len(target)]
+            if sources is None:
+                torch.mul(noise, scale, out=target)
+            else:
+                torch.add(sources[block], noise, alpha=scale, out=target)

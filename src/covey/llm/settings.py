@@ -1,0 +1,34 @@
+"""The `model` table of a language recipe."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from covey.recipe.settings import AnyCase, ModelSettings
+
+
+class LanguageModelSettings(ModelSettings):
+    """The language model. With model.init, what is left unset is that model's."""
+
+    name: str | None = None
+    """A name on the Hugging Face hub, or a folder: a transformers model or a PEFT LoRA adapter."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub. Unset: main. A run keeps to the commit that it started from."""
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
+    """Of the forward pass. "auto" is float32 on a CPU and bfloat16 on a GPU. Updates are always float32."""
+    chat: dict[str, Any] | Literal[False] = Field(default={})
+    """Arguments of the chat template, such as {enable_thinking = false}. false sends raw text instead."""
+
+    @field_validator("chat", mode="before")
+    @classmethod
+    def _true_is_the_default(cls, chat: Any) -> Any:
+        return {} if chat is True else chat
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if not (self.name or self.init):
+            raise ValueError(
+                "model.name is required for a language task, as in "
+                "model.name=HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+        return self

@@ -1,0 +1,51 @@
+"""From episodes to metrics and transcripts."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from covey.llm.episodes import Episode
+
+_TURNS_LISTED = 20
+
+
+def summarise(episodes: Sequence[Episode], by_turn: bool) -> dict[str, float | None]:
+    """Means over the episodes that have a reward."""
+    columns: dict[str, list[float]] = defaultdict(
+        list, reward=[], length=[], exact=[], truncated=[], format=[]
+    )
+    whole = [episode for episode in episodes if not math.isnan(episode.reward)]
+    by_turn = by_turn and any(len(episode.turns) > 1 for episode in whole)
+    for episode in whole:
+        for name, value in _figures(episode).items():
+            columns[name].append(value)
+        for number, turn in enumerate(_turns(episode)[:_TURNS_LISTED] if by_turn else (), 1):
+            for name, value in turn.items():
+                columns[f"turn-{number}/{name}"].append(value)
+    means = {name: fmean(values) if values else None for name, values in columns.items()}
+    return means | {"failed": len(episodes) - len(whole)}
+
+
+def transcript(episode: Episode) -> dict[str, Any]:
+    reward = None if math.isnan(episode.reward) else episode.reward
+    return {"reward": reward, "parts": episode.parts, "messages": episode.messages, "turns": _turns(episode)}
+
+
+def _turns(episode: Episode) -> list[dict[str, float]]:
+    return [
+        {name: value for name, value in turn.reply.figures.items() if math.isfinite(value)}
+        | {"length": len(turn.completion.tokens), "truncated": int(turn.completion.truncated)}
+        for turn in episode.turns
+    ]
+
+
+def _figures(episode: Episode) -> dict[str, float]:
+    noted = defaultdict(list)
+    for turn in _turns(episode):
+        for name, value in turn.items():
+            noted[name].append(value)
+    figures = {name: values[-1] if name == "exact" else fmean(values) for name, values in noted.items()}
+    figures |= {f"parts/{name}": value for name, value in episode.parts.items()}
+    return figures | {"reward": episode.reward, "length": episode.length, "turns": len(episode.turns)}

@@ -1,0 +1,205 @@
+"""A language task, open for work: its problems, the engine that plays them, and evaluation."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import TypeVar
+
+import torch
+
+from covey import usercode
+from covey.errors import RunError, UsageError
+from covey.llm import hardware, hub
+from covey.llm.chat import Chat, as_messages, with_system
+from covey.llm.engine import Engine, Limits, Members, check_room
+from covey.llm.episodes import Episode, Player, Rules
+from covey.llm.guard import Guard, TaskFailed
+from covey.llm.methods import LanguageEs
+from covey.llm.model import LanguageModel
+from covey.llm.settings import LanguageModelSettings
+from covey.llm.summary import summarise, transcript
+from covey.llm.tasks.protocol import LanguageTaskSettings, Problem
+from covey.recipe.settings import Recipe
+from covey.run import interrupts
+from covey.run.protocols import Evaluation
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_ROWS = {"cpu": 256, "mps": 256, "cuda": 4096}  # past these, a larger batch is no quicker
+_TEMPLATE_TOKENS = 512  # more than a chat template adds to a prompt
+
+
+class LanguageTask:
+    def __init__(self, recipe: Recipe, directory: Path) -> None:
+        assert isinstance(recipe.task, LanguageTaskSettings)  # the catalog pairs them
+        self._recipe, self._settings = recipe, recipe.task
+        self._device = hardware.find_device(recipe.compute.device)
+        self._guard, self._unhurried = Guard(directory, recipe.task.timeout), Guard(directory, None)
+        known = set(usercode.imported_files())
+        self._source = self._opened(self._settings.open)
+        self._held_out = self._opened(
+            lambda: self._source.problems.evaluation(recipe.eval.seed, recipe.eval.episodes)
+        )
+        self._opened(lambda: self._source.problems.training(recipe.seed, 0, 1))
+        self.packages = ("numpy", "tokenizers", "torch", "transformers", *self._source.packages)
+        self.files = sorted({*self._source.files, *set(usercode.imported_files()) - known})
+        self.versions = {"device": hardware.device_name(self._device)}
+        self.inference_seconds = 0.0
+        self._threads = torch.get_num_threads()
+        torch.set_num_threads(recipe.compute.workers or self._threads)
+
+    def first_model(self, start: LanguageModel | None) -> LanguageModel:
+        """Load the model, after every check that can be made without its weights."""
+        model = self._described(start)
+        base = model.description
+        outline, self._chat = hub.outline(base.name, base.revision, base.dtype), model.load_chat()
+        taken = outline.bytes() + sum(weight.nbytes for weight in model.weights.values())
+        method = self._recipe.method
+        if isinstance(method, LanguageEs) and self._recipe.budget.steps != 0:
+            taken = max(taken, outline.bytes() + method.space_class().bytes(method, outline))
+            way_out = 'Use a smaller model, model.dtype = "bfloat16", fewer method.layers, or lora-es.'
+            hardware.require(taken, self._device, f"{method.name} on {base.name} in {base.dtype}", way_out)
+        self._check_prompts(self._chat, outline.context)
+
+        network = model.load_network(self._device)
+        self.spare = hardware.spare(self._device, taken)
+        limits = Limits(self._recipe.compute.chunk or _ROWS[self._device.type], self.spare)
+        self.engine = Engine(network, self._chat.stops(network.module), limits)
+        if base.revision:
+            self.versions[base.name] = base.revision
+        else:
+            self.files += sorted(
+                path
+                for path in Path(base.name).iterdir()
+                if path.suffix in (".json", ".jinja", ".safetensors")
+            )
+        return model
+
+    def training(self, step: int, count: int) -> list[Problem]:
+        try:
+            with self._guard():
+                return self._source.problems.training(self._recipe.seed, step, count)
+        except TaskFailed as failure:
+            raise RunError(f"The task failed to make a problem.\n{failure}") from None
+
+    def play(
+        self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
+    ) -> list[Episode]:
+        """Each of `count` members on each problem, member by member, all with the same random numbers."""
+        while True:
+            try:
+                return self._play(members, count, problems, temperature, seed)
+            except torch.OutOfMemoryError:
+                rows = min(self.engine.limits.rows, count * len(problems)) // 2
+            if not rows:
+                raise RunError(
+                    "The device ran out of memory with one row in the batch. Lower task.max_tokens or "
+                    "compute.chunk, or use a smaller model."
+                )
+            log.warning(
+                f"The device ran out of memory, so the batch is cut to {rows} rows, as by compute.chunk."
+            )
+            self.engine.limits.rows = rows
+
+    def evaluate(self, model: LanguageModel) -> Evaluation:
+        settings = self._recipe.eval
+        members = model.members(self.engine.network)
+        episodes = self.play(members, 1, self._held_out, settings.temperature, f"evaluation {settings.seed}")
+        whole = [episode for episode in episodes if not math.isnan(episode.reward)]
+        metrics = summarise(episodes, by_turn=True) | {"kl": self._kl(model, whole)}
+        reward = metrics.pop("reward")
+        stderr = stdev(episode.reward for episode in whole) / math.sqrt(len(whole)) if len(whole) > 1 else 0.0
+        return Evaluation(
+            reward, None if reward is None else stderr, len(episodes), metrics, [*map(transcript, episodes)]
+        )
+
+    def close(self) -> None:
+        torch.set_num_threads(self._threads)
+
+    def _opened(self, call: Callable[[], T]) -> T:
+        try:
+            with self._unhurried():
+                return call()
+        except TaskFailed as failure:
+            raise UsageError(f"Cannot open the task {self._settings.name}.\n{failure}") from None
+
+    def _described(self, start: LanguageModel | None) -> LanguageModel:
+        settings = self._recipe.model
+        assert isinstance(settings, LanguageModelSettings)
+        model = start or LanguageModel.named(settings, self._device)
+        if settings.init and settings.name and settings.name != model.description.name:
+            raise UsageError(
+                f'model.name = "{settings.name}", but the model to start from is built on '
+                f"{model.description.name}. Leave model.name out, or set it to that."
+            )
+        changes = {"system": self._settings.system, "max_tokens": self._settings.max_tokens}
+        changes |= {"dtype": settings.dtype} if settings.dtype != "auto" else {}
+        changes |= settings.model_dump(include={"chat"}, exclude_unset=True)
+        return replace(model, description=model.description.model_copy(update=changes))
+
+    def _check_prompts(self, chat: Chat, context: int) -> None:
+        for index, problem in enumerate([*self._held_out, *self._source.problems.listed()]):
+            interrupts.check()
+            if (prompt := self._first_prompt(problem)) is None:
+                continue
+            messages = with_system(prompt, self._settings.system)
+            # A token has a byte or more, so most prompts need no tokenising.
+            if index == 0 or len(str(messages).encode(errors="replace")) + _TEMPLATE_TOKENS >= context:
+                check_room(chat.encode(messages), context, f"The prompt of {problem.label}")
+
+    def _first_prompt(self, problem: Problem) -> list[dict[str, str]] | None:
+        try:
+            return as_messages(next(self._source.play(problem.data)))
+        except Exception:  # playing it will say so, in its own way
+            return None
+
+    def _play(
+        self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
+    ) -> list[Episode]:
+        encode = lru_cache(4096)(lambda text: self._chat.encode(json.loads(text)))  # members share prompts
+        rules = Rules(
+            play=self._source.play,
+            guard=self._guard,
+            encode=lambda messages: encode(json.dumps(messages)),
+            decode=self._chat.decode,
+            context=self.engine.network.context,
+            system=self._settings.system,
+            max_tokens=self._settings.max_tokens,
+            temperature=temperature,
+            stop_on_error=self._settings.on_error == "stop",
+        )
+        players = [
+            Player(rules, problem, member, f"{seed} {index}")
+            for member in range(count)
+            for index, problem in enumerate(problems)
+        ]
+        requests = [request for player in players if (request := player.start())]
+        started = time.perf_counter()
+        self.engine.generate(members, requests)
+        self.inference_seconds += time.perf_counter() - started - rules.seconds
+        return [player.episode for player in players]
+
+    def _kl(self, model: LanguageModel, episodes: Sequence[Episode]) -> float | None:
+        """The mean of exp(d) - d - 1 over the replies' tokens, where d = log p_base - log p_model."""
+        turns = [turn for episode in episodes for turn in episode.turns if turn.completion.tokens]
+        if not turns:
+            return None
+        if not model.weights and not any(
+            up.any() for _, up in (model.adapter.factors.values() if model.adapter else ())
+        ):
+            return 0.0
+        base = self.engine.log_probs(Members({}), [(turn.prompt, turn.completion.tokens) for turn in turns])
+        gaps = [
+            theirs - ours
+            for turn, log_probs in zip(turns, base, strict=True)
+            for theirs, ours in zip(log_probs, turn.completion.log_probs, strict=True)
+        ]
+        kl = fmean(math.expm1(min(gap, 700)) - gap for gap in gaps)
+        return kl if math.isfinite(kl) else None

@@ -1,0 +1,1 @@
+"""Language tasks. They see only text, and import no framework until they are opened."""

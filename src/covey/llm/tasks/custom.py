@@ -1,0 +1,32 @@
+"""The user's own language task, `file.py:Name`."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from covey import catalog, usercode
+from covey.errors import UsageError
+from covey.llm.tasks.generated import Drawn
+from covey.llm.tasks.protocol import LanguageTaskSettings, Source
+
+
+class Custom(LanguageTaskSettings):
+    """Your own language task: a class with problem(random) and play(problem)."""
+
+    args: dict[str, Any] = Field(default={})
+    """Keyword arguments for your class."""
+
+    def open(self) -> Source:
+        parts = catalog.split_file_name(self.name)
+        assert parts
+        if not Path(parts[0]).is_file():
+            raise UsageError(f"task.name names {parts[0]}, and there is no such file.")
+        task = usercode.load(*parts)(**self.args)
+        for method in ("problem", "play"):
+            if not callable(getattr(task, method, None)):
+                raise UsageError(
+                    f"{parts[1]} has no method `{method}`. A language task needs problem(random) and "
+                    "play(problem); for a control task, leave out model.name and use a control method."
+                )
+        return Source(Drawn(task.problem), task.play, [Path(parts[0])])

@@ -1,0 +1,80 @@
+"""What a language task is: problems, and a generator that plays one of them with the model."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Protocol, Self
+
+from pydantic import Field
+
+from covey.recipe.settings import TaskSettings, Whole
+
+Message = dict[str, Any]  # {"role": ..., "content": ...}
+Prompt = str | list[Message]  # a string is one message from the user
+Reward = float | Mapping[str, float | None] | None  # named parts are summed; None or NaN fails the episode
+MaxTokens = Annotated[Whole, Field(ge=1, le=1_000_000, description="The most tokens in one reply.")]
+
+
+class Reply(str):
+    """The text of one of the model's turns."""
+
+    token_ids: Sequence[int]  # as sampled, with the stop token
+    truncated: bool  # cut off by task.max_tokens or by the context
+    figures: dict[str, float]
+
+    def __new__(cls, text: str, token_ids: Sequence[int] = (), truncated: bool = False) -> Self:
+        reply = super().__new__(cls, text)
+        reply.token_ids, reply.truncated, reply.figures = token_ids, truncated, {}
+        return reply
+
+    def note(self, **figures: float) -> None:
+        """Record figures about this turn for the metrics. They do not change the reward.
+
+        An episode's `exact` is the last one noted. Any other figure is averaged over its turns.
+        """
+        self.figures |= {name: float(value) for name, value in figures.items()}
+
+
+# Yields what to say, is sent the model's reply, and returns the reward.
+Play = Generator[Prompt, Reply, Reward]
+
+
+class Problem(NamedTuple):
+    label: str  # how a message names it, such as "row 12 of train.csv"
+    data: Any  # plain data; each episode plays a copy
+
+
+class Problems(Protocol):
+    """Each method is a pure function of its arguments. No training problem is ever evaluated on."""
+
+    def training(self, seed: int, step: int, count: int) -> list[Problem]:
+        """Exactly `count` problems, repeating some if there are too few."""
+
+    def evaluation(self, seed: int, count: int) -> list[Problem]:
+        """`count` different problems, or all that there are."""
+
+    def listed(self) -> Iterable[Problem]:
+        """Every problem that is known beforehand, so that its prompt can be checked before training."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A task, opened."""
+
+    problems: Problems
+    play: Callable[[Any], Play]
+    files: Sequence[Path] = ()  # the user's data, hashed into run.json
+    packages: Sequence[str] = ()  # whose versions can change a reward
+
+
+class LanguageTaskSettings(TaskSettings):
+    """A language task."""
+
+    system: str | None = None
+    """The system message, for prompts that bring none. Unset: the chat template's own, if it has one."""
+    max_tokens: MaxTokens = 256
+
+    @abstractmethod
+    def open(self) -> Source:
+        """Read whatever the task needs, and raise `UsageError` for anything wrong with it."""
