@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test bench
+.PHONY: demo demo-llm test bench
 
 demo: .venv/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" covey train hopper-ars budget.minutes=2 budget.reward=3000
+	@echo "Put covey on your PATH first: . $(BIN)/activate"
+
+demo-llm: .venv/installed-llm
+	@PATH="$(CURDIR)/$(BIN):$$PATH" covey train concision-lora-es
 	@echo "Put covey on your PATH first: . $(BIN)/activate"
 
 test: .venv/installed-dev
@@ -19,6 +23,8 @@ bench: .venv/installed-dev .venv-peers/installed
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/scores.py
+	$(BIN)/python benchmarks/language_speed.py
+	$(BIN)/python benchmarks/language_scores.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -26,7 +32,11 @@ bench: .venv/installed-dev .venv-peers/installed
 	$(BIN)/python -m compileall -q src
 	@touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-llm: .venv/installed
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[llm]'
+	@touch $@
+
+.venv/installed-dev: .venv/installed-llm
 	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 

@@ -25,3 +25,11 @@ def _finished(tmp_path_factory):
 def run(_finished, tmp_path):
     """A finished run of six steps on Track, to do anything with."""
     return shutil.copytree(_finished, tmp_path / "finished")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny random language model."""
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("llama"))

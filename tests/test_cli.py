@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -92,14 +93,17 @@ def test_a_failed_run_exits_1_and_its_text_stays_text():
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("words", ["--help", "list", "show openes", "train hopper-ars method.sigm=1"])
+@pytest.mark.parametrize(
+    "words",
+    ["--help", "list", "show openes", "train hopper-ars method.sigm=1", "train wordle-lora-es task.hint=9"],
+)
 def test_help_and_recipe_errors_import_no_framework(words):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "covey", *words.split()], capture_output=True, text=True
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "covey.cli" in imported
-    assert not imported & {"gymnasium", "jax", "mujoco", "numpy"}
+    assert not imported & {"gymnasium", "jax", "mujoco", "numpy", "torch"}
 
 
 def test_everything_listed_can_be_shown():
@@ -107,6 +111,7 @@ def test_everything_listed_can_be_shown():
         *catalog.METHODS,
         *sources.shipped(),
         *TABLES,
+        *catalog.LANGUAGE_TASKS,
         *(f"gym:{id}" for id in catalog.STOCK_ROBOTS),
     ]:
         assert f"  {name} " in manual.listing()
@@ -114,7 +119,14 @@ def test_everything_listed_can_be_shown():
     assert "model.hidden = [64, 64]" in manual.show("openes")
 
 
-@pytest.mark.parametrize("table", [*TABLES.values(), *map(catalog.method_class, catalog.METHODS)])
+@pytest.mark.parametrize(
+    "table",
+    [
+        *TABLES.values(),
+        *map(catalog.method_class, catalog.METHODS),
+        *map(resolve_name, [*catalog.LANGUAGE_TASKS.values(), catalog.LANGUAGE.model_settings]),
+    ],
+)
 def test_every_setting_has_a_meaning(table):
     assert all(table.meaning(key).endswith(".") for key in table.model_fields)
 

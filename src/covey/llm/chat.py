@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from covey.errors import UsageError
-from covey.llm.tasks.protocol import Message, Prompt
+from covey.llm.tasks.protocol import Message
 
 _MARK = "COVEYMARK"
 
 
-def as_messages(prompt: Prompt) -> list[Message]:
+def as_messages(prompt: Any) -> list[Message]:
     if isinstance(prompt, str):
         return [{"role": "user", "content": str(prompt)}]
     if not (

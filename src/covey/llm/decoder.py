@@ -44,6 +44,7 @@ class Decoder:
         self._numbered = 0
         self._grouping: Grouping
         self._spread: Tensor  # for each token of the upper layers, its token in the lower ones
+        self._shared: Tensor  # for each token of the lower layers, one of its tokens in the upper ones
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -51,11 +52,11 @@ class Decoder:
             for name, (down, up) in self._adapters.factors.items() if self._adapters else ():
                 hook = partial(self._adapt, down, up)
                 hooks.enter_context(self._network.linears[name].module.register_forward_hook(hook))
-            for index in range(self._split, len(self._network.layers)):
-                hook = partial(self._enter, index == self._split)
-                hooks.enter_context(
-                    self._network.layers[index].register_forward_pre_hook(hook, with_kwargs=True)
-                )
+            if 0 < self._split < len(self._network.layers):
+                for index, layer in enumerate(self._network.layers[: self._split + 1]):
+                    hooks.enter_context(
+                        layer.register_forward_pre_hook(partial(self._enter, index), with_kwargs=True)
+                    )
             yield
 
     def advance(self, rows: Sequence[Row], width: int) -> tuple[Tensor, list[tuple[Row, int]], Tensor]:
@@ -73,31 +74,29 @@ class Decoder:
                 shared = lower.setdefault((row.history[-1] if row.history else -1, token), len(lower))
                 own = upper.setdefault((row.member, shared), len(upper)) if self._adapters else shared
                 row.history.append(self._numbered + shared)
-                places.append((row.slot, start + column, column, shared, own))
+                places.append((row.slot, start + column, column, shared, own, token, row.member))
                 if start + column >= row.wanted:
                     wanted.append((row, start + column))
                     picks.append(own)
         self._numbered += len(lower)
 
-        slots, positions, columns, low, high = np.array(places).T
-        routings = [self._routing(slots, positions, columns, low)] * self._split
+        slots, positions, columns, low, high, tokens, owners = np.array(places).T
+        first = np.unique(high, return_index=True)[1]
+        routings = [self._routing(slots, positions, columns, high)] * len(self._network.layers)
         if self._adapters:
-            owners, spread = np.array(list(upper)).T
-            self._grouping, self._spread = Grouping(owners, self._network.device), self._tensor(spread)
-            routings += [self._routing(slots, positions, columns, high)] * (
-                len(self._network.layers) - self._split
-            )
-        packed_positions = np.empty(len(lower), np.int64)
-        packed_positions[low] = positions
+            self._grouping = Grouping(owners[first], self._network.device)
+        if 0 < self._split < len(routings):
+            routings[: self._split] = [self._routing(slots, positions, columns, low)] * self._split
+            self._spread = self._tensor(low[first])
+            self._shared = self._tensor(np.unique(low[first], return_index=True)[1])
         distinct, inverse = np.unique(np.array(picks, np.int64), return_inverse=True)
+        length = int(positions.max()) + 1
         logits = self._network.module(
-            input_ids=self._tensor(np.array([[token for _, token in lower]])),
-            position_ids=self._tensor(packed_positions[None]),
+            input_ids=self._tensor(tokens[first][None]),
+            position_ids=self._tensor(positions[first][None]),
             use_cache=False,
             logits_to_keep=self._tensor(distinct),
-            packing=Pass(
-                self.cache, self._tensor(slots), self._tensor(positions), int(positions.max()) + 1, routings
-            ),
+            packing=Pass(self.cache, self._tensor(slots), self._tensor(positions), length, routings),
         ).logits
         return logits[0], wanted, self._tensor(inverse)
 
@@ -126,9 +125,10 @@ class Decoder:
         assert self._adapters
         self._grouping.add(inputs[0][0], down, up, self._adapters.scale, outputs[0])
 
-    def _enter(self, first: bool, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if first:
-            args = (args[0].index_select(1, self._spread), *args[1:])
-        if rotation := kwargs.get("position_embeddings"):
-            kwargs["position_embeddings"] = tuple(part.index_select(1, self._spread) for part in rotation)
+    def _enter(self, layer: int, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The model is called on the upper layers' tokens. Narrow those for the lower layers alone."""
+        if layer in (0, self._split):
+            args = (args[0].index_select(1, self._spread if layer else self._shared), *args[1:])
+        if layer < self._split and (rotation := kwargs.get("position_embeddings")):
+            kwargs["position_embeddings"] = tuple(part.index_select(1, self._shared) for part in rotation)
         return args, kwargs

@@ -76,8 +76,10 @@ class Player:
 
     def _advance(self, reply: Reply | None) -> Request | None:
         rules, episode = self._rules, self.episode
+        prompt: list[int] = []
         while self._ask(reply):
-            prompt = rules.encode(episode.messages)
+            if len(prompt) < rules.context:  # else it has filled the context, and only grows
+                prompt = rules.encode(episode.messages)
             if reply is None:
                 check_room(prompt, rules.context, f"The prompt of {self._problem.label}")
             if len(prompt) < rules.context:
@@ -90,9 +92,7 @@ class Player:
                     rules.temperature,
                     seed,
                 )
-            reply = self._record(
-                prompt[-1:], Completion(truncated=True)
-            )  # the conversation has filled the context
+            reply = self._record([], Completion(truncated=True))
         return None
 
     def _ask(self, reply: Reply | None) -> bool:

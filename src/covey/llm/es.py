@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from covey.errors import RunError
 from covey.fitness import centered_ranks, failures_last, is_flat
+from covey.llm.engine import Members
 from covey.llm.episodes import Episode
 from covey.llm.methods import LanguageEs
 from covey.llm.model import LanguageModel
@@ -20,15 +21,16 @@ from covey.run.protocols import Arrays, Row
 
 def shaped(rewards: NDArray[np.float64], shaping: str) -> NDArray[np.float64]:
     """Each member's weight in the update, from [members, prompts] rewards. All are 0 if none did better."""
-    fitness = rewards.mean(axis=1)
+    rewards = rewards / (np.nanmax(abs(rewards)) or 1)
+    fitness = rewards.mean(axis=1).round(12)  # the same rewards in another order are a tie
     if is_flat(fitness):
-        return np.zeros_like(fitness)
+        return np.zeros(len(fitness))
     values = centered_ranks(fitness) if shaping == "ranks" else failures_last(fitness)
-    values = (values - values.mean()) / np.ptp(values)  # so that huge rewards cannot overflow when squared
+    values = values - values.mean()
     spread = values.std()
     if shaping == "per-prompt" and np.isfinite(fitness).all():
         # One spread for all the rewards, each about its prompt's mean, so noisy rankings take smaller steps.
-        spread = ((rewards - rewards.mean(axis=0)) / np.ptp(fitness)).std()
+        spread = (rewards - rewards.mean(axis=0)).std()
     weights: NDArray[np.float64] = values / spread
     return weights
 
@@ -55,15 +57,11 @@ class EsTrainer:
     def score(self, members: Sequence[int]) -> list[Episode]:
         """The episodes of some of this step's members, member by member. It changes nothing."""
         problems = self._task.training(self._step, self._method.prompts)
-        episodes = []
+        episodes, seed = [], f"training {self._seed} {self._step}"
         for start in range(0, len(members), self._together):
-            draws = [self._draw(member) for member in members[start : start + self._together]]
+            some = members[start : start + self._together]
             episodes += self._task.play(
-                self._space.members(self._step, draws),
-                len(draws),
-                problems,
-                self._method.temperature,
-                f"training {self._seed} {self._step}",
+                self.members(some), len(some), problems, self._method.temperature, seed
             )
         return episodes
 
@@ -107,8 +105,10 @@ class EsTrainer:
     def restore(self, state: Arrays) -> None:
         self._step = int(state["step"])
 
-    def _draw(self, member: int) -> tuple[int, float]:
-        return (member // 2, (-1.0) ** member) if self._method.mirrored else (member, 1.0)
+    def members(self, numbers: Sequence[int]) -> Members:
+        """Some of this step's members, as many as can share a batch. They hold until the next call."""
+        draws = [(n // 2, (-1.0) ** n) if self._method.mirrored else (n, 1.0) for n in numbers]
+        return self._space.members(self._step, draws)
 
 
 def _diversity(episodes: Sequence[Episode], prompts: int) -> dict[str, float]:

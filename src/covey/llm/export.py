@@ -57,7 +57,7 @@ def adapter(trained: lora.Lora, base: str, revision: str | None, dtype: str, out
         base_model_name_or_path=base,
         revision=revision,
         r=trained.rank,
-        lora_alpha=int(trained.alpha) if trained.alpha.is_integer() else trained.alpha,  # type: ignore[arg-type]
+        lora_alpha=int(trained.alpha) if trained.alpha.is_integer() else trained.alpha,
         target_modules=list(trained.factors),
         fan_in_fan_out=any(linears[name].transposed for name in trained.factors),
         inference_mode=True,

@@ -51,13 +51,16 @@ class Lora:
                     f"module {name} of that size. {_MERGE}"
                 )
 
-    def save(self, file: Path) -> None:
+    def tensors(self) -> dict[str, Tensor]:
+        """As PEFT names and shapes them."""
         tensors = {}
         for name, (down, up) in self.factors.items():
             tensors[_PREFIX + name + _DOWN], tensors[_PREFIX + name + _UP] = down, up.T
         # Copies, since the factors may be views of one vector.
-        copies = {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items()}
-        save_file(copies, file, metadata={"format": "pt"})
+        return {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items()}
+
+    def save(self, file: Path) -> None:
+        save_file(self.tensors(), file, metadata={"format": "pt"})
 
     @classmethod
     def load(cls, file: Path, alpha: float) -> Self:

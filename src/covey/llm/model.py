@@ -84,7 +84,7 @@ class LanguageModel:
         )
 
     def members(self, network: Network) -> Members:
-        return Members(self.weights, self.adapter and self.adapter.adapters(network))
+        return Members(self.weights, self.adapter.adapters(network) if self.adapter else None)
 
     def weight(self, name: str, network: Network) -> Tensor:
         """Without the adapter. It may be the base model's own tensor, so it must not be changed."""

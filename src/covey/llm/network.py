@@ -46,7 +46,7 @@ class Network:
         if (self.device.type, self.dtype) == ("cpu", torch.float32) and torch.backends.mkl.is_available():
             for part in module.modules():
                 if type(part) is torch.nn.Linear:
-                    part.forward = MethodType(_weight_first, part)
+                    part.forward = MethodType(_weight_first, part)  # type: ignore[method-assign]
         self.parameters: dict[str, Tensor] = dict(module.named_parameters())
         self._set_aside: dict[str, Tensor] = {}  # the base model's own, while others are worn
 

@@ -25,8 +25,8 @@ class Noise:
 
     def add(self, start: Tensor | None, scale: float, key: tuple[int, int, int], out: Tensor) -> None:
         """out = start + scale * noise, rounded once. `out` is contiguous, and may be `start`."""
-        targets = out.view(-1).split(_BLOCK)
-        sources = None if start is None else start.reshape(-1).split(_BLOCK)
+        targets = torch.split(out.view(-1), _BLOCK)
+        sources = None if start is None else torch.split(start.reshape(-1), _BLOCK)
         offsets = seeds.entropy(self._seed, seeds.Stream.NOISE, *key).generate_state(len(targets)) % _TABLE
         for block, (target, offset) in enumerate(zip(targets, offsets.tolist(), strict=True)):
             noise = self._table[offset : offset + len(target)]

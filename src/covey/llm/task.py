@@ -1,5 +1,6 @@
 """A language task, open for work: its problems, the engine that plays them, and evaluation."""
 
+import copy
 import json
 import logging
 import math
@@ -24,9 +25,8 @@ from covey.llm.methods import LanguageEs
 from covey.llm.model import LanguageModel
 from covey.llm.settings import LanguageModelSettings
 from covey.llm.summary import summarise, transcript
-from covey.llm.tasks.protocol import LanguageTaskSettings, Problem
+from covey.llm.tasks.protocol import LanguageTaskSettings, Message, Problem
 from covey.recipe.settings import Recipe
-from covey.run import interrupts
 from covey.run.protocols import Evaluation
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,8 @@ class LanguageTask:
         self._held_out = self._opened(
             lambda: self._source.problems.evaluation(recipe.eval.seed, recipe.eval.episodes)
         )
-        self._opened(lambda: self._source.problems.training(recipe.seed, 0, 1))
+        if recipe.budget.steps != 0:
+            self._opened(lambda: self._source.problems.training(recipe.seed, 0, 1))
         self.packages = ("numpy", "tokenizers", "torch", "transformers", *self._source.packages)
         self.files = sorted({*self._source.files, *set(usercode.imported_files()) - known})
         self.versions = {"device": hardware.device_name(self._device)}
@@ -146,7 +147,6 @@ class LanguageTask:
 
     def _check_prompts(self, chat: Chat, context: int) -> None:
         for index, problem in enumerate([*self._held_out, *self._source.problems.listed()]):
-            interrupts.check()
             if (prompt := self._first_prompt(problem)) is None:
                 continue
             messages = with_system(prompt, self._settings.system)
@@ -154,10 +154,11 @@ class LanguageTask:
             if index == 0 or len(str(messages).encode(errors="replace")) + _TEMPLATE_TOKENS >= context:
                 check_room(chat.encode(messages), context, f"The prompt of {problem.label}")
 
-    def _first_prompt(self, problem: Problem) -> list[dict[str, str]] | None:
+    def _first_prompt(self, problem: Problem) -> list[Message] | None:
         try:
-            return as_messages(next(self._source.play(problem.data)))
-        except Exception:  # playing it will say so, in its own way
+            with self._guard():
+                return as_messages(next(self._source.play(copy.deepcopy(problem.data))))
+        except TaskFailed:  # playing it will say so, as task.on_error asks
             return None
 
     def _play(

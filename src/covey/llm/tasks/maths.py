@@ -17,7 +17,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from fractions import Fraction
 from functools import cache, lru_cache
-from importlib.util import find_spec
 from typing import Any
 
 from covey.errors import RunError, UsageError, printable
@@ -72,8 +71,6 @@ def equal(expected: str, answer: str | None) -> bool:
 
 def check(answers: Iterable[tuple[str, str]]) -> None:
     """Refuse gold answers, each given after its label, that cannot be graded."""
-    if not find_spec("math_verify"):
-        raise UsageError("Grading mathematics needs math-verify: pip install 'covey[llm]'.")
     symbolic = [(label, answer) for label, answer in answers if number(answer) is None]
     for index, (label, answer) in enumerate(symbolic):
         if not 0 < len(answer) <= _LONGEST or (index < _CHECKED and not _verified(answer, answer)):
@@ -116,7 +113,9 @@ class _Verifier:
             start_new_session=True,  # out of Ctrl-C's reach; it ends when its input does
         )
         if self._exchange(["1/2", "0.5"]) != b"1":
-            raise RunError("math-verify does not work. Reinstall it: pip install -U 'covey[llm]'.")
+            raise RunError(
+                "math-verify does not work. Reinstall it: pip install --force-reinstall math-verify."
+            )
 
     def _exchange(self, pair: list[str]) -> bytes:
         assert self._child and self._child.stdin and self._child.stdout

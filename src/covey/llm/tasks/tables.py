@@ -53,8 +53,6 @@ def read(source: str, split: str, names: Collection[str]) -> Table:
         rows = list(islice(found, MAX_ROWS + 1))
     except OSError as error:
         raise UsageError(f"Cannot read task.{split}, {source}: {error.strerror or error}.") from None
-    except ImportError as error:
-        raise UsageError(f"Reading {source} needs {error.name}: pip install 'covey[llm]'.") from None
     _limit(name, rows=len(rows))
     if not rows:
         raise UsageError(f"{name} has no rows. Add some, or set task.{split} to another file.")

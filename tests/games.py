@@ -1,0 +1,69 @@
+"""Language tasks that a tiny random model can play, well or badly."""
+
+import math
+import sys
+import time
+from pathlib import Path
+
+
+class Vowels:
+    """The reward is the reply's share of vowels."""
+
+    def __init__(self, turns=1, longest=12):
+        self.turns, self.longest = turns, longest
+
+    def problem(self, random):
+        return {"text": "".join(random.choices("bcdfg ", k=random.randint(2, self.longest)))}
+
+    def play(self, problem):
+        total = 0
+        for turn in range(self.turns):
+            reply = yield problem["text"][turn:] + "?"
+            share = sum(letter in "aeiou" for letter in reply) / 6
+            reply.note(exact=share == 1, format=1, turn=turn)
+            total += share
+        problem.clear()  # its own copy
+        return {"vowels": total / self.turns, "bonus": 0.25}
+
+
+class PromptAlone(Vowels):
+    def play(self, problem):
+        yield problem["text"]
+        return 0.35 * len(problem["text"])
+
+
+class Faulty(Vowels):
+    """Goes wrong on replies that hold the given letters, and only once a file called `armed` exists."""
+
+    def __init__(self, fault, on="", armed=False):
+        super().__init__()
+        self.fault, self.on, self.armed = fault, on, armed
+
+    def play(self, problem):
+        reply = yield problem["text"]
+        print("hello from the task")
+        if (not self.on or set(self.on) & set(reply)) and (not self.armed or Path("armed").exists()):
+            return self.go_wrong()
+        return -len(set(reply))
+
+    def go_wrong(self):
+        if self.fault == "raise":
+            raise ValueError("the \x1b[31mjudge is out")
+        if self.fault == "hang":
+            Path("hanging").touch()
+            time.sleep(600)
+        if self.fault == "exit":
+            sys.exit(3)
+        return {"nan": math.nan, "none": None, "inf": math.inf, "text": "good"}[self.fault]
+
+
+class Endless(Vowels):
+    def play(self, problem):
+        while True:
+            yield "again " * 50 if problem.pop("begun", False) else "go"
+            problem["begun"] = True
+
+
+class NoGenerator(Vowels):
+    def play(self, problem):
+        return 1.0

@@ -1,0 +1,122 @@
+"""Tiny random language models, and recipes that train them."""
+
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+from covey.recipe import sources
+from covey.recipe.validation import validate
+from covey.run.launch import open_task
+
+GAMES = Path(__file__).with_name("games.py")
+SPECIAL = ["<bos>", "<eos>", "<end>", "<user>", "<assistant>", "<system>"]
+BOS, EOS, END = range(3)
+TEMPLATE = (
+    "<bos>{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{{ opening }}{% endif %}"
+)
+ALPHABET = " abcdefghijklmnopqrstuvwxyz0123456789?.+-"
+VOCABULARY = len(SPECIAL) + len(ALPHABET)
+
+torch.set_num_threads(1)  # the tests share the cores
+
+
+def tokenizer(template=TEMPLATE):
+    """A token for each character, and a BOS in front of raw text."""
+    vocabulary = {token: i for i, token in enumerate([*SPECIAL, *ALPHABET])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
+    core.decoder = tokenizers.decoders.Fuse()
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        "<bos> $A", special_tokens=[("<bos>", BOS)]
+    )
+    core.add_special_tokens(SPECIAL)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<bos>", eos_token="<eos>", pad_token="<eos>", chat_template=template
+    )
+
+
+def config(layout, **changes):
+    shape = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.2,  # large enough that replies depend on the prompt
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+    }
+    if layout != "gpt2":
+        shape |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+    windowed = {
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    }
+    shape |= {
+        "gemma3_text": windowed,
+        "mistral": {"sliding_window": 7},
+        "qwen2": windowed | {"use_sliding_window": True},
+        "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.3},
+        "smollm3": {"no_rope_layer_interval": 2},
+    }.get(layout, {})
+    if layout == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        vision |= {"image_size": 8, "patch_size": 4}
+        return transformers.Gemma3Config(
+            text_config=config("gemma3_text"), vision_config=vision, mm_tokens_per_image=1
+        )
+    return transformers.AutoConfig.for_model(layout, **shape | changes)
+
+
+def save(folder, layout="llama", template=TEMPLATE, generation=None, **changes):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config(layout, **changes))
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):  # they start at zero, which would hide one that is left out
+            torch.nn.init.normal_(weight, std=0.1)
+    model.generation_config.update(**generation or {})
+    model.save_pretrained(folder)
+    tokenizer(template).save_pretrained(folder)
+    return Path(folder)
+
+
+def reference(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+
+
+def greedy(model, prompt, max_tokens):
+    """transformers' own reply, with its stop token."""
+    inputs = torch.tensor([prompt])
+    output = model.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=max_tokens,
+        do_sample=False,
+        eos_token_id=[EOS, END],
+        pad_token_id=EOS,
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def recipe(model, game="Vowels", method="lora-es", steps=4, **args):
+    sigma = {"lora-es": 0.05, "lowrank-es": 0.03, "full-es": 0.03}[method]
+    return {
+        "task": {"name": f"{GAMES}:{game}", "args": args, "max_tokens": 6},
+        "model": {"name": str(model)},
+        "method": {"name": method, "population": 6, "prompts": 2, "sigma": sigma, "lr": sigma},
+        "budget": {"steps": steps},
+        "eval": {"every": 2, "episodes": 4},
+        "compute": {"device": "cpu"},
+    }
+
+
+def opened(tables, overrides=None):
+    """A task and its trainer, without a run folder."""
+    from covey.llm.es import EsTrainer
+
+    resolved = validate(sources.override(sources.read(tables), overrides or {}))
+    task = open_task(resolved, Path.cwd())
+    return task, EsTrainer(resolved, task, task.first_model(None))
