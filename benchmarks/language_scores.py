@@ -22,6 +22,12 @@ from covey.run.provenance import cpu_name
 # Overrides of concision-lora-es.
 CASES = {
     **{f"seed-{seed}": f"seed={seed}" for seed in range(3)},
+    "lowrank-es": "method.name=lowrank-es budget.steps=16 eval.every=0",
+    "full-es": "method.name=full-es budget.steps=8 eval.every=0",
+    "alphabet-sort": "task.name=alphabet-sort task.tags=false task.max_turns=2 task.max_names=2 "
+    "task.sort_by=first task.max_tokens=24 method.prompts=3 budget.steps=16 eval.every=0",
+    "gsm8k": "task.name=gsm8k task.max_steps=2 task.marked=false task.max_tokens=128 method.population=12 "
+    "method.sigma=0.015 method.lr=0.015 budget.steps=12 eval.every=0 eval.episodes=128",
 }
 
 
@@ -35,10 +41,8 @@ def measure(case: str, overrides: dict, out: Path) -> None:
     run = RunFolder(covey.train("concision-lora-es", overrides, out=out / case, progress=False))
     first, *_, last = run.rows()
     gains = [new - old for old, new in zip(rewards(run, 0), rewards(run, last["step"]), strict=True)]
-    changes = (
-        f"{key} {first[f'eval/{key}']:.3g} to {last[f'eval/{key}']:.3g}"
-        for key in ("reward", "exact", "length")
-    )
+    keys = ("eval/reward", "eval/exact", "eval/length")
+    changes = (f"{key} {first[key]:.3g} to {last[key]:.3g}" for key in keys)
     print(
         f"{case}: {', '.join(changes)}; paired gain {statistics.mean(gains):.3f} "
         f"± {statistics.stdev(gains) / math.sqrt(len(gains)):.3f} on {len(gains)} problems; "

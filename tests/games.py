@@ -44,7 +44,7 @@ class Faulty(Vowels):
         print("hello from the task")
         if (not self.on or set(self.on) & set(reply)) and (not self.armed or Path("armed").exists()):
             return self.go_wrong()
-        return -len(set(reply))
+        return -1 - len(set(reply))
 
     def go_wrong(self):
         if self.fault == "raise":

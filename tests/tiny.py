@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -19,6 +20,15 @@ TEMPLATE = (
 )
 ALPHABET = " abcdefghijklmnopqrstuvwxyz0123456789?.+-"
 VOCABULARY = len(SPECIAL) + len(ALPHABET)
+
+DEVICES = [
+    pytest.param(device, marks=pytest.mark.skipif(not present, reason=f"no {device} device"))
+    for device, present in [
+        ("cpu", True),
+        ("cuda", torch.cuda.is_available()),
+        ("mps", torch.backends.mps.is_available()),
+    ]
+]
 
 torch.set_num_threads(1)  # the tests share the cores
 
@@ -106,7 +116,7 @@ def recipe(model, game="Vowels", method="lora-es", steps=4, **args):
     return {
         "task": {"name": f"{GAMES}:{game}", "args": args, "max_tokens": 6},
         "model": {"name": str(model)},
-        "method": {"name": method, "population": 6, "prompts": 2, "sigma": sigma, "lr": sigma},
+        "method": {"name": method, "population": 6, "prompts": 2, "sigma": sigma, "lr": sigma, "lr_decay": 0},
         "budget": {"steps": steps},
         "eval": {"every": 2, "episodes": 4},
         "compute": {"device": "cpu"},

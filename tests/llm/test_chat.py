@@ -23,6 +23,16 @@ def test_the_template_gets_its_arguments():
         Chat(tiny.tokenizer(None), {"opening": "well"})
 
 
+def test_a_misspelt_argument_is_refused():
+    with pytest.raises(UsageError, match='Did you mean "opening"'):
+        Chat(tiny.tokenizer(), {"opning": "well"})
+
+
+def test_a_template_that_prints_the_date_prints_the_same_one_every_day():
+    chat = Chat(tiny.tokenizer("{{ strftime_now('%d %m %Y') }}"), {})
+    assert chat.decode(chat.encode(as_messages("a"))) == "01 01 2025"
+
+
 def test_a_template_that_refuses_is_quoted():
     with pytest.raises(UsageError, match=r"no system role.*task\.system"):
         Chat(tiny.tokenizer("{{ raise_exception('no system role') }}"), {}).encode(as_messages("a"))

@@ -13,14 +13,6 @@ from covey.llm import hub
 from covey.llm.adapters import Adapters
 from covey.llm.engine import Engine, Limits, Members, Request
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
-    pytest.param(
-        "mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")
-    ),
-]
-
 
 def load(folder, rows=64, memory=2**30, device="cpu"):
     network = hub.load_network(str(folder), None, "float32", torch.device(device))
@@ -61,7 +53,7 @@ def answer(engine, members, rows, **options):
     return [done[i] for i in range(len(rows))]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("layout", hub.LAYOUTS)
 def test_each_member_replies_as_transformers_does_on_its_merged_weights(layout, device, tmp_path):
     folder = tiny.save(tmp_path, layout)

@@ -112,6 +112,22 @@ def test_an_adapter_with_the_wrong_keys_is_an_error(llama, wrong):
         train(tiny.recipe("adapter"), "run")
 
 
+def test_an_adapter_that_changes_its_base_weights_is_an_error(llama):
+    pefts_adapter(llama)
+    file = Path("adapter/adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"init_lora_weights": "pissa"}))
+    with pytest.raises(UsageError, match="pissa"):
+        train(tiny.recipe("adapter"), "run")
+
+
+def test_an_adapters_own_chat_template_is_used_and_exported(tmp_path):
+    pefts_adapter(tiny.save(tmp_path / "base", template=None))
+    tiny.tokenizer().save_pretrained("adapter")
+    run = train(tiny.recipe("adapter", steps=0), "run")
+    assert tiny.END in covey.load(run).load_chat().encode([{"role": "user", "content": "a"}])
+    assert transformers.AutoTokenizer.from_pretrained(export(run, "out")).chat_template == tiny.TEMPLATE
+
+
 def test_the_command_reports_and_suggests_an_export_that_works(llama):
     done = command("train", saved(tiny.recipe(llama, steps=1), Path("r.toml")), "--out", "run")
     assert done.returncode == 0

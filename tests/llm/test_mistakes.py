@@ -70,6 +70,20 @@ def test_any_row_that_is_too_long_is_named(llama, no_weights):
     refused(tiny.recipe(llama) | {"task": task}, {"task.prompt": "question"}, "question")
 
 
+def test_a_row_that_the_template_refuses_is_named_before_training(tmp_path, no_weights):
+    fussy = (
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}" + tiny.TEMPLATE
+    )
+    model = tiny.save(tmp_path / "model", template=fussy, max_position_embeddings=4096)
+    prompts = [*"abcdefg", [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]]
+    Path("rows.jsonl").write_text("".join(json.dumps({"prompt": p, "answer": "1"}) + "\n" for p in prompts))
+    refused(
+        tiny.recipe(model) | {"task": {"name": "dataset", "train": "rows.jsonl"}},
+        {},
+        "8 of rows.jsonl: no system",
+    )
+
+
 def edited(llama, **changes):
     folder = Path(shutil.copytree(llama, "edited"))
     (folder / "config.json").write_text(

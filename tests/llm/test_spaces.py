@@ -83,6 +83,13 @@ def test_rank_one_noise_makes_an_update_of_higher_rank(llama):
     assert torch.linalg.matrix_rank(change, atol=1e-5) > 4
 
 
+def test_full_es_leaves_a_vision_tower_alone(tmp_path):
+    _, trainer = tiny.opened(tiny.recipe(tiny.save(tmp_path, "gemma3"), method="full-es"))
+    names = trainer.members([0]).weights
+    assert names
+    assert all("language_model" in name for name in names)
+
+
 def test_a_new_adapter_starts_as_pefts_does(llama):
     _, trainer = tiny.opened(tiny.recipe(llama), {"method.rank": 16})
     adapter = trainer.model().adapter
@@ -95,7 +102,12 @@ def test_a_new_adapter_starts_as_pefts_does(llama):
 @every_method
 @pytest.mark.parametrize(("layers", "chosen"), [(2, {1, 2}), ([0, -1], {0, 2})])
 def test_only_the_chosen_modules_and_layers_change(llama, method, layers, chosen):
-    changes = {"method.layers": layers, "method.targets": "q_proj,mlp.up_proj", "method.sigma": 0.2}
+    changes = {
+        "method.layers": layers,
+        "method.targets": "q_proj,mlp.up_proj",
+        "method.sigma": 0.2,
+        "method.prompts": 12,
+    }
     task, trainer = tiny.opened(tiny.recipe(llama, method=method), changes)
     trainer.step()
     assert trainer.model().merged(task.engine.network).weights.keys() == {
@@ -152,6 +164,8 @@ def test_shaping_matches_its_definition_at_any_scale(rewards, scale):
 def test_a_failure_ranks_last_and_is_never_zero(shaping):
     weights = shaped(np.array([[-3.0, -5], [np.nan, -1], [-1, -2]]), shaping)
     assert weights[1] < weights[0] < weights[2]
+    weights = shaped(np.array([[np.nan, np.nan, 9], [1, np.nan, 1], [np.nan, 2, 5]]), shaping)
+    assert weights[0] < weights[1] < weights[2]
 
 
 @pytest.mark.parametrize("shaping", ["z-score", "ranks", "per-prompt"])

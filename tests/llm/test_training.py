@@ -45,9 +45,10 @@ def test_it_learns_on_held_out_problems(llama, method):
 
 
 @every_method
-def test_a_resumed_run_is_the_same_run_whatever_was_evaluated(llama, method):
-    tables = tiny.recipe(llama, method=method, turns=2)
-    changes = {"method.temperature": 0.5, "method.lr_half_life": 2, "model.dtype": "bfloat16"}
+@pytest.mark.parametrize("device", tiny.DEVICES)
+def test_a_resumed_run_is_the_same_run_whatever_was_evaluated(llama, method, device):
+    tables = tiny.recipe(llama, method=method, turns=2) | {"compute": {"device": device}}
+    changes = {"method.temperature": 0.5, "method.lr_decay": 0.5, "model.dtype": "bfloat16"}
     whole = train(tables, "whole", changes)
     parts = covey.resume(
         train(tables, "parts", changes | {"budget.steps": 2}), {"budget.steps": 4}, progress=False
@@ -79,7 +80,7 @@ def test_the_batch_is_cut_to_the_memory_and_again_when_it_runs_out(llama, monkey
 
     def cramped(engine, *arguments, generate=Engine.generate):
         if engine.limits.rows > 1:
-            raise torch.OutOfMemoryError
+            raise torch.OutOfMemoryError("CUDA out of memory.")
         generate(engine, *arguments)
 
     monkeypatch.setattr(Engine, "generate", cramped)
@@ -174,6 +175,32 @@ def test_a_failed_reward_is_counted_and_never_zero(llama, fault):
     assert all(up.isfinite().all() and up.any() for _, up in covey.load(run).adapter.factors.values())
     with pytest.raises(RunError, match="every member"):
         train(tiny.recipe(llama, "Faulty", fault=fault), "all", changes)
+
+
+def test_none_for_whole_rows_is_waited_out_for_a_while(llama, caplog):
+    Path("rows.csv").write_text("prompt,mine\n" + "".join(f"{i},{i % 2}\n" for i in range(40)))
+    Path("r.py").write_text(
+        "import os\n"
+        "def f(completions, mine):\n"
+        "    return [len(completions[0]) if mine == ['1'] and not os.path.exists('never') else None]\n"
+    )
+    task = {"name": "dataset", "train": "rows.csv", "reward": "r.py:f", "max_tokens": 2}
+    run = train(
+        tiny.recipe(llama, steps=8) | {"task": task}, "run", {"eval.episodes": 40, "checkpoint.minutes": 0}
+    )
+    assert {row["train/reward"] is None for row in rows(run)[1:]} == {True, False}
+    Path("never").touch()
+    with pytest.raises(RunError, match="At step 13 every member"):
+        covey.resume(run, {"budget.steps": 20}, progress=False)
+    assert "has changed" not in caplog.text
+
+
+def test_a_part_that_is_none_for_some_members_fails_them_and_for_all_is_left_out(llama):
+    _, trainer = tiny.opened(tiny.recipe(llama))
+    episodes = trainer.score(range(6))
+    for episode in [*episodes[::2], episodes[1]]:
+        episode.omitted = frozenset({"penalty"})
+    assert trainer.apply(episodes)["train/failed"] == 1
 
 
 def test_a_row_that_scores_no_one_is_left_out(llama):

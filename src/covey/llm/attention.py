@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 NAME = "covey"
+# Not cuDNN, which plans anew for each shape, and here the shape changes with almost every pass.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _GROWTH = 64  # positions
 
 
@@ -46,6 +49,7 @@ class Cache:
             source, target = torch.tensor(moves, device=self._layers[0].device).T
             for layer in self._layers.values():
                 layer.index_copy_(1, target, layer.index_select(1, source))
+                layer.index_fill_(1, source, 0)  # as in `wipe`: the row may yet turn out to hold NaN
 
     def wipe(self, slot: int) -> None:
         """A mask hides what a slot's last row left there, unless that is NaN."""

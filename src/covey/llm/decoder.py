@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
 from covey.llm.adapters import Adapters, Grouping
-from covey.llm.attention import Cache, Pass, Routing
+from covey.llm.attention import KERNELS, Cache, Pass, Routing
 from covey.llm.network import Network
 
 Indices = NDArray[np.int64]
@@ -48,7 +49,7 @@ class Decoder:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        with ExitStack() as hooks, torch.inference_mode():
+        with ExitStack() as hooks, torch.inference_mode(), sdpa_kernel(KERNELS):
             for name, (down, up) in self._adapters.factors.items() if self._adapters else ():
                 hook = partial(self._adapt, down, up)
                 hooks.enter_context(self._network.linears[name].module.register_forward_hook(hook))

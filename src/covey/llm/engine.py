@@ -56,11 +56,15 @@ class Limits:
     memory: int  # bytes, for the rows' cache and logits
 
 
-def check_room(prompt: Sequence[int], context: int, what: str) -> None:
-    if len(prompt) >= context:
+def check_prompt(prompt: Sequence[int], network: Network, what: str) -> None:
+    if max(prompt) >= network.vocabulary:
+        raise UsageError(
+            f"{what} has a token that the model lacks. Use the tokenizer that it was trained with."
+        )
+    if len(prompt) >= network.context:
         raise UsageError(
             f"{what} has {len(prompt):,} tokens, which leaves no room for a reply in the model's context of "
-            f"{context:,}. Shorten it, or use a model with a longer context."
+            f"{network.context:,}. Shorten it, or use a model with a longer context."
         )
 
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from covey.errors import RunError
 from covey.llm.chat import as_messages, with_system
-from covey.llm.engine import Completion, Request, check_room
+from covey.llm.engine import Completion, Request, check_prompt
 from covey.llm.guard import Guard, TaskFailed
+from covey.llm.network import Network
 from covey.llm.tasks.protocol import Message, Play, Problem, Reply
 
 MAX_TURNS = 1000
@@ -30,6 +31,7 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     reward: float = math.nan  # until it ends well
     parts: dict[str, float] = field(default_factory=dict)
+    omitted: frozenset[str] = frozenset()  # the parts that were None
 
     @property
     def length(self) -> int:
@@ -42,9 +44,9 @@ class Rules:
 
     play: Callable[[Any], Play]
     guard: Guard
-    encode: Callable[[list[Message]], list[int]]
+    encode: Callable[[list[Message], str], list[int]]
     decode: Callable[[list[int]], str]
-    context: int
+    network: Network
     system: str | None
     max_tokens: int
     temperature: float
@@ -78,11 +80,11 @@ class Player:
         rules, episode = self._rules, self.episode
         prompt: list[int] = []
         while self._ask(reply):
-            if len(prompt) < rules.context:  # else it has filled the context, and only grows
-                prompt = rules.encode(episode.messages)
+            if len(prompt) < rules.network.context:  # else it has filled the context, and only grows
+                prompt = rules.encode(episode.messages, self._problem.label)
             if reply is None:
-                check_room(prompt, rules.context, f"The prompt of {self._problem.label}")
-            if len(prompt) < rules.context:
+                check_prompt(prompt, rules.network, f"The prompt of {self._problem.label}")
+            if len(prompt) < rules.network.context:
                 seed = f"{self._seed} {len(episode.turns)}"
                 return Request(
                     self._member,
@@ -126,16 +128,12 @@ class Player:
         return next(self._play)
 
     def _finish(self, result: Any) -> None:
-        parts = dict(result) if isinstance(result, Mapping) else {}
-        values = list(parts.values()) if isinstance(result, Mapping) else [result]
-        if not all(value is None or hasattr(value, "__float__") for value in values):
+        named = isinstance(result, Mapping)
+        parts = {str(name): value for name, value in result.items()} if named else {"": result}
+        if not all(value is None or hasattr(value, "__float__") for value in parts.values()):
             raise TypeError(f"play must return a number or a dict of named numbers, not {result!r:.200}")
-        if (
-            values
-            and all(value is not None for value in values)
-            and math.isfinite(total := sum(map(float, values)))
-        ):
-            self.episode.reward, self.episode.parts = (
-                total,
-                {str(name): float(x) for name, x in parts.items()},
-            )
+        given = {name: float(value) for name, value in parts.items() if value is not None}
+        if math.isfinite(total := sum(given.values())):
+            self.episode.omitted = frozenset(parts.keys() - given.keys())
+            if given:
+                self.episode.reward, self.episode.parts = total, given if named else {}

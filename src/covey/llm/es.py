@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from covey.errors import RunError
-from covey.fitness import centered_ranks, failures_last, is_flat
+from covey.fitness import centered_ranks, is_flat
 from covey.llm.engine import Members
 from covey.llm.episodes import Episode
 from covey.llm.methods import LanguageEs
@@ -18,17 +19,25 @@ from covey.llm.task import LanguageTask
 from covey.recipe.settings import Recipe
 from covey.run.protocols import Arrays, Row
 
+_PATIENCE = 5
+
 
 def shaped(rewards: NDArray[np.float64], shaping: str) -> NDArray[np.float64]:
     """Each member's weight in the update, from [members, prompts] rewards. All are 0 if none did better."""
-    rewards = rewards / (np.nanmax(abs(rewards)) or 1)
+    failed = np.isnan(rewards)
+    rewards = np.where(failed, np.nanmin(rewards, axis=0), rewards) / (np.nanmax(abs(rewards)) or 1)
     fitness = rewards.mean(axis=1).round(12)  # the same rewards in another order are a tie
+    # Each failure puts a member just below all those with fewer, and the rest still rank among themselves.
+    rewards = (
+        rewards - (penalty := failed.sum(axis=1) * (np.ptp(fitness) or 1) * (1 + 1 / len(fitness)))[:, None]
+    )
+    fitness = fitness - penalty
     if is_flat(fitness):
         return np.zeros(len(fitness))
-    values = centered_ranks(fitness) if shaping == "ranks" else failures_last(fitness)
+    values = centered_ranks(fitness) if shaping == "ranks" else fitness
     values = values - values.mean()
     spread = values.std()
-    if shaping == "per-prompt" and np.isfinite(fitness).all():
+    if shaping == "per-prompt":
         # One spread for all the rewards, each about its prompt's mean, so noisy rankings take smaller steps.
         spread = (rewards - rewards.mean(axis=0)).std()
     weights: NDArray[np.float64] = values / spread
@@ -41,6 +50,7 @@ class EsTrainer:
         self._method, self._seed, self._task = recipe.method, recipe.seed, task
         self._space: Space = self._method.space_class()(self._method, task.engine.network, model, recipe.seed)
         self._step = 0
+        self._unscored = 0  # steps in a row
         self._together = 1
         if size := self._space.member_bytes:
             limits = task.engine.limits
@@ -68,30 +78,34 @@ class EsTrainer:
     def apply(self, episodes: Sequence[Episode]) -> Row:
         """Update from the episodes of the whole population."""
         method = self._method
+        episodes = _fairly(episodes, method.prompts)
         rewards = np.array([episode.reward for episode in episodes]).reshape(method.population, -1)
         rewards = rewards[:, ~np.isnan(rewards).all(axis=0)]  # a problem that scores no one ranks no one
-        if not rewards.size or np.isnan(fitness := rewards.mean(axis=1)).all():
+        unscored = 0 if rewards.size else self._unscored + 1
+        # A reward may give None for rows that are not its own, and a step may draw only those.
+        patient = all(episode.omitted for episode in episodes) and (self._step or self._task.scored)
+        if unscored >= (_PATIENCE if patient else 1):
             raise RunError(
-                f"At step {self._step + 1} every member had an episode that failed, or whose reward was None "
-                "or NaN. Check the reward; if the model's own output is NaN, lower method.sigma or use "
-                'model.dtype = "float32".'
+                f"At step {self._step + 1} every member failed, or earned None or NaN. Check the reward; if "
+                'the model\'s own output is NaN, lower method.sigma or use model.dtype = "float32".'
             )
-        weights = shaped(rewards, method.shaping)
-        lr = method.lr * (0.5 ** (self._step / method.lr_half_life) if method.lr_half_life else 1)
+        weights = shaped(rewards, method.shaping) if rewards.size else np.zeros(method.population)
+        fitness = [float(np.nanmean(own)) for own in rewards if not np.isnan(own).all()]
+        lr = method.lr / (1 + method.lr_decay * self._step)
         metrics = (
             summarise(episodes, by_turn=False)
             | _diversity(episodes, method.prompts)
             | {
-                "max": float(np.nanmax(fitness)),
-                "std": float(np.nanstd(fitness)),
-                "flat": int(not weights.any()),
+                "max": max(fitness, default=None),
+                "std": float(np.std(fitness)) if fitness else None,
+                "flat": int(bool(fitness) and not weights.any()),
                 "lr": lr,
             }
         )
         factors = lr / method.population * (weights[::2] - weights[1::2] if method.mirrored else weights)
         if draws := [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]:
             self._space.move(self._step, draws)
-        self._step += 1
+        self._step, self._unscored = self._step + 1, unscored
         return {"samples": sum(episode.length for episode in episodes)} | {
             f"train/{key}": x for key, x in metrics.items()
         }
@@ -109,6 +123,20 @@ class EsTrainer:
         """Some of this step's members, as many as can share a batch. They hold until the next call."""
         draws = [(n // 2, (-1.0) ** n) if self._method.mirrored else (n, 1.0) for n in numbers]
         return self._space.members(self._step, draws)
+
+
+def _fairly(episodes: Sequence[Episode], prompts: int) -> list[Episode]:
+    """Fail each episode that lacks a part which other members earned there, or its None would count as 0."""
+    shared = [
+        frozenset.intersection(
+            *[one.omitted for one in episodes[i::prompts] if one.parts] or [frozenset[str]()]
+        )
+        for i in range(prompts)
+    ]
+    return [
+        one if one.omitted <= shared[i % prompts] else replace(one, reward=np.nan)
+        for i, one in enumerate(episodes)
+    ]
 
 
 def _diversity(episodes: Sequence[Episode], prompts: int) -> dict[str, float]:

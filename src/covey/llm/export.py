@@ -17,9 +17,11 @@ _LISTING = ".covey-export"  # the files of an export, so that the next may repla
 
 
 @contextmanager
-def folder(out: Path, base: str) -> Iterator[Path]:
+def folder(out: Path, needed: list[str]) -> Iterator[Path]:
     """A folder to write in, which takes the place of `out` once it is whole."""
     out = out.resolve()
+    if out in (Path(name).resolve() for name in needed):  # a folder would also hide a hub model of its name
+        raise UsageError(f"{out} would take the place of this run's base model. Choose another --out.")
     if out.exists():
         if not out.is_dir():
             raise UsageError(
@@ -30,8 +32,6 @@ def folder(out: Path, base: str) -> Iterator[Path]:
             raise UsageError(
                 f"{out} holds {other}, which would be lost. Choose a new or empty folder for --out."
             )
-        if out == Path(base):
-            raise UsageError(f"{out} is the base model of this run. Choose another --out.")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         new = Path(scratch, "new")

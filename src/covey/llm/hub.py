@@ -37,6 +37,10 @@ def fetch(name: str, revision: str | None, file: str) -> Path | None:
         if not os.path.isdir(name):
             raise UsageError(f"There is no model folder at {name}. Check model.name, or put the folder back.")
         return Path(name, file) if Path(name, file).is_file() else None
+    if os.path.isdir(name):  # transformers would prefer it
+        raise UsageError(
+            f"The folder {name} hides the hub's model of that name. Rename it, or work elsewhere."
+        )
     with _explained(name):
         try:
             return Path(hf_hub_download(name, file, revision=revision))
@@ -50,6 +54,7 @@ def commit(name: str, file: Path) -> str | None:
 
 
 def load_tokenizer(name: str, revision: str | None) -> Any:
+    fetch(name, revision, "tokenizer_config.json")  # for its messages
     with _explained(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=False
@@ -61,7 +66,7 @@ def load_tokenizer(name: str, revision: str | None) -> Any:
 
 def outline(name: str, revision: str | None, dtype: str) -> Network:
     """The model's shape, without fetching or allocating any weights."""
-    fetch(name, revision, "config.json")
+    fetch(name, revision, "config.json")  # for its messages
     with _explained(name):
         config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         if config.model_type not in LAYOUTS:

@@ -86,6 +86,8 @@ def read_config(file: Path) -> tuple[str, str | None, float]:
     try:
         config: dict[str, Any] = json.loads(file.read_bytes())
         variant = next((key for key in _VARIANTS if config.get(key)), None)
+        if config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
+            variant = config["init_lora_weights"]  # PEFT changes the base weights as it loads these
         if config["peft_type"] != "LORA" or variant:
             raise UsageError(
                 f"{file} is not of a plain LoRA adapter ({variant or config['peft_type']}). {_MERGE}"

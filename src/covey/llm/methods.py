@@ -33,8 +33,8 @@ class LanguageEs(MethodSettings):
     prompts: Prompts
     sigma: Sigma
     lr: LearningRate
-    lr_half_life: Real = Field(0.0, ge=0)
-    """Steps in which lr falls by half. 0 keeps it constant."""
+    lr_decay: Real = Field(0.15, ge=0)
+    """lr is divided by 1 + lr_decay * step, which bounds the noise that piles up. 0 keeps it constant."""
     mirrored: bool = True
     """Whether members come in pairs, with opposite noise."""
     shaping: Shaping = "z-score"
@@ -76,8 +76,8 @@ class LoraEs(LanguageEs):
 
     population: Population = 16
     prompts: Prompts = 4
-    sigma: Sigma = 0.018
-    lr: LearningRate = 0.03
+    sigma: Sigma = 0.022
+    lr: LearningRate = 0.035
     rank: Whole = Field(8, ge=1, le=1024)
     """Of the adapter."""
     alpha: Real | None = Field(None, gt=0)
@@ -91,8 +91,8 @@ class LowRankEs(LanguageEs):
 
     population: Population = 16
     prompts: Prompts = 4
-    sigma: Sigma = 0.003
-    lr: LearningRate = 0.004
+    sigma: Sigma = 0.005
+    lr: LearningRate = 0.012
     shaping: Shaping = "per-prompt"
     rank: Whole = Field(1, ge=1, le=1024)
     """Of each member's noise. The update sums over members, so it is not limited to this."""
@@ -103,9 +103,9 @@ class FullEs(LanguageEs):
 
     space = "FullSpace"
 
-    population: Population = 30
-    prompts: Prompts = 16
-    sigma: Sigma = 0.001
-    lr: LearningRate = 0.0005
+    population: Population = 8
+    prompts: Prompts = 8
+    sigma: Sigma = 0.004
+    lr: LearningRate = 0.006
     targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
     """The linear modules to search. Unset: every weight of method.layers, or else of the whole model."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from covey.errors import UsageError
 from covey.llm import export, hardware, hub, lora
 from covey.llm.chat import Chat, as_messages, with_system
-from covey.llm.engine import Completion, Engine, Limits, Members, Request, check_room
+from covey.llm.engine import Completion, Engine, Limits, Members, Request, check_prompt
 from covey.llm.lora import Lora
 from covey.llm.network import Network
 from covey.llm.settings import LanguageModelSettings
@@ -28,6 +28,7 @@ class Description(files.Record):
     revision: str | None
     dtype: str
     chat: dict[str, Any] | Literal[False]
+    tokenizer: tuple[str, str | None] | None = None  # its name and revision, if not the base model's
     # The task's, so that `generate` answers as the model did in training.
     system: str | None = None
     max_tokens: int = 256
@@ -48,11 +49,14 @@ class LanguageModel:
     @classmethod
     def named(cls, settings: LanguageModelSettings, device: torch.device) -> Self:
         """The model that `model.name` names, pinned to a commit. Its base weights are not fetched."""
-        name, revision, adapter = settings.name, settings.revision, None
+        name, revision, adapter, tokenizer = settings.name, settings.revision, None, None
         assert name
         config = hub.fetch(name, revision, "config.json")
         if config is None and (config := hub.fetch(name, revision, lora.CONFIG)):
-            if not (weights := hub.fetch(name, hub.commit(name, config), lora.WEIGHTS)):
+            revision = hub.commit(name, config)
+            if hub.fetch(name, revision, "tokenizer_config.json"):  # tuning often adds a chat template
+                tokenizer = name, revision
+            if not (weights := hub.fetch(name, revision, lora.WEIGHTS)):
                 raise UsageError(f"{name} has no {lora.WEIGHTS}. Save the adapter again, as safetensors.")
             name, revision, alpha = lora.read_config(config)
             adapter, config = Lora.load(weights, alpha), hub.fetch(name, revision, "config.json")
@@ -61,12 +65,11 @@ class LanguageModel:
                 f"{name} has no config.json or {lora.CONFIG}, so it is neither a transformers model nor a "
                 "PEFT adapter. To start from a run of Covey's, use model.init."
             )
-        dtype = hardware.find_dtype(settings.dtype, device)
-        return cls(
-            Description(name=name, revision=hub.commit(name, config), dtype=dtype, chat=settings.chat),
-            {},
-            adapter,
+        dtype, revision = hardware.find_dtype(settings.dtype, device), hub.commit(name, config)
+        description = Description(
+            name=name, revision=revision, dtype=dtype, chat=settings.chat, tokenizer=tokenizer
         )
+        return cls(description, {}, adapter)
 
     def load_network(self, device: torch.device) -> Network:
         base = self.description
@@ -79,9 +82,8 @@ class LanguageModel:
         return network
 
     def load_chat(self) -> Chat:
-        return Chat(
-            hub.load_tokenizer(self.description.name, self.description.revision), self.description.chat
-        )
+        base = self.description
+        return Chat(hub.load_tokenizer(*base.tokenizer or (base.name, base.revision)), base.chat)
 
     def members(self, network: Network) -> Members:
         return Members(self.weights, self.adapter.adapters(network) if self.adapter else None)
@@ -125,9 +127,11 @@ class LanguageModel:
 
     def export(self, out: Path, merge: bool) -> None:
         base = self.description
-        with export.folder(out, base.name) as folder:
+        with export.folder(out, [base.name, *(base.tokenizer or ())[:1]]) as folder:
             if self.adapter and not (merge or self.weights):
                 export.adapter(self.adapter, base.name, base.revision, base.dtype, folder)
+                if base.tokenizer:
+                    self.load_chat().tokenizer.save_pretrained(folder)
             else:
                 network = self.load_network(torch.device("cpu"))
                 network.wear(self.merged(network).weights)
@@ -145,7 +149,7 @@ class LanguageModel:
         requests, replies = [], {}
         for index, one in enumerate([prompt] if single else prompt):
             tokens = chat.encode(with_system(as_messages(one), self.description.system))
-            check_room(tokens, engine.network.context, "The prompt")
+            check_prompt(tokens, engine.network, "The prompt")
 
             def keep(completion: Completion, index: int = index) -> None:
                 replies[index] = chat.decode(completion.content)

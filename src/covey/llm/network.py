@@ -34,6 +34,7 @@ class Network:
         self.dtype: torch.dtype = module.dtype
         self._config = module.config.get_text_config()
         self.context: int = self._config.max_position_embeddings
+        self.vocabulary: int = self._config.vocab_size
         decoder = module.get_decoder()
         self.layers: torch.nn.ModuleList = decoder.h if hasattr(decoder, "h") else decoder.layers
         self._prefix = next(f"{name}." for name, part in module.named_modules() if part is self.layers)
@@ -47,7 +48,8 @@ class Network:
             for part in module.modules():
                 if type(part) is torch.nn.Linear:
                     part.forward = MethodType(_weight_first, part)  # type: ignore[method-assign]
-        self.parameters: dict[str, Tensor] = dict(module.named_parameters())
+        used = {*decoder.parameters(), *module.get_output_embeddings().parameters()}  # so not a vision tower
+        self.parameters: dict[str, Tensor] = {name: x for name, x in module.named_parameters() if x in used}
         self._set_aside: dict[str, Tensor] = {}  # the base model's own, while others are worn
 
     def wear(self, weights: Mapping[str, Tensor]) -> None:
@@ -97,7 +99,7 @@ class Network:
         return [name for name in names if name in wanted]
 
     def bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.parameters.values())
+        return sum(weight.nbytes for weight in self.module.parameters())
 
     def row_bytes(self, length: int) -> int:
         """What one row of a batch takes: its keys and values, and its logits while they are sampled."""

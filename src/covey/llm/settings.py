@@ -31,4 +31,6 @@ class LanguageModelSettings(ModelSettings):
                 "model.name is required for a language task, as in "
                 "model.name=HuggingFaceTB/SmolLM2-135M-Instruct."
             )
+        if self.init and self.revision:
+            raise ValueError("With model.init, the revision is that model's. Leave model.revision out.")
         return self

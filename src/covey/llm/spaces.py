@@ -34,7 +34,8 @@ class Space(ABC):
     member_bytes: int | None  # of each member in a batch; None if members cannot share one
 
     def __init__(self, settings: LanguageEs, network: Network, model: LanguageModel, seed: int) -> None:
-        self.model, self._network, self._sigma = model, network, settings.sigma
+        self.model = replace(model, weights={name: x.to(network.device) for name, x in model.weights.items()})
+        self._network, self._sigma = network, settings.sigma
         self._noise = Noise(seed, network.device)
 
     @classmethod
@@ -94,7 +95,7 @@ class LoraSpace(Space):
                 "weights, so the export will be a whole model. To train it further instead, match "
                 "method.rank, method.alpha, method.targets and method.layers."
             )
-            self.model, old = model.merged(network), None
+            self.model, old = self.model.merged(network), None
         vector = torch.zeros(self._factors.size)
         random = np.random.default_rng(seeds.entropy(seed, seeds.Stream.WEIGHTS))
         for name, (down, up) in self._factors.split(vector).items():

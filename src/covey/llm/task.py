@@ -18,11 +18,12 @@ from covey import usercode
 from covey.errors import RunError, UsageError
 from covey.llm import hardware, hub
 from covey.llm.chat import Chat, as_messages, with_system
-from covey.llm.engine import Engine, Limits, Members, check_room
+from covey.llm.engine import Engine, Limits, Members, check_prompt
 from covey.llm.episodes import Episode, Player, Rules
 from covey.llm.guard import Guard, TaskFailed
 from covey.llm.methods import LanguageEs
 from covey.llm.model import LanguageModel
+from covey.llm.network import Network
 from covey.llm.settings import LanguageModelSettings
 from covey.llm.summary import summarise, transcript
 from covey.llm.tasks.protocol import LanguageTaskSettings, Message, Problem
@@ -53,6 +54,7 @@ class LanguageTask:
         self.files = sorted({*self._source.files, *set(usercode.imported_files()) - known})
         self.versions = {"device": hardware.device_name(self._device)}
         self.inference_seconds = 0.0
+        self.scored = False  # whether an evaluation has given any reward
         self._threads = torch.get_num_threads()
         torch.set_num_threads(recipe.compute.workers or self._threads)
 
@@ -67,7 +69,7 @@ class LanguageTask:
             taken = max(taken, outline.bytes() + method.space_class().bytes(method, outline))
             way_out = 'Use a smaller model, model.dtype = "bfloat16", fewer method.layers, or lora-es.'
             hardware.require(taken, self._device, f"{method.name} on {base.name} in {base.dtype}", way_out)
-        self._check_prompts(self._chat, outline.context)
+        self._check_prompts(self._chat, outline)
 
         network = model.load_network(self._device)
         self.spare = hardware.spare(self._device, taken)
@@ -94,20 +96,9 @@ class LanguageTask:
         self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
     ) -> list[Episode]:
         """Each of `count` members on each problem, member by member, all with the same random numbers."""
-        while True:
-            try:
-                return self._play(members, count, problems, temperature, seed)
-            except torch.OutOfMemoryError:
-                rows = min(self.engine.limits.rows, count * len(problems)) // 2
-            if not rows:
-                raise RunError(
-                    "The device ran out of memory with one row in the batch. Lower task.max_tokens or "
-                    "compute.chunk, or use a smaller model."
-                )
-            log.warning(
-                f"The device ran out of memory, so the batch is cut to {rows} rows, as by compute.chunk."
-            )
-            self.engine.limits.rows = rows
+        return self._within_memory(
+            count * len(problems), lambda: self._play(members, count, problems, temperature, seed)
+        )
 
     def evaluate(self, model: LanguageModel) -> Evaluation:
         settings = self._recipe.eval
@@ -115,7 +106,7 @@ class LanguageTask:
         episodes = self.play(members, 1, self._held_out, settings.temperature, f"evaluation {settings.seed}")
         whole = [episode for episode in episodes if not math.isnan(episode.reward)]
         metrics = summarise(episodes, by_turn=True) | {"kl": self._kl(model, whole)}
-        reward = metrics.pop("reward")
+        reward, self.scored = metrics.pop("reward"), self.scored or bool(whole)
         stderr = stdev(episode.reward for episode in whole) / math.sqrt(len(whole)) if len(whole) > 1 else 0.0
         return Evaluation(
             reward, None if reward is None else stderr, len(episodes), metrics, [*map(transcript, episodes)]
@@ -123,6 +114,21 @@ class LanguageTask:
 
     def close(self) -> None:
         torch.set_num_threads(self._threads)
+
+    def _within_memory(self, rows: int, work: Callable[[], T]) -> T:
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if "out of memory" not in str(error):  # MPS has no class of its own for it
+                    raise
+            if not (rows := min(self.engine.limits.rows, rows) // 2):
+                raise RunError(
+                    "The device ran out of memory with one row in the batch. Lower task.max_tokens or "
+                    "compute.chunk, or use a smaller model."
+                )
+            log.warning(f"The device ran out of memory, so the batch is cut to {rows} rows.")
+            self.engine.limits.rows = rows
 
     def _opened(self, call: Callable[[], T]) -> T:
         try:
@@ -145,14 +151,18 @@ class LanguageTask:
         changes |= settings.model_dump(include={"chat"}, exclude_unset=True)
         return replace(model, description=model.description.model_copy(update=changes))
 
-    def _check_prompts(self, chat: Chat, context: int) -> None:
-        for index, problem in enumerate([*self._held_out, *self._source.problems.listed()]):
+    def _check_prompts(self, chat: Chat, outline: Network) -> None:
+        shapes = set()
+        for problem in [*self._held_out, *self._source.problems.listed()]:
             if (prompt := self._first_prompt(problem)) is None:
                 continue
             messages = with_system(prompt, self._settings.system)
+            roles = tuple(str(message["role"]) for message in messages)  # a template may refuse some
             # A token has a byte or more, so most prompts need no tokenising.
-            if index == 0 or len(str(messages).encode(errors="replace")) + _TEMPLATE_TOKENS >= context:
-                check_room(chat.encode(messages), context, f"The prompt of {problem.label}")
+            most = len(str(messages).encode(errors="replace")) + _TEMPLATE_TOKENS
+            if roles not in shapes or most >= outline.context:
+                shapes.add(roles)
+                check_prompt(chat.encode(messages, problem.label), outline, f"The prompt of {problem.label}")
 
     def _first_prompt(self, problem: Problem) -> list[Message] | None:
         try:
@@ -164,13 +174,15 @@ class LanguageTask:
     def _play(
         self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
     ) -> list[Episode]:
-        encode = lru_cache(4096)(lambda text: self._chat.encode(json.loads(text)))  # members share prompts
+        encode = lru_cache(4096)(
+            lambda text, label: self._chat.encode(json.loads(text), label)
+        )  # members share prompts
         rules = Rules(
             play=self._source.play,
             guard=self._guard,
-            encode=lambda messages: encode(json.dumps(messages)),
+            encode=lambda messages, label: encode(json.dumps(messages), label),
             decode=self._chat.decode,
-            context=self.engine.network.context,
+            network=self.engine.network,
             system=self._settings.system,
             max_tokens=self._settings.max_tokens,
             temperature=temperature,
@@ -196,7 +208,8 @@ class LanguageTask:
             up.any() for _, up in (model.adapter.factors.values() if model.adapter else ())
         ):
             return 0.0
-        base = self.engine.log_probs(Members({}), [(turn.prompt, turn.completion.tokens) for turn in turns])
+        pairs = [(turn.prompt, turn.completion.tokens) for turn in turns]
+        base = self._within_memory(len(pairs), lambda: self.engine.log_probs(Members({}), pairs))
         gaps = [
             theirs - ours
             for turn, log_probs in zip(turns, base, strict=True)

@@ -1,7 +1,6 @@
 """Saying early, and once, when a run's metrics show that it cannot learn."""
 
 import logging
-from collections.abc import Callable
 
 from covey.run.protocols import Row
 
@@ -55,10 +54,14 @@ def _failed(row: Row) -> str | None:
 
 class Diagnostics:
     def __init__(self) -> None:
-        self._checks: list[Callable[[Row], str | None]] = [_flat, _too_alike, _scattered, _failed]
+        self._streaks = dict.fromkeys((_flat, _too_alike, _scattered, _failed), 0)
 
     def examine(self, row: Row) -> None:
-        for check in list(self._checks):
-            if finding := check(row):
+        for check in list(self._streaks):
+            finding = check(row)
+            self._streaks[check] = self._streaks[check] + 1 if finding else 0
+            # A step has few prompts, so one that is flat or wild is no news once a run is under way.
+            patience = min(row["step"], 3) if "train/variety" in row and check is not _failed else 1
+            if self._streaks[check] >= patience:
                 log.warning(finding)
-                self._checks.remove(check)
+                del self._streaks[check]

@@ -59,7 +59,7 @@ class Progress:
 
     def show(self, row: Row, spent: float) -> None:
         line = f"step {row['step']:>4}  {row['seconds']:5.0f} s  {row['samples']:>11,} samples"
-        if "train/reward" in row:
+        if row.get("train/reward") is not None:
             line += f"  train {figure(row['train/reward']):>7}"
         self._bar.update(self._task, completed=spent, description=line)
         if "eval/reward" in row:

@@ -18,6 +18,10 @@ class Surroundings(Record):
 
     def changes_since(self, old: "Surroundings") -> list[str]:
         hashes = set(self.files.values())  # a file that has only moved is no change
+        # Nor is a module that this process had imported before the task, and so did not list.
+        hashes |= {
+            sha256(Path(path)) for path in old.files.keys() - self.files.keys() if Path(path).is_file()
+        }
         changes = [f"{path} has changed" for path, was in old.files.items() if was not in hashes]
         now = self.versions | self.hardware
         for name, was in (old.versions | old.hardware).items():

@@ -23,6 +23,10 @@ def test_the_gold_answer_is_right_and_the_question_is_not():
     [
         (SUM, "9 + 3 = 12.", 1),
         (SUM, "Let us add 9 and 3. That is 12. Then 13 comes next.", 1),
+        (SUM, "<think>11? 13?</think>12.0", 1),
+        ({"kind": "differences", "question": "What is 7 - 3?", "answer": "4"}, "7-3=4", 1),
+        (SUM, "It is not 12", 0),
+        (SUM, "The answer is 3. Or 12.", 0),
         (SUM, "", 0),
         (SUM, "112", 0),
         (SUM, "12.5", 0),
@@ -36,6 +40,10 @@ def test_the_gold_answer_is_right_and_the_question_is_not():
         ),
         (CAPITAL, "The capital of Peru is LIMA.", 1),
         (CAPITAL, "Lima, Quito or Paris", 0),
+        (CAPITAL, "Peru is in South America. Its capital is Lima, on the coast.", 1),
+        (CAPITAL, "Cusco or Lima", 0),
+        (CAPITAL, "Lima, Cusco, Arequipa", 0),
+        (CAPITAL, "The capital of Peru is Cusco. Lima is larger.", 0),
         (CAPITAL, "The climate is mild.", 0),
     ],
 )
@@ -44,7 +52,7 @@ def test_only_one_clear_answer_is_right(problem, reply, right):
 
 
 def test_a_right_answer_pays_for_its_tokens():
-    assert played(TASK.play(SUM), Reply("12", range(8))).reward == pytest.approx(1 - 0.8 * 8 / 32)
+    assert played(TASK.play(SUM), Reply("12", range(8))).reward == pytest.approx(1 - 0.8 * 8 / 48)
 
 
 def test_the_published_reward_counts_characters_alone():

@@ -165,15 +165,15 @@ def test_none_and_nan_never_become_zero():
     none = function("def none(completions): return [None]", "none")
     nan = function("def nan(completions): return [float('nan')]", "nan")
     row = {"prompt": "Q", "answer": "A"}
-    assert episode(row, "A", reward=none).parts is None
-    assert episode(row, "A", reward=["exact", none]).parts == {"exact": 1}
+    assert episode(row, "A", reward=none).parts == {"none": None}
+    assert episode(row, "A", reward=["exact", none]).parts == {"exact": 1, "none": None}
     assert math.isnan(episode(row, "A", reward=["exact", nan]).reward)
 
 
 def test_the_example_prefers_right_then_brief():
     file = EXAMPLES / "sums.csv"
     source = Dataset(name="dataset", train=str(file), reward=f"{EXAMPLES}/reward.py:brief").open()
-    assert source.files == [file]
+    assert source.files == [file, file.with_name("reward.py")]
     for _, row in source.problems.listed():
         texts = [row["answer"], f"I make it {row['answer']}.", "", " ".join(map(str, range(1, 101)))]
         short, long, empty, listing = (played(source.play(row), text).reward for text in texts)

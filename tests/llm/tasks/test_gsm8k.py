@@ -72,6 +72,21 @@ def test_an_unmarked_or_wrong_answer_earns_nothing(text):
     assert episode(text).parts == {"correct": 0}
 
 
+@pytest.mark.parametrize(
+    ("text", "reward"),
+    [
+        ("#### **18**", 1),
+        ("#### 18 eggs a day", 1),
+        (r"\boxed{18 x}", 0),
+        (r"\boxed{18 \text{ million}}", 0),
+        (r"\boxed{18 \text{ or maybe 19}}", 0),
+        (r"<think>\boxed{18}", 0),
+    ],
+)
+def test_units_are_allowed_but_hedges_and_unfinished_thoughts_are_not(text, reward):
+    assert episode(text).reward == reward
+
+
 @pytest.mark.parametrize("marked", [True, False])
 @pytest.mark.parametrize("form", ["{}", r"\boxed{{{}}}", "#### {}"])
 @pytest.mark.parametrize("gap", [" ", ", "])

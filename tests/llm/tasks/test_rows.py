@@ -74,7 +74,7 @@ def test_test_prompts_are_never_trained_on(caplog):
     assert sides(table("abc"), table("cd")) == ({"a", "b"}, {"c", "d"})
     assert "1 of 3 training rows" in caplog.text
     with pytest.raises(UsageError, match="nothing to train on"):
-        sides(table("ab"), table("abc"))
+        divide(table("ab"), table("abc"), "prompt").training(0, 0, 1)
 
 
 @pytest.mark.parametrize(

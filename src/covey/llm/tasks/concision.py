@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.generated import Generated
 from covey.llm.tasks.protocol import MaxTokens, Play
 from covey.recipe.settings import AnyCase, Real, Whole
@@ -39,7 +40,8 @@ _FACTS = {
     "capitals": ("What is the capital of {}?", _CAPITALS),
     "opposites": ("What is the opposite of {}?", _OPPOSITES),
 }
-_NUMBER = r"-?\b\d+(?:[.,]\d+)*"
+_NUMBER = r"(?:(?<!\d)(?<!\d )-)?\b\d+(?:[.,]\d+)*"
+_FILLERS = {"a", "answer", "city", "it", "its", "s", "word"}
 _SENTENCE_END = r"(?<=[^\d\s][.!?])\s|(?<=\d[.!?]) +(?=[a-z])"  # not the full stops of a numbered list
 
 Kind = Annotated[Literal["sums", "differences", "capitals", "opposites"], AnyCase]
@@ -48,7 +50,7 @@ Kind = Annotated[Literal["sums", "differences", "capitals", "opposites"], AnyCas
 class Concision(Generated):
     """Answer easy questions rightly, in as few tokens as possible."""
 
-    max_tokens: MaxTokens = 32
+    max_tokens: MaxTokens = 48
     kinds: tuple[Kind, ...] = Field(("sums", "differences", "capitals", "opposites"), min_length=1)
     """The questions to ask: "sums", "differences", "capitals" (of countries) and "opposites"."""
     largest: Whole = Field(15, ge=5, le=10**12)
@@ -74,7 +76,7 @@ class Concision(Generated):
 
     def play(self, problem: dict[str, Any]) -> Play:
         reply = yield problem["question"]
-        right = float(_answer(reply, problem) == problem["answer"].casefold())
+        right = float(_is_right(answer_in(reply, None).casefold(), problem))
         reply.note(exact=right, format=bool(reply.strip()) and not reply.truncated)
         if self.length_only:
             return {"brevity": -abs(len(reply) - len(problem["answer"]))}
@@ -84,13 +86,26 @@ class Concision(Generated):
         }
 
 
-def _answer(reply: str, problem: dict[str, Any]) -> str | None:
-    """The one candidate in the first sentence that offers any. A reply that hedges there has no answer."""
-    pattern = _NUMBER
-    if problem["kind"] in _FACTS:
-        pattern = rf"\b(?:{'|'.join(_FACTS[problem['kind']][1].values())})\b".casefold()
-    given = set(re.findall(pattern, problem["question"]))
-    for sentence in re.split(_SENTENCE_END, reply.casefold()):
-        if found := set(re.findall(pattern, sentence)) - given:
-            return found.pop() if len(found) == 1 else None
-    return None
+def _is_right(reply: str, problem: dict[str, str]) -> bool:
+    """Only the first sentence that answers is graded, so a longer reply gets no more chances."""
+    question, answer = problem["question"].casefold(), problem["answer"].casefold()
+    judge = _judge_fact if problem["kind"] in _FACTS else _judge_number
+    for sentence in re.split(_SENTENCE_END, reply):
+        if (verdict := judge(sentence, question, answer)) is not None:
+            return verdict and not re.search(r"\b(?:or|nor|not)\b|n't", sentence)
+    return False
+
+
+def _judge_number(sentence: str, question: str, answer: str) -> bool | None:
+    found = {number.removesuffix(".0") for number in re.findall(_NUMBER, sentence)}
+    found -= set(re.findall(_NUMBER, question))
+    return found == {answer} if found else None
+
+
+def _judge_fact(sentence: str, question: str, answer: str) -> bool | None:
+    """Right if the answer is the first thing said that the question does not say."""
+    asked, said, wanted = (re.findall(r"\w+", text) for text in (question, sentence, answer))
+    new = [word for word in said if word not in asked and word not in _FILLERS]
+    if not new or not {"capital", "opposite", wanted[0]} & set(said):
+        return None
+    return new[: len(wanted)] == wanted and not re.search(rf"{answer}\s*[,\n]\s*\w+\s*([,\n]|\.?$)", sentence)

@@ -19,6 +19,7 @@ from covey import usercode
 from covey.catalog import split_file_name
 from covey.errors import UsageError, suggest
 from covey.llm.tasks import maths, tables
+from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Reply, Source
 from covey.llm.tasks.rows import divide
 
@@ -81,7 +82,10 @@ class Dataset(LanguageTaskSettings):
         return Source(
             problems,
             partial(self._play, built_in, functions, columns),
-            files=[file for table in both for file in table.files],
+            files=[
+                *(file for table in both for file in table.files),
+                *(one.file for one in functions.values()),
+            ],
             packages=maths.PACKAGES if "math" in built_in else (),
         )
 
@@ -90,20 +94,18 @@ class Dataset(LanguageTaskSettings):
     ) -> Play:
         prompt, answer = row[self.prompt], row.get(self.answer)
         reply = yield prompt
-        right = {"exact": _matches(answer, reply)}
+        said = answer_in(reply, None)
+        right = {"exact": _matches(answer, said)}
         if "math" in built_in:
-            given = maths.marked(reply)
+            given = maths.marked(said)
             right["math"] = maths.equal(maths.gold(_text(answer)), given)
             reply.note(exact=right["math"], format=given is not None)
         else:
             reply.note(format=bool(reply.strip()) and not reply.truncated)
             if _text(answer):
                 reply.note(exact=right["exact"])
-        parts = {name: float(right[name]) for name in built_in}
-        for name, function in functions.items():
-            if (value := function(prompt, reply, columns | row)) is not None:
-                parts[name] = value
-        return parts or None
+        parts = {name: function(prompt, reply, columns | row) for name, function in functions.items()}
+        return {name: float(right[name]) for name in built_in} | parts
 
 
 def _listed(reward: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -139,7 +141,7 @@ class _Function:
             self._function = usercode.load(file, name)
         except (Exception, SystemExit) as error:
             raise UsageError(f"Cannot load task.reward: {usercode.describe(error)}") from None
-        self._name = f"{Path(file).name}:{name}"
+        self.file, self._name = Path(file), f"{Path(file).name}:{name}"
         parameters = inspect.signature(self._function).parameters.values()
         if inspect.isclass(self._function) or any(p.kind is p.POSITIONAL_ONLY for p in parameters):
             raise UsageError(f"{self._name} must be a function such as `def {name}(completions, **columns)`.")

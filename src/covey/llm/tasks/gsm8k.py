@@ -10,6 +10,7 @@ from pydantic import Field
 
 from covey.errors import UsageError
 from covey.llm.tasks import maths, tables
+from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.protocol import LanguageTaskSettings, MaxTokens, Play, Problem, Source
 from covey.llm.tasks.rows import Rows, divide
 from covey.recipe.settings import Whole
@@ -72,10 +73,11 @@ class Gsm8k(LanguageTaskSettings):
 
     def _play(self, row: Any) -> Play:
         reply = yield f"{row['question'].strip()}\n\n{_REQUEST}"
-        answer = maths.marked(reply)
+        said = answer_in(reply, None)
+        answer = maths.marked(said)
         reply.note(format=answer is not None)
         if answer is None and not self.marked:
-            answer = _last_number(reply)
+            answer = _last_number(said)
         correct = maths.equal(row["answer"], answer)
         reply.note(exact=correct)
         return {"correct": float(correct)}

@@ -27,6 +27,7 @@ CPU_SECONDS = 3.0  # for one comparison; not wall time, or a busy machine would 
 _LONGEST = 500  # characters in an answer
 _CHECKED = 20  # symbolic gold answers parsed at the start, at 10 ms or more each
 _PLAIN = re.compile(rf"\$?(-?)(?:\\?\$)?({DIGITS})\$?\.?", re.ASCII)
+_NO_UNIT = re.compile(r"illion|thousand|hundred|\b(?:or|not)\b|\d (?:[a-z]|pi)$")
 # Markdown headings start the same way: "#### Step 2" and "#### 2. Add them" mark nothing.
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+(?!\**(?:\d+\. +\**)?[A-Za-z]{2})(\S.*)")
 
@@ -62,6 +63,10 @@ def equal(expected: str, answer: str | None) -> bool:
     if answer == expected:
         return True
     ours, theirs = number(expected), number(answer)
+    if ours is not None and theirs is None:
+        if _NO_UNIT.search(answer):  # math-verify would skip these inside \text{}
+            return False
+        theirs = number(re.sub(r"(?: +[A-Za-z]+){0,5}\.?$", "", answer.replace("**", "")))
     if ours is not None and theirs is not None:
         return round(ours, 6) == round(theirs, 6)  # as math-verify rounds
     if theirs is None and re.fullmatch(r"\d+(\s+\d+)+", answer):  # math-verify would add them up

@@ -12,8 +12,11 @@ from covey.recipe.settings import TaskSettings, Whole
 
 Message = dict[str, Any]  # {"role": ..., "content": ...}
 Prompt = str | list[Message]  # a string is one message from the user
-Reward = float | Mapping[str, float | None] | None  # named parts are summed; None or NaN fails the episode
+Reward = float | Mapping[str, float | None] | None  # parts are summed; None is "does not apply"
 MaxTokens = Annotated[Whole, Field(ge=1, le=1_000_000, description="The most tokens in one reply.")]
+
+_COVEYS_OWN = {"reward", "stderr", "episodes", "failed", "length", "truncated", "turns", "kl"}
+_COVEYS_OWN |= {"max", "std", "flat", "lr", "inference", "variety", "scatter"}
 
 
 class Reply(str):
@@ -33,6 +36,8 @@ class Reply(str):
 
         An episode's `exact` is the last one noted. Any other figure is averaged over its turns.
         """
+        if taken := sorted(figures.keys() & _COVEYS_OWN):
+            raise ValueError(f'"{taken[0]}" is one of Covey\'s own metrics. Note it under another name.')
         self.figures |= {name: float(value) for name, value in figures.items()}
 
 

@@ -17,7 +17,11 @@ class Rows:
         self._train, self._test = train, test
 
     def training(self, seed: int, step: int, count: int) -> list[Problem]:
-        size = len(self._train)
+        if not (size := len(self._train)):  # only now, since `covey eval` may well score the training rows
+            raise UsageError(
+                "Every prompt of task.train is also in task.test, which leaves nothing to train on. "
+                "Leave task.test unset to hold out a tenth of the rows."
+            )
         places = (divmod(place, size) for place in range(step * count, (step + 1) * count))
         return [self._train[_order(seed, epoch, size)[index]] for epoch, index in places]
 
@@ -52,12 +56,7 @@ def divide(train: list[Problem], test: list[Problem] | None, column: str) -> Row
     else:
         held = {_content(row, column) for row in test}
         shared = sum(prompt in held for prompt in prompts)
-        if train and shared == len(train):
-            raise UsageError(
-                "Every prompt of task.train is also in task.test, which leaves nothing to train on. "
-                "Leave task.test unset to hold out a tenth of the rows."
-            )
-        if shared:
+        if 0 < shared < len(train):
             logging.getLogger(__name__).warning(
                 f"Leaving out {shared:,} of {len(train):,} training rows: their prompts are in task.test."
             )
