@@ -24,8 +24,8 @@ CASES = {
     **{f"seed-{seed}": f"seed={seed}" for seed in range(3)},
     "lowrank-es": "method.name=lowrank-es budget.steps=16 eval.every=0",
     "full-es": "method.name=full-es budget.steps=8 eval.every=0",
-    "alphabet-sort": "task.name=alphabet-sort task.tags=false task.max_turns=2 task.max_names=2 "
-    "task.sort_by=first task.max_tokens=24 method.prompts=3 budget.steps=16 eval.every=0",
+    "alphabet-sort": "task.name=alphabet-sort task.tags=false task.max_turns=2 task.max_names=1 "
+    "task.sort_by=first task.max_tokens=14 method.sigma=0.032 method.lr=0.045 budget.steps=18 eval.every=0",
     "gsm8k": "task.name=gsm8k task.max_steps=2 task.marked=false task.max_tokens=128 method.population=12 "
     "method.sigma=0.015 method.lr=0.015 budget.steps=12 eval.every=0 eval.episodes=128",
 }
@@ -46,7 +46,8 @@ def measure(case: str, overrides: dict, out: Path) -> None:
     print(
         f"{case}: {', '.join(changes)}; paired gain {statistics.mean(gains):.3f} "
         f"± {statistics.stdev(gains) / math.sqrt(len(gains)):.3f} on {len(gains)} problems; "
-        f"{last['step']} steps, {last['seconds']:.0f} s of training, {time.monotonic() - started:.0f} s in all",
+        f"{last['step']} steps, {last['seconds']:.0f} s of training, "
+        f"{time.monotonic() - started:.0f} s in all",
         flush=True,
     )
 

@@ -1,6 +1,6 @@
 """A lora-es step of 32 members and 4 prompts, against transformers' `generate` and a loop with PEFT.
 
-    python benchmarks/language_speed.py [--repeats 4]
+    python benchmarks/language_speed.py [--repeats 3]
 
 It checks first that it is right: each member's tokens must be those of `generate` on its merged weights.
 """
@@ -157,7 +157,7 @@ def peak_memory(members):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--memory-of", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()

@@ -18,9 +18,9 @@ class Guess:
         nearest = 0.0
         for _ in range(self.turns):
             reply = yield prompt
-            numbers = re.findall(r"\d{1,9}", reply)
+            numbers = [int(digits) for digits in re.findall(r"\b\d{1,9}\b", reply)]
             # A small model often repeats the range before it guesses. A longer list is no guess.
-            guess = int(numbers[-1]) if 1 <= len(numbers) <= 3 else None
+            guess = numbers[-1] if 1 <= len(numbers) <= 3 and 1 <= numbers[-1] <= self.highest else None
             reply.note(exact=guess == problem, format=guess is not None)
             if guess is None:
                 prompt = "Reply with one number."

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 
 import tiny
-from covey.llm.es import shaped
 from covey.llm.noise import Noise
+from covey.llm.shaping import shaped
 
 every_method = pytest.mark.parametrize("method", ["lora-es", "lowrank-es", "full-es"])
 

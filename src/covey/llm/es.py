@@ -2,46 +2,22 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from covey.errors import RunError
-from covey.fitness import centered_ranks, is_flat
 from covey.llm.engine import Members
 from covey.llm.episodes import Episode
 from covey.llm.methods import LanguageEs
 from covey.llm.model import LanguageModel
+from covey.llm.shaping import comparable, shaped
 from covey.llm.spaces import Space
-from covey.llm.summary import summarise
+from covey.llm.summary import diversity, summarise
 from covey.llm.task import LanguageTask
 from covey.recipe.settings import Recipe
 from covey.run.protocols import Arrays, Row
 
-_PATIENCE = 5
-
-
-def shaped(rewards: NDArray[np.float64], shaping: str) -> NDArray[np.float64]:
-    """Each member's weight in the update, from [members, prompts] rewards. All are 0 if none did better."""
-    failed = np.isnan(rewards)
-    rewards = np.where(failed, np.nanmin(rewards, axis=0), rewards) / (np.nanmax(abs(rewards)) or 1)
-    fitness = rewards.mean(axis=1).round(12)  # the same rewards in another order are a tie
-    # Each failure puts a member just below all those with fewer, and the rest still rank among themselves.
-    rewards = (
-        rewards - (penalty := failed.sum(axis=1) * (np.ptp(fitness) or 1) * (1 + 1 / len(fitness)))[:, None]
-    )
-    fitness = fitness - penalty
-    if is_flat(fitness):
-        return np.zeros(len(fitness))
-    values = centered_ranks(fitness) if shaping == "ranks" else fitness
-    values = values - values.mean()
-    spread = values.std()
-    if shaping == "per-prompt":
-        # One spread for all the rewards, each about its prompt's mean, so noisy rankings take smaller steps.
-        spread = (rewards - rewards.mean(axis=0)).std()
-    weights: NDArray[np.float64] = values / spread
-    return weights
+_PATIENCE = 5  # steps in a row whose rewards are all None
 
 
 class EsTrainer:
@@ -60,9 +36,8 @@ class EsTrainer:
     def step(self) -> Row:
         started, before = time.perf_counter(), self._task.inference_seconds
         row = self.apply(self.score(range(self._method.population)))
-        return row | {
-            "train/inference": (self._task.inference_seconds - before) / (time.perf_counter() - started)
-        }
+        inference = self._task.inference_seconds - before
+        return row | {"train/inference": inference / (time.perf_counter() - started)}
 
     def score(self, members: Sequence[int]) -> list[Episode]:
         """The episodes of some of this step's members, member by member. It changes nothing."""
@@ -78,7 +53,7 @@ class EsTrainer:
     def apply(self, episodes: Sequence[Episode]) -> Row:
         """Update from the episodes of the whole population."""
         method = self._method
-        episodes = _fairly(episodes, method.prompts)
+        episodes = comparable(episodes, method.prompts)
         rewards = np.array([episode.reward for episode in episodes]).reshape(method.population, -1)
         rewards = rewards[:, ~np.isnan(rewards).all(axis=0)]  # a problem that scores no one ranks no one
         unscored = 0 if rewards.size else self._unscored + 1
@@ -92,23 +67,19 @@ class EsTrainer:
         weights = shaped(rewards, method.shaping) if rewards.size else np.zeros(method.population)
         fitness = [float(np.nanmean(own)) for own in rewards if not np.isnan(own).all()]
         lr = method.lr / (1 + method.lr_decay * self._step)
-        metrics = (
-            summarise(episodes, by_turn=False)
-            | _diversity(episodes, method.prompts)
-            | {
-                "max": max(fitness, default=None),
-                "std": float(np.std(fitness)) if fitness else None,
-                "flat": int(bool(fitness) and not weights.any()),
-                "lr": lr,
-            }
-        )
+        metrics = summarise(episodes, by_turn=False) | diversity(episodes, method.prompts)
+        metrics |= {
+            "max": max(fitness, default=None),
+            "std": float(np.std(fitness)) if fitness else None,
+            "flat": int(bool(fitness) and not weights.any()),
+            "lr": lr,
+        }
         factors = lr / method.population * (weights[::2] - weights[1::2] if method.mirrored else weights)
         if draws := [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]:
             self._space.move(self._step, draws)
         self._step, self._unscored = self._step + 1, unscored
-        return {"samples": sum(episode.length for episode in episodes)} | {
-            f"train/{key}": x for key, x in metrics.items()
-        }
+        samples = sum(episode.length for episode in episodes)
+        return {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}
 
     def model(self) -> LanguageModel:
         return self._space.model
@@ -123,30 +94,3 @@ class EsTrainer:
         """Some of this step's members, as many as can share a batch. They hold until the next call."""
         draws = [(n // 2, (-1.0) ** n) if self._method.mirrored else (n, 1.0) for n in numbers]
         return self._space.members(self._step, draws)
-
-
-def _fairly(episodes: Sequence[Episode], prompts: int) -> list[Episode]:
-    """Fail each episode that lacks a part which other members earned there, or its None would count as 0."""
-    shared = [
-        frozenset.intersection(
-            *[one.omitted for one in episodes[i::prompts] if one.parts] or [frozenset[str]()]
-        )
-        for i in range(prompts)
-    ]
-    return [
-        one if one.omitted <= shared[i % prompts] else replace(one, reward=np.nan)
-        for i, one in enumerate(episodes)
-    ]
-
-
-def _diversity(episodes: Sequence[Episode], prompts: int) -> dict[str, float]:
-    """How far members differ on a problem, from 0 (all alike) to 1 (no two), in all tokens and the first."""
-    replies = [
-        tuple(token for turn in episode.turns for token in turn.completion.tokens) for episode in episodes
-    ]
-
-    def share(length: int | None) -> float:
-        distinct = sum(len({reply[:length] for reply in replies[i::prompts]}) for i in range(prompts))
-        return (distinct - prompts) / (len(episodes) - prompts)
-
-    return {"variety": share(None), "scatter": share(1)}

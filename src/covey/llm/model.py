@@ -85,6 +85,10 @@ class LanguageModel:
         base = self.description
         return Chat(hub.load_tokenizer(*base.tokenizer or (base.name, base.revision)), base.chat)
 
+    def is_base(self) -> bool:
+        factors = self.adapter.factors.values() if self.adapter else ()
+        return not self.weights and not any(up.any() for _, up in factors)
+
     def members(self, network: Network) -> Members:
         return Members(self.weights, self.adapter.adapters(network) if self.adapter else None)
 

@@ -28,6 +28,19 @@ def summarise(episodes: Sequence[Episode], by_turn: bool) -> dict[str, float | N
     return means | {"failed": len(episodes) - len(whole)}
 
 
+def diversity(episodes: Sequence[Episode], prompts: int) -> dict[str, float]:
+    """How far members differ on a problem, from 0 (all alike) to 1 (no two), in all tokens and the first."""
+    replies = [
+        tuple(token for turn in episode.turns for token in turn.completion.tokens) for episode in episodes
+    ]
+
+    def share(length: int | None) -> float:
+        distinct = sum(len({reply[:length] for reply in replies[i::prompts]}) for i in range(prompts))
+        return (distinct - prompts) / (len(episodes) - prompts)
+
+    return {"variety": share(None), "scatter": share(1)}
+
+
 def transcript(episode: Episode) -> dict[str, Any]:
     reward = None if math.isnan(episode.reward) else episode.reward
     return {"reward": reward, "parts": episode.parts, "messages": episode.messages, "turns": _turns(episode)}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import stdev
 from typing import TypeVar
 
 import torch
@@ -21,6 +21,7 @@ from covey.llm.chat import Chat, as_messages, with_system
 from covey.llm.engine import Engine, Limits, Members, check_prompt
 from covey.llm.episodes import Episode, Player, Rules
 from covey.llm.guard import Guard, TaskFailed
+from covey.llm.kl import kl_to_base
 from covey.llm.methods import LanguageEs
 from covey.llm.model import LanguageModel
 from covey.llm.network import Network
@@ -33,7 +34,8 @@ from covey.run.protocols import Evaluation
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_ROWS = {"cpu": 256, "mps": 256, "cuda": 4096}  # past these, a larger batch is no quicker
+_ROWS = {"cpu": 256, "mps": 256, "cuda": 4096}  # without compute.chunk; more would save little
+_MODEL_FILES = (".json", ".jinja", ".safetensors")
 _TEMPLATE_TOKENS = 512  # more than a chat template adds to a prompt
 
 
@@ -78,11 +80,7 @@ class LanguageTask:
         if base.revision:
             self.versions[base.name] = base.revision
         else:
-            self.files += sorted(
-                path
-                for path in Path(base.name).iterdir()
-                if path.suffix in (".json", ".jinja", ".safetensors")
-            )
+            self.files += sorted(path for path in Path(base.name).iterdir() if path.suffix in _MODEL_FILES)
         return model
 
     def training(self, step: int, count: int) -> list[Problem]:
@@ -105,7 +103,13 @@ class LanguageTask:
         members = model.members(self.engine.network)
         episodes = self.play(members, 1, self._held_out, settings.temperature, f"evaluation {settings.seed}")
         whole = [episode for episode in episodes if not math.isnan(episode.reward)]
-        metrics = summarise(episodes, by_turn=True) | {"kl": self._kl(model, whole)}
+        metrics = summarise(episodes, by_turn=True)
+        turns = [turn for episode in whole for turn in episode.turns]
+        metrics["kl"] = (
+            0.0
+            if model.is_base()
+            else self._within_memory(len(turns), lambda: kl_to_base(self.engine, turns))
+        )
         reward, self.scored = metrics.pop("reward"), self.scored or bool(whole)
         stderr = stdev(episode.reward for episode in whole) / math.sqrt(len(whole)) if len(whole) > 1 else 0.0
         return Evaluation(
@@ -174,9 +178,10 @@ class LanguageTask:
     def _play(
         self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
     ) -> list[Episode]:
-        encode = lru_cache(4096)(
-            lambda text, label: self._chat.encode(json.loads(text), label)
-        )  # members share prompts
+        @lru_cache(4096)  # members share prompts
+        def encode(text: str, label: str) -> list[int]:
+            return self._chat.encode(json.loads(text), label)
+
         rules = Rules(
             play=self._source.play,
             guard=self._guard,
@@ -198,22 +203,3 @@ class LanguageTask:
         self.engine.generate(members, requests)
         self.inference_seconds += time.perf_counter() - started - rules.seconds
         return [player.episode for player in players]
-
-    def _kl(self, model: LanguageModel, episodes: Sequence[Episode]) -> float | None:
-        """The mean of exp(d) - d - 1 over the replies' tokens, where d = log p_base - log p_model."""
-        turns = [turn for episode in episodes for turn in episode.turns if turn.completion.tokens]
-        if not turns:
-            return None
-        if not model.weights and not any(
-            up.any() for _, up in (model.adapter.factors.values() if model.adapter else ())
-        ):
-            return 0.0
-        pairs = [(turn.prompt, turn.completion.tokens) for turn in turns]
-        base = self._within_memory(len(pairs), lambda: self.engine.log_probs(Members({}), pairs))
-        gaps = [
-            theirs - ours
-            for turn, log_probs in zip(turns, base, strict=True)
-            for theirs, ours in zip(log_probs, turn.completion.log_probs, strict=True)
-        ]
-        kl = fmean(math.expm1(min(gap, 700)) - gap for gap in gaps)
-        return kl if math.isfinite(kl) else None
