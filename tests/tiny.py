@@ -116,7 +116,14 @@ def recipe(model, game="Vowels", method="lora-es", steps=4, **args):
     return {
         "task": {"name": f"{GAMES}:{game}", "args": args, "max_tokens": 6},
         "model": {"name": str(model)},
-        "method": {"name": method, "population": 6, "prompts": 2, "sigma": sigma, "lr": sigma, "lr_decay": 0},
+        "method": {
+            "name": method,
+            "population": 6,
+            "prompts": 2,
+            "sigma": sigma,
+            "lr": sigma,
+            "lr_schedule": "constant",
+        },
         "budget": {"steps": steps},
         "eval": {"every": 2, "episodes": 4},
         "compute": {"device": "cpu"},

@@ -5,15 +5,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from covey.api import load, resume, train
+    from covey.control.device.environment import JaxEnv
     from covey.control.robot import Robot
     from covey.errors import RunError, UsageError
+    from covey.evolution.strategy import Strategy
 
-__all__ = ["Robot", "RunError", "UsageError", "load", "resume", "train"]
+__all__ = ["JaxEnv", "Robot", "RunError", "Strategy", "UsageError", "load", "resume", "train"]
 
 # Imported on first use: the command line and each worker need only a part of the package.
 _HOMES = {
+    "JaxEnv": "covey.control.device.environment",
     "Robot": "covey.control.robot",
     "RunError": "covey.errors",
+    "Strategy": "covey.evolution.strategy",
     "UsageError": "covey.errors",
     "load": "covey.api",
     "resume": "covey.api",

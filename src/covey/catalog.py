@@ -64,10 +64,17 @@ STOCK_ROBOTS = {
     )
 }
 
+DEVICE_PREFIXES = ("jax:", "mjx:", "playground:")
+CONTROL_PREFIXES = ("gym:", *DEVICE_PREFIXES)
+
 TASK_FORMS = {
     "gym:ID": "Any registered Gymnasium environment. task.args goes to gymnasium.make.",
     "gym:module:ID": "The same, after importing the module that registers it.",
-    "file.py:Name": "Your own Gymnasium environment, covey.Robot or language task. task.args goes to it.",
+    "jax:ID": "CartPole-v1, Pendulum-v1, Acrobot-v1, MountainCar-v0 or MountainCarContinuous-v0, in JAX.",
+    "mjx:ID": "A task of the tuned MuJoCo path, such as Hopper-v5, on the device with MJX.",
+    "mjx:file.py:Name": "Your own covey.Robot, on the device with MJX.",
+    "playground:NAME": "A MuJoCo Playground environment, on the device. task.args overrides its config.",
+    "file.py:Name": "Your own gymnasium.Env, covey.Robot, covey.JaxEnv or language task, given task.args.",
 }
 
 MODEL_KINDS = {
@@ -78,26 +85,38 @@ MODEL_KINDS = {
 _LLM_EXTRA = ("torch", "transformers", "peft", "datasets", "math_verify")
 
 
-def method_class(name: str) -> Any:
+def method_entry(name: str) -> MethodEntry:
+    if split_file_name(name):
+        return MethodEntry(name, *_CONTROL_ES)
+    if name.endswith(".py"):
+        raise UsageError(f'method.name = "{name}" needs the name of a class too, as in "{name}:MyEs".')
     if name not in METHODS:
         raise UsageError(f'method.name = "{name}" is not a method. {suggest(name, METHODS)}')
-    return resolve_name(METHODS[name].settings)
+    return METHODS[name]
+
+
+def method_class(name: str) -> Any:
+    if parts := split_file_name(name):
+        return resolve_name("covey.evolution.own:load")(*parts)
+    return resolve_name(method_entry(name).settings)
 
 
 def trainer_class(method: str) -> Any:
-    return resolve_name(METHODS[method].trainer)
+    return resolve_name(method_entry(method).trainer)
 
 
 def task_field(name: str) -> Field | None:
     """None for `file.py:Name`, which may be of either, and for what is no task."""
-    return LANGUAGE if name.lower() in LANGUAGE_TASKS else CONTROL if name.startswith("gym:") else None
+    return (
+        LANGUAGE if name.lower() in LANGUAGE_TASKS else CONTROL if name.startswith(CONTROL_PREFIXES) else None
+    )
 
 
 def task_settings(name: str, field: Field) -> Any:
     if name.lower() in LANGUAGE_TASKS:
         return resolve_name(LANGUAGE_TASKS[name.lower()])
-    if name.startswith("gym:") or split_file_name(name):
-        own = field == LANGUAGE and not name.startswith("gym:")
+    if name.startswith(CONTROL_PREFIXES) or split_file_name(name):
+        own = field == LANGUAGE and not name.startswith(CONTROL_PREFIXES)
         return resolve_name(
             "covey.llm.tasks.custom:Custom" if own else "covey.recipe.settings:EnvironmentSettings"
         )
@@ -130,4 +149,4 @@ def _installed(name: str, field: Field) -> Any:
 def split_file_name(name: str) -> tuple[str, str] | None:
     """The two halves of `file.py:Name`, or None for any other form."""
     file, _, attribute = name.rpartition(":")
-    return (file, attribute) if file.endswith(".py") and not name.startswith("gym:") else None
+    return (file, attribute) if file.endswith(".py") and not name.startswith(CONTROL_PREFIXES) else None

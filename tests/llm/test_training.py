@@ -48,7 +48,12 @@ def test_it_learns_on_held_out_problems(llama, method):
 @pytest.mark.parametrize("device", tiny.DEVICES)
 def test_a_resumed_run_is_the_same_run_whatever_was_evaluated(llama, method, device):
     tables = tiny.recipe(llama, method=method, turns=2) | {"compute": {"device": device}}
-    changes = {"method.temperature": 0.5, "method.lr_decay": 0.5, "model.dtype": "bfloat16"}
+    changes = {
+        "method.temperature": 0.5,
+        "method.lr_schedule": "cosine",
+        "method.sigma_schedule": {"shape": "linear", "steps": 4},
+        "model.dtype": "bfloat16",
+    }
     whole = train(tables, "whole", changes)
     parts = covey.resume(
         train(tables, "parts", changes | {"budget.steps": 2}), {"budget.steps": 4}, progress=False

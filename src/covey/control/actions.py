@@ -1,4 +1,4 @@
-"""From a network's outputs to actions that the environment accepts."""
+"""From a network's outputs to actions that the environment accepts, in NumPy or JAX."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,16 +32,16 @@ class Continuous:
         self._low, self._high = (b[0, ...] if (b == b[0]).all() else b for b in (self.low, self.high))
         self._dtype, self._shape = np.dtype(space.dtype), (-1, *space.shape)
 
-    def __call__(self, outputs: NDArray[np.float32]) -> NDArray[Any]:
-        actions: NDArray[Any] = outputs
+    def __call__(self, outputs: Any) -> Any:
+        xp, actions = outputs.__array_namespace__(), outputs
         if self.squash:
-            actions = np.where(self.bounded, np.tanh(actions), actions)
+            actions = xp.where(self.bounded, xp.tanh(actions), actions)
         if self._scaled:
             actions = actions * self.scale + self.centre
         if self.integer:
-            actions = np.rint(actions)
-        actions = np.minimum(np.maximum(actions, self._low), self._high)
-        return np.asarray(actions, self._dtype).reshape(self._shape)
+            actions = xp.rint(actions)
+        actions = xp.minimum(xp.maximum(actions, self._low), self._high)
+        return xp.asarray(actions, xp.result_type(self._dtype)).reshape(self._shape)
 
 
 class Choice:
@@ -56,10 +56,10 @@ class Choice:
         # [elements, most choices]. Short rows repeat their last output, and argmax takes the first of equals.
         self.columns = self.firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)
 
-    def __call__(self, outputs: NDArray[np.float32]) -> NDArray[Any]:
+    def __call__(self, outputs: Any) -> Any:
         picked = outputs.take(self.columns, axis=1).argmax(axis=2)
-        actions: NDArray[Any] = self.values[self.firsts + picked]
-        return actions.reshape(-1, *self.space.shape)
+        values = outputs.__array_namespace__().asarray(self.values)
+        return values[picked + self.firsts].reshape(-1, *self.space.shape)
 
 
 class Binary:
@@ -68,7 +68,7 @@ class Binary:
     def __init__(self, space: Space) -> None:
         self.space, self.outputs = space, space.elements
 
-    def __call__(self, outputs: NDArray[np.float32]) -> NDArray[Any]:
+    def __call__(self, outputs: Any) -> Any:
         return (outputs > 0).astype(self.space.dtype).reshape(-1, *self.space.shape)
 
 

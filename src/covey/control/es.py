@@ -1,5 +1,6 @@
 """Training a policy with any evolution strategy: score the members, then apply the results."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from covey.evolution.search import Search
 from covey.evolution.strategy import Strategy
 from covey.fitness import is_flat
 from covey.recipe.settings import Recipe
-from covey.run.protocols import Arrays, Row
+from covey.run.protocols import Arrays, Check, Row
 
 
 def _fitness(rewards: NDArray[np.float64], lengths: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
@@ -31,12 +32,26 @@ def _fitness(rewards: NDArray[np.float64], lengths: NDArray[np.float64], shift: 
     return fitness
 
 
+def _flat(row: Row) -> str | None:
+    if not row["train/flat"]:
+        return None
+    return (
+        f"At step {row['step']} every member had the same fitness (mean reward {row['train/reward']:.6g}), "
+        "so the weights did not move. If that is not the task's best, members act too much alike or the "
+        "reward ignores them: try a larger method.sigma or a denser reward, or method.shift = 0 if the "
+        "reward is only for surviving."
+    )
+
+
 class EsTrainer:
+    checks: Mapping[Check, int] = {_flat: 1}
+
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, Strategy)  # the catalog pairs them
         self._strategy, self._seed, self._task, self._policy = recipe.method, recipe.seed, task, policy
         self._shift = task.survival_bonus if self._strategy.shift == "auto" else self._strategy.shift
-        self._search = Search(self._strategy, policy.weights, recipe.seed)
+        fitted = self._strategy.fitted(policy.weights.size, policy.network.matrices)
+        self._search = Search(fitted, policy.weights, recipe.seed)
         self._step = 0
 
     def step(self) -> Row:

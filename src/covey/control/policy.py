@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -18,14 +17,13 @@ from safetensors.numpy import load, save
 
 from covey.control.actions import Head, make_head
 from covey.control.moments import Moments
+from covey.control.networks.mlp import Mlp
+from covey.control.networks.protocol import Network
 from covey.control.spaces import Space
 from covey.errors import UsageError
 from covey.run.files import Record, read_record, replace
 
-Layer = tuple[NDArray[np.float32], NDArray[np.float32] | None]
-
 _CONSTANT = 1e-7  # a feature whose spread is below this is read as 0, as in ARS
-_OUTPUT_GAIN = 0.01
 
 
 class Architecture(Record):
@@ -45,12 +43,12 @@ class Architecture(Record):
     def head(self) -> Head:
         return make_head(self.actions, self.squash, self.bins)
 
-    def shapes(self) -> list[tuple[int, int]]:
-        """(inputs, outputs) of each layer."""
-        return list(pairwise([self.observations.features, *self.hidden, self.head().outputs]))
+    def make_network(self) -> Network:
+        widths = [self.observations.features, *self.hidden, self.head().outputs]
+        return Mlp(widths, self.activation, self.bias)
 
     def size(self) -> int:
-        return sum((inputs + self.bias) * outputs for inputs, outputs in self.shapes())
+        return self.make_network().size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,14 +61,8 @@ class Policy:
 
     @classmethod
     def new(cls, architecture: Architecture, rng: np.random.Generator) -> Self:
-        """A linear policy starts at zero. A deeper one has columns of norm 1, and a small last layer."""
-        weights = np.zeros(architecture.size(), np.float32)
-        policy = cls(architecture, weights, Moments.empty(architecture.observations.features))
-        layers = policy.layers(weights) if architecture.hidden else []
-        for depth, (matrix, _) in enumerate(layers, start=1):
-            matrix[:] = rng.standard_normal(matrix.shape, np.float32)
-            matrix *= (_OUTPUT_GAIN if depth == len(layers) else 1) / np.linalg.norm(matrix, axis=0)
-        return policy
+        weights = architecture.make_network().init(rng)
+        return cls(architecture, weights, Moments.empty(architecture.observations.features))
 
     def act(self, observation: Any) -> Any:
         """The action for an observation as the environment gives it. A batch of arrays gives a batch."""
@@ -86,36 +78,26 @@ class Policy:
             return chosen
         return chosen[0].item() if self.architecture.actions.kind == "Discrete" else chosen[0, ...]
 
-    def layers(self, weights: NDArray[np.float32]) -> list[Layer]:
-        """Views of `weights` [..., size] as matrices [..., inputs, outputs] and biases [..., outputs]."""
-        layers: list[Layer] = []
-        batch, bias, start = weights.shape[:-1], self.architecture.bias, 0
-        for inputs, outputs in self._shapes:
-            end = start + (inputs + bias) * outputs
-            block = weights[..., start:end].reshape(*batch, inputs + bias, outputs)
-            layers.append((block[..., :inputs, :], block[..., inputs, :] if bias else None))
-            start = end
-        return layers
+    def layers(self, weights: NDArray[np.float32]) -> Any:
+        return self.network.layers(weights)
 
-    def respond(self, layers: list[Layer], features: NDArray[Any]) -> NDArray[Any]:
-        """Actions for `features` [n, features], under n sets of layers or one.
+    def respond(self, layers: Any, features: NDArray[Any]) -> NDArray[Any]:
+        """Actions for `features` [n, features], under n sets of layers or one."""
+        actions: NDArray[Any] = self.head(
+            self.network(layers, self.standardized(features, self.standardizer))
+        )
+        return actions
 
-        Each row is a product of its own, so its bits do not depend on the rest of the batch.
-        """
+    def standardized(self, features: Any, standardizer: tuple[Any, Any]) -> Any:
+        """For any array library. The standardizer is an argument so that compiled code does not freeze it."""
         architecture, x = self.architecture, features.astype(np.float32)
         if architecture.normalize:
-            offset, scale = self.standardizer
-            x -= offset
-            x *= scale
+            x -= standardizer[0]
+            x *= standardizer[1]
             if limit := architecture.obs_clip:
-                np.minimum(np.maximum(x, -limit, out=x), limit, out=x)
-        for depth, (matrix, bias) in enumerate(layers):
-            if depth:
-                x = np.tanh(x) if architecture.activation == "tanh" else np.maximum(x, 0)
-            x = np.vecmat(x, matrix)
-            if bias is not None:
-                x += bias
-        return self.head(x)
+                xp = x.__array_namespace__()
+                x = xp.minimum(xp.maximum(x, -limit), limit)
+        return x
 
     @cached_property
     def standardizer(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
@@ -132,8 +114,8 @@ class Policy:
         return self.architecture.head()
 
     @cached_property
-    def _shapes(self) -> list[tuple[int, int]]:
-        return self.architecture.shapes()
+    def network(self) -> Network:
+        return self.architecture.make_network()
 
     def save(self, folder: Path) -> None:
         seen, mean, m2 = self.moments

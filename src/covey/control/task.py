@@ -1,7 +1,6 @@
 """A control task, open for work: its workers, a first policy for it, and evaluation."""
 
 import logging
-import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -74,10 +73,7 @@ class ControlTask:
     def evaluate(self, model: Policy) -> Evaluation:
         settings = self._recipe.eval
         episodes = self.play(model, seeds.evaluation_seeds(settings.seed, settings.episodes))
-        metrics, rewards = episodes.summary(self.description.parts), episodes.reward[episodes.whole]
-        reward = metrics.pop("reward")
-        stderr = float(rewards.std(ddof=1)) / math.sqrt(len(rewards)) if len(rewards) > 1 else 0.0
-        return Evaluation(reward, None if reward is None else stderr, settings.episodes, metrics)
+        return Evaluation.of(episodes.reward.tolist(), episodes.summary(self.description.parts))
 
     def close(self) -> None:
         self._pool.close()

@@ -5,8 +5,9 @@ from __future__ import annotations
 from pydantic import Field
 
 from covey.evolution.deferred import jax, jnp
-from covey.evolution.strategy import LearningRate, Mirrored, Population, Sigma, State, weighted_noise
-from covey.fitness import failures_last, is_flat
+from covey.evolution.strategy import LearningRate, Mirrored, Sigma, State
+from covey.fitness import is_flat
+from covey.recipe.es import CONSTANT, LrSchedule, Population
 from covey.recipe.settings import Real
 
 
@@ -16,15 +17,17 @@ class Ars(Mirrored):
     population: Population = 32
     sigma: Sigma = 0.03
     lr: LearningRate = 0.02
+    lr_schedule: LrSchedule = CONSTANT
     elite_fraction: Real = Field(0.5, gt=0, le=1)
     """The share of directions (mirrored pairs) that the update keeps, best first. It keeps at least one."""
 
     def update(self, state: State, fitness: jax.Array) -> State:
         kept = max(1, round(self.elite_fraction * self.population / 2))
-        pairs = failures_last(fitness).reshape(-1, 2)
+        pairs = fitness.reshape(-1, 2)
         best = jnp.argsort(-pairs.max(axis=1))[:kept]  # Algorithm 2, line 6
         rewards = pairs[best]
         # The kept rewards can all be equal while the others differ: at a task's ceiling, for one.
         spread = jnp.where(is_flat(rewards.ravel()), jnp.inf, rewards.std())
-        weights = self.lr * (rewards[:, 0] - rewards[:, 1]) / (kept * spread)  # line 7
-        return state._replace(mean=state.mean + weighted_noise(state, best, weights))
+        lr = self.lr_schedule.at(self.lr, state.step)
+        weights = lr * (rewards[:, 0] - rewards[:, 1]) / (kept * spread)  # line 7
+        return state._replace(mean=state.mean + self.weighted_noise(state, best, weights))

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from covey.evolution.deferred import jax, jnp, optax
-from covey.evolution.strategy import LearningRate, Mirrored, Population, Sigma, State, weighted_noise
+from covey.evolution.strategy import LearningRate, Mirrored, Sigma, State
 from covey.fitness import centered_ranks
+from covey.recipe.es import CONSTANT, LrSchedule, Population
 from covey.recipe.settings import Real
 
 
@@ -20,15 +21,18 @@ class OpenEs(Mirrored):
     population: Population = 64
     sigma: Sigma = 0.02
     lr: LearningRate = 0.01
+    lr_schedule: LrSchedule = CONSTANT
     l2: Real = Field(0.005, ge=0)
     """Weight decay, added to the gradient before Adam."""
 
     def init(self, mean: jax.Array, key: jax.Array) -> State:
-        return super().init(mean, key)._replace(own=optax.adam(self.lr).init(mean))
+        return super().init(mean, key)._replace(own=optax.scale_by_adam().init(mean))
 
     def update(self, state: State, fitness: jax.Array) -> State:
         ranks = centered_ranks(fitness).reshape(-1, 2)
         # Not divided by sigma, as in OpenAI's code: Adam ignores the scale, but l2 is relative to it.
-        ascent = weighted_noise(state, jnp.arange(len(ranks)), ranks[:, 0] - ranks[:, 1]) / self.population
-        change, adam = optax.adam(self.lr).update(self.l2 * state.mean - ascent, state.own)
-        return state._replace(mean=state.mean + change, own=adam)
+        ascent = (
+            self.weighted_noise(state, jnp.arange(len(ranks)), ranks[:, 0] - ranks[:, 1]) / self.population
+        )
+        change, adam = optax.scale_by_adam().update(ascent - self.l2 * state.mean, state.own)
+        return state._replace(mean=state.mean + self.lr_schedule.at(self.lr, state.step) * change, own=adam)

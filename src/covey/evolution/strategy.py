@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator
 
 from covey.evolution.deferred import jax, jnp
-from covey.fitness import is_flat
+from covey.fitness import failures_last, is_flat
+from covey.recipe.es import CONSTANT, Population, SigmaSchedule, unpaired
 from covey.recipe.settings import AnyCase, MethodSettings, Real, Whole
 
-Population = Annotated[
-    Whole, Field(ge=2, le=1_000_000, description="Members in each step. A mirrored pair is two.")
-]
 Sigma = Annotated[Real, Field(gt=0, description="Standard deviation of the noise on each weight.")]
 LearningRate = Annotated[Real, Field(ge=0, description="Step size of the update.")]
+
+Matrices = Sequence[tuple[int, int]]  # the shapes that the flat weights are made of, in order
+
+_BLOCK_WEIGHTS = 2**18  # of noise, drawn at once: enough for a vector unit, and few enough to stay cached
+
+
+def whole_pairs(population: int) -> int:
+    if population % 2:
+        raise ValueError(unpaired(population))
+    return population
 
 
 class State(NamedTuple):
@@ -26,8 +35,10 @@ class State(NamedTuple):
 
 
 class Strategy(MethodSettings):
-    population: Population
-    sigma: Sigma
+    """Settings as fields, and pure JAX functions. Define `member` and `update`; see docs/own-method.md."""
+
+    population: Population = 32
+    sigma: Sigma = 0.1
     episodes: Whole = Field(1, ge=1, le=10_000)
     """Episodes that each member plays in a step. All members get the same start states."""
     shift: Annotated[Real | Literal["auto"], AnyCase] = "auto"
@@ -36,6 +47,10 @@ class Strategy(MethodSettings):
     @property
     def episodes_per_step(self) -> int:
         return self.population * self.episodes
+
+    def fitted(self, size: int, matrices: Matrices | None = None) -> Self:
+        """This strategy, ready for `size` weights. It raises UsageError if it cannot search them."""
+        return self
 
     def init(self, mean: jax.Array, key: jax.Array) -> State:
         return State(mean, key, jnp.zeros((), jnp.uint32))
@@ -46,43 +61,75 @@ class Strategy(MethodSettings):
 
     @abstractmethod
     def update(self, state: State, fitness: jax.Array) -> State:
-        """The method's own rule. `fitness` is [population], raw, and NaN where a member failed."""
+        """The method's own rule. `fitness` is [population], raw and finite: failures lie below the rest."""
+
+    def spread(self, state: State) -> Any:
+        """The typical standard deviation of this step's noise, for the log."""
+        return self.sigma
 
     def tell(self, state: State, fitness: jax.Array) -> State:
-        """Take one step. A flat population moves nothing, not even by momentum or decay."""
-        flat = is_flat(fitness)
+        """Take one step. NaN is a failure. A flat population moves nothing, not even by momentum or decay."""
+        flat, updated = is_flat(fitness), self.update(state, failures_last(fitness))
+        # In the state's own precision, which that of the fitness must not raise.
         kept: State = jax.tree.map(
-            lambda old, new: jnp.where(flat, old, new), state, self.update(state, fitness)
+            lambda old, new: jnp.where(flat, old, jnp.asarray(new, jnp.result_type(old))), state, updated
         )
         return kept._replace(step=state.step + 1)
 
+    def key(self, state: State, direction: jax.Array) -> jax.Array:
+        """A random key that is a pure function of (seed, step, direction)."""
+        key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
+        return jax.random.fold_in(jax.random.fold_in(key, state.step), direction)
 
-class Mirrored(Strategy):
+    def noise(self, state: State, direction: jax.Array) -> jax.Array:
+        """Standard normal noise of the mean's shape, a pure function of (seed, step, direction)."""
+        return jax.random.normal(self.key(state, direction), state.mean.shape, state.mean.dtype)
+
+    def weighted_noise(self, state: State, directions: jax.Array, weights: jax.Array) -> jax.Array:
+        """The sum of weight times noise. The noise is drawn again, so it need never be stored."""
+
+        def term(directions: jax.Array, weights: jax.Array) -> jax.Array:
+            return weights @ jax.vmap(self.noise, (None, 0))(state, directions)
+
+        total: jax.Array = blockwise(term, directions, weights.astype(state.mean.dtype), state.mean.size)
+        return total
+
+
+class Scheduled(Strategy):
+    """A strategy that does not adapt its own sigma."""
+
+    sigma_schedule: SigmaSchedule = CONSTANT
+
+    def spread(self, state: State) -> Any:
+        return jnp.asarray(self.sigma_schedule.at(self.sigma, state.step), state.mean.dtype)
+
+
+class Mirrored(Scheduled):
     """Members 2i and 2i + 1 lie on opposite sides of the mean, along direction i."""
 
-    @field_validator("population")
-    @classmethod
-    def _whole_pairs(cls, population: int) -> int:
-        if population % 2:
-            raise ValueError(f"members come in mirrored pairs, so use {population - 1} or {population + 1}")
-        return population
+    _whole_pairs = field_validator("population")(whole_pairs)
 
     def member(self, state: State, member_id: jax.Array) -> jax.Array:
-        offset = self.sigma * noise(state, member_id // 2)
+        offset = self.spread(state) * self.noise(state, member_id // 2)
         return state.mean + jnp.where(member_id % 2 == 0, offset, -offset)
 
 
-def noise(state: State, direction: jax.Array) -> jax.Array:
-    """Standard normal noise, a pure function of (seed, step, direction)."""
-    key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
-    key = jax.random.fold_in(jax.random.fold_in(key, state.step), direction)
-    return jax.random.normal(key, state.mean.shape, state.mean.dtype)
+def blockwise(
+    term: Callable[[jax.Array, jax.Array], Any], directions: jax.Array, weights: jax.Array, size: int
+) -> Any:
+    """The sum of `term(directions, weights)` over blocks of directions, so that memory is one block's.
 
+    `size` is the numbers that a direction takes. The last block is filled up with weights of zero.
+    """
+    blocks = -(-len(directions) // max(1, _BLOCK_WEIGHTS // size))
+    rows = -(-len(directions) // blocks)
 
-def weighted_noise(state: State, directions: jax.Array, weights: jax.Array) -> jax.Array:
-    """The sum of weight times noise. Each direction is drawn again in turn, so memory is one vector."""
+    def split(x: jax.Array) -> jax.Array:
+        padded = jnp.pad(x, [(0, blocks * rows - len(x))] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(blocks, rows, *x.shape[1:])
 
-    def add(total: jax.Array, term: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        return total + term[1] * noise(state, term[0]), None
+    def add(total: Any, block: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, term(*block)), None
 
-    return jax.lax.scan(add, jnp.zeros_like(state.mean), (directions, weights.astype(state.mean.dtype)))[0]
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, directions[:rows], weights[:rows]))
+    return jax.lax.scan(add, zeros, (split(directions), split(weights)))[0]

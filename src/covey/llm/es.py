@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from covey.errors import RunError
+from covey.llm.checks import CHECKS
 from covey.llm.engine import Members
 from covey.llm.episodes import Episode
 from covey.llm.methods import LanguageEs
@@ -21,6 +22,8 @@ _PATIENCE = 5  # steps in a row whose rewards are all None
 
 
 class EsTrainer:
+    checks = CHECKS
+
     def __init__(self, recipe: Recipe, task: LanguageTask, model: LanguageModel) -> None:
         assert isinstance(recipe.method, LanguageEs)  # the catalog pairs them
         self._method, self._seed, self._task = recipe.method, recipe.seed, task
@@ -66,12 +69,13 @@ class EsTrainer:
             )
         weights = shaped(rewards, method.shaping) if rewards.size else np.zeros(method.population)
         fitness = [float(np.nanmean(own)) for own in rewards if not np.isnan(own).all()]
-        lr = method.lr / (1 + method.lr_decay * self._step)
+        lr = float(method.lr_schedule.at(method.lr, np.float64(self._step)))
         metrics = summarise(episodes, by_turn=False) | diversity(episodes, method.prompts)
         metrics |= {
             "max": max(fitness, default=None),
             "std": float(np.std(fitness)) if fitness else None,
             "flat": int(bool(fitness) and not weights.any()),
+            "sigma": self._sigma(),
             "lr": lr,
         }
         factors = lr / method.population * (weights[::2] - weights[1::2] if method.mirrored else weights)
@@ -93,4 +97,7 @@ class EsTrainer:
     def members(self, numbers: Sequence[int]) -> Members:
         """Some of this step's members, as many as can share a batch. They hold until the next call."""
         draws = [(n // 2, (-1.0) ** n) if self._method.mirrored else (n, 1.0) for n in numbers]
-        return self._space.members(self._step, draws)
+        return self._space.members(self._step, draws, self._sigma())
+
+    def _sigma(self) -> float:
+        return float(self._method.sigma_schedule.at(self._method.sigma, np.float64(self._step)))

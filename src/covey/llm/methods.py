@@ -5,11 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from covey.recipe.es import CONSTANT, LrSchedule, Population, Schedule, SigmaSchedule, unpaired
 from covey.recipe.settings import AnyCase, MethodSettings, Real, Whole
 
-Population = Annotated[
-    Whole, Field(ge=2, le=1_000_000, description="Members in each step. A mirrored pair is two.")
-]
 Prompts = Annotated[
     Whole, Field(ge=1, le=100_000, description="Problems in each step. Every member plays all of them.")
 ]
@@ -33,8 +31,9 @@ class LanguageEs(MethodSettings):
     prompts: Prompts
     sigma: Sigma
     lr: LearningRate
-    lr_decay: Real = Field(0.15, ge=0)
-    """lr is divided by 1 + lr_decay * step, which bounds the noise that piles up. 0 keeps it constant."""
+    sigma_schedule: SigmaSchedule = CONSTANT
+    # A falling lr bounds the noise that piles up in the weights.
+    lr_schedule: LrSchedule = Schedule.model_construct(shape="harmonic", steps=60)
     mirrored: bool = True
     """Whether members come in pairs, with opposite noise."""
     shaping: Shaping = "z-score"
@@ -56,8 +55,8 @@ class LanguageEs(MethodSettings):
     def _workable(self) -> Self:
         if self.mirrored and self.population % 2:
             raise ValueError(
-                f"method.population = {self.population}: members come in mirrored pairs, so use "
-                f"{self.population - 1} or {self.population + 1}, or method.mirrored = false."
+                f"method.population = {self.population}: {unpaired(self.population)}, "
+                "or method.mirrored = false."
             )
         if self.episodes_per_step > _MOST_EPISODES:
             raise ValueError(

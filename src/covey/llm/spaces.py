@@ -35,7 +35,7 @@ class Space(ABC):
 
     def __init__(self, settings: LanguageEs, network: Network, model: LanguageModel, seed: int) -> None:
         self.model = replace(model, weights={name: x.to(network.device) for name, x in model.weights.items()})
-        self._network, self._sigma = network, settings.sigma
+        self._network = network
         self._noise = Noise(seed, network.device)
 
     @classmethod
@@ -44,7 +44,7 @@ class Space(ABC):
         """What the search holds besides the base model and the batch. `network` need have no weights."""
 
     @abstractmethod
-    def members(self, step: int, draws: Draws) -> Members:
+    def members(self, step: int, draws: Draws, sigma: float) -> Members:
         """The model plus sigma times each draw. They hold until the next call."""
 
     @abstractmethod
@@ -109,10 +109,10 @@ class LoraSpace(Space):
     def bytes(cls, settings: LanguageEs, network: Network) -> int:
         return 12 * _Factors(settings, network).size
 
-    def members(self, step: int, draws: Draws) -> Members:
+    def members(self, step: int, draws: Draws, sigma: float) -> Members:
         batch = self._factors.batch(len(draws))
         for vector, (direction, sign) in zip(batch, draws, strict=True):
-            self._noise.add(self._vector, sign * self._sigma, (step, direction, 0), out=vector)
+            self._noise.add(self._vector, sign * sigma, (step, direction, 0), out=vector)
         return Members(
             self.model.weights, Adapters(self._factors.split(batch), self._alpha / self._factors.rank)
         )
@@ -160,9 +160,9 @@ class LowRankSpace(_WeightSpace):
         weights = sum(network.parameters[f"{name}.weight"].numel() for name in factors.names)
         return 4 * (weights + min(cls._AT_ONCE, settings.population) * factors.size)
 
-    def members(self, step: int, draws: Draws) -> Members:
+    def members(self, step: int, draws: Draws, sigma: float) -> Members:
         factors = self._draw(step, draws, self._factors.batch(len(draws)))
-        return Members(self.model.weights, Adapters(factors, self._sigma / math.sqrt(self._factors.rank)))
+        return Members(self.model.weights, Adapters(factors, sigma / math.sqrt(self._factors.rank)))
 
     def move(self, step: int, draws: Draws) -> None:
         weights = self._own(f"{name}.weight" for name in self._factors.names)
@@ -207,11 +207,11 @@ class FullSpace(_WeightSpace):
             name for name in network.parameters if not settings.layers or network.layer_of(name) in layers
         ]
 
-    def members(self, step: int, draws: Draws) -> Members:
+    def members(self, step: int, draws: Draws, sigma: float) -> Members:
         ((direction, sign),) = draws
         for tensor, (name, weight) in enumerate(self._member.items()):
             mean = self.model.weight(name, self._network).to(self._network.device, torch.float32)
-            self._noise.add(mean, sign * self._sigma, (step, direction, tensor), out=weight)
+            self._noise.add(mean, sign * sigma, (step, direction, tensor), out=weight)
         return Members({**self.model.weights, **self._member})
 
     def move(self, step: int, draws: Draws) -> None:

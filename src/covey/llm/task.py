@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from statistics import stdev
 from typing import TypeVar
 
 import torch
@@ -110,11 +109,8 @@ class LanguageTask:
             if model.is_base()
             else self._within_memory(len(turns), lambda: kl_to_base(self.engine, turns))
         )
-        reward, self.scored = metrics.pop("reward"), self.scored or bool(whole)
-        stderr = stdev(episode.reward for episode in whole) / math.sqrt(len(whole)) if len(whole) > 1 else 0.0
-        return Evaluation(
-            reward, None if reward is None else stderr, len(episodes), metrics, [*map(transcript, episodes)]
-        )
+        self.scored |= bool(whole)
+        return Evaluation.of([episode.reward for episode in episodes], metrics, [*map(transcript, episodes)])
 
     def close(self) -> None:
         torch.set_num_threads(self._threads)

@@ -26,6 +26,8 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+HOST_ONLY = "This task runs on the CPU. Leave compute.device out, or use a jax:, mjx: or playground: task."
+
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Real = Annotated[float, BeforeValidator(_not_boolean)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
@@ -160,9 +162,9 @@ class ComputeSettings(Settings):
     workers: Whole | None = Field(None, ge=1, le=1024)
     """Cores to use. Unset: all that this process may."""
     chunk: Whole | None = Field(None, ge=1)
-    """The most episodes in one batch. Unset: 128 robots, 32 environments, or as many replies as fit."""
+    """The most episodes in one batch. Unset: 128 robots, 32 environments, or what suits the device."""
     device: Annotated[str, AnyCase] = "auto"
-    """Where a language model runs: "cpu", "cuda", "cuda:N" or "mps". "auto" takes a GPU if there is one."""
+    """For a language model or a device task: "cpu", "cuda", "cuda:N" or "mps". "auto" prefers a GPU."""
 
     @field_validator("device")
     @classmethod
@@ -198,13 +200,13 @@ class Recipe(Settings):
     def _suits_its_field(self) -> Self:
         if self.field == catalog.CONTROL and self.eval.temperature:
             raise ValueError("eval.temperature is for language models. Leave it out.")
-        if self.field == catalog.CONTROL and self.compute.device not in ("auto", "cpu"):
-            raise ValueError("Control tasks run on the CPU. Leave compute.device out.")
+        if self.task.name.startswith("gym:") and self.compute.device not in ("auto", "cpu"):
+            raise ValueError(HOST_ONLY)
         return self
 
     @property
     def field(self) -> catalog.Field:
-        return catalog.METHODS[self.method.name].field
+        return catalog.method_entry(self.method.name).field
 
     def tables(self) -> dict[str, Any]:
         """The recipe as plain TOML data, with every default filled in."""

@@ -16,6 +16,7 @@ Tables = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_CHARACTERS = 1_000_000
+CODE_KEYS = ("task.name", "task.reward", "method.name", "model.network")  # which may be `file.py:Name`
 
 
 def shipped() -> dict[str, Path]:
@@ -27,7 +28,11 @@ def is_recipe(name: str | os.PathLike[str]) -> bool:
     name = os.fspath(name)
     if os.path.exists(name):
         return not os.path.isdir(name)
-    return name.lower() in shipped() or name.lower().endswith(".toml") or name.startswith("gym:")
+    return (
+        name.lower() in shipped()
+        or name.lower().endswith(".toml")
+        or name.startswith(catalog.CONTROL_PREFIXES)
+    )
 
 
 def read(source: Source) -> Tables:
@@ -89,7 +94,8 @@ def method_name(tables: Tables) -> str:
 
 
 def _name(tables: Tables, table: str) -> str:
-    return str(tables.get(table, {}).get("name", "")).lower()
+    name = str(tables.get(table, {}).get("name", ""))
+    return name if catalog.split_file_name(name) else name.lower()
 
 
 def flatten(tables: Tables) -> dict[str, Any]:
@@ -172,8 +178,9 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     if not (value and isinstance(value, str | os.PathLike)):
         return value
     text = os.fspath(value)
-    if key in ("task.name", "task.reward") and (parts := catalog.split_file_name(text)):
-        return f"{_anchor(parts[0], base)}:{parts[1]}"
+    prefix = "mjx:" if text.startswith("mjx:") else ""
+    if key in CODE_KEYS and (parts := catalog.split_file_name(text.removeprefix(prefix))):
+        return f"{prefix}{_anchor(parts[0], base)}:{parts[1]}"
     if key == "model.init" or (key in ("model.name", "task.train", "task.test") and not _on_hub(text, base)):
         return _anchor(text, base)
     return text.lower() if key == "task.name" and text.lower() in catalog.LANGUAGE_TASKS else value

@@ -19,7 +19,7 @@ S = TypeVar("S", bound=Settings)
 def validate(tables: Tables) -> Recipe:
     method = method_name(tables)
     method_class = catalog.method_class(method)
-    field, task = catalog.METHODS[method].field, str(tables.get("task", {}).get("name", ""))
+    field, task = catalog.method_entry(method).field, str(tables.get("task", {}).get("name", ""))
     if (needed := catalog.task_field(task) or field) != field:
         fitting = ", ".join(name for name, entry in catalog.METHODS.items() if entry.field == needed)
         raise UsageError(
@@ -71,6 +71,9 @@ def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
 
 def spell(value: Any) -> str:
     """A value much as a recipe would write it."""
+    if isinstance(value, Settings):
+        pairs = value.model_dump(exclude_defaults=True).items()
+        return f"{{{', '.join(f'{key} = {spell(entry)}' for key, entry in pairs)}}}"
     text = "unset" if value is None else json.dumps(value, default=str, ensure_ascii=False)
     if isinstance(value, float | tuple):
         text = text.replace("Infinity", "inf")
@@ -86,6 +89,13 @@ def _build(cls: type[S], values: Tables, prefix: str) -> S:
     if not problem["loc"]:
         raise UsageError(reason)
     name = str(problem["loc"][0])
+    inner = cls.model_fields[name].annotation
+    if isinstance(inner, type) and issubclass(inner, Settings) and len(problem["loc"]) > 1:
+        if problem["type"] == "extra_forbidden":
+            keys = [f"{prefix}{name}.{key}" for key in inner.model_fields]
+            raise UsageError(_unknown(f"{prefix}{name}.{problem['loc'][1]}", None, keys, {}))
+        table = values[name]
+        _build(inner, {"shape": table} if isinstance(table, str) else table, f"{prefix}{name}.")
     if problem["type"] == "missing" and name != "name":
         raise UsageError(f"{prefix}{name} is required.\n{prefix}{name}: {cls.meaning(name)}")
     if problem["type"] == "missing":

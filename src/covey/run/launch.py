@@ -85,14 +85,14 @@ def starting_model(recipe: Recipe) -> Any | None:
     source = Path(recipe.model.init)
     try:
         is_checkpoint = (source / checkpoint.MANIFEST).exists()
-        return fitting(
+        return _fitting(
             checkpoint.load_model(source) if is_checkpoint else RunFolder(source).model()[0], recipe
         )
     except UsageError as error:
         raise UsageError(f"model.init: {error}") from None
 
 
-def fitting(model: Any, recipe: Recipe) -> Any:
+def _fitting(model: Any, recipe: Recipe) -> Any:
     if (field := catalog.MODEL_KINDS[model.kind][1]) != recipe.field:
         raise UsageError(
             f"The model is for {field.name} tasks, and the recipe is for {recipe.field.name}. "
@@ -148,8 +148,9 @@ def _moved(old: str | None, new: str | None) -> bool:
 
 
 def _new_folder(recipe: Recipe) -> Path:
-    task = re.sub(r"\W+", "-", recipe.task.name.rpartition(":")[2]).lower()
-    stem = f"{task}-{recipe.method.name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = "-".join(table.name.rpartition(":")[2] for table in (recipe.task, recipe.method))
+    plain = re.sub(r"\W+", "-", names).lower()
+    stem = f"{plain}-{time.strftime('%Y%m%d-%H%M%S')}"
     for copy in itertools.count(1):
         path = Path("runs", stem if copy == 1 else f"{stem}-{copy}")
         try:

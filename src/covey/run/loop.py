@@ -38,7 +38,7 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def run(self, progress: Progress) -> None:
-        diagnostics = Diagnostics()
+        diagnostics = Diagnostics(self.trainer.checks)
         try:
             self._rescore_best()
             while True:

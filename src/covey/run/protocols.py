@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]  # one line of metrics.jsonl
 Arrays = dict[str, "NDArray[Any]"]
+Check = Callable[[Row], str | None]  # what a row shows to be wrong with a run, if anything
 
 
 class Model(Protocol):
@@ -27,6 +30,8 @@ class Model(Protocol):
 
 class Trainer(Protocol):
     """A method at work on a task. Its constructor takes the recipe, the task and the model to go on from."""
+
+    checks: Mapping[Check, int]  # each with the steps in a row that it must hold for, once under way
 
     def step(self) -> Row:
         """One update, returning its metrics and its own `samples`. If it raises, it has changed nothing."""
@@ -46,6 +51,15 @@ class Evaluation:
     episodes: int
     metrics: Mapping[str, float | None]
     transcripts: Sequence[Row] = ()
+
+    @classmethod
+    def of(
+        cls, rewards: Sequence[float], summary: Mapping[str, float | None], transcripts: Sequence[Row] = ()
+    ) -> Evaluation:
+        """From each episode's reward, NaN where it failed, and their summary."""
+        whole, metrics = [reward for reward in rewards if math.isfinite(reward)], dict(summary)
+        stderr = statistics.stdev(whole) / math.sqrt(len(whole)) if len(whole) > 1 else 0.0
+        return cls(metrics.pop("reward"), stderr if whole else None, len(rewards), metrics, transcripts)
 
     def row(self) -> Row:
         figures = {"reward": self.reward, "stderr": self.stderr, "episodes": self.episodes, **self.metrics}

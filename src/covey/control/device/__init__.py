@@ -1,0 +1,1 @@
+"""Environments that run on the device, and the compiled path that plays them."""

@@ -1,0 +1,49 @@
+"""A linear map, or a multilayer perceptron."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Layer = tuple[Any, Any | None]  # matrices [..., inputs, outputs] and biases [..., outputs]
+
+_OUTPUT_GAIN = 0.01
+
+
+class Mlp:
+    """Its weights lie layer by layer: the [inputs, outputs] matrix, then the bias as one more row."""
+
+    def __init__(self, widths: Sequence[int], activation: str, bias: bool) -> None:
+        self.activation, self._bias = activation, bias
+        self.matrices = [(inputs + bias, outputs) for inputs, outputs in pairwise(widths)]
+        self.size = sum(rows * columns for rows, columns in self.matrices)
+
+    def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
+        """A linear map starts at zero. A deeper one has columns of norm 1, and a small last layer."""
+        weights = np.zeros(self.size, np.float32)
+        layers = self.layers(weights) if len(self.matrices) > 1 else []
+        for depth, (matrix, _) in enumerate(layers, start=1):
+            matrix[:] = rng.standard_normal(matrix.shape, np.float32)
+            matrix *= (_OUTPUT_GAIN if depth == len(layers) else 1) / np.linalg.norm(matrix, axis=0)
+        return weights
+
+    def layers(self, weights: Any) -> list[Layer]:
+        layers: list[Layer] = []
+        start = 0
+        for rows, columns in self.matrices:
+            block = weights[..., start : start + rows * columns].reshape(*weights.shape[:-1], rows, columns)
+            layers.append((block[..., :-1, :], block[..., -1, :]) if self._bias else (block, None))
+            start += rows * columns
+        return layers
+
+    def __call__(self, layers: list[Layer], x: Any) -> Any:
+        xp = x.__array_namespace__()
+        for depth, (matrix, bias) in enumerate(layers):
+            if depth:
+                x = xp.tanh(x) if self.activation == "tanh" else xp.maximum(x, 0)
+            x = xp.vecmat(x, matrix)
+            if bias is not None:
+                x += bias
+        return x

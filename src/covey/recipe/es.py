@@ -1,0 +1,59 @@
+"""The settings that evolution strategies share, for policies and language models alike."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from covey.recipe.settings import AnyCase, Real, Settings, Whole
+
+
+class Schedule(Settings):
+    """How a setting moves from its own value, at step 0, to `final`."""
+
+    shape: Annotated[Literal["constant", "linear", "cosine", "exponential", "harmonic"], AnyCase]
+    """One of "constant", "linear", "cosine", "exponential" and "harmonic"."""
+    final: Real | None = Field(None, ge=0)
+    """The value at the end, which then stays. Unset: a tenth of the first."""
+    # Not the budget's steps: a larger budget must not change what the steps already taken did.
+    steps: Whole = Field(200, ge=1, le=2**31 - 1)
+    """Steps until the end."""
+
+    def at(self, first: float, step: Any) -> Any:
+        """The value at `step`, which is an array of any library."""
+        if self.shape == "constant" or not first:
+            return first
+        xp, last = step.__array_namespace__(), 0.1 if self.final is None else self.final / first
+        done = xp.minimum(step / self.steps, 1)
+        if self.shape == "exponential":
+            return first * last**done
+        if self.shape == "harmonic":
+            return first / (1 + (1 / last - 1) * done)
+        done = (1 - xp.cos(xp.pi * done)) / 2 if self.shape == "cosine" else done
+        return first * (1 - done + last * done)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_word(cls, value: Any) -> Any:
+        return {"shape": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _reaches_its_end(self) -> Self:
+        if self.final == 0 and self.shape in ("exponential", "harmonic"):
+            raise ValueError('this shape never reaches 0, so raise final, or use "linear" or "cosine"')
+        return self
+
+
+CONSTANT = Schedule.model_construct(shape="constant")
+
+_SCHEDULE = 'over the run: a shape such as "cosine", or a table of shape, final and steps.'
+
+Population = Annotated[
+    Whole, Field(ge=2, le=1_000_000, description="Members in each step. A mirrored pair is two.")
+]
+SigmaSchedule = Annotated[Schedule, Field(description=f"How sigma changes {_SCHEDULE}")]
+LrSchedule = Annotated[Schedule, Field(description=f"How lr changes {_SCHEDULE}")]
+
+
+def unpaired(population: int) -> str:
+    """What is wrong with an odd population of mirrored members."""
+    return f"members come in mirrored pairs, so use {population - 1} or {population + 1}"
