@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from covey.control.episodes import Episodes, Job
 from covey.control.policy import Policy
 from covey.control.process import POLL_SECONDS, Worker, WorkerLost
-from covey.control.slots import WHOLE_BATCH
+from covey.control.slots import WHOLE_BATCH, OnDevice
 from covey.control.sources import Source
 from covey.control.worker import Failed, Played, Ready
 from covey.errors import RunError, UsageError
@@ -58,6 +58,8 @@ class Pool:
             raise
         self.chunk = self._size if self.description.threaded else min(compute.chunk or _GYM_CHUNK, most)
         self.processes = len(self._workers)
+        self.at_once = self.chunk * self.processes
+        self.survival_bonus = source.survival_bonus or self.description.survival_bonus
 
     def play(
         self,
@@ -112,6 +114,8 @@ class Pool:
             for _, reply in self._replies():
                 if isinstance(reply, Ready):
                     return reply
+                if isinstance(reply, OnDevice):
+                    raise reply
                 cause = reply.cause if isinstance(reply, Failed) else f"It {reply}."
                 raise UsageError(f"Could not make {self._task.name}. {cause}")
 

@@ -16,6 +16,10 @@ Pulse = Callable[[int], None]
 WHOLE_BATCH = -1
 
 
+class OnDevice(Exception):
+    """The user's class is a JAX environment, which runs compiled and not in slots."""
+
+
 class Outcome(NamedTuple):
     """One row for each slot that was named. No slot resets by itself, so a final observation is seen."""
 

@@ -17,7 +17,8 @@ from gymnasium.envs.registration import EnvSpec
 from pydantic import TypeAdapter, ValidationError
 
 from covey import catalog, usercode
-from covey.control.slots import Pulse, Slots
+from covey.control.device.environment import JaxEnv
+from covey.control.slots import OnDevice, Pulse, Slots
 from covey.errors import UsageError, nearest, suggest
 from covey.recipe.settings import EnvironmentSettings
 from covey.recipe.validation import spell
@@ -58,11 +59,16 @@ class Source:
             xml = getattr(first.unwrapped, "fullpath", None)  # of Gymnasium's MuJoCo environments
             return GymSlots(first, make, limit, pulse), files + usercode.own([xml])
 
+        if isinstance(first, JaxEnv):
+            raise OnDevice
+
         from covey.control.robot import Robot, xml_path
         from covey.control.robot_slots import RobotSlots
 
         if not isinstance(first, Robot):
-            raise UsageError(f"It makes a {type(first).__name__}. Subclass gymnasium.Env or covey.Robot.")
+            raise UsageError(
+                f"It makes a {type(first).__name__}. Subclass gymnasium.Env, covey.Robot or covey.JaxEnv."
+            )
         if limit and limit != first.max_episode_steps:
             first.max_episode_steps = limit
         return RobotSlots(first, size, threads, pulse), files + usercode.own([xml_path(first)])

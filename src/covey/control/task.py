@@ -2,22 +2,45 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from covey import memory, seeds
+from covey import catalog, memory, seeds
 from covey.control import sources
 from covey.control.episodes import Episodes
 from covey.control.policy import Architecture, Policy
 from covey.control.pool import Pool, Rows
+from covey.control.slots import Description, OnDevice
 from covey.errors import UsageError
-from covey.recipe.settings import EnvironmentSettings, Recipe
+from covey.recipe.settings import HOST_ONLY, EnvironmentSettings, Recipe
 from covey.recipe.validation import spell
 from covey.run.protocols import Evaluation
 
 log = logging.getLogger(__name__)
+
+
+class Player(Protocol):
+    """What plays episodes: a `Pool` of workers on the host, or a `DevicePlayer`."""
+
+    description: Description
+    files: list[Path]
+    survival_bonus: float
+    at_once: int  # the most episodes in play
+
+    def play(
+        self,
+        policy: Policy,
+        seeds: NDArray[np.int64],
+        weights: Callable[[Rows], NDArray[np.float32]] | None = None,
+        observe: bool = False,
+    ) -> Episodes: ...
+
+    def close(self) -> None: ...
 
 
 class ControlTask:
@@ -25,20 +48,22 @@ class ControlTask:
 
     def __init__(self, recipe: Recipe, directory: Path) -> None:
         assert isinstance(recipe.task, EnvironmentSettings)  # the catalog pairs them
-        source = sources.find(recipe.task)
         self._recipe = recipe
-        self.versions: dict[str, str] = {}
         self._played = recipe.method.episodes_per_step
-        most = max(self._played, recipe.eval.episodes)
-        self._pool = Pool(source, recipe.task, recipe.compute, most, directory)
-        self.description, self.files = self._pool.description, self._pool.files
-        self.survival_bonus = source.survival_bonus or self.description.survival_bonus
+        self.device: Any = None  # the `DevicePlayer`, if the task runs compiled
+        self._player = self._open(recipe.task, directory)
+        self.description, self.files = self._player.description, self._player.files
+        self.survival_bonus = self._player.survival_bonus
+        self.versions: dict[str, str] = self.device.versions if self.device else {}
         self._imposed_limit = self.description.imposed_limit
 
     @staticmethod
     def check(settings: EnvironmentSettings) -> None:
         """Refuse a task that does not exist, as far as that shows without running the user's code."""
-        sources.find(settings)
+        if settings.name.startswith(catalog.DEVICE_PREFIXES):
+            resolve_name("covey.control.device.sources:check")(settings)
+        else:
+            sources.find(settings)
 
     def first_model(self, start: Policy | None) -> Policy:
         if start is not None:
@@ -61,7 +86,7 @@ class ControlTask:
         weights: Callable[[Rows], NDArray[np.float32]] | None = None,
         observe: bool = False,
     ) -> Episodes:
-        episodes = self._pool.play(policy, starts, weights, observe)
+        episodes = self._player.play(policy, starts, weights, observe)
         if episodes.length.max() == self._imposed_limit:
             log.warning(
                 f"The environment has no time limit, so an episode was cut at {self._imposed_limit:,} steps. "
@@ -76,7 +101,22 @@ class ControlTask:
         return Evaluation.of(episodes.reward.tolist(), episodes.summary(self.description.parts))
 
     def close(self) -> None:
-        self._pool.close()
+        self._player.close()
+
+    def _open(self, settings: EnvironmentSettings, directory: Path) -> Player:
+        compute = self._recipe.compute
+        if not settings.name.startswith(catalog.DEVICE_PREFIXES):
+            most = max(self._played, self._recipe.eval.episodes)
+            with suppress(OnDevice):
+                pool = Pool(sources.find(settings), settings, compute, most, directory)
+                if compute.device in ("auto", "cpu"):
+                    return pool
+                pool.close()
+                raise UsageError(HOST_ONLY)
+        # By name, so that a host task never imports JAX.
+        self.device = resolve_name("covey.control.device.player:DevicePlayer")(settings, compute, directory)
+        player: Player = self.device
+        return player
 
     def _check_fit(self, architecture: Architecture) -> None:
         for role in ("observations", "actions"):
@@ -94,8 +134,7 @@ class ControlTask:
                 )
 
     def _check_memory(self, architecture: Architecture) -> None:
-        size, pool = architecture.size(), self._pool
-        at_once = min(pool.chunk * pool.processes, self._played)
+        size, at_once = architecture.size(), min(self._player.at_once, self._played)
         # Weights in flight are built, pickled, received and compacted; moments are stored, then pooled.
         needed = 4 * size * (4 * at_once + 8) + 8 * self._played * (
             5 * architecture.observations.features + 16

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from covey import usercode
 from covey.control.episodes import EpisodeError, Episodes, play
-from covey.control.slots import WHOLE_BATCH, Description
+from covey.control.slots import WHOLE_BATCH, Description, OnDevice
 from covey.run.interrupts import SIGNALS
 
 PULSE_BYTES = 16
@@ -58,6 +58,9 @@ def serve(connection: Connection, pulse: SharedPulse) -> None:
         source, size, threads = connection.recv()
         pulse.beat(WHOLE_BATCH)
         slots, files = source.open(size, threads, pulse.beat)
+    except OnDevice as elsewhere:
+        connection.send(elsewhere)
+        return
     except Exception as error:
         connection.send(Failed(usercode.describe(error)))
         return
