@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from covey.control.networks.rowwise import Rowwise
 from covey.control.policy import Policy
 from covey.control.slots import Rewards, Slots
 
@@ -70,6 +71,7 @@ def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
     policy, n = job.policy, len(job.seeds)
     weights = policy.weights[None] if job.weights is None else job.weights
     layers, live = policy.layers(weights), np.arange(n, dtype=np.int32)
+    apart = job.weights is not None and isinstance(policy.network, Rowwise)
     features, terminated, truncated, errors = slots.reset(live, job.seeds)
     tally = _Tally(features[:, : None if job.observe else 0], len(slots.description.parts))
     acted_on: list[NDArray[np.float64]] = []
@@ -87,7 +89,9 @@ def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
         if np.count_nonzero(terminated) or np.count_nonzero(truncated):
             (going,) = (~(terminated | truncated)).nonzero()
             live, features = live[going], features.take(going, axis=0)
-            if job.weights is not None:
+            if apart:  # its layers are dear to make
+                layers = [layers[row] for row in going]
+            elif job.weights is not None:
                 weights = weights.take(going, axis=0)
                 layers = policy.layers(weights)
         over = not len(live)
@@ -108,7 +112,7 @@ class _Tally:
         n = len(first)
         self.reward, self._parts, self._length = np.zeros(n), np.zeros((parts, n)), np.zeros(n, np.int64)
         # Sums are taken around the first observation: around zero, a large mean would drown a small spread.
-        self._origin, self._sums, self._squares = first.copy(), np.zeros(first.shape), np.zeros(first.shape)
+        self._origin, self._sums, self._squares = first.astype(np.float64), *np.zeros((2, *first.shape))
         self._cells = np.arange(first.size).reshape(first.shape)
 
     def add(self, rewards: Rewards, acted_on: list[NDArray[np.float64]]) -> None:

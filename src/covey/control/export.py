@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from covey.control.actions import Binary, Choice, Head
+from covey.control.networks.conv import Conv
+from covey.control.networks.own import FEATURES, OUTPUTS, WEIGHTS, Own
 from covey.control.spaces import Space
 
 if TYPE_CHECKING:
@@ -22,6 +25,7 @@ class _Graph:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
+        self.opsets, self.ir_version = [helper.make_opsetid("", OPSET)], IR_VERSION
 
     def add(self, op: str, *inputs: Any, **attributes: Any) -> str:
         """Add a node, whose inputs are names or constant arrays. Returns the name of its output."""
@@ -29,6 +33,15 @@ class _Graph:
         output = f"{op.lower()}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, names, [output], **attributes))
         return output
+
+    def inline(self, model: onnx.ModelProto, inputs: dict[str, Any]) -> None:
+        """Add a model's nodes under their own names, and take on its opsets, which are newer."""
+        for name, value in inputs.items():
+            self.add("Identity", value)
+            self.nodes[-1].output[0] = name
+        self.nodes += model.graph.node
+        self.constants += model.graph.initializer
+        self.opsets, self.ir_version = list(model.opset_import), model.ir_version
 
     def _constant(self, value: Any) -> str:
         self.constants.append(numpy_helper.from_array(np.asarray(value), f"constant_{len(self.constants)}"))
@@ -44,12 +57,7 @@ def to_onnx(policy: Policy) -> bytes:
         x = graph.add("Mul", graph.add("Sub", x, offset), scale)
         if limit := architecture.obs_clip:
             x = graph.add("Clip", x, np.float32(-limit), np.float32(limit))
-    for depth, (matrix, bias) in enumerate(policy.layers(policy.weights)):
-        if depth:
-            x = graph.add(architecture.activation.capitalize(), x)
-        x = graph.add("MatMul", x, matrix)
-        if bias is not None:
-            x = graph.add("Add", x, bias)
+    x = _network(graph, policy, x)
     x = graph.add("Cast", _actions(graph, policy.head, x), to=_type(actions.dtype))
     graph.add("Reshape", x, [-1, *actions.shape])
     graph.nodes[-1].output[0] = "action"
@@ -59,8 +67,8 @@ def to_onnx(policy: Policy) -> bytes:
     outputs = [helper.make_tensor_value_info("action", _type(actions.dtype), ["batch", *actions.shape])]
     model = helper.make_model(
         helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
-        opset_imports=[helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
+        opset_imports=graph.opsets,
+        ir_version=graph.ir_version,
         producer_name="covey",
         doc_string=repr(policy),
     )
@@ -75,6 +83,37 @@ def _features(graph: _Graph, space: Space) -> str:
     x = graph.add("Gather", x, np.repeat(np.arange(space.elements), space.counts), axis=1)
     categories = np.concatenate([s + np.arange(n) for s, n in zip(space.starts, space.counts, strict=True)])
     return graph.add("Cast", graph.add("Equal", x, categories.astype(np.float32)), to=TensorProto.FLOAT)
+
+
+def _network(graph: _Graph, policy: Policy, x: str) -> str:
+    network = policy.network
+    if isinstance(network, Own):
+        graph.inline(onnx.load_from_string(network.graph), {FEATURES: x, WEIGHTS: policy.weights})
+        return OUTPUTS
+    if isinstance(network, Conv):
+        (layers,) = policy.own_layers
+        x, layers = _convolutions(graph, network, layers, x), layers[len(network.convolutions) :]
+    else:
+        layers = policy.layers(policy.weights)
+    for depth, (matrix, bias) in enumerate(layers):
+        if depth:
+            x = graph.add(policy.architecture.activation.capitalize(), x)
+        x = graph.add("MatMul", x, matrix)
+        if bias is not None:
+            x = graph.add("Add", x, bias)
+    return x
+
+
+def _convolutions(graph: _Graph, network: Conv, layers: Sequence[Any], x: str) -> str:
+    """ONNX has its channels first, and the dense layers take them last."""
+    image = network.convolutions[0].source
+    x = graph.add("Transpose", graph.add("Reshape", x, [-1, *image]), perm=[0, 1, 4, 2, 3])
+    x = graph.add("Reshape", x, [-1, image.planes * image.channels, image.height, image.width])
+    for (source, filters, side, stride), (matrix, bias) in zip(network.convolutions, layers, strict=False):
+        kernel = matrix.reshape(source.planes, side, side, source.channels, filters).transpose(4, 0, 3, 1, 2)
+        x = graph.add("Conv", x, kernel.reshape(filters, -1, side, side), bias, strides=[stride, stride])
+        x = graph.add("Relu", x)
+    return graph.add("Flatten", graph.add("Transpose", x, perm=[0, 2, 3, 1]))
 
 
 def _actions(graph: _Graph, head: Head, outputs: str) -> str:

@@ -39,9 +39,10 @@ class GymSlots:
             imposed_limit=FALLBACK_LIMIT if unlimited else None,
         )
         self._features = self.description.observations.features
+        self._dtype = np.uint8 if self.description.observations.pixels else None
 
     def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
-        outcome = Outcome.blank(len(ids), self._features)
+        outcome = Outcome.blank(len(ids), self._features, self._dtype)
         for row, (slot, seed) in enumerate(zip(ids.tolist(), seeds.tolist(), strict=True)):
             self._pulse(slot)
             self._elapsed[slot] = 0
@@ -60,7 +61,7 @@ class GymSlots:
         return outcome
 
     def step(self, ids: Ids, actions: NDArray[Any]) -> Outcome:
-        outcome = Outcome.blank(len(ids), self._features)
+        outcome = Outcome.blank(len(ids), self._features, self._dtype)
         features, terminated, truncated, _ = outcome
         reward = np.zeros(len(ids))
         self._earned.append((ids, reward))

@@ -6,24 +6,35 @@ dispatch than it saves.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
+import tomli_w
 from numpy.typing import NDArray
+from pydantic import BeforeValidator
 from safetensors.numpy import load, save
 
+from covey import catalog
 from covey.control.actions import Head, make_head
 from covey.control.moments import Moments
+from covey.control.networks.conv import Conv, Filters, default_filters
 from covey.control.networks.mlp import Mlp
+from covey.control.networks.own import Code, Own
 from covey.control.networks.protocol import Network
 from covey.control.spaces import Space
 from covey.errors import UsageError
 from covey.run.files import Record, read_record, replace
 
 _CONSTANT = 1e-7  # a feature whose spread is below this is read as 0, as in ARS
+
+# What a network needs besides weights, and training leaves alone: a "reference" batch, or a traced "graph".
+Frozen = Mapping[str, NDArray[Any]]
+_FROZEN = "frozen."
 
 
 class Architecture(Record):
@@ -39,16 +50,42 @@ class Architecture(Record):
     normalize: bool
     std_floor: float
     obs_clip: float
+    network: str = "mlp"
+    conv: Filters | None = None
+    reference: int = 0
+    # As TOML, which keeps every value that a recipe can hold, and can be hashed.
+    args: Annotated[str, BeforeValidator(lambda x: tomli_w.dumps(x) if isinstance(x, dict) else x)] = ""
+
+    @classmethod
+    def of(cls, observations: Space, actions: Space, **settings: Any) -> Self:
+        """From a recipe's model settings, with what they leave to the observations decided."""
+        if settings["network"] == "auto":
+            settings["network"] = "conv" if observations.pixels or settings["conv"] else "mlp"
+        if settings["network"] == "conv":
+            if not observations.image:
+                raise UsageError(
+                    f"Convolutions need a Box of 2 to 4 dimensions, and the observations are {observations}. "
+                    "Leave model.network and model.conv out, or wrap the environment to give only its image."
+                )
+            settings |= {"conv": settings["conv"] or default_filters(observations.image), "normalize": False}
+        return cls(observations=observations, actions=actions, **settings)
 
     def head(self) -> Head:
         return make_head(self.actions, self.squash, self.bins)
 
-    def make_network(self) -> Network:
-        widths = [self.observations.features, *self.hidden, self.head().outputs]
-        return Mlp(widths, self.activation, self.bias)
+    def code(self) -> Code | None:
+        """The user's own network, if it is one. Nothing is imported yet."""
+        if not catalog.split_file_name(self.network):
+            return None
+        return Code(self.network, self.observations.features, self.head().outputs, tomllib.loads(self.args))
 
-    def size(self) -> int:
-        return self.make_network().size
+    def make_network(self, frozen: Frozen) -> Network:
+        if code := self.code():
+            return Own(code, frozen["graph"].tobytes())
+        widths = [*self.hidden, self.head().outputs]
+        if self.conv and (image := self.observations.image):
+            return Conv(image, self.conv, widths, self.activation, self.bias, frozen.get("reference"))
+        return Mlp([self.observations.features, *widths], self.activation, self.bias)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,13 +93,14 @@ class Policy:
     kind: ClassVar[str] = "policy"
 
     architecture: Architecture
-    weights: NDArray[np.float32]  # layer by layer: the [inputs, outputs] matrix, then the bias
+    weights: NDArray[np.float32]  # flat, in the order that the network gives them
     moments: Moments
+    frozen: Frozen = field(default_factory=dict)
 
     @classmethod
-    def new(cls, architecture: Architecture, rng: np.random.Generator) -> Self:
-        weights = architecture.make_network().init(rng)
-        return cls(architecture, weights, Moments.empty(architecture.observations.features))
+    def new(cls, architecture: Architecture, rng: np.random.Generator, **frozen: NDArray[Any]) -> Self:
+        weights = architecture.make_network(frozen).init(rng)
+        return cls(architecture, weights, Moments.empty(architecture.observations.features), frozen)
 
     def act(self, observation: Any) -> Any:
         """The action for an observation as the environment gives it. A batch of arrays gives a batch."""
@@ -71,7 +109,7 @@ class Policy:
             batched = not space.children and np.ndim(observation) == len(space.shape) + 1
             batched = batched and np.shape(observation)[1:] == space.shape
             features = np.stack([space.flatten(one) for one in (observation if batched else [observation])])
-            chosen = self.respond(self.layers(self.weights[None]), features)
+            chosen = self.respond(self.own_layers, features)
         except (ValueError, LookupError, TypeError) as error:
             raise UsageError(f"This policy takes observations of {space}. Here: {error!r}") from None
         if batched:
@@ -115,11 +153,16 @@ class Policy:
 
     @cached_property
     def network(self) -> Network:
-        return self.architecture.make_network()
+        return self.architecture.make_network(self.frozen)
+
+    @cached_property
+    def own_layers(self) -> Any:
+        return self.layers(self.weights[None])
 
     def save(self, folder: Path) -> None:
         seen, mean, m2 = self.moments
         arrays = {"weights": self.weights, "seen": np.array(seen), "mean": mean, "m2": m2}
+        arrays |= {_FROZEN + name: array for name, array in self.frozen.items()}
         (folder / "model.json").write_text(self.architecture.model_dump_json(), encoding="utf-8")
         (folder / "model.safetensors").write_bytes(save(arrays))
 
@@ -127,7 +170,8 @@ class Policy:
     def load(cls, folder: Path) -> Self:
         arrays = load((folder / "model.safetensors").read_bytes())
         moments = Moments(int(arrays["seen"]), arrays["mean"], arrays["m2"])
-        return cls(read_record(folder / "model.json", Architecture), arrays["weights"], moments)
+        frozen = {name.removeprefix(_FROZEN): x for name, x in arrays.items() if name.startswith(_FROZEN)}
+        return cls(read_record(folder / "model.json", Architecture), arrays["weights"], moments, frozen)
 
     def export(self, out: Path, merge: bool) -> None:
         from covey.control.export import to_onnx
@@ -141,4 +185,8 @@ class Policy:
 
     def __repr__(self) -> str:
         architecture = self.architecture
-        return f"Policy({architecture.observations} -> {list(architecture.hidden)} -> {architecture.actions})"
+        if code := architecture.code():
+            middle = Path(code.name).name  # an export carries this, and should not tell of the user's folders
+        else:
+            middle = f"{'conv -> ' * bool(architecture.conv)}{list(architecture.hidden)}"
+        return f"Policy({architecture.observations} -> {middle} -> {architecture.actions})"

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from covey.control.episodes import Episodes, Job
 from covey.control.policy import Policy
 from covey.control.process import POLL_SECONDS, Worker, WorkerLost
+from covey.control.sampling import Sample
 from covey.control.slots import WHOLE_BATCH, OnDevice
 from covey.control.sources import Source
-from covey.control.worker import Failed, Played, Ready
+from covey.control.worker import Failed, Played, Ready, Sampled
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import ComputeSettings, TaskSettings
 from covey.run import interrupts
@@ -26,6 +27,7 @@ Rows = NDArray[np.int64]
 # A robot's Python runs between the physics steps, on one core. More threads than this would wait for it.
 THREADS_PER_PROCESS = 4
 _ROBOT_CHUNK, _GYM_CHUNK = 128, 32
+_SAMPLE_TRIES = 3  # when episodes may fail: one that takes its worker along loses the whole sample
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +92,23 @@ class Pool:
                 elif not isinstance(reply, Ready):
                     raise self._stop(worker, reply)
         return results
+
+    def sample(self, count: int, seed: int) -> NDArray[Any]:
+        """Features [count, features] of observations under random actions, all from one worker."""
+        tolerant, tries = self._task.on_error == "rank-last", 0
+        while True:
+            if not self._jobs and (worker := next((one for one in self._workers if one.ready), None)):
+                self._jobs[worker] = np.zeros(1, np.int64)
+                worker.send(Sample(count, seed + tries, tolerant))
+                tries += 1
+            for worker, reply in self._replies():
+                if isinstance(reply, Sampled):
+                    del self._jobs[worker]
+                    return reply.features
+                if isinstance(reply, WorkerLost) and tolerant and worker.ready and tries < _SAMPLE_TRIES:
+                    self._recover(worker, str(reply))
+                elif not isinstance(reply, Ready):
+                    raise self._stop(worker, reply)
 
     def close(self) -> None:
         for worker in self._workers:

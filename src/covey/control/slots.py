@@ -23,14 +23,14 @@ class OnDevice(Exception):
 class Outcome(NamedTuple):
     """One row for each slot that was named. No slot resets by itself, so a final observation is seen."""
 
-    features: NDArray[np.float64]  # [n, features]
+    features: NDArray[Any]  # [n, features]: float64, or uint8 for pixels
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
     errors: dict[int, str]  # by slot. Those slots are terminated, and their rewards mean nothing.
 
     @classmethod
-    def blank(cls, n: int, features: int) -> "Outcome":
-        return cls(np.zeros((n, features)), np.zeros(n, bool), np.zeros(n, bool), {})
+    def blank(cls, n: int, features: int, dtype: Any = None) -> "Outcome":
+        return cls(np.zeros((n, features), dtype), np.zeros(n, bool), np.zeros(n, bool), {})
 
 
 class Rewards(NamedTuple):

@@ -17,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 from pydantic import TypeAdapter, ValidationError
 
 from covey import catalog, usercode
+from covey.control import atari
 from covey.control.device.environment import JaxEnv
 from covey.control.slots import OnDevice, Pulse, Slots
 from covey.errors import UsageError, nearest, suggest
@@ -45,6 +46,8 @@ class Source:
             make = partial(usercode.load(*parts), **self.args)
             if limit and "max_episode_steps" in inspect.signature(make).parameters:
                 make = partial(make, max_episode_steps=limit)
+        elif self.name.startswith(atari.PREFIX):
+            make = partial(atari.make, self.name.removeprefix("gym:"), self.args)
         elif self.robot:
             make = partial(resolve_name(self.robot), **self.args)
         else:
@@ -88,6 +91,10 @@ def find(task: EnvironmentSettings) -> Source:
                 "moved, give its new place as task.name."
             )
         return source
+    if task.name.startswith(atari.PREFIX):
+        env_id = task.name.removeprefix("gym:")
+        atari.check(env_id, args)
+        return dataclasses.replace(source, limit=source.limit or atari.limit(env_id, args))
     if task.name.count(":") > 1:
         return source
     spec = _registered(task.name.removeprefix("gym:"))
@@ -144,7 +151,9 @@ def _registered(env_id: str) -> EnvSpec:
     if env_id in working:
         return gymnasium.registry[env_id]
     newest = {_family(key): key for key in sorted(working, key=_version)}
-    if match := nearest(_family(env_id), newest):
+    if game := atari.meant(env_id):
+        hint = f'Did you mean "{game}"?'
+    elif match := nearest(_family(env_id), newest):
         hint = f'Did you mean "{newest[match]}"?'
     else:
         hint = "If a module registers it, write gym:module:ID."

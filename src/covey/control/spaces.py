@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,22 @@ from numpy.typing import NDArray
 from covey.errors import UsageError
 from covey.run.files import Record
 
+_LEAST_SIDE = 5  # bytes in a smaller grid are read as a vector
+
+
+class Image(NamedTuple):
+    """How an image's numbers lie. Planes and channels are alike, but for being first or last."""
+
+    planes: int
+    height: int
+    width: int
+    channels: int
+
 
 class Space(Record):
     kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Tuple", "Dict"]
     shape: tuple[int, ...] = ()
-    # Flat, with an entry for each element. A policy ignores the type and bounds of observations.
+    # Flat, with an entry for each element. Observations have no bounds, and are float32 unless pixels.
     counts: tuple[int, ...] = ()
     starts: tuple[int, ...] = ()
     dtype: str = "float32"
@@ -33,6 +44,25 @@ class Space(Record):
         if self.children:
             return sum(child.features for _, child in self.children)
         return sum(self.counts) or self.elements
+
+    @property
+    def image(self) -> Image | None:
+        """This space read as an image, if it can be."""
+        match self.shape if self.kind in ("Box", "MultiBinary") else ():
+            case height, width:
+                return Image(1, height, width, 1)
+            case first, middle, last:
+                # A square tells which axes are the sides. Failing that, the channels are the shorter end.
+                if first != middle and (middle == last or first < last):
+                    return Image(first, middle, last, 1)
+                return Image(1, first, middle, last)
+            case frames, height, width, channels:
+                return Image(frames, height, width, channels)
+        return None
+
+    @property
+    def pixels(self) -> bool:
+        return self.dtype == "uint8" and self.image is not None
 
     def categorical(self) -> NDArray[np.bool_]:
         """Which features are one-hot or binary."""
@@ -75,7 +105,12 @@ def observation_space(space: Any) -> Space:
         return Space(kind="Dict", children=children)
     if isinstance(space, spaces.Tuple) and space.spaces:
         return Space(kind="Tuple", children=tuple(enumerate(map(observation_space, space.spaces))))
-    return Space(**_array(space, "observations", "Box, Discrete, MultiDiscrete, MultiBinary, Tuple and Dict"))
+    plain = Space(
+        **_array(space, "observations", "Box, Discrete, MultiDiscrete, MultiBinary, Tuple and Dict")
+    )
+    if plain.image and space.dtype == np.uint8 and min(plain.image.height, plain.image.width) >= _LEAST_SIDE:
+        return plain.model_copy(update={"dtype": "uint8"})
+    return plain
 
 
 def action_space(space: Any) -> Space:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Protocol
@@ -10,9 +11,13 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from covey import catalog, memory, seeds
-from covey.control import sources
+from covey import catalog, memory, seeds, usercode
+from covey.control import atari, sources
 from covey.control.episodes import Episodes
+from covey.control.networks import tracing
+from covey.control.networks.conv import Conv
+from covey.control.networks.own import Own
+from covey.control.networks.protocol import Network
 from covey.control.policy import Architecture, Policy
 from covey.control.pool import Pool, Rows
 from covey.control.slots import Description, OnDevice
@@ -40,11 +45,14 @@ class Player(Protocol):
         observe: bool = False,
     ) -> Episodes: ...
 
+    def sample(self, count: int, seed: int) -> NDArray[Any]:
+        """Features [count, features] of observations under random actions."""
+
     def close(self) -> None: ...
 
 
 class ControlTask:
-    packages = ("gymnasium", "jax", "jaxlib", "mujoco", "numpy", "optax")
+    packages: tuple[str, ...] = ("gymnasium", "jax", "jaxlib", "mujoco", "numpy", "optax")
 
     def __init__(self, recipe: Recipe, directory: Path) -> None:
         assert isinstance(recipe.task, EnvironmentSettings)  # the catalog pairs them
@@ -56,6 +64,8 @@ class ControlTask:
         self.survival_bonus = self._player.survival_bonus
         self.versions: dict[str, str] = self.device.versions if self.device else {}
         self._imposed_limit = self.description.imposed_limit
+        if recipe.task.name.startswith(atari.PREFIX):
+            self.packages += ("ale-py",)
 
     @staticmethod
     def check(settings: EnvironmentSettings) -> None:
@@ -66,18 +76,13 @@ class ControlTask:
             sources.find(settings)
 
     def first_model(self, start: Policy | None) -> Policy:
-        if start is not None:
-            self._check_fit(start.architecture)
-            self._check_memory(start.architecture)
-            return start
-        architecture = Architecture(
-            observations=self.description.observations,
-            actions=self.description.actions,
-            **self._recipe.model.model_dump(exclude={"init"}),
-        )
-        self._check_memory(architecture)
-        rng = np.random.default_rng(seeds.entropy(self._recipe.seed, seeds.Stream.WEIGHTS))
-        return Policy.new(architecture, rng)
+        before = usercode.imported_files()
+        policy = self._new_policy() if start is None else self._fitting(start)
+        if code := policy.architecture.code():
+            imported = {*usercode.imported_files()} - {*before}
+            self.files = sorted({*self.files, *imported, *usercode.own([str(code.file)])})
+            self.packages += ("onnxruntime",)
+        return policy
 
     def play(
         self,
@@ -118,30 +123,77 @@ class ControlTask:
         player: Player = self.device
         return player
 
-    def _check_fit(self, architecture: Architecture) -> None:
-        for role in ("observations", "actions"):
-            has, needs = getattr(architecture, role), getattr(self.description, role)
-            if has != needs:
+    def _new_policy(self) -> Policy:
+        observations, frozen = self.description.observations, {}
+        settings = self._recipe.model.model_dump(exclude={"init"})
+        architecture = Architecture.of(observations, self.description.actions, **settings)
+        if code := architecture.code():
+            frozen["graph"] = np.frombuffer(tracing.trace(code), np.uint8)
+        self._check_memory(architecture, architecture.make_network(frozen))
+        if architecture.conv:
+            seed = seeds.entropy(self._recipe.seed, seeds.Stream.WEIGHTS, 1).generate_state(1)[0] // 2
+            reference = self._player.sample(architecture.reference, int(seed))
+            frozen["reference"] = np.asarray(reference, observations.dtype)
+        rng = np.random.default_rng(seeds.entropy(self._recipe.seed, seeds.Stream.WEIGHTS))
+        return Policy.new(architecture, rng, **frozen)
+
+    def _fitting(self, start: Policy) -> Policy:
+        architecture = start.architecture
+        # Pixels or floats, observations of one shape are the same to a policy.
+        seen = architecture.observations.model_copy(update={"dtype": self.description.observations.dtype})
+        for role, has in (("observations", seen), ("actions", architecture.actions)):
+            if has != (needs := getattr(self.description, role)):
                 raise UsageError(
                     f"The model's {role} are {has}, but those of {self._recipe.task.name} are {needs}. "
                     "Use a model that was trained on a task with the same spaces."
                 )
-        for key, value in self._recipe.model.model_dump(exclude_unset=True, exclude={"init"}).items():
+        given = self._recipe.model.model_dump(exclude_unset=True, exclude_none=True, exclude={"init"})
+        if given.get("network") == "auto":
+            del given["network"]
+        if architecture.conv:
+            given.pop("normalize", None)
+        if architecture.code() and given.get("network") not in ("mlp", "conv"):
+            start = self._with_code(
+                start, {key: given.pop(key) for key in ("network", "args") if key in given}
+            )
+        given.pop("args", None)  # empty, if it is still here
+        for key, value in given.items():
             if (has := getattr(architecture, key)) != value:
                 raise UsageError(
                     f"model.{key} = {spell(value)}, but the model to start from has {spell(has)}. "
                     f"Leave model.{key} out, or set it to that."
                 )
+        self._check_memory(architecture, start.network)
+        return start
 
-    def _check_memory(self, architecture: Architecture) -> None:
-        size, at_once = architecture.size(), min(self._player.at_once, self._played)
+    def _with_code(self, start: Policy, named: dict[str, Any]) -> Policy:
+        """A policy with a network of the user's own, whose code is checked if it is named or will be run."""
+        policy = replace(start, architecture=Architecture(**dict(start.architecture) | named))
+        assert isinstance(policy.network, Own)
+        code, moved = policy.network.code, policy.architecture != start.architecture
+        if (self.device or moved or (named and code.file.is_file())) and not tracing.agrees(policy.network):
+            raise code.fault(
+                "does not compute what the model was saved with. Restore that file and its model.args, or "
+                "train a new model."
+            )
+        return policy
+
+    def _check_memory(self, architecture: Architecture, network: Network) -> None:
+        size, at_once = network.size, min(self._player.at_once, self._played)
         # Weights in flight are built, pickled, received and compacted; moments are stored, then pooled.
         needed = 4 * size * (4 * at_once + 8) + 8 * self._played * (
-            5 * architecture.observations.features + 16
+            5 * architecture.observations.features * architecture.normalize + 16
         )
+        keys = "model.args" if isinstance(network, Own) else "model.hidden"
+        if isinstance(network, Conv):
+            # The reference batch passes through one member at a time in each worker, and all on a device.
+            passes = self._player.processes if isinstance(self._player, Pool) else at_once
+            image = architecture.observations.features + network.workspace
+            needed += 4 * passes * architecture.reference * image
+            keys += ", model.conv, model.reference"
         if needed > (total := memory.total()):
             raise UsageError(
                 f"A policy of {size:,} weights, in {self._played:,} episodes a step, needs about "
                 f"{needed / 2**30:,.0f} GiB of memory, and this machine has {total / 2**30:.0f} GiB. "
-                "Use a smaller model.hidden, method.population or compute.chunk."
+                f"Use a smaller {keys}, method.population or compute.chunk."
             )

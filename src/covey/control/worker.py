@@ -13,9 +13,13 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from covey import usercode
 from covey.control.episodes import EpisodeError, Episodes, play
+from covey.control.sampling import Sample, sample
 from covey.control.slots import WHOLE_BATCH, Description, OnDevice
 from covey.run.interrupts import SIGNALS
 
@@ -47,6 +51,11 @@ class Played:
 
 
 @dataclass
+class Sampled:
+    features: NDArray[Any]
+
+
+@dataclass
 class Failed:
     cause: str
 
@@ -68,9 +77,9 @@ def serve(connection: Connection, pulse: SharedPulse) -> None:
         connection.send(Ready(slots.description, files))
         while True:
             job = connection.recv()
-            reply: Played | Failed
+            reply: Played | Sampled | Failed
             try:
-                reply = Played(*play(slots, job))
+                reply = Sampled(sample(slots, job)) if isinstance(job, Sample) else Played(*play(slots, job))
             except EpisodeError as error:
                 reply = Failed(str(error))
             except Exception as error:

@@ -30,6 +30,7 @@ HOST_ONLY = "This task runs on the CPU. Leave compute.device out, or use a jax:,
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Real = Annotated[float, BeforeValidator(_not_boolean)]
+Width = Annotated[Whole, Field(ge=1)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -78,10 +79,18 @@ class ModelSettings(Settings):
 class PolicySettings(ModelSettings):
     """The policy. A method may bring defaults of its own; with model.init, they are that model's."""
 
-    hidden: tuple[Annotated[Whole, Field(ge=1)], ...] = Field((), max_length=100)
-    """Widths of the hidden layers. [] is a linear policy."""
+    network: str = "auto"
+    """One of "mlp", "conv" and your own "file.py:Name". "auto" is "conv" for pixels, and otherwise "mlp"."""
+    args: dict[str, Any] = Field(default={})
+    """Keyword arguments for your own network's class."""
+    conv: tuple[tuple[Width, Width, Width], ...] | None = Field(None, min_length=1, max_length=100)
+    """Convolutions as [filters, kernel, stride]. Unset: [[16, 8, 4], [32, 4, 2]], less for small images."""
+    reference: Whole = Field(128, ge=2, le=100_000)
+    """Observations in the reference batch that normalises a "conv" network."""
+    hidden: tuple[Width, ...] = Field((), max_length=100)
+    """Widths of the dense hidden layers, after any convolutions. For an MLP, [] is a linear policy."""
     activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
-    """Between the layers: "tanh" or "relu"."""
+    """After each dense hidden layer: "tanh" or "relu". Convolutions have "relu"."""
     bias: bool = True
     """Whether the layers have biases."""
     squash: bool = False
@@ -89,11 +98,30 @@ class PolicySettings(ModelSettings):
     bins: Whole = Field(0, ge=0, le=1000)
     """Pick each continuous action from this many evenly spaced values. 0 leaves it continuous."""
     normalize: bool = True
-    """Standardise observations by their running mean and standard deviation."""
+    """Standardise observations by their running mean and standard deviation. A "conv" network never does."""
     std_floor: Real = Field(0.0, ge=0)
     """The least standard deviation that an observation is divided by."""
     obs_clip: Real = Field(0.0, ge=0)
     """Clip standardised observations to plus or minus this. 0 does not clip."""
+
+    @field_validator("network")
+    @classmethod
+    def _known_network(cls, network: str) -> str:
+        if catalog.split_file_name(network):
+            return network
+        if network.endswith(".py"):
+            raise ValueError(f'needs the name of a class too, as in "{network}:MyNetwork"')
+        if network.lower() not in ("auto", "mlp", "conv"):
+            raise ValueError("is not a network")
+        return network.lower()
+
+    @model_validator(mode="after")
+    def _suits_its_network(self) -> Self:
+        if self.args and not catalog.split_file_name(self.network):
+            raise ValueError('model.args is for model.network = "file.py:Name". Set that, or leave it out.')
+        if self.conv and self.network not in ("auto", "conv"):
+            raise ValueError('model.conv is for model.network = "conv". Set that, or leave it out.')
+        return self
 
     @model_validator(mode="after")
     def _bins_offer_a_choice(self) -> Self:

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 
 class Network(Protocol):
-    size: int
+    @property
+    def size(self) -> int: ...
 
     @property
     def matrices(self) -> Sequence[tuple[int, int]] | None:
