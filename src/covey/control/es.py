@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from covey import seeds
+from covey.control.device.generation import CompiledSearch
 from covey.control.episodes import Episodes
 from covey.control.policy import Policy
 from covey.control.task import ControlTask
@@ -51,15 +53,21 @@ class EsTrainer:
         self._strategy, self._seed, self._task, self._policy = recipe.method, recipe.seed, task, policy
         self._shift = task.survival_bonus if self._strategy.shift == "auto" else self._strategy.shift
         fitted = self._strategy.fitted(policy.weights.size, policy.network.matrices)
-        self._search = Search(fitted, policy.weights, recipe.seed)
+        self._search = (
+            CompiledSearch(fitted, policy, recipe.seed, task.device, self._shift)
+            if task.device
+            else Search(fitted, policy.weights, recipe.seed)
+        )
         self._step = 0
 
     def step(self) -> Row:
+        if isinstance(self._search, CompiledSearch):
+            return self._commit(*self._search.stepped(self._policy, self._starts()))
         return self.apply(self.score(np.arange(self._strategy.population)))
 
     def score(self, members: NDArray[np.int64]) -> Episodes:
         """The episodes of some of this step's members, member by member. It changes nothing."""
-        starts = seeds.training_seeds(self._seed, self._step, self._strategy.episodes)
+        starts = self._starts()
         players = np.repeat(members, len(starts))
         return self._task.play(
             self._policy,
@@ -70,15 +78,16 @@ class EsTrainer:
 
     def apply(self, episodes: Episodes) -> Row:
         """Update from the episodes of the whole population."""
-        rewards = episodes.reward.reshape(self._strategy.population, -1).mean(axis=1)
-        lengths = episodes.length.reshape(self._strategy.population, -1).mean(axis=1)
+        fitness = _fitness(self._by_member(episodes.reward), self._by_member(episodes.length), self._shift)
+        return self._commit(self._search.told(fitness), episodes, fitness)
+
+    def _commit(self, search: Search, episodes: Episodes, fitness: NDArray[Any]) -> Row:
+        rewards = self._by_member(episodes.reward)
         if np.isnan(rewards).all():
             raise RunError(
                 f"At step {self._step + 1} every member failed, or met a reward or observation that is NaN "
                 "or infinite. Check the environment; if large actions upset it, lower method.sigma."
             )
-        fitness = _fitness(rewards, lengths, self._shift)
-        search = self._search.told(fitness)
         if not np.isfinite(search.mean).all():
             raise RunError(
                 f"At step {self._step + 1} the weights overflowed. Lower method.lr or method.sigma."
@@ -94,6 +103,13 @@ class EsTrainer:
         self._search, self._step = search, self._step + 1
         self._policy = replace(self._policy, weights=search.mean, moments=moments)
         return {"samples": int(episodes.length.sum())} | {f"train/{key}": x for key, x in metrics.items()}
+
+    def _starts(self) -> NDArray[np.int64]:
+        return seeds.training_seeds(self._seed, self._step, self._strategy.episodes)
+
+    def _by_member(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        means: NDArray[np.float64] = values.reshape(self._strategy.population, -1).mean(axis=1)
+        return means
 
     def model(self) -> Policy:
         return self._policy

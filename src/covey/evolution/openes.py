@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
+from covey.errors import UsageError
+from covey.evolution import lowrank
 from covey.evolution.deferred import jax, jnp, optax
-from covey.evolution.strategy import LearningRate, Mirrored, Sigma, State
+from covey.evolution.strategy import LearningRate, Matrices, Mirrored, Sigma, State, blockwise
 from covey.fitness import centered_ranks
 from covey.recipe.es import CONSTANT, LrSchedule, Population
-from covey.recipe.settings import Real
+from covey.recipe.settings import Real, Whole
 
 
 class OpenEs(Mirrored):
@@ -24,6 +26,17 @@ class OpenEs(Mirrored):
     lr_schedule: LrSchedule = CONSTANT
     l2: Real = Field(0.005, ge=0)
     """Weight decay, added to the gradient before Adam."""
+    rank: Whole = Field(0, ge=0, le=1024)
+    """Of each member's noise on each layer of an MLP, which is quicker on a device. 0 is dense noise."""
+
+    _matrices: Matrices = ()
+
+    def fitted(self, size: int, matrices: Matrices | None = None) -> Self:
+        if self.rank and not matrices:
+            raise UsageError("Low-rank noise needs the layers of an MLP policy. Leave method.rank out.")
+        fitted = self.model_copy()
+        fitted._matrices = tuple(matrices or ())
+        return fitted
 
     def init(self, mean: jax.Array, key: jax.Array) -> State:
         return super().init(mean, key)._replace(own=optax.scale_by_adam().init(mean))
@@ -36,3 +49,26 @@ class OpenEs(Mirrored):
         )
         change, adam = optax.scale_by_adam().update(ascent - self.l2 * state.mean, state.own)
         return state._replace(mean=state.mean + self.lr_schedule.at(self.lr, state.step) * change, own=adam)
+
+    def factors(self, state: State, member_id: jax.Array) -> lowrank.Factors:
+        """A low-rank member's distance from the mean, for those who need not multiply it out."""
+        sigma = self.spread(state)
+        return self._drawn(state, member_id // 2, jnp.where(member_id % 2 == 0, sigma, -sigma))
+
+    def noise(self, state: State, direction: jax.Array) -> jax.Array:
+        return (
+            lowrank.dense(self._drawn(state, direction, 1)) if self.rank else super().noise(state, direction)
+        )
+
+    def weighted_noise(self, state: State, directions: jax.Array, weights: jax.Array) -> jax.Array:
+        def term(directions: jax.Array, weights: jax.Array) -> jax.Array:
+            return lowrank.dense(jax.vmap(self._drawn, (None, 0, 0))(state, directions, weights))
+
+        if not self.rank:
+            return super().weighted_noise(state, directions, weights)
+        numbers = lowrank.numbers(self._matrices, self.rank)
+        total: jax.Array = blockwise(term, directions, weights.astype(state.mean.dtype), numbers)
+        return total
+
+    def _drawn(self, state: State, direction: jax.Array, scale: Any) -> lowrank.Factors:
+        return lowrank.draw(self.key(state, direction), self._matrices, self.rank, scale)

@@ -41,9 +41,22 @@ class Mlp:
     def __call__(self, layers: list[Layer], x: Any) -> Any:
         xp = x.__array_namespace__()
         for depth, (matrix, bias) in enumerate(layers):
-            if depth:
-                x = xp.tanh(x) if self.activation == "tanh" else xp.maximum(x, 0)
-            x = xp.vecmat(x, matrix)
+            x = xp.vecmat(self._activated(xp, x) if depth else x, matrix)
             if bias is not None:
                 x += bias
         return x
+
+    def perturbed(self, layers: list[Layer], factors: list[tuple[Any, Any]], x: Any) -> Any:
+        """Under one set of layers plus a low-rank change to each, which is applied as two thin products."""
+        xp = x.__array_namespace__()
+        for depth, ((matrix, bias), (left, right)) in enumerate(zip(layers, factors, strict=True)):
+            x = self._activated(xp, x) if depth else x
+            thin = (x[:, None, :] * left[:, : len(matrix)]).sum(axis=2)
+            x = x @ matrix
+            if bias is not None:  # its input is 1
+                x, thin = x + bias, thin + left[:, -1]
+            x += (thin[:, :, None] * right).sum(axis=1)
+        return x
+
+    def _activated(self, xp: Any, x: Any) -> Any:
+        return xp.tanh(x) if self.activation == "tanh" else xp.maximum(x, 0)

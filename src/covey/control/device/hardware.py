@@ -1,0 +1,102 @@
+"""The devices that the compiled path runs on, and compiling for them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import jax
+import loky
+import numpy as np
+import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from covey import memory
+from covey.errors import RunError, UsageError
+from covey.recipe.settings import ComputeSettings
+from covey.run import interrupts
+
+AXIS = "members"
+_CACHE_SECONDS = 0.2  # a quicker compilation is not worth a file
+
+
+def find_devices(compute: ComputeSettings) -> list[Any]:
+    cores = compute.workers or loky.cpu_count()
+    # XLA runs a loop of small operations on one core, so each core becomes a device.
+    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
+    if not chosen:
+        with suppress(RuntimeError):  # JAX has started, and keeps the devices that it has
+            jax.config.update("jax_num_cpu_devices", max(cores, loky.cpu_count()))
+    kind, _, index = compute.device.partition(":")
+    try:
+        devices = jax.local_devices(backend=None if kind == "auto" else kind)
+    except RuntimeError:
+        raise UsageError(
+            f'compute.device = "{compute.device}", but JAX has no such device here. Leave it out; for an '
+            "NVIDIA GPU, run: pip install 'jax[cuda12]'"
+        ) from None
+    if index and int(index) >= len(devices):
+        raise UsageError(f'compute.device = "{compute.device}", but the last GPU is cuda:{len(devices) - 1}.')
+    return [devices[int(index)]] if index else devices[: cores if devices[0].platform == "cpu" else None]
+
+
+class Program:
+    """A function that every device runs on the same arguments, compiled once for their shapes.
+
+    It tells the devices apart by `AXIS`, and must return the same on each.
+    """
+
+    def __init__(self, function: Callable[..., Any], devices: list[Any], *arguments: Any) -> None:
+        mesh, whole = Mesh(np.array(devices), (AXIS,)), PartitionSpec()
+        self.sharding = NamedSharding(mesh, whole)
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+        with interrupts.immediate(), _persistent_cache():
+            jitted = jax.jit(mapped, in_shardings=self.sharding, out_shardings=self.sharding)
+            self._compiled = jitted.lower(*arguments).compile()
+        _check_memory(self._compiled.memory_analysis(), devices)
+
+    def __call__(self, *arguments: Any) -> Any:
+        try:
+            with interrupts.immediate():
+                return jax.block_until_ready(self._compiled(*arguments))
+        except jax.errors.JaxRuntimeError as error:
+            hint = "Lower compute.chunk." if "RESOURCE_EXHAUSTED" in str(error) else "Check the environment."
+            raise RunError(f"The device failed: {str(error)[:2000]}\n{hint}") from None
+
+
+@contextmanager
+def _persistent_cache() -> Iterator[None]:
+    """Only while Covey compiles, and only if the user has chosen no cache of their own."""
+    config: Any = jax.config
+    folder = platformdirs.user_cache_path("covey") / "jax"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if config.jax_compilation_cache_dir is not None or not os.access(folder, os.W_OK):
+        yield
+        return
+    seconds = config.jax_persistent_cache_min_compile_time_secs
+    try:
+        _use_cache(str(folder), _CACHE_SECONDS)
+        yield
+    finally:
+        _use_cache(None, seconds)
+
+
+def _use_cache(folder: str | None, seconds: float) -> None:
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", seconds)
+    compilation_cache.reset_cache()
+
+
+def _check_memory(use: Any, devices: list[Any]) -> None:
+    needed = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+    if devices[0].platform == "cpu":
+        needed, total = needed * len(devices), memory.total()
+    else:
+        total = devices[0].memory_stats()["bytes_limit"]
+    if needed > total:
+        raise UsageError(
+            f"A step needs {needed / 2**30:,.1f} GiB of memory, and the device has {total / 2**30:.1f} GiB. "
+            "Use a smaller compute.chunk, method.population, method.episodes or model.hidden."
+        )

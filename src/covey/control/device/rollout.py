@@ -1,0 +1,127 @@
+"""Playing whole episodes on the device. Those that have ended are masked, and the loop stops with the last."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from covey.control.device.environment import JaxEnv
+from covey.control.device.hardware import AXIS
+from covey.control.episodes import Episodes
+from covey.control.slots import Description
+from covey.control.spaces import Space
+
+
+class Tally(NamedTuple):
+    """One row for each episode."""
+
+    reward: Array  # NaN for one that failed
+    shifted: Array  # summed apart, or a shift that cancels the reward would leave its rounding as a signal
+    length: Array
+    parts: Array
+    # Of the observations that were acted on, around the first. No columns unless asked for.
+    origin: Array
+    sums: Array
+    squares: Array
+
+    def episodes(self) -> Episodes:
+        """On the host, and in float64."""
+        reward, _, length, parts, origin, sums, squares = (np.asarray(x, np.float64) for x in self)
+        shift = sums / np.maximum(length, 1)[:, None]  # TEMP
+        return Episodes(
+            np.where(np.isfinite(reward), reward, np.nan),
+            length.astype(np.int64),
+            parts,
+            origin + shift,
+            np.maximum(squares - shift * sums, 0),
+        )
+
+
+def start(env: JaxEnv, seeds: Array) -> Any:
+    return jax.vmap(lambda seed: env.reset(jax.random.key(seed, impl="threefry2x32")))(seeds)
+
+
+def features(env: JaxEnv, space: Space, states: Any) -> Array:
+    return jax.vmap(lambda state: _flatten(space, env.observe(state)))(states)
+
+
+def play(
+    env: JaxEnv,
+    description: Description,
+    states: Any,
+    act: Callable[[Array], Array],
+    observe: bool = False,
+    shift: float = 0.0,
+) -> Tally:
+    """A batch of episodes, from `states` to their ends. `act` takes features [n, features]."""
+
+    def step(state: Any, action: Array) -> tuple[Any, Array, Array, Array]:
+        state, reward, done = env.step(state, action)
+        parts = jnp.array([reward[name] for name in description.parts], jnp.float32)
+        total = parts.sum() if description.parts else jnp.asarray(reward, jnp.float32)
+        return state, total, parts, jnp.asarray(done, bool)
+
+    def advance(carry: tuple[Array, Array, Any, Tally]) -> tuple[Array, Array, Any, Tally]:
+        time, live, states, tally = carry
+        seen = features(env, description.observations, states)
+        states, reward, parts, done = jax.vmap(step)(states, act(seen))
+        # An argmax would hide a NaN, and the normaliser would keep it for good.
+        reward = jnp.where(jnp.isfinite(seen).all(axis=1), reward, jnp.nan)
+        offsets = jnp.where(live[:, None], seen[:, :columns] - tally.origin, 0)
+        tally = Tally(
+            tally.reward + jnp.where(live, reward, 0),
+            tally.shifted + jnp.where(live, reward - shift, 0),
+            tally.length + live,
+            tally.parts + jnp.where(live[:, None], parts, 0),
+            tally.origin,
+            tally.sums + offsets,
+            tally.squares + offsets * offsets,
+        )
+        return time + 1, live & ~done & jnp.isfinite(reward), states, tally
+
+    def going(carry: tuple[Array, Array, Any, Tally]) -> Array:
+        return (carry[0] < min(env.max_episode_steps, 2**31 - 1)) & carry[1].any()
+
+    columns = description.observations.features if observe else 0
+    origin = features(env, description.observations, states)[:, :columns]
+    n, zeros = len(origin), jnp.zeros_like(origin)
+    total, parts = jnp.zeros(n, jnp.float32), jnp.zeros((n, len(description.parts)), jnp.float32)
+    empty = Tally(total, total, jnp.zeros(n, jnp.int32), parts, origin, zeros, zeros)
+    *_, tally = jax.lax.while_loop(going, advance, (jnp.int32(0), jnp.ones(n, bool), states, empty))
+    sound = jnp.isfinite(tally.reward) & jnp.isfinite(tally.squares).all(axis=1)
+    reward, shifted = (jnp.where(sound, x, jnp.nan) for x in (tally.reward, tally.shifted))
+    return tally._replace(reward=reward, shifted=shifted)
+
+
+def in_chunks(work: Callable[[Array], Tally], count: int, chunk: int) -> Tally:
+    """`work` on the numbers below `count`, shared among the devices, at most `chunk` at a time on each.
+
+    It gives the same number of rows for each number. Every device gets all the rows, in order.
+    """
+    devices = jax.lax.axis_size(AXIS)
+    rounds = -(-count // (devices * chunk))
+    size = -(-count // (devices * rounds))
+    numbers = jax.lax.axis_index(AXIS) * rounds * size + jnp.arange(rounds * size).reshape(rounds, size)
+    mine = jax.lax.map(work, jnp.minimum(numbers, count - 1))  # the last number fills what is left over
+
+    def gather(x: Array) -> Array:
+        every = jax.lax.all_gather(x, AXIS) if x.size else jnp.stack([x] * devices)
+        return every.reshape(devices * rounds * x.shape[1], *x.shape[2:])[: count * (x.shape[1] // size)]
+
+    return Tally(*map(gather, mine))
+
+
+def _flatten(space: Space, value: Any) -> Array:
+    """As `Space.flatten` does on the host. A category outside its space becomes NaN."""
+    if space.children:
+        return jnp.concatenate([_flatten(child, value[key]) for key, child in space.children])
+    flat = jnp.ravel(jnp.asarray(value))
+    if not space.counts:
+        return flat.astype(jnp.float32)
+    hot = flat[np.repeat(np.arange(space.elements), space.counts)] == np.concatenate(
+        [s + np.arange(n) for s, n in zip(space.starts, space.counts, strict=True)]
+    )
+    return jnp.where(hot.sum() == space.elements, hot.astype(jnp.float32), jnp.nan)
