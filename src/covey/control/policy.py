@@ -52,7 +52,7 @@ class Architecture(Record):
     obs_clip: float
     network: str = "mlp"
     conv: Filters | None = None
-    reference: int = 0
+    reference: int = 128
     # As TOML, which keeps every value that a recipe can hold, and can be hashed.
     args: Annotated[str, BeforeValidator(lambda x: tomli_w.dumps(x) if isinstance(x, dict) else x)] = ""
 

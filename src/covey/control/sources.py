@@ -98,6 +98,8 @@ def find(task: EnvironmentSettings) -> Source:
     if task.name.count(":") > 1:
         return source
     spec = _registered(task.name.removeprefix("gym:"))
+    if str(spec.entry_point).startswith("ale_py."):  # an older name, there only if ale_py has been imported
+        raise _unknown(spec.id, [])
     if str(spec.entry_point).startswith("__main__:"):  # a worker's main module is not the caller's
         spec = copy.copy(spec)
         spec.entry_point = resolve_name(str(spec.entry_point))
@@ -150,6 +152,10 @@ def _registered(env_id: str) -> EnvSpec:
     working = [key for key, spec in gymnasium.registry.items() if not _retired(spec)]
     if env_id in working:
         return gymnasium.registry[env_id]
+    raise _unknown(env_id, working)
+
+
+def _unknown(env_id: str, working: list[str]) -> UsageError:
     newest = {_family(key): key for key in sorted(working, key=_version)}
     if game := atari.meant(env_id):
         hint = f'Did you mean "{game}"?'
@@ -157,7 +163,7 @@ def _registered(env_id: str) -> EnvSpec:
         hint = f'Did you mean "{newest[match]}"?'
     else:
         hint = "If a module registers it, write gym:module:ID."
-    raise UsageError(f'Gymnasium has no environment "{env_id}" that runs. {hint}')
+    return UsageError(f'Gymnasium has no environment "{env_id}" that runs. {hint}')
 
 
 def _retired(spec: EnvSpec) -> bool:

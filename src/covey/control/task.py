@@ -76,11 +76,9 @@ class ControlTask:
             sources.find(settings)
 
     def first_model(self, start: Policy | None) -> Policy:
-        before = usercode.imported_files()
         policy = self._new_policy() if start is None else self._fitting(start)
         if code := policy.architecture.code():
-            imported = {*usercode.imported_files()} - {*before}
-            self.files = sorted({*self.files, *imported, *usercode.own([str(code.file)])})
+            self.files = sorted({*self.files, *usercode.imported_with(str(code.file))})
             self.packages += ("onnxruntime",)
         return policy
 
@@ -186,7 +184,7 @@ class ControlTask:
         )
         keys = "model.args" if isinstance(network, Own) else "model.hidden"
         if isinstance(network, Conv):
-            # The reference batch passes through one member at a time in each worker, and all on a device.
+            # In each worker, one member at a time takes the reference batch through its layers.
             passes = self._player.processes if isinstance(self._player, Pool) else at_once
             image = architecture.observations.features + network.workspace
             needed += 4 * passes * architecture.reference * image

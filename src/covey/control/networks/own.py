@@ -19,9 +19,8 @@ from covey import catalog, usercode
 from covey.control.networks.rowwise import Rowwise
 from covey.errors import UsageError
 
-FEATURES, WEIGHTS, OUTPUTS = "features", "weights", "outputs"  # of the graph
+FEATURES, WEIGHTS, OUTPUTS, BATCH = "features", "weights", "outputs", "batch"  # names in the graph
 
-_ALIGNMENT = 64  # bytes
 _STANDARD = (
     "\nUse only the array API standard: operators, and functions of xp = x.__array_namespace__(), such as "
     "xp.tanh(x) and xp.reshape(x, (-1, 4)). Do not call NumPy on x, branch on its values, read the size of "
@@ -121,25 +120,13 @@ class Own(Rowwise):
         return self.code.init(rng)
 
     def layers(self, weights: Any) -> list[Any]:
-        if not isinstance(weights, np.ndarray):
-            return list(weights)
-        return [
-            {WEIGHTS: _aligned(one), FEATURES: _aligned(np.zeros((1, self.code.inputs)))} for one in weights
-        ]
+        return list(weights)
 
     def forward(self, layers: Any, x: Any) -> Any:
         if not isinstance(x, np.ndarray):
             return self.code(layers, x)
-        layers[FEATURES][:] = x
-        return _session(self.graph).run([OUTPUTS], layers)[0]
-
-
-def _aligned(values: NDArray[Any]) -> NDArray[np.float32]:
-    """A float32 copy. The order in which onnxruntime sums an array, and so its bits, follow its address."""
-    spare = np.empty(values.size + _ALIGNMENT // 4, np.float32)
-    copy = spare[-spare.ctypes.data % _ALIGNMENT // 4 :][: values.size].reshape(values.shape)
-    copy[:] = values
-    return copy
+        # A copy is aligned. The order of onnxruntime's sums, and so their bits, follow the row's address.
+        return _session(self.graph).run([OUTPUTS], {FEATURES: x.copy(), WEIGHTS: layers})[0]
 
 
 @lru_cache(maxsize=8)
@@ -148,4 +135,5 @@ def _session(graph: bytes) -> Any:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4  # its errors are raised as well
+    options.add_free_dimension_override_by_name(BATCH, 1)
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.control.networks.own import FEATURES, OUTPUTS, WEIGHTS, Code, Own
+from covey.control.networks.own import BATCH, FEATURES, OUTPUTS, WEIGHTS, Code, Own
 
 _ROWS = 7  # of the probe
 _TOLERANCE = 1e-3  # of the largest output
@@ -17,7 +17,7 @@ def trace(code: Code) -> bytes:
     import ndonnx  # only now: it takes a second
 
     inputs = {
-        FEATURES: ndonnx.argument(shape=("batch", code.inputs), dtype=ndonnx.float32),
+        FEATURES: ndonnx.argument(shape=(BATCH, code.inputs), dtype=ndonnx.float32),
         WEIGHTS: ndonnx.argument(shape=weights.shape, dtype=ndonnx.float32),
     }
     with code.blamed("cannot be traced:"):
