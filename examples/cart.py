@@ -20,7 +20,7 @@ class Cart(covey.Robot):
         model = self.model
         heavier = random.uniform(0.7, 1.3, model.nbody)
         return {
-            "qpos": model.qpos0 + random.uniform(-0.05, 0.05, model.nq) * [1, 0, 1],
+            "qpos": model.qpos0 + random.uniform(-0.05, 0.05, model.nq) * self.xp.array([1, 0, 1]),
             "body_mass": model.body_mass * heavier,
             "body_inertia": model.body_inertia * heavier[:, :, None],
             "geom_friction": model.geom_friction * random.uniform(0.5, 1.5)[:, None, None],

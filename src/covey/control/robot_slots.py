@@ -17,13 +17,13 @@ from covey.errors import UsageError, suggest
 
 # mj_step leaves these to mj_rnePostConstraint, which a batch cannot call. A sensor would trigger it, but
 # in RK4's first stage rather than after its last, which is what Gymnasium observes.
-_POST_CONSTRAINT = frozenset({"cacc", "cfrc_int", "cfrc_ext"})
+POST_CONSTRAINT = frozenset({"cacc", "cfrc_int", "cfrc_ext"})
 # On these MuJoCo silently restarts the simulation. They are adjacent: QPOS, QVEL, QACC.
 _DIVERGED = slice(int(mujoco.mjtWarning.mjWARN_BADQPOS), int(mujoco.mjtWarning.mjWARN_BADQACC) + 1)
 _NO_STAGE = int(mujoco.mjtStage.mjSTAGE_NONE)
 
 
-class _Data(SimpleNamespace):
+class Data(SimpleNamespace):
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             f'"{name}" is not among the robot\'s `fields`, {tuple(vars(self))}. Add it there.'
@@ -38,7 +38,7 @@ class _Group:
     rows: NDArray[np.intp]
     controls: NDArray[np.intp]  # where their controls lie in the flattened state
     nobody: NDArray[np.bool_]
-    data: _Data
+    data: Data
     steps: int = 0
 
 
@@ -49,7 +49,7 @@ class RobotSlots:
         _silence_mujoco()
         _check(robot)
         model = robot.model
-        self._late = _POST_CONSTRAINT.intersection(robot.fields)
+        self._late = POST_CONSTRAINT.intersection(robot.fields)
         sleeps = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         self._batch = batch.Batch(
             model, size, threads, persistent=bool(self._late or sleeps or model.nplugin)
@@ -70,7 +70,7 @@ class RobotSlots:
         self._defaults: dict[str, NDArray[Any]] = {}  # of the model fields that `reset` has changed
         self._oldest = 0  # no slot has taken more steps, so the time limit need not be checked until then
         self._group: _Group | None = None
-        self._unrewarded: list[tuple[Ids, _Data, _Data, NDArray[Any]]] = []
+        self._unrewarded: list[tuple[Ids, Data, Data, NDArray[Any]]] = []
         self.description = self._probe()
 
     def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
@@ -114,7 +114,7 @@ class RobotSlots:
         self._unrewarded.clear()
         ids = np.concatenate(slots)
         before, after = (
-            _Data(**{name: np.concatenate([getattr(data, name) for data in steps]) for name in self._fields})
+            Data(**{name: np.concatenate([getattr(data, name) for data in steps]) for name in self._fields})
             for steps in (befores, afters)
         )
         named = self._robot.reward(before, after, np.concatenate(actions))
@@ -173,8 +173,8 @@ class RobotSlots:
             for rows, computed in copies:
                 rows[slot] = computed
 
-    def _read(self, rows: NDArray[Any]) -> _Data:
-        data, state = _Data(), self._state.take(rows, 0)
+    def _read(self, rows: NDArray[Any]) -> Data:
+        data, state = Data(), self._state.take(rows, 0)
         for name, columns in self._columns.items():
             setattr(data, name, self._fields[name].take(rows, 0) if columns is None else state[:, columns])
         return data

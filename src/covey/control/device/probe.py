@@ -54,7 +54,7 @@ def probe(env: JaxEnv) -> Description:
     def episode(key: Any, action: Any) -> None:
         first = _arrays("reset", env.reset(key))
         _check_observation("observe", env.observe(first), observations)
-        result = env.step(first, action)
+        result = env.step(_arrays("reset", first), action)  # a copy, since it may edit a dict in place
         if not (isinstance(result, tuple | list) and len(result) == 3):
             found = f"{len(result)} values" if isinstance(result, tuple | list) else _sketch(result)
             raise UsageError(f"Its step returns {found}. Return three: the next state, the reward and done.")

@@ -2,7 +2,11 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable
+import io
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -25,22 +29,18 @@ def check(task: EnvironmentSettings) -> None:
 def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, Description, list[Path]]:
     """The environment, known to compile, and the user's files that it comes from."""
     source = _find(task)
-    # This process may be the user's own script, whose other modules are no part of the task.
-    earlier = set(usercode.imported_files())
     try:
-        env, files = _make(task.name, source)
+        env, xml = _make(task.name, source)
         if source.limit:
             env.max_episode_steps = source.limit
         description = probe(env)
     except Exception as error:
         raise UsageError(f"Could not make {task.name}. {explain(error)}") from error
-    if parts := catalog.split_file_name(source.name):
-        files = usercode.own([parts[0], *files, *map(str, set(usercode.imported_files()) - earlier)])
-        return env, description, files
-    return env, description, []
+    parts = catalog.split_file_name(source.name)
+    return env, description, (usercode.imported_with(parts[0]) if parts else []) + usercode.own([xml])
 
 
-def _make(name: str, source: sources.Source) -> tuple[JaxEnv, list[str | None]]:
+def _make(name: str, source: sources.Source) -> tuple[JaxEnv, str | None]:
     """The environment, and its XML file if it has one."""
     kind, _, key = name.partition(":")
     if parts := catalog.split_file_name(source.name):
@@ -50,14 +50,22 @@ def _make(name: str, source: sources.Source) -> tuple[JaxEnv, list[str | None]]:
             args["max_episode_steps"] = source.limit
         made = make(**args)
     elif kind == "playground":
-        return resolve_name("covey.control.device.playground:load")(key, source.args), []
+        with redirect_stdout(sys.stderr):  # it reports its downloads there, where only results belong
+            return _quietly("playground:Playground")(key, source.args), None
     else:
         made = _stock(kind, key)(**source.args)
     if kind == "mjx":
-        return resolve_name("covey.control.device.mjx:load")(made)  # type: ignore[no-any-return]
+        env, xml = _quietly("mjx:load")(made)
+        return env, xml
     if not isinstance(made, JaxEnv):
         raise UsageError(f"It makes a {type(made).__name__}. Subclass covey.JaxEnv.")
-    return made, []
+    return made, None
+
+
+def _quietly(name: str) -> Any:
+    """Without Warp, which Covey does not use, importing MJX prints a complaint."""
+    with redirect_stdout(io.StringIO()):
+        return resolve_name(f"{__package__}.{name}")
 
 
 def _find(task: EnvironmentSettings) -> sources.Source:
@@ -72,19 +80,20 @@ def _find(task: EnvironmentSettings) -> sources.Source:
     # Given a module's form, `find` looks at nothing but the time limit.
     source = sources.find(task.model_copy(update={"name": f"gym:{task.name}"}))
     if kind == "playground":
-        _known(kind, key, resolve_name("covey.control.device.playground:names")())
+        if not find_spec("mujoco_playground"):
+            raise UsageError(
+                f"{task.name} needs Covey's playground extra, and mujoco_playground is not installed. "
+                "In Covey's folder, run: pip install '.[playground]'"
+            )
+        _quietly("playground:configured")(key, source.args)
         return source
     return dataclasses.replace(source, args=_arguments(task.name, _stock(kind, key), source.args, every=True))
 
 
 def _stock(kind: str, key: str) -> Any:
-    _known(kind, key, CLASSIC if kind == "jax" else catalog.STOCK_ROBOTS)
-    return CLASSIC[key] if kind == "jax" else resolve_name(catalog.STOCK_ROBOTS[key])
-
-
-def _known(kind: str, key: str, known: Iterable[str]) -> None:
+    known = list(CLASSIC if kind == "jax" else catalog.STOCK_ROBOTS)
     if key in known:
-        return
+        return CLASSIC[key] if kind == "jax" else resolve_name(catalog.STOCK_ROBOTS[key])
     if key in CLASSIC or key in catalog.STOCK_ROBOTS:
         hint = f'Did you mean "{"jax" if key in CLASSIC else "mjx"}:{key}"?'
     else:
