@@ -34,6 +34,13 @@ _LANGUAGE_ES = ("covey.llm.es:EsTrainer", LANGUAGE)
 METHODS = {
     "ars": MethodEntry("covey.evolution.ars:Ars", *_CONTROL_ES),
     "openes": MethodEntry("covey.evolution.openes:OpenEs", *_CONTROL_ES),
+    "vanilla-es": MethodEntry("covey.evolution.vanilla_es:VanillaEs", *_CONTROL_ES),
+    "cma-es": MethodEntry("covey.evolution.cma_es:CmaEs", *_CONTROL_ES),
+    "sep-cma-es": MethodEntry("covey.evolution.sep_cma_es:SepCmaEs", *_CONTROL_ES),
+    "cem": MethodEntry("covey.evolution.cem:Cem", *_CONTROL_ES),
+    "snes": MethodEntry("covey.evolution.snes:Snes", *_CONTROL_ES),
+    "pgpe": MethodEntry("covey.evolution.pgpe:Pgpe", *_CONTROL_ES),
+    "ga": MethodEntry("covey.evolution.ga:Ga", *_CONTROL_ES),
     "lora-es": MethodEntry("covey.llm.methods:LoraEs", *_LANGUAGE_ES),
     "lowrank-es": MethodEntry("covey.llm.methods:LowRankEs", *_LANGUAGE_ES),
     "full-es": MethodEntry("covey.llm.methods:FullEs", *_LANGUAGE_ES),

@@ -1,5 +1,7 @@
 """From raw fitness to the weights of an update, for any array library. Higher is better; NaN is a failure."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 Fitness = TypeVar("Fitness", bound=Any)  # [members]
@@ -26,12 +28,38 @@ def failures_last(fitness: Fitness) -> Fitness:
 def centered_ranks(fitness: Fitness) -> Fitness:
     """Ranks spread over [-0.5, 0.5]. Ties share their mean rank, and failures come last."""
     xp = fitness.__array_namespace__()
-    values = xp.where(xp.isfinite(fitness), fitness, -xp.inf)
-    ordered = xp.sort(values)
-    first = xp.searchsorted(ordered, values, side="left")
-    last = xp.searchsorted(ordered, values, side="right") - 1
+    first, last = _places(fitness)
     ranks: Fitness = xp.astype(first + last, fitness.dtype) / (2 * (fitness.shape[0] - 1)) - 0.5
     return ranks
+
+
+def by_rank(fitness: Fitness, table: Sequence[float]) -> Fitness:
+    """Each member's entry of `table`, which starts with the best one's and is zero beyond its end.
+
+    Ties share the mean of their entries, and failures come last.
+    """
+    xp = fitness.__array_namespace__()
+    first, last = _places(fitness)
+    entries = xp.asarray([0.0] * (fitness.shape[0] - len(table)) + [*reversed(table)], dtype=fitness.dtype)
+    sums = xp.cumulative_sum(entries, include_initial=True)
+    shared = (sums[last + 1] - sums[first]) / xp.astype(last + 1 - first, fitness.dtype)
+    weights: Fitness = xp.where(first == last, entries[first], shared)
+    return weights
+
+
+def log_weights(top: float) -> list[float]:
+    """Weights in proportion to ln(top) - ln(rank), for the ranks 1, 2, ... below `top`. They sum to 1."""
+    weights = [math.log(top / rank) for rank in range(1, math.ceil(top))]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
+
+
+def _places(fitness: Any) -> tuple[Any, Any]:
+    """The first and last place, counted from the worst, of the members that tie with each one."""
+    xp = fitness.__array_namespace__()
+    values = xp.where(xp.isfinite(fitness), fitness, -xp.inf)
+    ordered = xp.sort(values)
+    return xp.searchsorted(ordered, values, side="left"), xp.searchsorted(ordered, values, side="right") - 1
 
 
 def _range(fitness: Any) -> tuple[Any, Any]:

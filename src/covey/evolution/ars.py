@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from pydantic import Field
-
 from covey.evolution.deferred import jax, jnp
-from covey.evolution.strategy import LearningRate, Mirrored, Sigma, State
+from covey.evolution.strategy import LearningRate, Mirrored, Share, Sigma, State, portion
 from covey.fitness import is_flat
 from covey.recipe.es import CONSTANT, LrSchedule, Population
-from covey.recipe.settings import Real
 
 
 class Ars(Mirrored):
@@ -18,11 +15,11 @@ class Ars(Mirrored):
     sigma: Sigma = 0.03
     lr: LearningRate = 0.02
     lr_schedule: LrSchedule = CONSTANT
-    elite_fraction: Real = Field(0.5, gt=0, le=1)
+    elite_fraction: Share = 0.5
     """The share of directions (mirrored pairs) that the update keeps, best first. It keeps at least one."""
 
     def update(self, state: State, fitness: jax.Array) -> State:
-        kept = max(1, round(self.elite_fraction * self.population / 2))
+        kept = portion(self.elite_fraction, self.population // 2)
         pairs = fitness.reshape(-1, 2)
         best = jnp.argsort(-pairs.max(axis=1))[:kept]  # Algorithm 2, line 6
         rewards = pairs[best]

@@ -29,7 +29,9 @@ class Search:
             self._state: State = jax.device_put(jax.jit(strategy.init)(mean, key), self._device)
             # Compiled now, so that a run's clock counts only training.
             # Members in turn, not vectorised, so that one's bits cannot depend on its neighbours.
-            members = jax.jit(lambda state, ids: jax.lax.map(partial(strategy.member, state), ids))
+            members = jax.jit(
+                lambda state, ids: jax.lax.map(partial(strategy.member, state), ids).astype(mean.dtype)
+            )
             self._members = members.lower(self._state, np.zeros(self._block, np.uint32)).compile()
             self._tell = jax.jit(strategy.tell).lower(self._state, np.zeros(strategy.population)).compile()
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator
 
+from covey import memory
+from covey.errors import UsageError
 from covey.evolution.deferred import jax, jnp
 from covey.fitness import failures_last, is_flat
 from covey.recipe.es import CONSTANT, Population, SigmaSchedule, unpaired
@@ -15,6 +17,7 @@ from covey.recipe.settings import AnyCase, MethodSettings, Real, Whole
 
 Sigma = Annotated[Real, Field(gt=0, description="Standard deviation of the noise on each weight.")]
 LearningRate = Annotated[Real, Field(ge=0, description="Step size of the update.")]
+Share = Annotated[Real, Field(gt=0, le=1)]
 
 Matrices = Sequence[tuple[int, int]]  # the shapes that the flat weights are made of, in order
 
@@ -25,6 +28,19 @@ def whole_pairs(population: int) -> int:
     if population % 2:
         raise ValueError(unpaired(population))
     return population
+
+
+def portion(share: float, count: int) -> int:
+    return max(1, round(share * count))
+
+
+def require_memory(what: str, numbers: int, copies: int, way_out: str) -> None:
+    """Refuse an array that cannot fit, with the copies that working on it takes. A number is 8 bytes."""
+    if copies * (size := 8 * numbers / 2**30) > (total := memory.total() / 2**30):
+        raise UsageError(
+            f"{what} ({size:,.1f} GiB, and {copies} times that at work), and this machine has "
+            f"{total:,.0f} GiB of memory. {way_out}"
+        )
 
 
 class State(NamedTuple):
@@ -43,6 +59,10 @@ class Strategy(MethodSettings):
     """Episodes that each member plays in a step. All members get the same start states."""
     shift: Annotated[Real | Literal["auto"], AnyCase] = "auto"
     """Taken off each step's reward when members are compared. "auto" is a robot's survival bonus, or 0."""
+
+    def __hash__(self) -> int:
+        # So that any strategy can be a static argument of jit, even one with a list among its settings.
+        return hash((type(self), self.population, self.sigma))
 
     @property
     def episodes_per_step(self) -> int:

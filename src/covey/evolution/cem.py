@@ -1,0 +1,35 @@
+"""The cross-entropy method with a diagonal covariance (Pourchot and Sigaud 2019, arXiv 1810.01222)."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from covey.evolution.deferred import jax, jnp
+from covey.evolution.separable import Separable
+from covey.evolution.strategy import Share, State, portion
+from covey.fitness import by_rank, log_weights
+from covey.recipe.settings import Real
+
+
+class Cem(Separable):
+    """The cross-entropy method: refit each weight's mean and variance to the best members."""
+
+    elite_fraction: Share = 0.5
+    """The share of members that the Gaussian is refitted to. It is at least one member."""
+    floor: Real = Field(1e-3, ge=0)
+    """A variance added to every weight's, so that the search does not collapse early."""
+    final_floor: Real = Field(1e-5, ge=0)
+    """What the floor decays to, if it starts higher."""
+    floor_decay: Real = Field(0.95, ge=0, le=1)
+    """The share of the way from final_floor to the floor that is left after each step."""
+
+    def update(self, state: State, fitness: jax.Array) -> State:
+        weights = by_rank(fitness, log_weights(portion(self.elite_fraction, self.population) + 1))
+        # Around the old mean: the new one would shrink the variance before the search has moved.
+        shift, square = self.moments(state, weights, weights)
+        final = min(self.floor, self.final_floor)
+        floor = final + (self.floor - final) * self.floor_decay ** state.step.astype(state.mean.dtype)
+        return state._replace(
+            mean=state.mean + state.own * shift,  # (1)
+            own=jnp.sqrt(state.own**2 * square + floor),  # (3)
+        )

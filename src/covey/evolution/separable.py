@@ -1,0 +1,31 @@
+"""What CEM, SNES and PGPE share: a Gaussian with a standard deviation for each weight, in `state.own`."""
+
+from __future__ import annotations
+
+from covey.evolution.deferred import jax, jnp
+from covey.evolution.strategy import State, Strategy, blockwise
+
+
+class Separable(Strategy):
+    """A strategy that adapts a sigma for each weight."""
+
+    def init(self, mean: jax.Array, key: jax.Array) -> State:
+        return super().init(mean, key)._replace(own=jnp.full_like(mean, self.sigma))
+
+    def member(self, state: State, member_id: jax.Array) -> jax.Array:
+        offset: jax.Array = state.own * self.noise(state, member_id)
+        return state.mean + offset
+
+    def spread(self, state: State) -> jax.Array:
+        return jnp.sqrt(jnp.mean(state.own**2))
+
+    def moments(self, state: State, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The sums over directions of `first` times the noise, and of `second` times its square."""
+
+        def term(directions: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+            noise = jax.vmap(self.noise, (None, 0))(state, directions)
+            return weights[:, 0] @ noise, weights[:, 1] @ noise**2
+
+        weights = jnp.stack([first, second], axis=1).astype(state.mean.dtype)
+        shift, square = blockwise(term, jnp.arange(len(weights)), weights, state.mean.size)
+        return shift, square
