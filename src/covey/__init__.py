@@ -8,18 +8,33 @@ if TYPE_CHECKING:
     from covey.control.device.environment import JaxEnv
     from covey.control.robot import Robot
     from covey.errors import RunError, UsageError
+    from covey.evolution.maximize import maximize
+    from covey.evolution.optimizer import Optimizer
     from covey.evolution.strategy import Strategy
 
-__all__ = ["JaxEnv", "Robot", "RunError", "Strategy", "UsageError", "load", "resume", "train"]
+__all__ = [
+    "JaxEnv",
+    "Optimizer",
+    "Robot",
+    "RunError",
+    "Strategy",
+    "UsageError",
+    "load",
+    "maximize",
+    "resume",
+    "train",
+]
 
 # Imported on first use: the command line and each worker need only a part of the package.
 _HOMES = {
     "JaxEnv": "covey.control.device.environment",
+    "Optimizer": "covey.evolution.optimizer",
     "Robot": "covey.control.robot",
     "RunError": "covey.errors",
     "Strategy": "covey.evolution.strategy",
     "UsageError": "covey.errors",
     "load": "covey.api",
+    "maximize": "covey.evolution.maximize",
     "resume": "covey.api",
     "train": "covey.api",
 }

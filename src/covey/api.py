@@ -6,12 +6,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from covey import catalog
 from covey.errors import RunError, UsageError, nearest
 from covey.recipe import sources
 from covey.recipe.validation import validate
 from covey.run import interrupts
 from covey.run.folder import RunFolder
-from covey.run.launch import CHANGEABLE, launch, open_task, starting_model
+from covey.run.launch import CHANGEABLE, MOVABLE, launch, open_task, starting_model
 from covey.run.protocols import Evaluation
 
 PathLike = str | os.PathLike[str]
@@ -33,9 +34,10 @@ def train(
 def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True) -> Path:
     """Continue a run from its latest checkpoint, exactly as it would have gone on."""
     folder = RunFolder(run)
-    recipe = validate(sources.override(folder.recipe().tables(), overrides or {}))
+    method = sources.read(overrides or {}).get("method", {}).get("name")
+    recipe = validate(sources.override(folder.recipe(method).tables(), overrides or {}))
     _only(
-        (*CHANGEABLE, "task.name"),
+        (*CHANGEABLE, *MOVABLE),
         overrides,
         "resume",
         "To change it, train a new run with model.init set to this one.",
@@ -64,7 +66,8 @@ def evaluate(
         run = RunFolder(source)
         if not run.path.exists() and (match := nearest(os.fspath(source), sources.shipped())):
             raise UsageError(f'There is no run folder at {run.path}. Did you mean the recipe "{match}"?')
-        tables = sources.override(run.recipe().tables(), overrides or {})
+        # A score does not depend on the method, so that of the user's own need not be there.
+        tables = sources.override(run.recipe(catalog.CONTROL.default_method).tables(), overrides or {})
         start, checkpoint = run.model(best, step)
         tables["model"] = {"init": str(checkpoint.resolve())} | sources.read(overrides or {}).get("model", {})
         changed = _only(

@@ -12,10 +12,13 @@ from typing import Any
 from covey.errors import UsageError, suggest
 
 _NOT_THE_USERS = (Path(__file__).resolve().parent, Path(sysconfig.get_path("stdlib")).resolve())
+_IMPORTED_WITH: dict[str, set[Path]] = {}
 
 
 def load(file: str, name: str) -> Any:
+    before = set(sys.modules)
     module = _import(Path(file))
+    _IMPORTED_WITH.setdefault(file, set()).update(_files(sys.modules.keys() - before))
     if not callable(getattr(module, name, None)):
         mine = [
             key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
@@ -43,7 +46,16 @@ def _import(path: Path) -> ModuleType:
 
 def imported_files() -> list[Path]:
     """The modules now imported that belong neither to Python nor to an installed package."""
-    return own(getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return _files(list(sys.modules))
+
+
+def imported_with(file: str) -> list[Path]:
+    """A file that has been loaded, and the user's modules that it was the first to import."""
+    return sorted(path for path in {Path(file), *_IMPORTED_WITH.get(file, ())} if path.is_file())
+
+
+def _files(modules: Iterable[str]) -> list[Path]:
+    return own(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in modules)
 
 
 def describe(error: BaseException) -> str:

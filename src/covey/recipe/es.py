@@ -6,6 +6,10 @@ from pydantic import Field, model_validator
 
 from covey.recipe.settings import AnyCase, Real, Settings, Whole
 
+MOST_MEMBERS = 1_000_000
+
+_BY_RATIO = ("exponential", "harmonic")  # the shapes that can neither reach 0 nor leave it
+
 
 class Schedule(Settings):
     """How a setting moves from its own value, at step 0, to `final`."""
@@ -20,25 +24,27 @@ class Schedule(Settings):
 
     def at(self, first: float, step: Any) -> Any:
         """The value at `step`, which is an array of any library."""
-        if self.shape == "constant" or not first:
+        if self.shape == "constant" or (self.shape in _BY_RATIO and not first):
             return first
-        xp, last = step.__array_namespace__(), 0.1 if self.final is None else self.final / first
+        xp, last = step.__array_namespace__(), first / 10 if self.final is None else self.final
         done = xp.minimum(step / self.steps, 1)
         if self.shape == "exponential":
-            return first * last**done
+            return first * (last / first) ** done
         if self.shape == "harmonic":
-            return first / (1 + (1 / last - 1) * done)
+            return first / (1 - done + first / last * done)
         done = (1 - xp.cos(xp.pi * done)) / 2 if self.shape == "cosine" else done
-        return first * (1 - done + last * done)
+        return first * (1 - done) + last * done
 
     @model_validator(mode="before")
     @classmethod
     def _from_word(cls, value: Any) -> Any:
+        if not isinstance(value, str | dict | Schedule):
+            raise ValueError("should be a shape or a table")
         return {"shape": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _reaches_its_end(self) -> Self:
-        if self.final == 0 and self.shape in ("exponential", "harmonic"):
+        if self.final == 0 and self.shape in _BY_RATIO:
             raise ValueError('this shape never reaches 0, so raise final, or use "linear" or "cosine"')
         return self
 
@@ -48,7 +54,7 @@ CONSTANT = Schedule.model_construct(shape="constant")
 _SCHEDULE = 'over the run: a shape such as "cosine", or a table of shape, final and steps.'
 
 Population = Annotated[
-    Whole, Field(ge=2, le=1_000_000, description="Members in each step. A mirrored pair is two.")
+    Whole, Field(ge=2, le=MOST_MEMBERS, description="Members in each step. A mirrored pair is two.")
 ]
 SigmaSchedule = Annotated[Schedule, Field(description=f"How sigma changes {_SCHEDULE}")]
 LrSchedule = Annotated[Schedule, Field(description=f"How lr changes {_SCHEDULE}")]

@@ -17,6 +17,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_CHARACTERS = 1_000_000
 CODE_KEYS = ("task.name", "task.reward", "method.name", "model.network")  # which may be `file.py:Name`
+_SCHEDULES = (("method", "lr_schedule"), ("method", "sigma_schedule"))
 
 
 def shipped() -> dict[str, Path]:
@@ -77,14 +78,22 @@ def override(tables: Tables, overrides: Mapping[str, Any]) -> Tables:
     merged = dict(tables)
     if "budget" in changes:
         merged.pop("budget", None)
-    if _name(changes, "method") not in ("", method_name(tables)) and (
-        "task" in tables or _name(tables, "method")
-    ):
+    old, new = method_name(tables), _name(changes, "method")
+    if new not in ("", old) and not moved(old, new) and ("task" in tables or _name(tables, "method")):
         merged.pop("method", None)
     old, new = _name(tables, "task"), _name(changes, "task")
     if old and new and old != new and {old, new} & catalog.LANGUAGE_TASKS.keys():
         merged.pop("task")
     return _merge(merged, changes)
+
+
+def moved(old: str | None, new: str | None) -> bool:
+    """Whether a path, or a `file.py:Name`, is gone from where it was and is now named somewhere else."""
+    if not (old and new) or old.startswith("mjx:") != new.startswith("mjx:"):
+        return False
+    old, new = old.removeprefix("mjx:"), new.removeprefix("mjx:")
+    file, _ = catalog.split_file_name(old) or (old, None)
+    return os.path.isabs(old) and Path(old).name == Path(new).name and not os.path.exists(file)
 
 
 def method_name(tables: Tables) -> str:
@@ -166,6 +175,9 @@ def _leaves(raw: Mapping[str, Any], above: tuple[str, ...]) -> Iterable[tuple[tu
         # Below task.args the keys are the environment's, and stay as they are.
         keys = (*above, key) if len(above) >= 2 else (*above, *str(key).split("."))
         keys = (*(part.lower() for part in keys[:2]), *keys[2:])
+        if keys[:2] in _SCHEDULES:  # a word is the table's shape, so that overrides can add to either
+            inner = keys[2:] or ("shape",) * isinstance(value, str)
+            keys = (*keys[:2], *(str(part).lower() for part in inner))
         if isinstance(value, Mapping) and value:
             yield from _leaves(value, keys)
         else:

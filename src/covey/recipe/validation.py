@@ -2,6 +2,8 @@
 
 import json
 import tomllib
+from collections.abc import Sequence
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
@@ -10,6 +12,7 @@ from pydantic import ValidationError
 
 from covey import catalog
 from covey.errors import UsageError, nearest
+from covey.recipe.es import Schedule
 from covey.recipe.settings import TABLES, Recipe, Settings
 from covey.recipe.sources import Tables, flatten, method_name
 
@@ -57,6 +60,13 @@ def validate(tables: Tables) -> Recipe:
     return recipe
 
 
+def from_keywords(cls: type[S], values: Tables, owner: str = "", others: Sequence[str] = ()) -> S:
+    """Settings from a function's keywords, checked like a recipe's. It takes `others` too."""
+    for key in sorted(values.keys() - cls.model_fields.keys()):
+        raise UsageError(_unknown(key, None, [*cls.model_fields, *others], {"": owner}))
+    return _build(cls, values, "")
+
+
 def to_toml(recipe: Recipe) -> str:
     return tomli_w.dumps(recipe.tables())
 
@@ -81,10 +91,11 @@ def spell(value: Any) -> str:
 
 
 def _build(cls: type[S], values: Tables, prefix: str) -> S:
+    values = {key: _completed(cls, key, value) for key, value in values.items()}
     try:
         return cls.model_validate(values)
     except ValidationError as error:
-        problem = error.errors()[0]
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     reason = problem["msg"].removeprefix("Value error, ")
     if not problem["loc"]:
         raise UsageError(reason)
@@ -97,14 +108,28 @@ def _build(cls: type[S], values: Tables, prefix: str) -> S:
         table = values[name]
         _build(inner, {"shape": table} if isinstance(table, str) else table, f"{prefix}{name}.")
     if problem["type"] == "missing" and name != "name":
-        raise UsageError(f"{prefix}{name} is required.\n{prefix}{name}: {cls.meaning(name)}")
+        raise UsageError(f"{prefix}{name} is required.{_meaning(cls, prefix, name)}")
     if problem["type"] == "missing":
         raise UsageError(f"{prefix}{name} is required, as in task.name=gym:Hopper-v5. See `covey list`.")
     if problem["type"] == "tuple_type":
         reason = "should be a list" + ", such as [64, 64]" * (name == "hidden")
     reason = reason.removeprefix("Input ").partition(", unable to parse")[0]
-    meaning = cls.meaning(name)
-    raise UsageError(f"{prefix}{name} = {spell(values[name])}: {reason}.\n{prefix}{name}: {meaning}")
+    raise UsageError(f"{prefix}{name} = {spell(values[name])}: {reason}.{_meaning(cls, prefix, name)}")
+
+
+def _completed(cls: type[Settings], key: str, value: Any) -> Any:
+    """A schedule that names no shape adjusts the method's own, if it has one."""
+    default = cls.model_fields[key].default if key in cls.model_fields else None
+    if isinstance(default, Schedule) and default.shape != "constant" and isinstance(value, dict):
+        return value if "shape" in value else dict(default) | value
+    return value
+
+
+def _meaning(cls: type[Settings], prefix: str, name: str) -> str:
+    with suppress(OSError, TypeError):  # a class that was typed at a prompt has no source to read it from
+        if meaning := cls.meaning(name):
+            return f"\n{prefix}{name}: {meaning}"
+    return ""
 
 
 def _unknown(key: str, value: Any, known: list[str], owners: dict[str, str]) -> str:

@@ -4,11 +4,13 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydantic import field_validator
 
+from covey import catalog
 from covey.errors import UsageError
 from covey.recipe import sources
 from covey.recipe.settings import Recipe
@@ -102,16 +104,16 @@ class RunFolder:
                     raise files.damaged(self.metrics_file, "has a line that is not JSON") from None
             yield pointer.row
 
-    def recipe(self) -> Recipe:
-        self.provenance()
-        if not self.recipe_file.is_file():
-            raise files.damaged(self.recipe_file, "is missing")
-        try:
-            return validate(sources.read(self.recipe_file))
-        except UsageError as error:
-            raise UsageError(
-                f"The run folder is damaged: {self.recipe_file} is no recipe.\n{error}"
-            ) from None
+    def method(self) -> str:
+        return sources.method_name(self._tables())
+
+    def recipe(self, stand_in: str | None = None) -> Recipe:
+        """`stand_in` names a method to take the place of the user's own, whose file is then not imported."""
+        tables = self._tables()
+        if catalog.split_file_name(sources.method_name(tables)):  # a fault may be that file's, not the run's
+            return validate(sources.override(tables, {"method.name": stand_in} if stand_in else {}))
+        with self._reading_recipe():
+            return validate(tables)
 
     def pointer(self) -> Pointer | None:
         """None for a run that stopped before its first checkpoint."""
@@ -148,6 +150,22 @@ class RunFolder:
             except (UsageError, OSError):
                 if self.choose(best, step) == folder:  # else a running trainer has just replaced it
                     raise
+
+    def _tables(self) -> sources.Tables:
+        self.provenance()
+        if not self.recipe_file.is_file():
+            raise files.damaged(self.recipe_file, "is missing")
+        with self._reading_recipe():
+            return sources.read(self.recipe_file)
+
+    @contextmanager
+    def _reading_recipe(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(
+                f"The run folder is damaged: {self.recipe_file} is no recipe.\n{error}"
+            ) from None
 
     def _has_trained(self) -> bool:
         if not self.metrics_file.is_file():

@@ -14,6 +14,7 @@ from typing import Any
 from covey import catalog
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import Recipe
+from covey.recipe.sources import moved
 from covey.recipe.validation import differences, spell
 from covey.run import checkpoint, files, interrupts, provenance
 from covey.run.folder import RunFolder
@@ -24,6 +25,7 @@ from covey.run.writer import LOCK, RunWriter, locked
 
 # None of these changes what a step that has been taken would have done.
 CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "task.timeout", "task.on_error")
+MOVABLE = ("task.name", "method.name")  # files of the user's, which may be found elsewhere
 
 _HARMLESS = (
     LOCK,
@@ -68,7 +70,7 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
         if writer.pointer and state is None:
             raise UsageError(f"Another process has just written a run in {out}. Repeat the command to go on.")
         with _explained(writer), Progress(progress) as display:
-            writer.begin(recipe, provenance.surroundings(task), str(directory))
+            writer.begin(recipe, provenance.surroundings(task, recipe.method.name), str(directory))
             display.say(f"{recipe.method.name} on {recipe.task.name}, in {writer.run.path}")
             Loop(recipe, task, trainer, writer).run(display)
         return writer.run
@@ -129,22 +131,18 @@ def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
         raise _unusable(run.path, error) from None
     writer = RunWriter(run)
     if writer.pointer:  # a run that never got that far has nothing to lose
-        for key, (old, new) in differences(run.recipe(), recipe).items():
-            if not (key.startswith(CHANGEABLE) or (key in ("task.name", "model.init") and _moved(old, new))):
+        # The method's name first: its settings can be read only with its file, which may be gone.
+        names = run.method(), recipe.method.name
+        same = names[0] == names[1] or moved(*names)
+        changes = differences(run.recipe(names[1]), recipe) if same else {"method.name": names}
+        for key, (old, new) in changes.items():
+            if not (key.startswith(CHANGEABLE) or (key in (*MOVABLE, "model.init") and moved(old, new))):
                 raise UsageError(
                     f"{run.path} holds a run of another recipe: its {key} is {spell(old)}, "
                     f"not {spell(new)}. Choose another --out; "
                     f"model.init={shlex.quote(str(run.path))} starts from this run's model."
                 )
     return writer
-
-
-def _moved(old: str | None, new: str | None) -> bool:
-    """Whether a path, or a `file.py:Name`, is gone from where it was and is now named somewhere else."""
-    if not (old and new and Path(old).is_absolute()):
-        return False
-    file, _ = catalog.split_file_name(old) or (old, None)
-    return Path(old).name == Path(new).name and not Path(file).exists()
 
 
 def _new_folder(recipe: Recipe) -> Path:

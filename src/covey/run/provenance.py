@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from covey import catalog, usercode
 from covey.run.files import Record, sha256
 from covey.run.protocols import Task
 
@@ -43,14 +44,16 @@ class Provenance(Surroundings, Versioned):
     changes: list[Change] = Field(default=[])
 
 
-def surroundings(task: Task) -> Surroundings:
+def surroundings(task: Task, method: str) -> Surroundings:
     from importlib.metadata import version
 
     versions = {name: version(name) for name in ("covey", *task.packages)}
+    own = catalog.split_file_name(method)
+    files = [*task.files, *(usercode.imported_with(own[0]) if own else ())]
     return Surroundings(
         versions={"python": platform.python_version(), **versions, **task.versions},
         hardware={"system": platform.system(), "machine": platform.machine(), "cpu": cpu_name()},
-        files={str(path): sha256(path) for path in task.files},
+        files={str(path): sha256(path) for path in files},
     )
 
 

@@ -1,0 +1,84 @@
+"""`covey.maximize`: the ask and tell loop around a Python function."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import Field
+
+from covey.errors import RunError, UsageError
+from covey.evolution.bounds import Floats
+from covey.evolution.optimizer import NOTHING_FINITE, Optimizer, Result, numbers
+from covey.evolution.strategy import Strategy
+from covey.recipe.settings import Settings, Whole
+from covey.recipe.validation import from_keywords
+
+_STEPS = 1000  # of a method that has no end of its own
+
+
+class _Options(Settings):
+    steps: Whole | None = Field(ge=0)
+    """The most generations, over all restarts."""
+    batched: bool
+    """Whether the function takes all of a step's points at once."""
+
+
+def maximize(
+    f: Callable[[Any], Any],
+    x0: ArrayLike,
+    method: str | type[Strategy] = "cma-es",
+    sigma: float | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    *,
+    batched: bool = False,
+    bounds: Any = None,
+    restarts: int = 0,
+    callback: Callable[[Result], Any] | None = None,
+    **settings: Any,
+) -> Result:
+    """Search from `x0` for the point where `f` is highest. The result has its `.x` and `.fitness`.
+
+    `f` takes a float64 array of x0's shape and returns a number; if `batched`, it takes a stack of them and
+    returns a number for each. `sigma` is the first spread of the points. With `steps` unset, CMA-ES runs
+    until it can gain no more, and other methods take 1,000. `bounds` is (low, high). `callback` gets the
+    result after each step, and ends the search by returning True. Other keywords are the method's settings.
+    """
+    for name, function in (("f", f), ("callback", callback or f)):
+        if not callable(function):
+            raise UsageError(f"{name} must be a function, not {function!r:.80}.")
+    options = from_keywords(_Options, {"steps": steps, "batched": batched})
+    optimizer = Optimizer(x0, method, sigma, seed=seed, bounds=bounds, restarts=restarts, **settings)
+    limit = options.steps if options.steps is not None else math.inf if optimizer.converges else _STEPS
+
+    def evaluate(points: Floats) -> ArrayLike:
+        if options.batched:
+            return numbers(f(points), f"For points of shape {points.shape}, f returned", points.shape[:1])
+        return [_number(f(point)) for point in points]
+
+    result = optimizer.result
+    while not result.stop and result.steps < limit:
+        optimizer.tell(evaluate(optimizer.ask()))
+        result = optimizer.result
+        if callback and callback(result):
+            return replace(result, stop="callback")
+
+    # Under a fixed sigma, the mean ends far nearer to the optimum than any member.
+    last = float(np.asarray(evaluate(result.mean[None].copy()))[0])
+    if result.fitness < last < math.inf:
+        result = replace(result, x=result.mean.copy(), fitness=last)
+    if result.fitness == -math.inf:
+        raise RunError(NOTHING_FINITE)
+    return replace(result, evaluations=result.evaluations + 1, stop=result.stop or "steps")
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, float):
+        return value
+    array = numbers(value, "f returned")
+    if array.size != 1:
+        raise UsageError(f"f returned the shape {array.shape} for one point. It must return one number.")
+    return float(array.item())
