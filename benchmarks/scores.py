@@ -7,19 +7,22 @@ are there already are continued, not repeated.
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 from pathlib import Path
 
 import gymnasium
 import numpy as np
-import onnxruntime
 
 import covey
 from covey.control.export import to_onnx
 from covey.recipe.sources import parse_overrides
 from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
 
 TARGETS = {"hopper-ars": 3000, "halfcheetah-ars": 3500}  # on at least two of three seeds
 SEEDS = range(5_000_000, 5_000_020)

@@ -1,4 +1,6 @@
+import os
 import shutil
+import tempfile
 
 import hypothesis
 import pytest
@@ -9,6 +11,11 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+# Before JAX starts: several devices to shard over, and a compile cache that is not the user's.
+_CACHE = tempfile.TemporaryDirectory()
+os.environ |= {"JAX_NUM_CPU_DEVICES": "4", "JAX_COMPILATION_CACHE_DIR": _CACHE.name}
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime before Covey does
 
 
 @pytest.fixture(autouse=True)

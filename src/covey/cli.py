@@ -18,6 +18,7 @@ from typing import Annotated, Any
 import typer
 
 from covey.errors import RunError, UsageError, printable
+from covey.run import interrupts
 
 app = typer.Typer(
     help="Train control policies and language models with evolution strategies. Try: covey train hopper-ars",
@@ -191,5 +192,10 @@ def main() -> None:
         status = 2 if isinstance(error, UsageError) else 1
     except (KeyboardInterrupt, typer.Abort):
         status = 128 + signal.SIGINT
+    except SystemExit as stop:
+        status = stop.code
+    if interrupts.left_running.is_set():
+        sys.stdout.flush()
+        os._exit(status)
     gc.freeze()  # likewise the collection at exit
     sys.exit(status)

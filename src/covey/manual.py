@@ -35,13 +35,9 @@ def listing() -> str:
 def show(name: str) -> str:
     robots = {f"gym:{robot}".lower(): robot for robot in catalog.STOCK_ROBOTS}
     folded = name.lower()
-    if folded in catalog.METHODS:
-        method = catalog.method_class(folded)
-        own = _settings("method.", method, {"name": folded})
-        model = _settings(
-            "model.", resolve_name(catalog.METHODS[folded].field.model_settings), method.model_defaults
-        )
-        return f"{_summary(method)}\n\n{_columns(own + model)}"
+    file = catalog.split_file_name(name) if name not in catalog.TASK_FORMS else None
+    if folded in catalog.METHODS or (file and resolve_name("covey.evolution.own:is_strategy")(*file)):
+        return _method(name if file else folded)
     if folded in TABLES:
         tables = [TABLES[folded], *[resolve_name(catalog.LANGUAGE.model_settings)] * (folded == "model")]
         return "\n\n".join(_table(folded, cls, {}) for cls in tables)
@@ -49,11 +45,8 @@ def show(name: str) -> str:
         return _table("task", catalog.task_settings(folded, catalog.LANGUAGE), {"name": folded})
     if robot := robots.get(folded) or robots.get(f"gym:{folded}"):
         return _robot(robot)
-    if name.startswith("gym:") or catalog.split_file_name(name):
-        if name not in catalog.TASK_FORMS:
-            catalog.task_class(catalog.CONTROL).check(EnvironmentSettings(name=name))
-        form = "file.py:Name" if catalog.split_file_name(name) else "gym:ID"
-        return f"{catalog.TASK_FORMS[form]}\n\n{_columns(_settings('task.', TABLES['task'], {'name': name}))}"
+    if name.startswith(catalog.CONTROL_PREFIXES) or catalog.split_file_name(name):
+        return _task(name)
     if sources.is_recipe(name):
         return _recipe(validate(sources.read(name)))
     match = nearest(
@@ -61,6 +54,23 @@ def show(name: str) -> str:
     )
     hint = f'Did you mean "{match}"?' if match else "`covey list` names them."
     raise UsageError(f'"{name}" is not a method, task, recipe or table. {hint}')
+
+
+def _method(name: str) -> str:
+    method, field = catalog.method_class(name), catalog.method_entry(name).field
+    own = _settings("method.", method, {"name": name})
+    model = _settings("model.", resolve_name(field.model_settings), method.model_defaults)
+    return f"{_summary(method)}\n\n{_columns(own + model)}"
+
+
+def _task(name: str) -> str:
+    form = name
+    if name not in catalog.TASK_FORMS:
+        catalog.task_class(catalog.CONTROL).check(EnvironmentSettings(name=name))
+        prefix = next((one for one in catalog.CONTROL_PREFIXES if name.startswith(one)), "")
+        own = catalog.split_file_name(name.removeprefix(prefix))
+        form = f"{prefix}file.py:Name" if own else next(f for f in catalog.TASK_FORMS if f.startswith(prefix))
+    return f"{catalog.TASK_FORMS[form]}\n\n{_columns(_settings('task.', TABLES['task'], {'name': name}))}"
 
 
 def _table(name: str, cls: type[Settings], values: Mapping[str, Any]) -> str:

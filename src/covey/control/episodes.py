@@ -32,6 +32,14 @@ class Episodes:
         moments = np.zeros((2, n, features))
         return cls(np.full(n, np.nan), np.zeros(n, np.int64), np.zeros((n, parts)), moments[0], moments[1])
 
+    @classmethod
+    def from_sums(cls, reward: Any, length: Any, parts: Any, origin: Any, sums: Any, squares: Any) -> Self:
+        """From the sums, and summed squares, of each episode's observations around its `origin`."""
+        shift = sums / np.maximum(length, 1)[:, None]
+        m2 = np.maximum(squares - shift * sums, 0)
+        sound = (abs(reward) < _HUGE) & (m2 < _HUGE).all(axis=1)
+        return cls(np.where(sound, reward, np.nan), length, parts, origin + shift, m2)
+
     def __setitem__(self, rows: Any, other: Self) -> None:
         for field in fields(self):
             getattr(self, field.name)[rows] = getattr(other, field.name)
@@ -129,8 +137,6 @@ class _Tally:
             np.add.at(self._squares.ravel(), cells, offsets * offsets)
 
     def episodes(self) -> Episodes:
-        shift = self._sums / np.maximum(self._length, 1)[:, None]
-        m2 = np.maximum(self._squares - shift * self._sums, 0)
-        sound = (abs(self.reward) < _HUGE) & (m2 < _HUGE).all(axis=1)
-        reward = np.where(sound, self.reward, np.nan)
-        return Episodes(reward, self._length, self._parts.T, self._origin + shift, m2)
+        return Episodes.from_sums(
+            self.reward, self._length, self._parts.T, self._origin, self._sums, self._squares
+        )

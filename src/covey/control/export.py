@@ -80,8 +80,8 @@ def _features(graph: _Graph, space: Space) -> str:
     if not space.counts:  # a Tuple or Dict arrives flattened already
         return graph.add("Reshape", "observation", [-1, space.features])
     x = graph.add("Reshape", "observation", [-1, space.elements])
-    x = graph.add("Gather", x, np.repeat(np.arange(space.elements), space.counts), axis=1)
-    categories = np.concatenate([s + np.arange(n) for s, n in zip(space.starts, space.counts, strict=True)])
+    elements, categories = space.categories()
+    x = graph.add("Gather", x, elements, axis=1)
     return graph.add("Cast", graph.add("Equal", x, categories.astype(np.float32)), to=TensorProto.FLOAT)
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.control.episodes import Episodes, Job
+from covey.control.player import Weights
 from covey.control.policy import Policy
 from covey.control.process import POLL_SECONDS, Worker, WorkerLost
 from covey.control.sampling import Sample
@@ -67,7 +68,7 @@ class Pool:
         self,
         policy: Policy,
         seeds: NDArray[np.int64],
-        weights: Callable[[Rows], NDArray[np.float32]] | None = None,
+        weights: Weights | None = None,
         observe: bool = False,
     ) -> Episodes:
         """One episode for each seed. `weights` gives the weights for some of them, as they are needed."""

@@ -70,6 +70,11 @@ class Space(Record):
             return np.concatenate([child.categorical() for _, child in self.children])
         return np.full(self.features, self.kind != "Box")
 
+    def categories(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """For each one-hot feature, the element that it is of and the value that turns it on."""
+        values = [start + np.arange(count) for start, count in zip(self.starts, self.counts, strict=True)]
+        return np.repeat(np.arange(self.elements), self.counts), np.concatenate(values)
+
     def flatten(self, value: Any) -> NDArray[Any]:
         """One value as features, laid out as by `gymnasium.spaces.flatten`."""
         if self.children:

@@ -9,6 +9,9 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _received: list[int] = []
 _immediate: list[int] = []  # the threads that are in `immediate`
 
+# Set when a signal has abandoned work that cannot be stopped, and that an orderly exit would wait for.
+left_running = threading.Event()
+
 
 def pending() -> bool:
     return bool(_received)

@@ -14,6 +14,7 @@ from covey.control.device import rollout
 from covey.control.device.hardware import Program
 from covey.control.device.player import DevicePlayer
 from covey.control.episodes import Episodes
+from covey.control.networks.conv import Conv
 from covey.control.networks.mlp import Mlp
 from covey.control.policy import Policy
 from covey.evolution import lowrank
@@ -82,4 +83,9 @@ def _members(
         assert isinstance(network, Mlp)  # `fitted` has refused any other
         forward = partial(network.perturbed, network.layers(state.mean))
         return partial(strategy.factors, state), forward, lowrank.numbers(network.matrices, strategy.rank)
-    return lambda member: network.layers(strategy.member(state, member)[None]), network, network.size
+    reference = policy.architecture.reference * network.workspace if isinstance(network, Conv) else 0
+    return (
+        lambda member: network.layers(strategy.member(state, member)[None]),
+        network,
+        network.size + reference,
+    )

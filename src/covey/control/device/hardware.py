@@ -19,15 +19,15 @@ from covey.run import interrupts
 
 AXIS = "members"
 _CACHE_SECONDS = 0.2  # a quicker compilation is not worth a file
+# Or XLA kills the process when one core's episodes take a minute longer than another's.
+_PATIENCE = " ".join(
+    f"--xla_cpu_collective_call_{x}_timeout_seconds=1000000" for x in ("warn_stuck", "terminate")
+)
 
 
 def find_devices(compute: ComputeSettings) -> list[Any]:
     cores = compute.workers or loky.cpu_count()
-    # XLA runs a loop of small operations on one core, so each core becomes a device.
-    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
-    if not chosen:
-        with suppress(RuntimeError):  # JAX has started, and keeps the devices that it has
-            jax.config.update("jax_num_cpu_devices", max(cores, loky.cpu_count()))
+    _split_cpu(max(cores, loky.cpu_count()))
     kind, _, index = compute.device.partition(":")
     try:
         devices = jax.local_devices(backend=None if kind == "auto" else kind)
@@ -39,6 +39,20 @@ def find_devices(compute: ComputeSettings) -> list[Any]:
     if index and int(index) >= len(devices):
         raise UsageError(f'compute.device = "{compute.device}", but the last GPU is cuda:{len(devices) - 1}.')
     return [devices[int(index)]] if index else devices[: cores if devices[0].platform == "cpu" else None]
+
+
+def _split_cpu(cores: int) -> None:
+    """XLA runs a loop of small operations on one core, so make each core a device.
+
+    This only works before JAX starts, and a number that the user has chosen stands.
+    """
+    config: Any = jax.config
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_cpu_collective_call" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {_PATIENCE}".strip()
+    if config.jax_num_cpu_devices < 1 and "device_count" not in flags:
+        with suppress(RuntimeError):
+            config.update("jax_num_cpu_devices", cores)
 
 
 class Program:
@@ -60,7 +74,11 @@ class Program:
         try:
             with interrupts.immediate():
                 return jax.block_until_ready(self._compiled(*arguments))
+        except (KeyboardInterrupt, SystemExit):
+            interrupts.left_running.set()
+            raise
         except jax.errors.JaxRuntimeError as error:
+            interrupts.check()  # inside an environment's callback, a signal comes out as such an error
             hint = "Lower compute.chunk." if "RESOURCE_EXHAUSTED" in str(error) else "Check the environment."
             raise RunError(f"The device failed: {str(error)[:2000]}\n{hint}") from None
 

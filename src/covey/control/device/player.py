@@ -14,6 +14,7 @@ from covey.control.device import rollout
 from covey.control.device.hardware import Program, find_devices
 from covey.control.device.sources import open_environment
 from covey.control.episodes import Episodes
+from covey.control.player import Weights
 from covey.control.policy import Architecture, Policy
 from covey.recipe.settings import ComputeSettings, EnvironmentSettings
 from covey.run import interrupts
@@ -40,7 +41,11 @@ class DevicePlayer:
         rows, room = _CPU_CHUNK if self.devices[0].platform == "cpu" else _GPU_CHUNK
         return max(1, self._chunk // episodes if self._chunk else min(rows // episodes, room // numbers))
 
-    def play(self, policy: Policy, seeds: NDArray[np.int64], *_: Any) -> Episodes:
+    def play(
+        self, policy: Policy, seeds: NDArray[np.int64], weights: Weights | None = None, observe: bool = False
+    ) -> Episodes:
+        assert not (weights or observe), "members are made and played inside a CompiledSearch"
+
         def episodes(weights: Array, standardizer: Any, seeds: Array) -> rollout.Tally:
             layers = policy.network.layers(weights[None])
 

@@ -1,4 +1,4 @@
-"""Playing whole episodes on the device. Those that have ended are masked, and the loop stops with the last."""
+"""Playing whole episodes on the device. Those that end are masked, and the loop stops with the last."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,14 +30,8 @@ class Tally(NamedTuple):
     def episodes(self) -> Episodes:
         """On the host, and in float64."""
         reward, _, length, parts, origin, sums, squares = (np.asarray(x, np.float64) for x in self)
-        shift = sums / np.maximum(length, 1)[:, None]  # TEMP
-        return Episodes(
-            np.where(np.isfinite(reward), reward, np.nan),
-            length.astype(np.int64),
-            parts,
-            origin + shift,
-            np.maximum(squares - shift * sums, 0),
-        )
+        with np.errstate(invalid="ignore"):  # in the rows of episodes that failed
+            return Episodes.from_sums(reward, length.astype(np.int64), parts, origin, sums, squares)
 
 
 def start(env: JaxEnv, seeds: Array) -> Any:
@@ -121,7 +115,6 @@ def _flatten(space: Space, value: Any) -> Array:
     flat = jnp.ravel(jnp.asarray(value))
     if not space.counts:
         return flat.astype(jnp.float32)
-    hot = flat[np.repeat(np.arange(space.elements), space.counts)] == np.concatenate(
-        [s + np.arange(n) for s, n in zip(space.starts, space.counts, strict=True)]
-    )
+    elements, categories = space.categories()
+    hot = flat[elements] == categories
     return jnp.where(hot.sum() == space.elements, hot.astype(jnp.float32), jnp.nan)
