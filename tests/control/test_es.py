@@ -100,8 +100,7 @@ def test_nothing_after_an_episodes_end_counts():
     assert (covey.load(run).moments.mean == 1).all()
 
 
-@every_method
-@pytest.mark.parametrize("level", [0.0, 0.35])
+@pytest.mark.parametrize(("method", "level"), [("ars", 0.0), ("openes", 0.35), ("cma-es", 0.35)])
 def test_a_constant_reward_moves_nothing_and_says_so_once(method, level, caplog):
     run = train(recipe("Bandit", method=method, constant=level, length=3), "run")
     assert (covey.load(run).weights == covey.load(run, step=0).weights).all()

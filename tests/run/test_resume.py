@@ -17,7 +17,6 @@ import pytest
 import covey
 from covey import RunError, UsageError, api
 from runs import (
-    CONTROL_METHODS,
     COVEY,
     TOYS,
     assert_same_state,
@@ -61,7 +60,8 @@ def assert_same_run(run, other):
     assert seconds == sorted(seconds)
 
 
-@pytest.mark.parametrize("method", CONTROL_METHODS)
+# tests/evolution restores every strategy. The GA is here because its model is a member, not a mean.
+@pytest.mark.parametrize("method", ["ars", "openes", "ga"])
 def test_ten_steps_equal_four_then_six(method):
     whole = train(recipe("Track", steps=10, method=method), "whole")
     covey.resume(train(recipe("Track", steps=4, method=method), "run"), {"budget.steps": 10}, progress=False)
