@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from covey import usercode
@@ -103,7 +104,7 @@ def _arrays(function: str, state: Any) -> Any:
 
 def _check_unchanged(first: Any, second: Any) -> None:
     (before, layout), (after, new_layout) = map(jax.tree.flatten_with_path, (first, second))
-    if layout != new_layout:
+    if layout != new_layout:  # type: ignore[operator]
         raise UsageError(
             f"Its reset makes a state laid out as {layout}, and its step as {new_layout}. Make them the same."
         )
@@ -151,9 +152,7 @@ def _fits(value: Any, shape: tuple[int, ...], kinds: str) -> bool:
         value = np.asarray(value)
     if not isinstance(value, jax.Array | np.ndarray | np.generic) or value.shape != shape:
         return False
-    return (
-        "f" if jax.dtypes.issubdtype(value.dtype, np.floating) else getattr(value.dtype, "kind", "O")
-    ) in kinds
+    return ("f" if jnp.issubdtype(value.dtype, np.floating) else getattr(value.dtype, "kind", "O")) in kinds
 
 
 def _sketch(value: Any) -> str:
