@@ -23,6 +23,11 @@ bench: .venv/installed-dev .venv-peers/installed
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/scores.py
+	$(BIN)/python benchmarks/cma_evaluations.py
+	$(BIN)/python benchmarks/device_speed.py --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/mjx_robots.py
+	$(BIN)/python benchmarks/mjx_transfer.py
+	$(BIN)/python benchmarks/properties.py
 	$(BIN)/python benchmarks/language_speed.py
 	$(BIN)/python benchmarks/language_scores.py
 

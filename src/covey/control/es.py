@@ -53,7 +53,7 @@ class EsTrainer:
         self._strategy, self._seed, self._task, self._policy = recipe.method, recipe.seed, task, policy
         self._shift = task.survival_bonus if self._strategy.shift == "auto" else self._strategy.shift
         fitted = self._strategy.fitted(policy.weights.size, policy.network.matrices)
-        self._search = (
+        self._search: Search | CompiledSearch = (
             CompiledSearch(fitted, policy, recipe.seed, task.device, self._shift)
             if task.device
             else Search(fitted, policy.weights, recipe.seed)
@@ -67,21 +67,24 @@ class EsTrainer:
 
     def score(self, members: NDArray[np.int64]) -> Episodes:
         """The episodes of some of this step's members, member by member. It changes nothing."""
-        starts = self._starts()
+        search, starts = self._on_host(), self._starts()
         players = np.repeat(members, len(starts))
         return self._task.play(
             self._policy,
             np.tile(starts, len(members)),
-            weights=lambda rows: self._search.members(players[rows]),
+            weights=lambda rows: search.members(players[rows]),
             observe=self._policy.architecture.normalize,
         )
 
     def apply(self, episodes: Episodes) -> Row:
         """Update from the episodes of the whole population."""
+        search = self._on_host()
         fitness = _fitness(self._by_member(episodes.reward), self._by_member(episodes.length), self._shift)
-        return self._commit(self._search.told(fitness), episodes, fitness)
+        return self._commit(search.told(fitness), episodes, fitness, search.sigma)
 
-    def _commit(self, search: Search, episodes: Episodes, fitness: NDArray[Any]) -> Row:
+    def _commit(
+        self, search: Search | CompiledSearch, episodes: Episodes, fitness: NDArray[Any], sigma: float
+    ) -> Row:
         rewards = self._by_member(episodes.reward)
         if np.isnan(rewards).all():
             raise RunError(
@@ -99,10 +102,15 @@ class EsTrainer:
             "max": float(np.nanmax(rewards)),
             "std": float(np.nanstd(rewards)),
             "flat": int(is_flat(fitness)),
+            "sigma": sigma,
         }
         self._search, self._step = search, self._step + 1
         self._policy = replace(self._policy, weights=search.mean, moments=moments)
         return {"samples": int(episodes.length.sum())} | {f"train/{key}": x for key, x in metrics.items()}
+
+    def _on_host(self) -> Search:
+        assert isinstance(self._search, Search), "on a device, scoring and applying are one call"
+        return self._search
 
     def _starts(self) -> NDArray[np.int64]:
         return seeds.training_seeds(self._seed, self._step, self._strategy.episodes)

@@ -3,7 +3,7 @@
 import copy
 import math
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -16,36 +16,21 @@ from covey.run.protocols import Arrays
 _BLOCK_WEIGHTS = 2**14  # in one call: enough to hide its dispatch, and little to waste on padding
 
 
-class Search:
-    """Immutable: `told` and `restored` return a new one."""
+def first_state(strategy: Strategy, mean: NDArray[np.float32], seed: int) -> State:
+    state: State = jax.jit(strategy.init)(mean, seeds.entropy(seed, seeds.Stream.NOISE).generate_state(2))
+    return state
 
-    def __init__(self, strategy: Strategy, mean: NDArray[np.float32], seed: int) -> None:
-        key = seeds.entropy(seed, seeds.Stream.NOISE).generate_state(2)
-        self._block = int(np.clip(_BLOCK_WEIGHTS // mean.size, 1, min(strategy.population, 64)))
-        # The episodes run on the host, so a GPU would only add transfers and another rounding.
-        self._device = jax.devices("cpu")[0]
-        # Fitness stays float64: in float32, rewards near a million that differ by 0.01 would tie.
-        with jax.enable_x64(True), jax.default_device(self._device):
-            self._state: State = jax.device_put(jax.jit(strategy.init)(mean, key), self._device)
-            # Compiled now, so that a run's clock counts only training.
-            # Members in turn, not vectorised, so that one's bits cannot depend on its neighbours.
-            members = jax.jit(
-                lambda state, ids: jax.lax.map(partial(strategy.member, state), ids).astype(mean.dtype)
-            )
-            self._members = members.lower(self._state, np.zeros(self._block, np.uint32)).compile()
-            self._tell = jax.jit(strategy.tell).lower(self._state, np.zeros(strategy.population)).compile()
+
+class Placed:
+    """A strategy's state, on its device or devices. Immutable: whatever changes it returns a new one."""
+
+    def __init__(self, state: State, place: Any) -> None:
+        self._place = place
+        self._state: State = jax.device_put(state, place)
 
     @property
     def mean(self) -> NDArray[np.float32]:
         return np.asarray(self._state.mean)
-
-    def members(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
-        blocks = np.resize(ids.astype(np.uint32), (math.ceil(len(ids) / self._block), self._block))
-        return np.concatenate([np.asarray(self._members(self._state, block)) for block in blocks])[: len(ids)]
-
-    def told(self, fitness: NDArray[np.float64]) -> Self:
-        with jax.enable_x64(True):
-            return self._with(self._tell(self._state, fitness))
 
     def arrays(self) -> Arrays:
         return {name: np.asarray(leaf) for name, leaf in self._leaves().items()}
@@ -53,7 +38,7 @@ class Search:
     def restored(self, arrays: Arrays) -> Self:
         state = jax.tree.unflatten(jax.tree.structure(self._state), [arrays[name] for name in self._leaves()])
         with jax.enable_x64(True):
-            return self._with(jax.device_put(state, self._device))
+            return self._with(jax.device_put(state, self._place))
 
     def _leaves(self) -> dict[str, jax.Array]:
         leaves = jax.tree.leaves_with_path(self._state)
@@ -63,3 +48,36 @@ class Search:
         search = copy.copy(self)
         search._state = state
         return search
+
+
+class Search(Placed):
+    """Members and updates for episodes that run on the host."""
+
+    def __init__(self, strategy: Strategy, mean: NDArray[np.float32], seed: int) -> None:
+        self._block = int(np.clip(_BLOCK_WEIGHTS // mean.size, 1, min(strategy.population, 64)))
+        # The episodes run on the host, so a GPU would only add transfers and another rounding.
+        device = jax.devices("cpu")[0]
+        # Fitness stays float64: in float32, rewards near a million that differ by 0.01 would tie.
+        with jax.enable_x64(True), jax.default_device(device):
+            super().__init__(first_state(strategy, mean, seed), device)
+            # Compiled now, so that a run's clock counts only training.
+            # Members in turn, not vectorised, so that one's bits cannot depend on its neighbours.
+            members = jax.jit(
+                lambda state, ids: jax.lax.map(partial(strategy.member, state), ids).astype(mean.dtype)
+            )
+            self._members = members.lower(self._state, np.zeros(self._block, np.uint32)).compile()
+            self._tell = jax.jit(strategy.tell).lower(self._state, np.zeros(strategy.population)).compile()
+            self._spread = jax.jit(strategy.spread).lower(self._state).compile()
+
+    @property
+    def sigma(self) -> float:
+        with jax.enable_x64(True):
+            return float(self._spread(self._state))
+
+    def members(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
+        blocks = np.resize(ids.astype(np.uint32), (math.ceil(len(ids) / self._block), self._block))
+        return np.concatenate([np.asarray(self._members(self._state, block)) for block in blocks])[: len(ids)]
+
+    def told(self, fitness: NDArray[np.float64]) -> Self:
+        with jax.enable_x64(True):
+            return self._with(self._tell(self._state, fitness))

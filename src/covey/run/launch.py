@@ -25,7 +25,7 @@ from covey.run.writer import LOCK, RunWriter, locked
 
 # None of these changes what a step that has been taken would have done.
 CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "task.timeout", "task.on_error")
-MOVABLE = ("task.name", "method.name")  # files of the user's, which may be found elsewhere
+MOVABLE = ("task.name", "method.name", "model.network")  # the user's files, which may be found elsewhere
 
 _HARMLESS = (
     LOCK,

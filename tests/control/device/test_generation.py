@@ -121,6 +121,7 @@ def test_a_resumed_run_is_the_same_run_and_evaluation_changes_nothing():
     covey.resume(halves, {"budget.steps": 6}, progress=False)
     assert_same_state(halves, whole)
     assert timeless(halves)[-1] == timeless(whole)[-1]
+    assert rows(whole)[-1]["train/sigma"] == pytest.approx(0.01 + 0.09 * np.cos(np.pi * 5 / 400) ** 2)
 
 
 def test_a_large_mean_keeps_its_small_spread():

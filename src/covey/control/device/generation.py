@@ -19,31 +19,31 @@ from covey.control.networks.mlp import Mlp
 from covey.control.policy import Policy
 from covey.evolution import lowrank
 from covey.evolution.openes import OpenEs
-from covey.evolution.search import Search
+from covey.evolution.search import Placed, first_state
 from covey.evolution.strategy import State, Strategy
 
 
-class CompiledSearch(Search):
+class CompiledSearch(Placed):
     """A search whose state stays on the devices. Only the episodes' sums and the mean come back."""
 
     def __init__(
         self, strategy: Strategy, policy: Policy, seed: int, player: DevicePlayer, shift: float
     ) -> None:
-        from covey import seeds
-
-        key = seeds.entropy(seed, seeds.Stream.NOISE).generate_state(2)
-        state = jax.jit(strategy.init)(policy.weights, key)
+        state = first_state(strategy, policy.weights, seed)
         generation = partial(_generation, strategy, policy, player, shift)
         starts = np.zeros(strategy.episodes, np.uint32)
         devices = player.devices[: strategy.population]
         self._program = Program(generation, devices, state, policy.standardizer, starts)
-        self._device = self._program.sharding
-        self._state = jax.device_put(state, self._device)
+        super().__init__(state, self._program.sharding)
 
-    def stepped(self, policy: Policy, starts: NDArray[np.int64]) -> tuple[Self, Episodes, NDArray[Any]]:
-        """The search after a generation, with that generation's episodes and fitness."""
-        state, tally, fitness = self._program(self._state, policy.standardizer, starts.astype(np.uint32))
-        return self._with(state), tally.episodes(), np.asarray(fitness)
+    def stepped(
+        self, policy: Policy, starts: NDArray[np.int64]
+    ) -> tuple[Self, Episodes, NDArray[Any], float]:
+        """The search after a generation, with that generation's episodes, fitness and sigma."""
+        state, tally, fitness, sigma = self._program(
+            self._state, policy.standardizer, starts.astype(np.uint32)
+        )
+        return self._with(state), tally.episodes(), np.asarray(fitness), float(sigma)
 
 
 def _generation(
@@ -54,7 +54,7 @@ def _generation(
     state: State,
     standardizer: Any,
     seeds: Array,
-) -> tuple[State, rollout.Tally, Array]:
+) -> tuple[State, rollout.Tally, Array, Array]:
     starts, episodes = rollout.start(player.env, seeds), len(seeds)
     make, forward, numbers = _members(strategy, policy, state)
 
@@ -71,7 +71,7 @@ def _generation(
 
     tally = rollout.in_chunks(some, strategy.population, player.chunk(episodes, numbers))
     fitness = tally.shifted.reshape(strategy.population, episodes).mean(axis=1)
-    return strategy.tell(state, fitness), tally, fitness
+    return strategy.tell(state, fitness), tally, fitness, strategy.spread(state)
 
 
 def _members(
