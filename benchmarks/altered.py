@@ -22,8 +22,8 @@ class EndlessCartPole(CartPole):
 class Delayed(gymnasium.Wrapper):
     """A Gymnasium task that pays its whole reward at the last step."""
 
-    def __init__(self, name, max_episode_steps):
-        super().__init__(gymnasium.make(name, max_episode_steps=max_episode_steps))
+    def __init__(self, name, max_episode_steps, **args):
+        super().__init__(gymnasium.make(name, max_episode_steps=max_episode_steps, **args))
         self.owed = 0.0
 
     def reset(self, **options):

@@ -2,7 +2,7 @@
 
     python benchmarks/properties.py [--out DIR] [--plot FILE]
 
-Every run is halfcheetah-openes on episodes of 12 simulated seconds. With --out, runs that are there already
+Every run is halfcheetah-openes on episodes of 6 simulated seconds. With --out, runs that are there already
 are continued, not repeated.
 """
 
@@ -16,15 +16,17 @@ from matplotlib.figure import Figure
 import covey
 from covey.run.folder import RunFolder
 
-SEEDS, STEPS, LENGTH, PHYSICS_STEPS = (0, 1, 2), 100, 240, 5
-DELAYED = {
-    "task.name": f"{Path(__file__).with_name('altered.py')}:Delayed",
-    "task.args": {"name": "HalfCheetah-v5", "max_episode_steps": LENGTH},
-}
+SEEDS, STEPS, PHYSICS_STEPS = (0, 1, 2), 100, 600
 
 
 def skipping(skip: int) -> dict:
-    return {"task.args": {"frame_skip": PHYSICS_STEPS * skip, "max_episode_steps": LENGTH // skip}}
+    return {"frame_skip": skip, "max_episode_steps": PHYSICS_STEPS // skip}
+
+
+DELAYED = {
+    "task.name": f"{Path(__file__).with_name('altered.py')}:Delayed",
+    "task.args": {"name": "HalfCheetah-v5", **skipping(4)},
+}
 
 
 def curves(out: Path, overrides: dict, scale: int = 1) -> np.ndarray:
@@ -56,12 +58,13 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         out = options.out or Path(scratch)
-        skips = {f"Frame skip {k}": curves(out / f"skip-{k}", skipping(k), k) for k in (1, 2, 3, 4)}
-        delays = {"At every step": skips["Frame skip 1"], "At the last step": curves(out / "late", DELAYED)}
-    figure = Figure((9, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2, sharey=True)
+        skips = {k: curves(out / f"skip-{k}", {"task.args": skipping(k)}, k) for k in (1, 2, 3, 4, 10, 20)}
+        delays = {"At every step": skips[4], "At the last step": curves(out / "late", DELAYED, 4)}
+    figure = Figure((11, 3.6), layout="constrained")
+    left, middle, right = figure.subplots(1, 3, sharey=True)
     draw(left, "When the reward is paid", delays, ("-", "o"))
-    draw(right, "How long each action is held", skips, ("-",) * 4)
+    for axes, title, shown in ((middle, "Frame skips", (1, 2, 3, 4)), (right, "Long holds", (4, 10, 20))):
+        draw(axes, title, {f"Skip {k} ({10 * k} ms)": skips[k] for k in shown}, ("-",) * len(shown))
     left.set_ylabel("Evaluation reward")
     figure.savefig(options.plot, dpi=110)
     print(f"Delay changes an evaluation by at most {abs(np.subtract(*delays.values())).max():.2g}")

@@ -31,17 +31,20 @@ def _import(path: Path) -> ModuleType:
     root = path.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root = root.parent
-    if root != path.parent:  # part of a package, so it may import relatively
-        sys.path.insert(0, str(root))
-        sys.path.append(str(path.parent))
-        return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
-    sys.path.insert(0, str(root))  # as for a script, its neighbours are importable
-    # Under a name of its own, or a file called random.py would replace that module.
-    spec = importlib.util.spec_from_file_location(f"covey_user_{path.stem.replace('.', '_')}", path)
-    assert spec and spec.loader  # holds for any .py file
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    # As for a script, its neighbours come first. Later they come last, or a rich.py would hide that package.
+    sys.path.insert(0, str(root))
+    sys.path += [folder for folder in {str(root), str(path.parent)} if folder not in sys.path[1:]]
+    try:
+        if root != path.parent:  # part of a package, so it may import relatively
+            return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
+        # Under a name of its own, or a file called random.py would replace that module.
+        spec = importlib.util.spec_from_file_location(f"covey_user_{path.stem.replace('.', '_')}", path)
+        assert spec and spec.loader  # holds for any .py file
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+    finally:
+        sys.path.remove(str(root))
 
 
 def imported_files() -> list[Path]:

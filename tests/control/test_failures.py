@@ -83,7 +83,7 @@ def test_the_old_gym_api_is_named():
         (recipe("Bandit", lenght=3), "unexpected keyword argument 'lenght'"),
         (recipe("Bandit", max_episode_steps=0), "must be a whole number"),
         (recipe("Texty"), "observations are Text"),
-        (recipe("Path"), "Subclass gymnasium.Env or covey.Robot"),
+        (recipe("Path"), "Subclass gymnasium.Env, covey.Robot or"),
         (recipe("absent.py:Env"), "no such file"),
         (recipe("gym:absent:Env-v0"), "No module named 'absent'"),
         (recipe("gym:toys:Trak-v0"), 'Did you mean "Track-v0"'),

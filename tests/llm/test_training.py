@@ -50,7 +50,7 @@ def test_a_resumed_run_is_the_same_run_whatever_was_evaluated(llama, method, dev
     tables = tiny.recipe(llama, method=method, turns=2) | {"compute": {"device": device}}
     changes = {
         "method.temperature": 0.5,
-        "method.lr_schedule": "cosine",
+        "method.lr_schedule": {"shape": "cosine", "final": 0, "steps": 4},
         "method.sigma_schedule": {"shape": "linear", "steps": 4},
         "model.dtype": "bfloat16",
     }
@@ -60,7 +60,7 @@ def test_a_resumed_run_is_the_same_run_whatever_was_evaluated(llama, method, dev
     )
     assert untimed(parts) == untimed(whole)
     assert hashes(parts) == hashes(whole) == hashes(train(tables, "quiet", changes | {"eval.every": 0}))
-    assert rows(whole)[3]["train/lr"] == rows(whole)[1]["train/lr"] / 2
+    assert rows(whole)[3]["train/lr"] == pytest.approx(rows(whole)[1]["train/lr"] / 2)
 
 
 @every_method

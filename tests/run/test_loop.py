@@ -1,6 +1,6 @@
 """Budgets, schedules and checkpoints, on a trainer and a task that are scripted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -24,6 +24,7 @@ class Scripted:
     rewards: list
     samples: int = 10
     at: int = 0
+    checks: dict = field(default_factory=dict)
 
     def step(self):
         self.at += 1

@@ -115,7 +115,7 @@ def _tuned(source: Source) -> Source:
         return source
     robot, args = resolve_name(stock), spec.kwargs | source.args
     known = {
-        field.name: _typed(field, args[field.name])
+        field.name: typed(field, args[field.name])
         for field in dataclasses.fields(robot)
         if field.name in args
     }
@@ -126,7 +126,7 @@ def _tuned(source: Source) -> Source:
     return dataclasses.replace(source, robot=stock, args=known, limit=source.limit or spec.max_episode_steps)
 
 
-def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
+def typed(field: dataclasses.Field[Any], value: Any) -> Any:
     # Strictly, or the word "no" would pass for a boolean, and Gymnasium would read it as true.
     try:
         kind: Any = field.type

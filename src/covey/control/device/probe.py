@@ -65,7 +65,7 @@ def probe(env: JaxEnv) -> Description:
         if not _fits(done, (), "b"):
             raise UsageError(f"Its step's done is {_sketch(done)}. Return one boolean.")
 
-    action = jax.ShapeDtypeStruct(actions.shape, jax.dtypes.canonicalize_dtype(actions.dtype))  # type: ignore[no-untyped-call]
+    action = jax.ShapeDtypeStruct(actions.shape, jax.dtypes.canonicalize_dtype(actions.dtype))
     jax.eval_shape(lambda action: episode(jax.random.key(0), action), action)
     for name, value in vars(env).items():
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):

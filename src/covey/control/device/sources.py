@@ -113,7 +113,7 @@ def _arguments(
                 raise UsageError(f"task.args.{key} is not an argument of {name}. {hint}")
     fields = dataclasses.fields(make) if dataclasses.is_dataclass(make) else ()
     return args | {
-        field.name: sources._typed(field, args[field.name])
+        field.name: sources.typed(field, args[field.name])
         for field in fields
         if field.name in args and (every or field.type is type(field.default) in (bool, int, float, str))
     }
