@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 from speed import CORES, spread
 
+from covey.control.device.hardware import XLA_FLAGS
 from covey.recipe.validation import validate
 from covey.run.provenance import cpu_name
 
@@ -32,6 +33,8 @@ CASES = {
 }
 NETWORKS = ([16], [64, 64])
 LARGE = [256, 256]
+# The peer's devices and XLA flags. It may have Covey's too.
+SETUPS = [(1, ""), (CORES, ""), (CORES, " ".join(f"{name}={value}" for name, value in XLA_FLAGS.items()))]
 
 
 def child(task: str, method: dict, hidden: list[int], steps: int, seed: int, shared: bool) -> None:
@@ -68,8 +71,10 @@ def ours(task, method, hidden, steps, seed=0, shared=False, cache=None) -> dict:
         return _figures([sys.executable, __file__, "--child", arguments], XDG_CACHE_HOME=cache or empty)
 
 
-def theirs(python: str, task: str, *arguments) -> dict:
-    return _figures([python, HERE / "peer_evosax.py", task, *map(json.dumps, arguments)])
+def theirs(python: str, task: str, members: int, hidden: list[int], steps: int, setup: tuple) -> dict:
+    devices, flags = setup
+    arguments = map(json.dumps, (members, hidden, steps, devices))
+    return _figures([python, HERE / "peer_evosax.py", task, *arguments], XLA_FLAGS=flags)
 
 
 def _figures(command: list, **variables: str) -> dict:
@@ -77,8 +82,8 @@ def _figures(command: list, **variables: str) -> dict:
     return json.loads(done.stdout)
 
 
-def best_devices(python: str, *arguments) -> int:
-    return min((1, CORES), key=lambda devices: theirs(python, *arguments, devices)["seconds"])
+def best_setup(python: str, *arguments) -> tuple:
+    return min(SETUPS, key=lambda setup: theirs(python, *arguments, setup)["seconds"])
 
 
 def generations(members: int) -> int:
@@ -92,17 +97,17 @@ def middle(runs: list[dict], key: str) -> float:
 def peer(options: argparse.Namespace) -> None:
     for hidden in NETWORKS:
         for members in (128, 4096):
-            devices = best_devices(options.peers, "CartPole", members, hidden, generations(members))
+            setup = best_setup(options.peers, "CartPole", members, hidden, generations(members))
             for name, (task, twin, target) in CASES.items():
                 steps, we, they = 10 if target == 2 else generations(members), [], []
                 for seed in range(options.repeats):
                     we.append(ours(task, {"population": members}, hidden, steps, seed))
-                    they.append(theirs(options.peers, twin, members, hidden, steps, devices))
+                    they.append(theirs(options.peers, twin, members, hidden, steps, setup))
                 ratios = [b["seconds"] / a["seconds"] for a, b in zip(we, they, strict=True)]
                 print(
                     f"{name}, {hidden}, {members} members: "
                     f"{1000 * middle(we, 'seconds') / steps:.1f} ms a step, "
-                    f"evosax {1000 * middle(they, 'seconds') / steps:.1f} on {devices} devices; "
+                    f"evosax {1000 * middle(they, 'seconds') / steps:.1f} with setup {SETUPS.index(setup)}; "
                     f"ratio {spread(ratios, '.2f')}, target {target}; "
                     f"compile {middle(we, 'compile'):.1f} s against {middle(they, 'compile'):.1f}; "
                     f"mean length {middle(we, 'samples') / steps / members:.0f}; "
@@ -121,7 +126,7 @@ def population(options: argparse.Namespace) -> None:
         for members in sizes:
             steps = generations(members)
             lines["Covey"].append(ours(task, {"population": members}, NETWORKS[1], steps)["seconds"] / steps)
-            tries = (theirs(options.peers, twin, members, NETWORKS[1], steps, n) for n in (1, CORES))
+            tries = (theirs(options.peers, twin, members, NETWORKS[1], steps, setup) for setup in SETUPS[:2])
             lines["evosax"].append(min(run["seconds"] for run in tries) / steps)
         for label, seconds in lines.items():
             print(

@@ -57,12 +57,14 @@ def _generation(
 ) -> tuple[State, rollout.Tally, Array, Array]:
     starts, episodes = rollout.start(player.env, seeds), len(seeds)
     make, forward, numbers = _members(strategy, policy, state)
+    plain = isinstance(forward, Mlp)  # it needs no axes of length 1, which XLA's CPU kernels pay dearly for
 
     def some(ids: Array) -> rollout.Tally:
         members = jax.vmap(make)(ids.astype(jnp.uint32))
 
         def act(features: Array) -> Any:
-            x = policy.standardized(features, standardizer).reshape(len(ids), episodes, -1)
+            x = policy.standardized(features, standardizer)
+            x = x if plain and episodes == 1 else x.reshape(len(ids), episodes, -1)
             return policy.head(jax.vmap(forward)(members, x).reshape(len(features), -1))
 
         states = jax.tree.map(lambda x: x[np.tile(np.arange(episodes), len(ids))], starts)
@@ -83,6 +85,8 @@ def _members(
         assert isinstance(network, Mlp)  # `fitted` has refused any other
         forward = partial(network.perturbed, network.layers(state.mean))
         return partial(strategy.factors, state), forward, lowrank.numbers(network.matrices, strategy.rank)
+    if isinstance(network, Mlp):
+        return lambda member: network.layers(strategy.member(state, member)), network, network.size
     reference = policy.architecture.reference * network.workspace if isinstance(network, Conv) else 0
     return (
         lambda member: network.layers(strategy.member(state, member)[None]),

@@ -19,10 +19,13 @@ from covey.run import interrupts
 
 AXIS = "members"
 _CACHE_SECONDS = 0.2  # a quicker compilation is not worth a file
-# Or XLA kills the process when one core's episodes take a minute longer than another's.
-_PATIENCE = " ".join(
-    f"--xla_cpu_collective_call_{x}_timeout_seconds=1000000" for x in ("warn_stuck", "terminate")
-)
+XLA_FLAGS = {
+    # Or XLA kills the process when one core's episodes take a minute longer than another's.
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds": "1000000",
+    "--xla_cpu_collective_call_terminate_timeout_seconds": "1000000",
+    # A loop that touches fewer bytes than this becomes one kernel, which can halve a small policy's time.
+    "--xla_backend_extra_options": "xla_cpu_small_while_loop_byte_threshold=100000",
+}
 
 
 def find_devices(compute: ComputeSettings) -> list[Any]:
@@ -44,12 +47,12 @@ def find_devices(compute: ComputeSettings) -> list[Any]:
 def _split_cpu(cores: int) -> None:
     """XLA runs a loop of small operations on one core, so make each core a device.
 
-    This only works before JAX starts, and a number that the user has chosen stands.
+    This only works before JAX starts, and whatever the user has chosen stands.
     """
     config: Any = jax.config
     flags = os.environ.get("XLA_FLAGS", "")
-    if "xla_cpu_collective_call" not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} {_PATIENCE}".strip()
+    added = [f"{name}={value}" for name, value in XLA_FLAGS.items() if name not in flags]
+    os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
     if config.jax_num_cpu_devices < 1 and "device_count" not in flags:
         with suppress(RuntimeError):
             config.update("jax_num_cpu_devices", cores)

@@ -51,7 +51,7 @@ class Mlp:
         xp = x.__array_namespace__()
         for depth, ((matrix, bias), (left, right)) in enumerate(zip(layers, factors, strict=True)):
             x = self._activated(xp, x) if depth else x
-            thin = (x[:, None, :] * left[:, : len(matrix)]).sum(axis=2)
+            thin = x @ left[:, : len(matrix)].T  # as a sum of products, XLA takes twice as long over it all
             x = x @ matrix
             if bias is not None:  # its input is 1
                 x, thin = x + bias, thin + left[:, -1]
