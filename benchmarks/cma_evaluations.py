@@ -21,7 +21,6 @@ from covey import catalog
 from covey.run.folder import RunFolder
 
 SIZE, SIGMA, TARGET, RATIO = 20, 0.5, 1e-8, 1.15
-METHODS = [name for name, entry in catalog.METHODS.items() if entry.field == catalog.CONTROL]
 ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(SIZE, SIZE)))[0]
 
 
@@ -86,7 +85,7 @@ def on_cartpole(method: str, seed: int) -> tuple[str, ...]:
 
 def with_defaults(measure, *columns: str) -> None:
     print(f"\n| Seeds 0 / 1 / 2 | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
-    for method in METHODS:
+    for method in catalog.STRATEGIES:
         cells = map(" / ".join, zip(*(measure(method, seed) for seed in range(3)), strict=True))
         print(f"| `{method}` | {' | '.join(cells)} |", flush=True)
 

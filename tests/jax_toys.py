@@ -89,3 +89,26 @@ class Stuck(Target):
     def step(self, state, action):
         spun = jax.lax.while_loop(lambda x: x != 0, lambda x: -x, action[0])
         return state, spun, True
+
+
+class Probe(covey.JaxEnv):
+    """Two kinds of episode, each with one state, in which the best action earns 1 a step.
+
+    One kind terminates at once. The other meets only the time limit, so its value is 1 / (1 - discount).
+    """
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    max_episode_steps = 5
+
+    def __init__(self, discrete=False):
+        self.action_space = spaces.Discrete(3) if discrete else spaces.Box(0, 2, (1,))
+
+    def reset(self, key):
+        return jax.random.rademacher(key, (1,), jnp.float32)
+
+    def observe(self, state):
+        return state
+
+    def step(self, state, action):
+        miss = action != 1 if action.ndim == 0 else (action[0] - 0.5) ** 2
+        return state, 1.0 - miss, state[0] < 0

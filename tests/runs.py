@@ -16,7 +16,7 @@ from covey import catalog
 TOYS = Path(__file__).with_name("toys.py")
 ROOT = TOYS.parents[1]
 COVEY = [sys.executable, "-m", "covey"]
-CONTROL_METHODS = [name for name, entry in catalog.METHODS.items() if entry.field == catalog.CONTROL]
+STRATEGIES = list(catalog.STRATEGIES)
 
 
 def recipe(toy, steps=4, method="ars", **args):
@@ -56,7 +56,7 @@ def index(run):
 
 def leaves(run):
     folder = Path(run) / "checkpoints" / f"step-{index(run)['row']['step']:06d}"
-    return load_file(folder / "model.safetensors") | load_file(folder / "state.safetensors")
+    return {key: array for file in folder.glob("*.safetensors") for key, array in load_file(file).items()}
 
 
 def assert_same_state(one, other):

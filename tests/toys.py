@@ -92,6 +92,14 @@ class Faulty(Bandit):
         return observation, reward, *rest
 
 
+class CrashesOnce(Track):
+    def step(self, action):
+        if Path("armed").exists():
+            Path("armed").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+
 class Survivor(Bandit):
     """Earns 0.1 a step, for a number of steps that depends on the action."""
 

@@ -11,10 +11,14 @@ if TYPE_CHECKING:
     from covey.evolution.maximize import maximize
     from covey.evolution.optimizer import Optimizer
     from covey.evolution.strategy import Strategy
+    from covey.rl.learner import Learner
+    from covey.rl.off_policy import ReplayLearner
 
 __all__ = [
     "JaxEnv",
+    "Learner",
     "Optimizer",
+    "ReplayLearner",
     "Robot",
     "RunError",
     "Strategy",
@@ -28,7 +32,9 @@ __all__ = [
 # Imported on first use: the command line and each worker need only a part of the package.
 _HOMES = {
     "JaxEnv": "covey.control.device.environment",
+    "Learner": "covey.rl.learner",
     "Optimizer": "covey.evolution.optimizer",
+    "ReplayLearner": "covey.rl.off_policy",
     "Robot": "covey.control.robot",
     "RunError": "covey.errors",
     "Strategy": "covey.evolution.strategy",

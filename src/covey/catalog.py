@@ -22,29 +22,31 @@ LANGUAGE = Field(
 )
 
 
-class MethodEntry(NamedTuple):
-    settings: str
-    trainer: str
-    field: Field
-
-
-_CONTROL_ES = ("covey.control.es:EsTrainer", CONTROL)
-_LANGUAGE_ES = ("covey.llm.es:EsTrainer", LANGUAGE)
-
-METHODS = {
-    "ars": MethodEntry("covey.evolution.ars:Ars", *_CONTROL_ES),
-    "openes": MethodEntry("covey.evolution.openes:OpenEs", *_CONTROL_ES),
-    "vanilla-es": MethodEntry("covey.evolution.vanilla_es:VanillaEs", *_CONTROL_ES),
-    "cma-es": MethodEntry("covey.evolution.cma_es:CmaEs", *_CONTROL_ES),
-    "sep-cma-es": MethodEntry("covey.evolution.sep_cma_es:SepCmaEs", *_CONTROL_ES),
-    "cem": MethodEntry("covey.evolution.cem:Cem", *_CONTROL_ES),
-    "snes": MethodEntry("covey.evolution.snes:Snes", *_CONTROL_ES),
-    "pgpe": MethodEntry("covey.evolution.pgpe:Pgpe", *_CONTROL_ES),
-    "ga": MethodEntry("covey.evolution.ga:Ga", *_CONTROL_ES),
-    "lora-es": MethodEntry("covey.llm.methods:LoraEs", *_LANGUAGE_ES),
-    "lowrank-es": MethodEntry("covey.llm.methods:LowRankEs", *_LANGUAGE_ES),
-    "full-es": MethodEntry("covey.llm.methods:FullEs", *_LANGUAGE_ES),
+STRATEGIES = {
+    "ars": "covey.evolution.ars:Ars",
+    "openes": "covey.evolution.openes:OpenEs",
+    "vanilla-es": "covey.evolution.vanilla_es:VanillaEs",
+    "cma-es": "covey.evolution.cma_es:CmaEs",
+    "sep-cma-es": "covey.evolution.sep_cma_es:SepCmaEs",
+    "cem": "covey.evolution.cem:Cem",
+    "snes": "covey.evolution.snes:Snes",
+    "pgpe": "covey.evolution.pgpe:Pgpe",
+    "ga": "covey.evolution.ga:Ga",
 }
+LEARNERS = {
+    "a2c": "covey.rl.a2c:A2c",
+    "ppo": "covey.rl.ppo:Ppo",
+    "dqn": "covey.rl.dqn:Dqn",
+    "ddpg": "covey.rl.ddpg:Ddpg",
+    "td3": "covey.rl.td3:Td3",
+    "sac": "covey.rl.sac:Sac",
+}
+LANGUAGE_METHODS = {
+    "lora-es": "covey.llm.methods:LoraEs",
+    "lowrank-es": "covey.llm.methods:LowRankEs",
+    "full-es": "covey.llm.methods:FullEs",
+}
+METHODS = STRATEGIES | LEARNERS | LANGUAGE_METHODS
 
 LANGUAGE_TASKS = {
     "alphabet-sort": "covey.llm.tasks.alphabet_sort:AlphabetSort",
@@ -92,24 +94,18 @@ MODEL_KINDS = {
 _LLM_EXTRA = ("torch", "transformers", "peft", "datasets", "math_verify")
 
 
-def method_entry(name: str) -> MethodEntry:
-    if split_file_name(name):
-        return MethodEntry(name, *_CONTROL_ES)
-    if name.endswith(".py"):
-        raise UsageError(f'method.name = "{name}" needs the name of a class too, as in "{name}:MyEs".')
-    if name not in METHODS:
-        raise UsageError(f'method.name = "{name}" is not a method. {suggest(name, METHODS)}')
-    return METHODS[name]
+def method_field(name: str) -> Field:
+    return LANGUAGE if name in LANGUAGE_METHODS else CONTROL
 
 
 def method_class(name: str) -> Any:
     if parts := split_file_name(name):
-        return resolve_name("covey.evolution.own:load")(*parts)
-    return resolve_name(method_entry(name).settings)
-
-
-def trainer_class(method: str) -> Any:
-    return resolve_name(method_entry(method).trainer)
+        return resolve_name("covey.recipe.own:load")(*parts)
+    if name.endswith(".py"):
+        raise UsageError(f'method.name = "{name}" needs the name of a class too, as in "{name}:MyEs".')
+    if name not in METHODS:
+        raise UsageError(f'method.name = "{name}" is not a method. {suggest(name, METHODS)}')
+    return resolve_name(METHODS[name])
 
 
 def task_field(name: str) -> Field | None:

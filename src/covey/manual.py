@@ -36,7 +36,7 @@ def show(name: str) -> str:
     robots = {f"gym:{robot}".lower(): robot for robot in catalog.STOCK_ROBOTS}
     folded = name.lower()
     file = catalog.split_file_name(name) if name not in catalog.TASK_FORMS else None
-    if folded in catalog.METHODS or (file and resolve_name("covey.evolution.own:is_strategy")(*file)):
+    if folded in catalog.METHODS or (file and resolve_name("covey.recipe.own:is_method")(*file)):
         return _method(name if file else folded)
     if folded in TABLES:
         tables = [TABLES[folded], *[resolve_name(catalog.LANGUAGE.model_settings)] * (folded == "model")]
@@ -57,7 +57,7 @@ def show(name: str) -> str:
 
 
 def _method(name: str) -> str:
-    method, field = catalog.method_class(name), catalog.method_entry(name).field
+    method, field = catalog.method_class(name), catalog.method_field(name)
     own = _settings("method.", method, {"name": name})
     model = _settings("model.", resolve_name(field.model_settings), method.model_defaults)
     return f"{_summary(method)}\n\n{_columns(own + model)}"

@@ -16,6 +16,7 @@ class Stream(IntEnum):
     WEIGHTS = 0
     NOISE = 1
     EPISODES = 2
+    ACTIONS = 3
 
 
 def entropy(seed: int, stream: Stream, *counters: int) -> np.random.SeedSequence:
@@ -25,6 +26,13 @@ def entropy(seed: int, stream: Stream, *counters: int) -> np.random.SeedSequence
 def training_seeds(seed: int, step: int, episodes: int) -> NDArray[np.int64]:
     """The start states that all members of a step share."""
     words = entropy(seed, Stream.EPISODES, step).generate_state(episodes)
+    return _DIVIDE + words.astype(np.int64) % _DIVIDE
+
+
+def segment_seeds(seed: int, envs: NDArray[np.int64], episodes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The start states of RL's episodes, each by its environment's number and its own there."""
+    pairs = zip(envs.tolist(), episodes.tolist(), strict=True)
+    words = np.concatenate([entropy(seed, Stream.EPISODES, *pair).generate_state(1) for pair in pairs])
     return _DIVIDE + words.astype(np.int64) % _DIVIDE
 
 

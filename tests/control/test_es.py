@@ -7,10 +7,10 @@ import pytest
 
 import covey
 from covey import RunError, UsageError, api, seeds
-from runs import CONTROL_METHODS, ROOT, assert_same_state, leaves, recipe, rows, timeless, train
+from runs import ROOT, STRATEGIES, assert_same_state, leaves, recipe, rows, timeless, train
 from toys import ACTIONS, OBSERVATIONS, Bandit, Track
 
-every_method = pytest.mark.parametrize("method", CONTROL_METHODS)
+every_method = pytest.mark.parametrize("method", STRATEGIES)
 
 
 @every_method

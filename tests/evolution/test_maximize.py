@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import covey
 from covey import RunError, UsageError, memory
 from covey.evolution.bounds import Box
-from runs import CONTROL_METHODS
+from runs import STRATEGIES
 
 X0 = np.zeros(4)  # one size and one sigma wherever they will do, so that little is compiled
 
@@ -22,7 +22,7 @@ def rastrigin(x):
     return -(x**2 + 10 - 10 * np.cos(2 * np.pi * x)).sum(axis=-1)
 
 
-@pytest.mark.parametrize("method", CONTROL_METHODS)
+@pytest.mark.parametrize("method", STRATEGIES)
 def test_every_method_solves_the_sphere_and_reaches_a_bound(method):
     seen = []
 

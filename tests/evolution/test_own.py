@@ -10,7 +10,7 @@ import pytest
 
 import covey
 from covey import UsageError, api
-from covey.evolution import own
+from covey.recipe import own
 from runs import ROOT, TOYS, assert_same_state, recipe, rows, train
 
 EXAMPLE = ROOT / "examples/simple_es.py"
@@ -122,5 +122,5 @@ def test_a_mistake_is_found_before_a_run_is_written(tmp_path):
 
 
 def test_a_method_is_told_from_a_task():
-    assert own.is_strategy(str(EXAMPLE), "SimpleEs")
-    assert not own.is_strategy(str(TOYS), "Bandit")
+    assert own.is_method(str(EXAMPLE), "SimpleEs")
+    assert not own.is_method(str(TOYS), "Bandit")

@@ -9,16 +9,16 @@ import pytest
 
 from covey import UsageError, catalog
 from covey.recipe.es import Schedule
-from runs import CONTROL_METHODS
+from runs import STRATEGIES
 from searches import members, start, strategy
 
-every_strategy = pytest.mark.parametrize("name", CONTROL_METHODS)
+every_strategy = pytest.mark.parametrize("name", STRATEGIES)
 KEY = np.array([1, 2], np.uint32)
 RISING = np.arange(16.0)
 
 
 def having(setting):
-    return [name for name in CONTROL_METHODS if setting in catalog.method_class(name).model_fields]
+    return [name for name in STRATEGIES if setting in catalog.method_class(name).model_fields]
 
 
 def small(name):
@@ -101,7 +101,7 @@ def test_small_differences_count_beside_a_large_reward(name):
 
 
 # ARS and the GA must pick among ties, and Adam hides the direction. Their own tests have ties.
-@pytest.mark.parametrize("name", sorted(set(CONTROL_METHODS) - {"ars", "ga", "openes"}))
+@pytest.mark.parametrize("name", sorted(set(STRATEGIES) - {"ars", "ga", "openes"}))
 def test_tied_members_pull_alike(name):
     search, fitness = small(name), np.array([1.0, 0.0] * 8)
     direction, step = members(search)[::2].sum(axis=0) - 8, search.told(fitness).mean - 1
@@ -170,7 +170,7 @@ def test_a_restored_search_goes_on_alike_in_float32(name):
     np.testing.assert_equal(twin.arrays(), search.arrays())
 
 
-@pytest.mark.parametrize("name", sorted(set(CONTROL_METHODS) - {"cma-es", "ga"}))
+@pytest.mark.parametrize("name", sorted(set(STRATEGIES) - {"cma-es", "ga"}))
 def test_an_update_never_holds_the_population(name):
     method = strategy(name, 100_000, population=4096)
     state = jax.eval_shape(method.init, jnp.zeros(100_000), KEY)

@@ -39,6 +39,9 @@ class Scripted:
     def state(self):
         return {"at": np.array(self.at)}
 
+    def blocks(self):
+        return {}
+
     def evaluate(self, model):
         reward = self.rewards[self.at]
         if isinstance(reward, BaseException):

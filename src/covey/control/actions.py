@@ -1,4 +1,7 @@
-"""From a network's outputs to actions that the environment accepts, in NumPy or JAX."""
+"""From a network's outputs to actions that the environment accepts, in NumPy or JAX.
+
+A head first chooses, in units of its own where RL can add noise, and then emits that choice.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,9 +36,16 @@ class Continuous:
         self._dtype, self._shape = np.dtype(space.dtype), (-1, *space.shape)
 
     def __call__(self, outputs: Any) -> Any:
-        xp, actions = outputs.__array_namespace__(), outputs
-        if self.squash:
-            actions = xp.where(self.bounded, xp.tanh(actions), actions)
+        return self.emit(self.choose(outputs))
+
+    def choose(self, outputs: Any) -> Any:
+        if not self.squash:
+            return outputs
+        xp = outputs.__array_namespace__()
+        return xp.where(self.bounded, xp.tanh(outputs), outputs)
+
+    def emit(self, actions: Any) -> Any:
+        xp = actions.__array_namespace__()
         if self._scaled:
             actions = actions * self.scale + self.centre
         if self.integer:
@@ -49,16 +59,22 @@ class Choice:
 
     def __init__(self, space: Space, choices: list[NDArray[Any]]) -> None:
         self.space = space
-        counts = np.array([len(values) for values in choices])
+        self.counts = counts = np.array([len(values) for values in choices])
         self.outputs = int(counts.sum())
         self.values = np.concatenate(choices).astype(space.dtype)
         self.firsts = np.cumsum(counts) - counts
         # [elements, most choices]. Short rows repeat their last output, and argmax takes the first of equals.
-        self.columns = self.firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)
+        self.options = np.arange(counts.max())
+        self.columns = self.firsts[:, None] + np.minimum(self.options, counts[:, None] - 1)
 
     def __call__(self, outputs: Any) -> Any:
-        picked = outputs.take(self.columns, axis=1).argmax(axis=2)
-        values = outputs.__array_namespace__().asarray(self.values)
+        return self.emit(self.choose(outputs))
+
+    def choose(self, outputs: Any) -> Any:
+        return outputs.take(self.columns, axis=1).argmax(axis=2)
+
+    def emit(self, picked: Any) -> Any:
+        values = picked.__array_namespace__().asarray(self.values)
         return values[picked + self.firsts].reshape(-1, *self.space.shape)
 
 
@@ -69,7 +85,13 @@ class Binary:
         self.space, self.outputs = space, space.elements
 
     def __call__(self, outputs: Any) -> Any:
-        return (outputs > 0).astype(self.space.dtype).reshape(-1, *self.space.shape)
+        return self.emit(self.choose(outputs))
+
+    def choose(self, outputs: Any) -> Any:
+        return outputs > 0
+
+    def emit(self, on: Any) -> Any:
+        return on.astype(self.space.dtype).reshape(-1, *self.space.shape)
 
 
 Head = Continuous | Choice | Binary

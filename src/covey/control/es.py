@@ -1,7 +1,6 @@
 """Training a policy with any evolution strategy: score the members, then apply the results."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,8 @@ from covey.evolution.search import Search
 from covey.evolution.strategy import Strategy
 from covey.fitness import is_flat
 from covey.recipe.settings import Recipe
-from covey.run.protocols import Arrays, Check, Row
+from covey.run.diagnostics import members_failed
+from covey.run.protocols import Arrays, Blocks, Check, Row
 
 
 def _fitness(rewards: NDArray[np.float64], lengths: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
@@ -46,7 +46,7 @@ def _flat(row: Row) -> str | None:
 
 
 class EsTrainer:
-    checks: Mapping[Check, int] = {_flat: 1}
+    checks: Mapping[Check, int] = {_flat: 1, members_failed: 1}
 
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, Strategy)  # the catalog pairs them
@@ -105,7 +105,7 @@ class EsTrainer:
             "sigma": sigma,
         }
         self._search, self._step = search, self._step + 1
-        self._policy = replace(self._policy, weights=search.mean, moments=moments)
+        self._policy = self._policy.trained(search.mean, moments)
         return {"samples": int(episodes.length.sum())} | {f"train/{key}": x for key, x in metrics.items()}
 
     def _on_host(self) -> Search:
@@ -124,6 +124,9 @@ class EsTrainer:
 
     def state(self) -> Arrays:
         return {"step": np.array(self._step), **self._search.arrays()}
+
+    def blocks(self) -> Blocks:
+        return {}
 
     def restore(self, state: Arrays) -> None:
         self._step, self._search = int(state["step"]), self._search.restored(state)

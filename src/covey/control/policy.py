@@ -102,6 +102,13 @@ class Policy:
         weights = architecture.make_network(frozen).init(rng)
         return cls(architecture, weights, Moments.empty(architecture.observations.features), frozen)
 
+    def trained(self, weights: NDArray[np.float32], moments: Moments) -> Self:
+        """This policy after a step. What the step leaves alone is not worked out again."""
+        policy = type(self)(self.architecture, weights, moments, self.frozen)
+        for name in ("head", "network", *["standardizer"] * (moments is self.moments)):
+            vars(policy)[name] = getattr(self, name)
+        return policy
+
     def act(self, observation: Any) -> Any:
         """The action for an observation as the environment gives it. A batch of arrays gives a batch."""
         space = self.architecture.observations

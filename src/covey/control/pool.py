@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from covey.control.player import Weights
 from covey.control.policy import Policy
 from covey.control.process import POLL_SECONDS, Worker, WorkerLost
 from covey.control.sampling import Sample
+from covey.control.segments import Collected
 from covey.control.slots import WHOLE_BATCH, OnDevice
 from covey.control.sources import Source
 from covey.control.worker import Failed, Played, Ready, Sampled
@@ -28,21 +29,31 @@ Rows = NDArray[np.int64]
 # A robot's Python runs between the physics steps, on one core. More threads than this would wait for it.
 THREADS_PER_PROCESS = 4
 _ROBOT_CHUNK, _GYM_CHUNK = 128, 32
-_SAMPLE_TRIES = 3  # when episodes may fail: one that takes its worker along loses the whole sample
+_TRIES = 3  # of a dealt job, when episodes may fail: one that takes its worker along loses it all
 
 log = logging.getLogger(__name__)
 
 
 class Pool:
     def __init__(
-        self, source: Source, task: TaskSettings, compute: ComputeSettings, most: int, directory: Path
+        self,
+        source: Source,
+        task: TaskSettings,
+        compute: ComputeSettings,
+        most: int,
+        standing: int,
+        directory: Path,
     ) -> None:
-        """`most` is the most episodes that one call of `play` will ask for."""
+        """`most` is the most episodes that one call of `play` will ask for.
+
+        Each worker has `standing` more slots, which `play` leaves alone.
+        """
         import loky  # not at the top, where a misspelt environment would wait for it
 
         self._source, self._task, self._directory = source, task, directory
         self._size = min(compute.chunk or _ROBOT_CHUNK, most)
-        self._told = False
+        self.standing_ids = self._size + np.arange(standing, dtype=np.int32)
+        self.tolerant, self._told = task.on_error == "rank-last", False
         cores = min(compute.workers or loky.cpu_count(), most)
         shares = [
             len(share) for share in np.array_split(range(cores), math.ceil(cores / THREADS_PER_PROCESS))
@@ -72,7 +83,7 @@ class Pool:
         observe: bool = False,
     ) -> Episodes:
         """One episode for each seed. `weights` gives the weights for some of them, as they are needed."""
-        n, tolerant = len(seeds), self._task.on_error == "rank-last"
+        n, tolerant = len(seeds), self.tolerant
         features = self.description.observations.features if observe else 0
         results = Episodes.failed(n, len(self.description.parts), features)
         rounds = math.ceil(n / (self.processes * self.chunk))
@@ -96,20 +107,32 @@ class Pool:
 
     def sample(self, count: int, seed: int) -> NDArray[Any]:
         """Features [count, features] of observations under random actions, all from one worker."""
-        tolerant, tries = self._task.on_error == "rank-last", 0
-        while True:
-            if not self._jobs and (worker := next((one for one in self._workers if one.ready), None)):
-                self._jobs[worker] = np.zeros(1, np.int64)
-                worker.send(Sample(count, seed + tries, tolerant))
-                tries += 1
+        (reply,) = self.deal(1, lambda _, __, tries: Sample(count, seed + tries, self.tolerant))
+        features: NDArray[Any] = reply.features
+        return features
+
+    def deal(self, count: int, job: Callable[[int, Worker, int], Any]) -> list[Any]:
+        """The replies to one job for each of the first workers: `job(its place, it, the tries so far)`."""
+        replies, tries = {}, [0] * count
+        while len(replies) < count:
+            for place, worker in enumerate(self._workers[:count]):
+                if worker.ready and place not in replies and worker not in self._jobs:
+                    self._jobs[worker] = np.array([place])
+                    worker.send(job(place, worker, tries[place]))
+                    tries[place] += 1
             for worker, reply in self._replies():
-                if isinstance(reply, Sampled):
+                place = self._workers.index(worker)
+                if isinstance(reply, Sampled | Collected):
                     del self._jobs[worker]
-                    return reply.features
-                if isinstance(reply, WorkerLost) and tolerant and worker.ready and tries < _SAMPLE_TRIES:
+                    replies[place] = reply
+                    self._tolerate(reply.tolerated)
+                elif (
+                    isinstance(reply, WorkerLost) and self.tolerant and worker.ready and tries[place] < _TRIES
+                ):
                     self._recover(worker, str(reply))
                 elif not isinstance(reply, Ready):
                     raise self._stop(worker, reply)
+        return [replies[place] for place in range(count)]
 
     def close(self) -> None:
         for worker in self._workers:
@@ -118,11 +141,11 @@ class Pool:
             worker = self._workers.pop()
             worker.end(gently=worker.ready and worker not in self._jobs)
 
-    def _start(self, threads: int) -> None:
+    def _start(self, threads: int, place: int | None = None) -> None:
         try:
-            self._workers.append(
-                Worker(self._source, self._size, threads, self._directory, self._task.timeout)
-            )
+            size = self._size + len(self.standing_ids)
+            worker = Worker(self._source, size, threads, self._directory, self._task.timeout)
+            self._workers.insert(len(self._workers) if place is None else place, worker)
         except OSError as error:
             raise RunError(
                 f"Could not start a worker process: {error.strerror}. If the disk is full, free some space; "
@@ -156,9 +179,9 @@ class Pool:
     def _recover(self, worker: Worker, cause: str) -> list[Rows]:
         """Replace a lost worker. Returns its episodes that are to be played again: all but the culprit."""
         rows, slot = self._jobs.pop(worker), worker.slot
-        self._workers.remove(worker)
+        del self._workers[place := self._workers.index(worker)]
         worker.end()
-        self._start(worker.threads)
+        self._start(worker.threads, place)
         if len(rows) == 1:
             self._tolerate(cause)
             return []

@@ -41,6 +41,11 @@ class ControlTask:
         if recipe.task.name.startswith(("mjx:", "playground:")):
             self.packages += ("mujoco-mjx", *["playground"] * recipe.task.name.startswith("playground:"))
 
+    @property
+    def pool(self) -> Pool:
+        assert isinstance(self._player, Pool), "a device task has no workers"
+        return self._player
+
     @staticmethod
     def check(settings: EnvironmentSettings) -> None:
         """Refuse a task that does not exist, as far as that shows without running the user's code."""
@@ -86,8 +91,10 @@ class ControlTask:
         if not settings.name.startswith(catalog.DEVICE_PREFIXES):
             most = max(self._recipe.method.episodes_per_step, self._recipe.eval.episodes)
             with suppress(OnDevice):
-                pool = Pool(sources.find(settings), settings, compute, most, directory)
-                if compute.device in ("auto", "cpu"):
+                pool = Pool(
+                    sources.find(settings), settings, compute, most, self._recipe.method.standing, directory
+                )
+                if not self._recipe.misplaced:
                     return pool
                 pool.close()
                 raise UsageError(HOST_ONLY)

@@ -18,9 +18,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from covey import usercode
-from covey.control.episodes import EpisodeError, Episodes, play
+from covey.control.episodes import EpisodeError, Episodes, Job, play
 from covey.control.sampling import Sample, sample
-from covey.control.slots import WHOLE_BATCH, Description, OnDevice
+from covey.control.segments import Collect, Collected, collect
+from covey.control.slots import WHOLE_BATCH, Description, OnDevice, Slots
 from covey.run.interrupts import SIGNALS
 
 PULSE_BYTES = 16
@@ -53,6 +54,7 @@ class Played:
 @dataclass
 class Sampled:
     features: NDArray[Any]
+    tolerated: None = None
 
 
 @dataclass
@@ -77,9 +79,9 @@ def serve(connection: Connection, pulse: SharedPulse) -> None:
         connection.send(Ready(slots.description, files))
         while True:
             job = connection.recv()
-            reply: Played | Sampled | Failed
+            reply: Played | Sampled | Collected | Failed
             try:
-                reply = Sampled(sample(slots, job)) if isinstance(job, Sample) else Played(*play(slots, job))
+                reply = _done(slots, job)
             except EpisodeError as error:
                 reply = Failed(str(error))
             except Exception as error:
@@ -89,6 +91,12 @@ def serve(connection: Connection, pulse: SharedPulse) -> None:
     finally:
         slots.close()
         pulse.beat(WHOLE_BATCH)
+
+
+def _done(slots: Slots, job: Job | Sample | Collect) -> Played | Sampled | Collected:
+    if isinstance(job, Collect):
+        return collect(slots, job)
+    return Sampled(sample(slots, job)) if isinstance(job, Sample) else Played(*play(slots, job))
 
 
 def _follow_parent(lifeline: int) -> None:

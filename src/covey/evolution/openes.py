@@ -67,7 +67,7 @@ class OpenEs(Mirrored):
         if not self.rank:
             return super().weighted_noise(state, directions, weights)
         numbers = lowrank.numbers(self._matrices, self.rank)
-        total: jax.Array = blockwise(term, directions, weights.astype(state.mean.dtype), numbers)
+        total: jax.Array = blockwise(term, directions, weights.astype(state.mean.dtype), numbers, self._axis)
         return total
 
     def _drawn(self, state: State, direction: jax.Array, scale: Any) -> lowrank.Factors:

@@ -16,11 +16,11 @@ from pydantic import Field
 
 from covey import catalog, seeds
 from covey.errors import RunError, UsageError
-from covey.evolution import own
 from covey.evolution.bounds import Box, Floats
 from covey.evolution.cma import Cma
 from covey.evolution.convergence import Convergence
 from covey.evolution.strategy import State, Strategy, require_memory
+from covey.recipe import own
 from covey.recipe.es import MOST_MEMBERS
 from covey.recipe.settings import Seed, Settings, Whole
 from covey.recipe.validation import from_keywords
@@ -175,14 +175,15 @@ def numbers(value: Any, source: str, shape: tuple[int, ...] | None = None) -> Fl
 def _strategy(method: str | type[Strategy], size: int, settings: dict[str, Any]) -> Strategy:
     if isinstance(method, str):
         name = method if catalog.split_file_name(method) else method.lower()
-        if catalog.method_entry(name).field != catalog.CONTROL:
-            raise UsageError(
-                f'"{name}" trains language models. For a function, use a method such as "cma-es".'
-            )
         cls = catalog.method_class(name)
     else:
         cls = own.checked(method)
         name = cls.__name__
+    if not issubclass(cls, Strategy):
+        trains = (
+            "language models" if isinstance(method, str) and name in catalog.LANGUAGE_METHODS else "policies"
+        )
+        raise UsageError(f'"{name}" trains {trains}. For a function, use a method such as "cma-es".')
     if unused := sorted(settings.keys() & {"name", "episodes", "shift"}):
         raise UsageError(
             f"{unused[0]} is a setting of recipes, and means nothing for a function. Leave it out."

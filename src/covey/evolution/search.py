@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import seeds
+from covey.evolution import leaves
 from covey.evolution.strategy import State, Strategy
 from covey.run.protocols import Arrays
 
@@ -33,16 +34,11 @@ class Placed:
         return np.asarray(self._state.mean)
 
     def arrays(self) -> Arrays:
-        return {name: np.asarray(leaf) for name, leaf in self._leaves().items()}
+        return leaves.named(self._state, "search")
 
     def restored(self, arrays: Arrays) -> Self:
-        state = jax.tree.unflatten(jax.tree.structure(self._state), [arrays[name] for name in self._leaves()])
         with jax.enable_x64(True):
-            return self._with(jax.device_put(state, self._place))
-
-    def _leaves(self) -> dict[str, jax.Array]:
-        leaves = jax.tree.leaves_with_path(self._state)
-        return {f"search.{jax.tree_util.keystr(path, simple=True, separator='.')}": x for path, x in leaves}
+            return self._with(jax.device_put(leaves.rebuilt(self._state, arrays, "search"), self._place))
 
     def _with(self, state: State) -> Self:
         search = copy.copy(self)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from pkgutil import resolve_name
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator
 
@@ -53,6 +54,8 @@ class State(NamedTuple):
 class Strategy(MethodSettings):
     """Settings as fields, and pure JAX functions. Define `member` and `update`; see docs/own-method.md."""
 
+    trainer: ClassVar[str] = "covey.control.es:EsTrainer"
+
     population: Population = 32
     sigma: Sigma = 0.1
     episodes: Whole = Field(1, ge=1, le=10_000)
@@ -60,9 +63,15 @@ class Strategy(MethodSettings):
     shift: Annotated[Real | Literal["auto"], AnyCase] = "auto"
     """Taken off each step's reward when members are compared. "auto" is a robot's survival bonus, or 0."""
 
+    _axis: str | None = None
+
     def __hash__(self) -> int:
         # So that any strategy can be a static argument of jit, even one with a list among its settings.
         return hash((type(self), self.population, self.sigma))
+
+    @classmethod
+    def guarded(cls) -> Any:
+        return resolve_name("covey.evolution.own:guarded")(cls)
 
     @property
     def episodes_per_step(self) -> int:
@@ -71,6 +80,12 @@ class Strategy(MethodSettings):
     def fitted(self, size: int, matrices: Matrices | None = None) -> Self:
         """This strategy, ready for `size` weights. It raises UsageError if it cannot search them."""
         return self
+
+    def shared_over(self, axis: str) -> Self:
+        """This strategy inside a `shard_map`, where the devices of `axis` can share its sums of noise."""
+        shared = self.model_copy()
+        shared._axis = axis
+        return shared
 
     def init(self, mean: jax.Array, key: jax.Array) -> State:
         return State(mean, key, jnp.zeros((), jnp.uint32))
@@ -111,7 +126,9 @@ class Strategy(MethodSettings):
         def term(directions: jax.Array, weights: jax.Array) -> jax.Array:
             return weights @ jax.vmap(self.noise, (None, 0))(state, directions)
 
-        total: jax.Array = blockwise(term, directions, weights.astype(state.mean.dtype), state.mean.size)
+        total: jax.Array = blockwise(
+            term, directions, weights.astype(state.mean.dtype), state.mean.size, self._axis
+        )
         return total
 
 
@@ -133,23 +150,35 @@ class Mirrored(Scheduled):
         offset = self.spread(state) * self.noise(state, member_id // 2)
         return state.mean + jnp.where(member_id % 2 == 0, offset, -offset)
 
+    def pair(self, state: State, direction: jax.Array) -> jax.Array:
+        """Both members along a direction, [2, weights], for the price of one draw."""
+        offset = self.spread(state) * self.noise(state, direction)
+        return state.mean + jnp.array([[1], [-1]], offset.dtype) * offset
+
 
 def blockwise(
-    term: Callable[[jax.Array, jax.Array], Any], directions: jax.Array, weights: jax.Array, size: int
+    term: Callable[[jax.Array, jax.Array], Any],
+    directions: jax.Array,
+    weights: jax.Array,
+    size: int,
+    axis: str | None = None,
 ) -> Any:
     """The sum of `term(directions, weights)` over blocks of directions, so that memory is one block's.
 
     `size` is the numbers that a direction takes. The last block is filled up with weights of zero.
+    The devices of `axis` share the blocks, if there is enough work to pay for their meeting.
     """
-    blocks = -(-len(directions) // max(1, _BLOCK_WEIGHTS // size))
+    devices = jax.lax.axis_size(axis) if axis and len(directions) * size > _BLOCK_WEIGHTS // 8 else 1
+    blocks = devices * -(-len(directions) // (devices * max(1, _BLOCK_WEIGHTS // size)))
     rows = -(-len(directions) // blocks)
 
     def split(x: jax.Array) -> jax.Array:
         padded = jnp.pad(x, [(0, blocks * rows - len(x))] + [(0, 0)] * (x.ndim - 1))
-        return padded.reshape(blocks, rows, *x.shape[1:])
+        return padded.reshape(devices, -1, rows, *x.shape[1:])[jax.lax.axis_index(axis) if devices > 1 else 0]
 
     def add(total: Any, block: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, total, term(*block)), None
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, directions[:rows], weights[:rows]))
-    return jax.lax.scan(add, zeros, (split(directions), split(weights)))[0]
+    total = jax.lax.scan(add, zeros, (split(directions), split(weights)))[0]
+    return jax.lax.psum(total, axis) if devices > 1 else total

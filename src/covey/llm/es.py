@@ -1,7 +1,7 @@
 """Training a language model with ES, in any search space: score the members, then apply the results."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,13 +16,14 @@ from covey.llm.spaces import Space
 from covey.llm.summary import diversity, summarise
 from covey.llm.task import LanguageTask
 from covey.recipe.settings import Recipe
-from covey.run.protocols import Arrays, Row
+from covey.run.diagnostics import members_failed
+from covey.run.protocols import Arrays, Blocks, Check, Row
 
 _PATIENCE = 5  # steps in a row whose rewards are all None
 
 
 class EsTrainer:
-    checks = CHECKS
+    checks: Mapping[Check, int] = {**CHECKS, members_failed: 1}
 
     def __init__(self, recipe: Recipe, task: LanguageTask, model: LanguageModel) -> None:
         assert isinstance(recipe.method, LanguageEs)  # the catalog pairs them
@@ -90,6 +91,9 @@ class EsTrainer:
 
     def state(self) -> Arrays:
         return {"step": np.array(self._step)}
+
+    def blocks(self) -> Blocks:
+        return {}
 
     def restore(self, state: Arrays) -> None:
         self._step = int(state["step"])

@@ -25,6 +25,7 @@ _MOST_EPISODES = 1_000_000
 
 
 class LanguageEs(MethodSettings):
+    trainer: ClassVar[str] = "covey.llm.es:EsTrainer"
     space: ClassVar[str]
 
     population: Population

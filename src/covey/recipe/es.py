@@ -22,16 +22,17 @@ class Schedule(Settings):
     steps: Whole = Field(200, ge=1, le=2**31 - 1)
     """Steps until the end."""
 
-    def at(self, first: float, step: Any) -> Any:
-        """The value at `step`, which is an array of any library."""
-        if self.shape == "constant" or (self.shape in _BY_RATIO and not first):
+    def at(self, first: Any, step: Any) -> Any:
+        """The value at `step`, which is an array of any library. `first` may be one too."""
+        if self.shape == "constant":
             return first
         xp, last = step.__array_namespace__(), first / 10 if self.final is None else self.final
         done = xp.minimum(step / self.steps, 1)
+        ratio = 0.1 if self.final is None else last / (first + (first == 0))  # 0 stays 0, with no branch
         if self.shape == "exponential":
-            return first * (last / first) ** done
+            return first * ratio**done
         if self.shape == "harmonic":
-            return first / (1 - done + first / last * done)
+            return first / (1 - done + done / ratio)
         done = (1 - xp.cos(xp.pi * done)) / 2 if self.shape == "cosine" else done
         return first * (1 - done) + last * done
 

@@ -133,22 +133,38 @@ class PolicySettings(ModelSettings):
 class MethodSettings(Settings):
     """How to train. `covey show METHOD` lists a method's own settings."""
 
+    trainer: ClassVar[str]  # the class that runs it
     model_defaults: ClassVar[dict[str, Any]] = {}
+    tuning_defaults: ClassVar[dict[str, Any]] = {}  # its own, in a run that starts from model.init
 
     name: str = catalog.CONTROL.default_method
     """One of the methods in `covey list`. A language task's default is lora-es."""
+
+    @classmethod
+    def guarded(cls) -> Any:
+        """The class to use in place of this one, if it is the user's own."""
+        return cls
 
     @property
     def episodes_per_step(self) -> int:
         """The most episodes that the method asks of its task at once."""
         raise NotImplementedError
 
+    @property
+    def standing(self) -> int:
+        """The environments whose episodes run on from one step to the next."""
+        return 0
+
+    def run_defaults(self) -> dict[str, dict[str, Any]]:
+        """The budget and eval settings that suit the size of its steps."""
+        return {"budget": {}, "eval": {}}
+
 
 class BudgetSettings(Settings):
-    """When to stop: at the first limit reached. With none set, after 200 steps."""
+    """When to stop: at the first limit reached. With none set, after 200 steps, or an RL method's own samples."""
 
     steps: Whole | None = Field(None, ge=0)
-    """Updates; for ES, generations."""
+    """For ES, generations; for RL, rounds of collecting and updating."""
     samples: Whole | None = Field(None, ge=0)
     """Environment steps or generated tokens in training, over all members."""
     minutes: Real | None = Field(None, ge=0)
@@ -166,7 +182,7 @@ class EvalSettings(Settings):
     """Evaluation, on episodes that training never sees. The first and last steps always have one."""
 
     every: Whole = Field(10, ge=0)
-    """Steps between evaluations. 0 evaluates only the first and the last."""
+    """Steps between evaluations; RL has its own default. 0 evaluates only the first and the last."""
     episodes: Whole = Field(32, ge=1, le=100_000)
     """Episodes in each evaluation."""
     seed: Seed = 0
@@ -192,7 +208,7 @@ class ComputeSettings(Settings):
     chunk: Whole | None = Field(None, ge=1)
     """The most episodes in one batch. Unset: 128 robots, 32 environments, or what suits the device."""
     device: Annotated[str, AnyCase] = "auto"
-    """For a language model or a device task: "cpu", "cuda", "cuda:N" or "mps". "auto" prefers a GPU."""
+    """For language models, device tasks and RL: "cpu", "cuda", "cuda:N" or "mps". "auto" prefers a GPU."""
 
     @field_validator("device")
     @classmethod
@@ -228,13 +244,18 @@ class Recipe(Settings):
     def _suits_its_field(self) -> Self:
         if self.field == catalog.CONTROL and self.eval.temperature:
             raise ValueError("eval.temperature is for language models. Leave it out.")
-        if self.task.name.startswith("gym:") and self.compute.device not in ("auto", "cpu"):
+        if self.task.name.startswith("gym:") and self.misplaced:
             raise ValueError(HOST_ONLY)
         return self
 
     @property
+    def misplaced(self) -> bool:
+        """Whether, on a host task, the device that is named would have nothing to do."""
+        return self.compute.device not in ("auto", "cpu") and not self.method.standing
+
+    @property
     def field(self) -> catalog.Field:
-        return catalog.method_entry(self.method.name).field
+        return catalog.method_field(self.method.name)
 
     def tables(self) -> dict[str, Any]:
         """The recipe as plain TOML data, with every default filled in."""

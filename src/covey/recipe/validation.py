@@ -22,9 +22,9 @@ S = TypeVar("S", bound=Settings)
 def validate(tables: Tables) -> Recipe:
     method = method_name(tables)
     method_class = catalog.method_class(method)
-    field, task = catalog.method_entry(method).field, str(tables.get("task", {}).get("name", ""))
+    field, task = catalog.method_field(method), str(tables.get("task", {}).get("name", ""))
     if (needed := catalog.task_field(task) or field) != field:
-        fitting = ", ".join(name for name, entry in catalog.METHODS.items() if entry.field == needed)
+        fitting = ", ".join(name for name in catalog.METHODS if catalog.method_field(name) == needed)
         raise UsageError(
             f'method.name = "{method}" is for {field.name} tasks, and {task} is a {needed.name} task. '
             f"Use one of: {fitting}."
@@ -37,7 +37,9 @@ def validate(tables: Tables) -> Recipe:
         classes["task"] = catalog.task_settings(task, field)
     raw = {name: tables.get(name, {}) for name in TABLES}
     raw["method"] = raw["method"] | {"name": method}
-    if not raw["model"].get("init"):
+    if raw["model"].get("init"):
+        raw["method"] = method_class.tuning_defaults | raw["method"]
+    else:
         raw["model"] = method_class.model_defaults | raw["model"]
 
     # Unknown keys first: a misspelt one is the usual cause of a missing one.
@@ -52,6 +54,8 @@ def validate(tables: Tables) -> Recipe:
                     key, value, known, {"method": method, "task": task, "model": f"a {field.name} model"}
                 )
             )
+    defaults = _build(method_class, raw["method"], "method.").run_defaults()
+    raw |= {"budget": raw["budget"] or defaults["budget"], "eval": defaults["eval"] | raw["eval"]}
     built = {name: _build(classes[name], raw[name], f"{name}.") for name in TABLES}
     recipe = _build(Recipe, tables | built, "")
     for key, value in flatten(recipe.tables()).items():

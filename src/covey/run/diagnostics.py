@@ -8,7 +8,7 @@ from covey.run.protocols import Check, Row
 log = logging.getLogger(__name__)
 
 
-def _failed(row: Row) -> str | None:
+def members_failed(row: Row) -> str | None:
     if not row.get("train/failed"):
         return None
     return (
@@ -19,7 +19,7 @@ def _failed(row: Row) -> str | None:
 
 class Diagnostics:
     def __init__(self, checks: Mapping[Check, int]) -> None:
-        self._patience = {**checks, _failed: 1}
+        self._patience = checks
         self._streaks = dict.fromkeys(self._patience, 0)
 
     def examine(self, row: Row) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from covey import catalog
@@ -61,7 +62,7 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
 
         task = stack.enter_context(closing(open_task(recipe, directory)))
         model = task.first_model(start)
-        trainer = catalog.trainer_class(recipe.method.name)(recipe, task, model)
+        trainer = resolve_name(recipe.method.trainer)(recipe, task, model)
         if state is not None:
             trainer.restore(state)
 

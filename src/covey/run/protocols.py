@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]  # one line of metrics.jsonl
 Arrays = dict[str, "NDArray[Any]"]
+Blocks = Mapping[str, Callable[[], Arrays]]
 Check = Callable[[Row], str | None]  # what a row shows to be wrong with a run, if anything
 
 
@@ -41,7 +42,11 @@ class Trainer(Protocol):
     def state(self) -> Arrays:
         """Everything besides the model that later steps depend on."""
 
-    def restore(self, state: Arrays) -> None: ...
+    def blocks(self) -> Blocks:
+        """Large parts of that state. In a run, a name always holds the same, so it is written only once."""
+
+    def restore(self, state: Arrays) -> None:
+        """`state` holds the blocks' arrays too."""
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from covey.control.task import ControlTask
 from covey.evolution.search import Search
 from covey.recipe.validation import validate
 from runs import (
-    CONTROL_METHODS,
     COVEY,
+    STRATEGIES,
     assert_same_state,
     command,
     index,
@@ -105,7 +105,7 @@ def test_a_generation_is_the_one_taken_by_hand(name, method, compute, model):
     )
 
 
-@pytest.mark.parametrize("method", CONTROL_METHODS)
+@pytest.mark.parametrize("method", STRATEGIES)
 def test_every_strategy_learns_and_nothing_is_compiled_twice(method, caplog):
     _, trainer = trainer_for(toy(method=method, length=3) | {"model": {"hidden": []}}, population=32)
     with jax.log_compiles():

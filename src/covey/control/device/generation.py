@@ -11,8 +11,9 @@ from jax import Array
 from numpy.typing import NDArray
 
 from covey.control.device import rollout
-from covey.control.device.hardware import Program
+from covey.control.device.hardware import AXIS, Program, one_kernel
 from covey.control.device.player import DevicePlayer
+from covey.control.device.rollout import Tally
 from covey.control.episodes import Episodes
 from covey.control.networks.conv import Conv
 from covey.control.networks.mlp import Mlp
@@ -20,7 +21,10 @@ from covey.control.policy import Policy
 from covey.evolution import lowrank
 from covey.evolution.openes import OpenEs
 from covey.evolution.search import Placed, first_state
-from covey.evolution.strategy import State, Strategy
+from covey.evolution.strategy import Mirrored, State, Strategy
+
+_SMALL_STATE, _TINY_POLICY = 256, 256  # numbers
+_WIDE_BATCH = 1024
 
 
 class CompiledSearch(Placed):
@@ -30,7 +34,7 @@ class CompiledSearch(Placed):
         self, strategy: Strategy, policy: Policy, seed: int, player: DevicePlayer, shift: float
     ) -> None:
         state = first_state(strategy, policy.weights, seed)
-        generation = partial(_generation, strategy, policy, player, shift)
+        generation = _Generation(strategy.shared_over(AXIS), policy, player, shift)
         starts = np.zeros(strategy.episodes, np.uint32)
         devices = player.devices[: strategy.population]
         self._program = Program(generation, devices, state, policy.standardizer, starts)
@@ -46,50 +50,91 @@ class CompiledSearch(Placed):
         return self._with(state), tally.episodes(), np.asarray(fitness), float(sigma)
 
 
-def _generation(
-    strategy: Strategy,
-    policy: Policy,
-    player: DevicePlayer,
-    shift: float,
-    state: State,
-    standardizer: Any,
-    seeds: Array,
-) -> tuple[State, rollout.Tally, Array, Array]:
-    starts, episodes = rollout.start(player.env, seeds), len(seeds)
-    make, forward, numbers = _members(strategy, policy, state)
-    plain = isinstance(forward, Mlp)  # it needs no axes of length 1, which XLA's CPU kernels pay dearly for
+class _Generation:
+    def __init__(self, strategy: Strategy, policy: Policy, player: DevicePlayer, shift: float) -> None:
+        self._strategy, self._policy, self._player, self._shift = strategy, policy, player, shift
+        network = self._network = policy.network
+        rank = strategy.rank if isinstance(strategy, OpenEs) else 0
+        self._lowrank, self._dense = bool(rank), isinstance(network, Mlp) and not rank
+        # Members are made in groups that share their noise.
+        self._group = 2 if type(strategy).member is Mirrored.member and not rank else 1
+        self._numbers = network.size  # that a member holds
+        if rank and isinstance(network, Mlp):
+            self._numbers = lowrank.numbers(network.matrices, rank)
+        elif isinstance(network, Conv):
+            self._numbers += policy.architecture.reference * network.workspace
+        self._starts = jax.eval_shape(
+            partial(rollout.start, player.env), np.zeros(strategy.episodes, np.uint32)
+        )
+        self._chunk = player.chunk(strategy.episodes, self._numbers)
+        # A tiny policy keeps a core busy only in a large batch, which costs nothing if no episode ends early.
+        wide = player.description.even and self._numbers <= _TINY_POLICY
+        if wide and self._small_on_cpu():
+            self._chunk = player.chunk(strategy.episodes, self._numbers, _WIDE_BATCH)
+        self._in_turn = self._dense and not wide and self._small_on_cpu() and self._fits_one_kernel()
 
-    def some(ids: Array) -> rollout.Tally:
-        members = jax.vmap(make)(ids.astype(jnp.uint32))
+    def __call__(self, state: State, standardizer: Any, seeds: Array) -> tuple[State, Tally, Array, Array]:
+        strategy, starts = self._strategy, rollout.start(self._player.env, seeds)
+        forward: Any = self._network
+        if self._lowrank:
+            forward = partial(forward.perturbed, forward.layers(state.mean))
+
+        def some(groups: Array) -> Tally:
+            members = self._members(state, groups.astype(jnp.uint32))
+            if not self._in_turn:
+                return self._together(forward, members, starts, standardizer)
+            each = jax.lax.map(lambda layers: self._alone(layers, starts, standardizer), members)
+            return Tally(*(x.reshape(len(x) * len(seeds), *x.shape[2:]) for x in each))
+
+        chunk = max(1, self._chunk // self._group)
+        tally = rollout.in_chunks(some, strategy.population // self._group, chunk)
+        fitness = tally.shifted.reshape(strategy.population, -1).mean(axis=1)
+        return strategy.tell(state, fitness), tally, fitness, strategy.spread(state)
+
+    def _members(self, state: State, groups: Array) -> Any:
+        strategy: Any = self._strategy
+        make = strategy.factors if self._lowrank else strategy.pair if self._group == 2 else strategy.member
+        made = jax.vmap(make, (None, 0))(state, groups)
+        if self._lowrank:
+            return made
+        weights = made.reshape(-1, self._network.size)
+        return jax.vmap(self._network.layers)(weights if self._dense else weights[:, None])
+
+    def _together(
+        self, forward: Callable[[Any, Array], Array], members: Any, starts: Any, standardizer: Any
+    ) -> Tally:
+        count, episodes = len(jax.tree.leaves(members)[0]), self._strategy.episodes
+        # An MLP needs no axis of length 1, which XLA's CPU kernels pay dearly for.
+        rows = (count,) if self._dense and episodes == 1 else (count, episodes)
+        states = jax.tree.map(lambda x: x[np.tile(np.arange(episodes), count)], starts)
+        return self._play(
+            lambda x: jax.vmap(forward)(members, x.reshape(*rows, -1)).reshape(len(x), -1),
+            states,
+            standardizer,
+        )
+
+    def _alone(self, layers: Any, starts: Any, standardizer: Any) -> Tally:
+        return self._play(partial(self._network, layers), starts, standardizer)
+
+    def _play(self, outputs: Callable[[Array], Array], states: Any, standardizer: Any) -> Tally:
+        policy, player = self._policy, self._player
 
         def act(features: Array) -> Any:
-            x = policy.standardized(features, standardizer)
-            x = x if plain and episodes == 1 else x.reshape(len(ids), episodes, -1)
-            return policy.head(jax.vmap(forward)(members, x).reshape(len(features), -1))
+            return policy.head(outputs(policy.standardized(features, standardizer)))
 
-        states = jax.tree.map(lambda x: x[np.tile(np.arange(episodes), len(ids))], starts)
-        observe = policy.architecture.normalize
-        return rollout.play(player.env, player.description, states, act, observe, shift)
+        return rollout.play(
+            player.env, player.description, states, act, policy.architecture.normalize, self._shift
+        )
 
-    tally = rollout.in_chunks(some, strategy.population, player.chunk(episodes, numbers))
-    fitness = tally.shifted.reshape(strategy.population, episodes).mean(axis=1)
-    return strategy.tell(state, fitness), tally, fitness, strategy.spread(state)
+    def _fits_one_kernel(self) -> bool:
+        """If a member's whole episode does, members are best played in turn: each one's weights stay in the
+        nearest cache, and none waits for a longer episode than its own.
+        """
+        layers = jax.eval_shape(self._network.layers, self._policy.weights)
+        return one_kernel(
+            self._alone, self._player.devices[0], layers, self._starts, self._policy.standardizer
+        )
 
-
-def _members(
-    strategy: Strategy, policy: Policy, state: State
-) -> tuple[Callable[[Array], Any], Callable[[Any, Array], Any], int]:
-    """How to make a member from its id, how to run it on features, and how many numbers it holds."""
-    network = policy.network
-    if isinstance(strategy, OpenEs) and strategy.rank:
-        assert isinstance(network, Mlp)  # `fitted` has refused any other
-        forward = partial(network.perturbed, network.layers(state.mean))
-        return partial(strategy.factors, state), forward, lowrank.numbers(network.matrices, strategy.rank)
-    if isinstance(network, Mlp):
-        return lambda member: network.layers(strategy.member(state, member)), network, network.size
-    reference = policy.architecture.reference * network.workspace if isinstance(network, Conv) else 0
-    return (
-        lambda member: network.layers(strategy.member(state, member)[None]),
-        network,
-        network.size + reference,
-    )
+    def _small_on_cpu(self) -> bool:
+        state = sum(x.size for x in jax.tree.leaves(self._starts))
+        return self._player.devices[0].platform == "cpu" and state <= _SMALL_STATE

@@ -19,6 +19,7 @@ from covey.run import interrupts
 
 AXIS = "members"
 _CACHE_SECONDS = 0.2  # a quicker compilation is not worth a file
+_ADVICE = "Use a smaller compute.chunk, method.population, method.episodes or model.hidden."
 XLA_FLAGS = {
     # Or XLA kills the process when one core's episodes take a minute longer than another's.
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds": "1000000",
@@ -64,14 +65,16 @@ class Program:
     It tells the devices apart by `AXIS`, and must return the same on each.
     """
 
-    def __init__(self, function: Callable[..., Any], devices: list[Any], *arguments: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], devices: list[Any], *arguments: Any, advice: str = _ADVICE
+    ) -> None:
         mesh, whole = Mesh(np.array(devices), (AXIS,)), PartitionSpec()
-        self.sharding = NamedSharding(mesh, whole)
+        self.sharding, self._advice = NamedSharding(mesh, whole), advice
         mapped = jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
         with interrupts.immediate(), _persistent_cache():
             jitted = jax.jit(mapped, in_shardings=self.sharding, out_shardings=self.sharding)
             self._compiled = jitted.lower(*arguments).compile()
-        _check_memory(self._compiled.memory_analysis(), devices)
+        _check_memory(self._compiled.memory_analysis(), devices, advice)
 
     def __call__(self, *arguments: Any) -> Any:
         try:
@@ -82,8 +85,16 @@ class Program:
             raise
         except jax.errors.JaxRuntimeError as error:
             interrupts.check()  # inside an environment's callback, a signal comes out as such an error
-            hint = "Lower compute.chunk." if "RESOURCE_EXHAUSTED" in str(error) else "Check the environment."
+            hint = self._advice if "RESOURCE_EXHAUSTED" in str(error) else "Check the environment."
             raise RunError(f"The device failed: {str(error)[:2000]}\n{hint}") from None
+
+
+def one_kernel(function: Callable[..., Any], device: Any, *arguments: Any) -> bool:
+    """Whether XLA compiles the loop in `function` whole, as it does small ones on a CPU given `XLA_FLAGS`."""
+    with interrupts.immediate(), _persistent_cache(), jax.default_device(device):
+        text = jax.jit(function).lower(*arguments).compile().as_text() or ""
+    main = text.partition("\nENTRY ")[2]
+    return "xla_cpu_small_call" in main and " while(" not in main
 
 
 @contextmanager
@@ -110,14 +121,15 @@ def _use_cache(folder: str | None, seconds: float) -> None:
     compilation_cache.reset_cache()
 
 
-def _check_memory(use: Any, devices: list[Any]) -> None:
+def memory_of(device: Any) -> int:
+    return memory.total() if device.platform == "cpu" else int(device.memory_stats()["bytes_limit"])
+
+
+def _check_memory(use: Any, devices: list[Any], advice: str) -> None:
     needed = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
-    if devices[0].platform == "cpu":
-        needed, total = needed * len(devices), memory.total()
-    else:
-        total = devices[0].memory_stats()["bytes_limit"]
-    if needed > total:
+    needed *= len(devices) if devices[0].platform == "cpu" else 1
+    if needed > (total := memory_of(devices[0])):
         raise UsageError(
             f"A step needs {needed / 2**30:,.1f} GiB of memory, and the device has {total / 2**30:.1f} GiB. "
-            "Use a smaller compute.chunk, method.population, method.episodes or model.hidden."
+            f"{advice}"
         )

@@ -36,10 +36,12 @@ class DevicePlayer:
         self._chunk = compute.chunk
         self._programs: dict[tuple[Architecture, int], Program] = {}
 
-    def chunk(self, episodes: int, numbers: int) -> int:
+    def chunk(self, episodes: int, numbers: int, least: int = 0) -> int:
         """How many members to play at once on a device, if each has `episodes` and `numbers` of its own."""
         rows, room = _CPU_CHUNK if self.devices[0].platform == "cpu" else _GPU_CHUNK
-        return max(1, self._chunk // episodes if self._chunk else min(rows // episodes, room // numbers))
+        return max(
+            1, self._chunk // episodes if self._chunk else min(max(rows, least) // episodes, room // numbers)
+        )
 
     def play(
         self, policy: Policy, seeds: NDArray[np.int64], weights: Weights | None = None, observe: bool = False

@@ -52,7 +52,10 @@ def probe(env: JaxEnv) -> Description:
     observations, actions = observation_space(env.observation_space), action_space(env.action_space)
     parts: list[str] = []  # noted while tracing, since JAX would hand a dict back sorted
 
+    even = False
+
     def episode(key: Any, action: Any) -> None:
+        nonlocal even
         first = _arrays("reset", env.reset(key))
         _check_observation("observe", env.observe(first), observations)
         result = env.step(_arrays("reset", first), action)  # a copy, since it may edit a dict in place
@@ -62,6 +65,7 @@ def probe(env: JaxEnv) -> Description:
         state, reward, done = result
         _check_unchanged(first, _arrays("step", state))
         parts.extend(_check_reward(reward))
+        even = done is False
         if not _fits(done, (), "b"):
             raise UsageError(f"Its step's done is {_sketch(done)}. Return one boolean.")
 
@@ -73,7 +77,9 @@ def probe(env: JaxEnv) -> Description:
                 f"It keeps an array in self.{name}, but its functions run only once, to be compiled. "
                 "Keep what changes in the state, and make constants in __init__."
             )
-    return Description(observations, actions, parts=tuple(parts), survival_bonus=float(env.survival_bonus))
+    return Description(
+        observations, actions, parts=tuple(parts), survival_bonus=float(env.survival_bonus), even=even
+    )
 
 
 def _check_attributes(env: JaxEnv) -> None:

@@ -42,6 +42,20 @@ def features(env: JaxEnv, space: Space, states: Any) -> Array:
     return jax.vmap(lambda state: _flatten(space, env.observe(state)))(states)
 
 
+def step(
+    env: JaxEnv, description: Description, states: Any, actions: Array
+) -> tuple[Any, Array, Array, Array]:
+    """The next states, the rewards, their parts, and which episodes have ended."""
+
+    def one(state: Any, action: Array) -> tuple[Any, Array, Array, Array]:
+        state, reward, done = env.step(state, action)
+        parts = jnp.array([reward[name] for name in description.parts], jnp.float32)
+        total = parts.sum() if description.parts else jnp.asarray(reward, jnp.float32)
+        return state, total, parts, jnp.asarray(done, bool)
+
+    return jax.vmap(one)(states, actions)
+
+
 def play(
     env: JaxEnv,
     description: Description,
@@ -52,16 +66,10 @@ def play(
 ) -> Tally:
     """A batch of episodes, from `states` to their ends. `act` takes features [n, features]."""
 
-    def step(state: Any, action: Array) -> tuple[Any, Array, Array, Array]:
-        state, reward, done = env.step(state, action)
-        parts = jnp.array([reward[name] for name in description.parts], jnp.float32)
-        total = parts.sum() if description.parts else jnp.asarray(reward, jnp.float32)
-        return state, total, parts, jnp.asarray(done, bool)
-
     def advance(carry: tuple[Array, Array, Any, Tally]) -> tuple[Array, Array, Any, Tally]:
         time, live, states, tally = carry
         seen = features(env, description.observations, states)
-        states, reward, parts, done = jax.vmap(step)(states, act(seen))
+        states, reward, parts, done = step(env, description, states, act(seen))
         # An argmax would hide a NaN, and the normaliser would keep it for good.
         reward = jnp.where(jnp.isfinite(seen).all(axis=1), reward, jnp.nan)
         offsets = jnp.where(live[:, None], seen[:, :columns] - tally.origin, 0)
@@ -101,11 +109,19 @@ def in_chunks(work: Callable[[Array], Tally], count: int, chunk: int) -> Tally:
     numbers = jax.lax.axis_index(AXIS) * rounds * size + jnp.arange(rounds * size).reshape(rounds, size)
     mine = jax.lax.map(work, jnp.minimum(numbers, count - 1))  # the last number fills what is left over
 
-    def gather(x: Array) -> Array:
-        every = jax.lax.all_gather(x, AXIS) if x.size else jnp.stack([x] * devices)
-        return every.reshape(devices * rounds * x.shape[1], *x.shape[2:])[: count * (x.shape[1] // size)]
-
-    return Tally(*map(gather, mine))
+    # As one matrix, since the devices must meet for each array that they exchange.
+    rows = rounds * mine.reward.shape[1]
+    columns = [jax.lax.bitcast_convert_type(x, jnp.int32).reshape(rows, x.size // rows) for x in mine]
+    every = jax.lax.all_gather(jnp.concatenate(columns, axis=1), AXIS, tiled=True)[
+        : count * rows // (rounds * size)
+    ]
+    pieces = jnp.split(every, np.cumsum([x.shape[1] for x in columns[:-1]]), axis=1)
+    return Tally(
+        *(
+            jax.lax.bitcast_convert_type(piece, x.dtype).reshape(len(every), *x.shape[2:])
+            for piece, x in zip(pieces, mine, strict=True)
+        )
+    )
 
 
 def _flatten(space: Space, value: Any) -> Array:

@@ -130,6 +130,14 @@ class Conv(Rowwise):
             x += bias
         return x
 
+    def with_features(self, layers: list[list[Layer]], x: Any) -> tuple[Any, Any]:
+        if isinstance(x, np.ndarray) and len(x) > 1:
+            outputs, features = zip(*(self.with_features(layers, row) for row in x[:, None]), strict=True)
+            return np.concatenate(outputs), np.concatenate(features)
+        ((*trunk, (matrix, bias)),) = layers
+        x = self._inputs(len(trunk), self.forward(trunk, x))
+        return x @ matrix + bias, x
+
     def _folded(self, weights: Any) -> list[Layer]:
         xp, layers = weights.__array_namespace__(), []
         x = xp.asarray(self._reference)

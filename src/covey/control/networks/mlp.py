@@ -46,6 +46,11 @@ class Mlp:
                 x += bias
         return x
 
+    def with_features(self, layers: list[Layer], x: Any) -> tuple[Any, Any]:
+        if len(layers) > 1:
+            x = self._activated(x.__array_namespace__(), self(layers[:-1], x))
+        return self(layers[-1:], x), x
+
     def perturbed(self, layers: list[Layer], factors: list[tuple[Any, Any]], x: Any) -> Any:
         """Under one set of layers plus a low-rank change to each, which is applied as two thin products."""
         xp = x.__array_namespace__()

@@ -122,6 +122,9 @@ class Own(Rowwise):
     def layers(self, weights: Any) -> list[Any]:
         return list(weights)
 
+    def with_features(self, layers: list[Any], x: Any) -> tuple[Any, Any]:
+        return self(layers, x), x  # its insides are its own
+
     def forward(self, layers: Any, x: Any) -> Any:
         if not isinstance(x, np.ndarray):
             return self.code(layers, x)

@@ -26,3 +26,6 @@ class Network(Protocol):
 
         In NumPy, a row's bits must not depend on the rest of the batch.
         """
+
+    def with_features(self, layers: Any, x: Any) -> tuple[Any, Any]:
+        """Under one set of layers, the outputs and what the last layer made them from."""

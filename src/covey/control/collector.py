@@ -1,0 +1,98 @@
+"""Segments from the workers. The episodes in progress are kept here as seeds and actions, so any worker can
+take them up: after a resume, or in place of one that was lost."""
+
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey import seeds
+from covey.control.exploration import Exploration, Noise
+from covey.control.policy import Policy
+from covey.control.pool import Pool
+from covey.control.process import Worker
+from covey.control.segments import Collect, Collected, Segment, Standing, Transitions
+from covey.run.protocols import Arrays
+
+log = logging.getLogger(__name__)
+
+
+class Underway(NamedTuple):
+    """The episodes in progress."""
+
+    standing: Standing
+    history: tuple[NDArray[Any], ...]  # the actions of the latest segments, back to the oldest one's start
+
+    def arrays(self) -> Arrays:
+        named = {**self.standing._asdict(), "actions": np.concatenate(self.history)}
+        return {f"episodes.{name}": array for name, array in named.items()}
+
+    @classmethod
+    def of(cls, arrays: Arrays) -> "Underway":
+        standing = Standing(*(arrays[f"episodes.{name}"] for name in Standing._fields))
+        return cls(standing, (arrays["episodes.actions"],))
+
+
+class Collector:
+    def __init__(self, pool: Pool, envs: int, steps: int, seed: int) -> None:
+        self._pool, self._shape, self._seed = pool, (steps, envs), seed
+        self._shares = np.array_split(np.arange(envs), min(envs, pool.processes))
+        self._reached: dict[Worker, Underway] = {}
+
+    def first(self) -> Underway:
+        seen, taken, envs = (
+            self._pool.description.observations,
+            self._pool.description.actions,
+            self._shape[1],
+        )
+        standing = Standing(*np.zeros((2, envs), np.int64), np.zeros((envs, seen.features), seen.dtype))
+        return Underway(standing, (np.zeros((0, envs, *taken.shape), taken.dtype),))
+
+    def collect(
+        self, before: Underway, policy: Policy, exploration: Exploration, step: int
+    ) -> tuple[Underway, Segment, NDArray[np.bool_]]:
+        """The next segment, and which episodes were given up at its start, because a worker was lost."""
+        noise, reached, self._reached = self._noise(step, policy.head.outputs), self._reached, {}
+        abandoned, used = np.zeros(self._shape[1], bool), {}
+
+        def job(share: int, worker: Worker, tries: int) -> Collect:
+            rows, used[share] = self._shares[share], worker
+            standing, history = Standing(*(x[rows] for x in before.standing)), None
+            if tries:  # past any episode that the lost worker could have begun
+                episode = standing.episode + tries * (self._shape[0] + 1)
+                standing, abandoned[rows] = standing._replace(episode=episode, age=0 * standing.age), True
+            if reached.get(worker) is not before:
+                history = np.concatenate([actions[:, rows] for actions in before.history])
+            ids = self._pool.standing_ids[: len(rows)]
+            own = Noise(*(x[:, rows] for x in noise))
+            tolerant = self._pool.tolerant
+            return Collect(policy, exploration, own, self._seed, rows, ids, standing, history, tolerant)
+
+        replies: list[Collected] = self._pool.deal(len(self._shares), job)
+        if any(reply.strayed for reply in replies):
+            log.warning(
+                "An episode in progress went differently when it was replayed from its seed and actions, so "
+                "the run will not go on exactly as it would have. Draw all randomness from self.np_random."
+            )
+        standing = Standing(*map(np.concatenate, zip(*(reply.standing for reply in replies), strict=True)))
+        columns = zip(*((r.played, r.segment.parts, *r.segment.transitions) for r in replies), strict=True)
+        played, parts, *fields = (np.concatenate(column, axis=1) for column in columns)
+        after = Underway(standing, _latest((*before.history, played), int(standing.age.max())))
+        self._reached = dict.fromkeys(used.values(), after)
+        return after, Segment(Transitions(*fields), parts), abandoned
+
+    def _noise(self, step: int, outputs: int) -> Noise:
+        rng = np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.ACTIONS, step))
+        uniform = np.maximum(rng.random((*self._shape, outputs + 1), np.float32), np.finfo(np.float32).tiny)
+        return Noise(rng.standard_normal((*self._shape, outputs), np.float32), uniform)
+
+
+def _latest(history: tuple[NDArray[Any], ...], steps: int) -> tuple[NDArray[Any], ...]:
+    """Exactly the last `steps`, in at least one piece."""
+    kept = []
+    for actions in reversed(history):
+        kept.append(actions[max(len(actions) - steps, 0) :])
+        if (steps := steps - len(actions)) <= 0:
+            break
+    return tuple(reversed(kept))

@@ -1,0 +1,70 @@
+"""Playing a fixed number of steps on the device. An episode that ends gives way to the next."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from covey.control.device import rollout
+from covey.control.device.environment import JaxEnv
+from covey.control.exploration import Noise
+from covey.control.segments import LARGEST, Segment, Transitions
+from covey.control.slots import Description
+
+Act = Callable[[Array, Noise], tuple[Array, Array]]  # from features to the learner's actions and the task's
+
+
+class Underway(NamedTuple):
+    """The episodes in progress."""
+
+    states: Any
+    age: Array
+
+
+def first(env: JaxEnv, envs: int, key: Array) -> Underway:
+    return Underway(jax.vmap(env.reset)(jax.random.split(key, envs)), jnp.zeros(envs, jnp.int32))
+
+
+def collect(
+    env: JaxEnv, description: Description, underway: Underway, act: Act, outputs: int, steps: int, key: Array
+) -> tuple[Underway, Segment]:
+    space, envs = description.observations, len(underway.age)
+
+    def advance(underway: Underway, now: tuple[Noise, Array]) -> tuple[Underway, Segment]:
+        noise, reset_key = now
+        seen = rollout.features(env, space, underway.states)
+        action, played = act(seen, noise)
+        states, reward, parts, terminated = rollout.step(env, description, underway.states, played)
+        following, age = rollout.features(env, space, states), underway.age + 1
+        sound = _sound(seen) & _sound(reward[:, None]) & (terminated | _sound(following))
+        truncated = (age >= min(env.max_episode_steps, 2**31 - 1)) | (~sound & ~terminated)
+        over = terminated | truncated
+
+        def restart(old: Underway) -> Underway:
+            def pick(fresh: Array, kept: Array) -> Array:
+                return jnp.where(over.reshape(-1, *[1] * (kept.ndim - 1)), fresh, kept)
+
+            restarted: Underway = jax.tree.map(pick, first(env, envs, reset_key), old)
+            return restarted
+
+        seen, following = (x.astype(space.dtype) for x in (seen, following))
+        transitions = Transitions(
+            seen, action, jnp.where(sound, reward, jnp.nan), terminated, truncated, following
+        )
+        # A robot's reset costs as much as a step, and few steps need one.
+        return jax.lax.cond(over.any(), restart, lambda old: old, Underway(states, age)), Segment(
+            transitions, parts
+        )
+
+    normal, uniform, resets = jax.random.split(key, 3)
+    noise = Noise(
+        jax.random.normal(normal, (steps, envs, outputs), jnp.float32),
+        jax.random.uniform(uniform, (steps, envs, outputs + 1), jnp.float32, jnp.finfo(jnp.float32).tiny),
+    )
+    return jax.lax.scan(advance, underway, (noise, jax.random.split(resets, steps)))
+
+
+def _sound(x: Array) -> Array:
+    return (abs(x) < LARGEST).all(axis=1)

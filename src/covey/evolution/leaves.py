@@ -1,0 +1,34 @@
+"""A pytree as the named arrays of a checkpoint, and back."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from covey.run.protocols import Arrays
+
+T = TypeVar("T")
+
+
+def named(tree: Any, prefix: str) -> Arrays:
+    leaves = _by_name(tree, prefix).items()
+    return {name: np.asarray(jax.random.key_data(x) if _is_key(x) else x, order="C") for name, x in leaves}
+
+
+def rebuilt(like: T, arrays: Arrays, prefix: str) -> T:
+    leaves = [
+        jax.random.wrap_key_data(arrays[name], impl=jax.random.key_impl(x)) if _is_key(x) else arrays[name]
+        for name, x in _by_name(like, prefix).items()
+    ]
+    tree: T = jax.tree.unflatten(jax.tree.structure(like), leaves)
+    return tree
+
+
+def _by_name(tree: Any, prefix: str) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}": x for path, x in leaves}
+
+
+def _is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))

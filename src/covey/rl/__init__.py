@@ -1,0 +1,1 @@
+"""Reinforcement learning: pure learners, and the trainer that feeds them."""

@@ -1,0 +1,104 @@
+"""The policy's network as a learner sees it, and critics to go with it."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from covey.control import exploration
+from covey.control.actions import Choice, Continuous
+from covey.control.networks.conv import Conv
+from covey.control.networks.mlp import Mlp
+from covey.control.policy import Policy
+
+
+class Actor:
+    """Its parameters are a pytree: an MLP's layers, or any other network's flat weights."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.head, self._network = policy, policy.head, policy.network
+        self._layered = isinstance(self._network, Mlp)
+
+    def parameters(self, weights: Array) -> Any:
+        return self._network.layers(weights) if self._layered else weights
+
+    def weights(self, parameters: Any) -> Array:
+        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(parameters)])
+
+    def __call__(self, parameters: Any, observation: Array) -> Array:
+        """The outputs: logits, values, or the centre of continuous actions."""
+        return self.with_features(parameters, observation)[0]
+
+    def with_features(self, parameters: Any, observation: Array) -> tuple[Array, Array]:
+        return self._network.with_features(self.layers(parameters), observation)
+
+    def layers(self, parameters: Any) -> Any:
+        return parameters if self._layered else self._network.layers(parameters[None])
+
+    def action(self, parameters: Any, observation: Array) -> Array:
+        """The policy's own continuous action, in [-1, 1]."""
+        outputs = self(parameters, observation)
+        action: Array = jnp.tanh(outputs) if self.policy.architecture.squash else _clip(outputs)
+        return action
+
+    def stochastic(self, log_std: Any = 0.0) -> Any:
+        """The distribution that suits the actions. Only a continuous one has a use for `log_std`."""
+        if isinstance(self.head, Continuous):
+            return exploration.Gaussian(jnp.broadcast_to(log_std, (self.head.outputs,)))
+        return exploration.Categorical() if isinstance(self.head, Choice) else exploration.Bernoulli()
+
+    def greedy(self, epsilon: Any = 0.0, noise: Any = 0.0) -> exploration.Randomised:
+        """The policy's own action, with `noise` if it is continuous, or by the chance `epsilon` any."""
+        continuous = isinstance(self.head, Continuous)
+        return exploration.Randomised(
+            exploration.Jittered(noise) if continuous else exploration.Greedy(), epsilon
+        )
+
+    def critic(self, hidden: Sequence[int], activation: str = "tanh", actions: bool = False) -> "Critic":
+        return Critic(self.policy, hidden, activation, self.head.outputs * actions)
+
+
+class Critic:
+    """An MLP with one output. It sees images through convolutions of its own, shaped like the policy's."""
+
+    def __init__(self, policy: Policy, hidden: Sequence[int], activation: str, actions: int) -> None:
+        architecture, self._encoder = policy.architecture, None
+        inputs = architecture.observations.features
+        if architecture.conv and (image := architecture.observations.image):
+            self._encoder = Conv(image, architecture.conv, [1], activation, True, policy.frozen["reference"])
+            inputs = math.prod(self._encoder.convolutions[-1].result)
+        self._widths = [inputs + actions, *hidden, 1]
+        self._mlp = Mlp(self._widths, activation, True)
+
+    def init(self, key: Array) -> Any:
+        signs, *keys = jax.random.split(key, len(self._widths))
+        layers = [
+            (jax.random.normal(key, shape) / math.sqrt(shape[0]), jnp.zeros(shape[1]))
+            for key, shape in zip(keys, pairwise(self._widths), strict=True)
+        ]
+        if not self._encoder:
+            return None, layers
+        # Its own first weights come from NumPy. Flipping their signs makes them follow the key.
+        weights = self._encoder.init(np.random.default_rng(0))
+        return weights * jax.random.rademacher(signs, weights.shape, jnp.float32), layers
+
+    def __call__(self, parameters: Any, observation: Array, action: Array | None = None) -> Array:
+        (encoder, layers), x = parameters, observation
+        if self._encoder:
+            x = self._encoder.with_features(self._encoder.layers(encoder[None]), x)[1]
+        value: Array = self._mlp(layers, x if action is None else jnp.concatenate([x, action], axis=1))[:, 0]
+        return value
+
+
+@jax.custom_vjp
+def _clip(x: Array) -> Array:
+    """Past a bound, a gradient that leads back still passes. Otherwise an action would be stuck there."""
+    return jnp.clip(x, -1, 1)
+
+
+_clip.defvjp(lambda x: (_clip(x), x), lambda x, grad: (jnp.where((abs(x) <= 1) | (x * grad > 0), grad, 0),))

@@ -1,0 +1,201 @@
+"""What the learners share, against closed forms and other libraries."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.wrappers.utils import RunningMeanStd
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special, stats
+
+from covey.control import spaces
+from covey.control.actions import make_head
+from covey.control.exploration import (
+    Bernoulli,
+    Categorical,
+    Gaussian,
+    Greedy,
+    Jittered,
+    Noise,
+    Randomised,
+    Squashed,
+)
+from covey.control.segments import Transitions
+from covey.rl.advantages import RewardScale, advantages
+from covey.rl.archive import Archive
+from covey.rl.ledger import Ledger
+from covey.rl.rounds import mended
+from toys import ACTIONS
+
+DRAWS = 20_000
+
+
+def segment(seed, steps=12, envs=3):
+    rng = np.random.default_rng(seed)
+    seen, following = rng.standard_normal((2, steps, envs, 2), np.float32)
+    terminated, truncated = rng.random((2, steps, envs)) < 0.2
+    return Transitions(
+        seen, seen[..., :1], rng.standard_normal((steps, envs), np.float32), terminated, truncated, following
+    )
+
+
+def head(name, squash=False):
+    return make_head(spaces.action_space(ACTIONS[name]), squash, 0)
+
+
+def drawn(exploration, head, outputs, features=None):
+    rng, outputs = np.random.default_rng(0), np.tile(outputs, (DRAWS, 1))
+    noise = Noise(rng.standard_normal(outputs.shape), rng.random((DRAWS, head.outputs + 1)))
+    return outputs, *exploration.draw(head, outputs, features, noise)
+
+
+@given(st.integers(0, 1000), st.floats(0, 1), st.floats(0, 1))
+def test_an_advantage_is_the_discounted_sum_of_its_episodes_later_errors(seed, discount, trace):
+    played = segment(seed)
+    value, following = played.observation[..., 0], played.next_observation[..., 0]
+    errors = played.reward + discount * following * ~played.terminated - value
+    expected = np.zeros_like(errors)
+    for t, env in np.ndindex(errors.shape):
+        for later in range(t, len(errors)):
+            expected[t, env] += (discount * trace) ** (later - t) * errors[later, env]
+            if played.terminated[later, env] or played.truncated[later, env]:
+                break
+    found = jax.jit(advantages)(played, value, following, discount, trace)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_rewards_are_scaled_by_the_spread_that_gymnasium_finds():
+    scale, reference, returns = RewardScale.first(3), RunningMeanStd(epsilon=1e-12), np.zeros(3)
+    for played in map(segment, range(4)):
+        scale = scale.updated(played, 0.9)
+        for reward, over in zip(played.reward, played.terminated | played.truncated, strict=True):
+            returns = 0.9 * returns + reward
+            reference.update(returns)
+            returns[over] = 0
+    assert scale.scaled(jnp.array([2.0, 1e9])).tolist() == pytest.approx(
+        [2 / reference.var**0.5, 10], rel=1e-5
+    )
+
+
+def test_a_gaussian_keeps_the_action_that_it_drew_and_scores_it_as_scipy_does():
+    std, box = np.array([0.5, 3.0]), head("double", squash=True)
+    outputs, action, choice = drawn(gaussian := Gaussian(np.log(std)), box, [0.2, -1])
+    assert action.std(axis=0) == pytest.approx(std, rel=0.03)
+    np.testing.assert_allclose(choice, np.tanh(action))
+    reference = stats.norm([0.2, -1], std)
+    np.testing.assert_allclose(gaussian.log_prob(box, outputs, action), reference.logpdf(action).sum(axis=1))
+    np.testing.assert_allclose(gaussian.entropy(box, outputs), reference.entropy().sum())
+
+
+@pytest.mark.parametrize("name", ["discrete", "multidiscrete"])
+def test_categories_are_drawn_and_scored_by_each_elements_own_softmax(name):
+    choice = head(name)
+    logits = np.random.default_rng(1).standard_normal(choice.outputs)
+    chances = [special.softmax(own) for own in np.split(logits, choice.firsts[1:])]
+    outputs, action, _ = drawn(Categorical(), choice, logits)
+    for picks, own in zip(action.T, chances, strict=True):
+        assert np.bincount(picks) / DRAWS == pytest.approx(own, abs=0.015)
+    expected = sum(np.log(own[picks]) for picks, own in zip(action.T, chances, strict=True))
+    np.testing.assert_allclose(Categorical().log_prob(choice, outputs, action), expected)
+    np.testing.assert_allclose(Categorical().entropy(choice, outputs), sum(map(stats.entropy, chances)))
+
+
+def test_switches_are_drawn_and_scored_as_scipy_does():
+    logits = np.array([-2, 0, 0.5, 3])
+    reference, binary = stats.bernoulli(special.expit(logits)), head("binary")
+    outputs, action, _ = drawn(Bernoulli(), binary, logits)
+    assert action.mean(axis=0) == pytest.approx(reference.mean(), abs=0.015)
+    np.testing.assert_allclose(
+        Bernoulli().log_prob(binary, outputs, action), reference.logpmf(action).sum(axis=1)
+    )
+    np.testing.assert_allclose(Bernoulli().entropy(binary, outputs), reference.entropy().sum())
+
+
+def test_a_squashed_density_follows_the_change_of_variables_and_stays_finite():
+    squashed, normal = Squashed(np.ones((1, 1)), np.array([-1.5])), np.array([[-1.0], [0.3], [200]])
+    action, log_prob = squashed.with_log_prob(np.full((3, 1), 0.4), np.ones((3, 1)), normal)
+    expected = stats.norm(0.4, np.exp(-0.5)).logpdf(np.arctanh(action[:2])) - np.log(1 - action[:2] ** 2)
+    np.testing.assert_allclose(log_prob[:2], expected[:, 0])
+    assert np.isfinite(log_prob[2])
+
+
+def test_random_actions_are_uniform_and_noise_is_in_the_units_of_the_range():
+    _, picks, _ = drawn(Randomised(Greedy(), 0.3), head("discrete"), [0, 1.0, 0])
+    assert np.bincount(picks[:, 0]) / DRAWS == pytest.approx([0.1, 0.8, 0.1], abs=0.01)
+    box = head("scalar")  # from 2 to 6
+    assert (
+        stats.kstest(box.emit(drawn(Randomised(Jittered(0), 1), box, [0.0])[2]), "uniform", (2, 4)).pvalue
+        > 0.01
+    )
+    assert box.emit(drawn(Jittered(0.1), box, [0.0])[2]).std() == pytest.approx(0.2, rel=0.03)
+    beyond = drawn(Jittered(0.1), box, [50.0])[1]
+    assert beyond.max() == 1 and (beyond < 1).mean() == pytest.approx(0.5, abs=0.02)
+
+
+def numbered(start, count):
+    numbers = np.arange(start, start + count, dtype=np.float32)
+    return Transitions(
+        numbers[:, None], numbers[:, None], numbers, numbers < 0, numbers < 0, numbers[:, None]
+    )
+
+
+def test_the_buffer_holds_the_newest_samples_before_and_after_they_are_added():
+    replay, total = Archive(numbered(0, 1), 10, jax.sharding.SingleDeviceSharding(jax.devices()[0])).replay, 0
+    for count in (7, 7, 25, 1):
+        fresh, total = numbered(total, count), total + count
+        newest = set(range(max(total - 10, 0), total))
+        sampled = jax.jit(
+            lambda replay, fresh: replay.take(fresh, replay.ages(fresh, jax.random.key(0), (400,)))
+        )
+        assert set(sampled(replay, fresh).observation[:, 0].tolist()) == newest
+        replay = jax.jit(type(replay).added)(replay, fresh)
+        assert set(replay.rows.reward[: int(replay.size)].tolist()) == newest
+
+
+def test_a_saved_buffer_comes_back_whole_even_past_two_to_the_31(monkeypatch):
+    monkeypatch.setattr("covey.rl.archive._BLOCK_BYTES", 72)  # four rows
+    place = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    one, other = (Archive(numbered(0, 3), 10, place) for _ in range(2))
+    one._total = 2**31 - 8  # a multiple of the capacity
+    for start in range(0, 27, 3):
+        before = set(one.blocks())
+        one.add(numbered(start, 3))
+    assert before & set(one.blocks())
+    other.restore(one.arrays() | {k: x for block in one.blocks().values() for k, x in block().items()})
+    for archive in (one, other):
+        archive.add(numbered(27, 3))
+    np.testing.assert_equal(*(jax.tree.map(np.asarray, archive.replay) for archive in (one, other)))
+    assert other.replay.rows.reward.tolist() == list(range(20, 30))
+    assert other.arrays()["replay.total"] == 2**31 + 22
+
+
+@given(st.integers(0, 1000))
+def test_a_mended_segment_holds_only_real_steps_and_no_trace_crosses_a_failure(seed):
+    played = segment(seed)
+    failed = np.random.default_rng(seed + 1).random(played.reward.shape) < 0.3
+    played.reward[failed], played.next_observation[failed | played.terminated] = np.nan, np.nan
+    whole = jax.tree.map(np.asarray, jax.jit(mended)(played))
+    assert all(np.isfinite(x).all() for x in whole)
+    real = set(zip(played.observation[~failed][:, 0], played.reward[~failed], strict=True))
+    assert set(zip(whole.observation[..., 0].ravel(), whole.reward.ravel(), strict=True)) == real
+    assert whole.truncated[failed].all() and whole.truncated[:-1][failed[1:]].all()
+    apart = ~failed & ~np.append(failed[1:], failed[-1:], axis=0)
+    np.testing.assert_equal(whole.truncated[apart], played.truncated[apart])
+
+
+@given(st.integers(0, 1000), st.integers(1, 6))
+def test_the_ledger_sums_episodes_across_segments_as_a_plain_loop_does(seed, steps):
+    ledger, running, expected = Ledger.blank(3, 1), np.zeros((3, 3)), [None] * 3
+    for played in (segment(seed + k, steps) for k in range(5)):
+        reward, ended = np.where(played.reward > 2, np.nan, played.reward), []
+        for t, env in np.ndindex(reward.shape):
+            running[env] += reward[t, env], 1, played.action[t, env, 0]
+            if played.terminated[t, env]:
+                ended.append(running[env].copy())
+                running[env] = 0
+        whole = [one for one in ended if np.isfinite(one[0])]
+        expected = np.mean(whole, axis=0).tolist() if whole else expected
+        ledger, *counts = ledger.after(reward, played.terminated, played.action)
+        assert counts == [len(whole), len(ended) - len(whole)]
+        assert list(ledger.summary(("part",)).values())[:3] == pytest.approx(expected)
