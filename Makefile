@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
+# The large extras are compiled as they are imported, which takes a fraction of compiling them whole.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-llm test bench
 
@@ -19,7 +21,7 @@ test: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2
 
-bench: .venv/installed-dev .venv-peers/installed
+bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/scores.py
@@ -28,6 +30,8 @@ bench: .venv/installed-dev .venv-peers/installed
 	$(BIN)/python benchmarks/mjx_robots.py
 	$(BIN)/python benchmarks/mjx_transfer.py
 	$(BIN)/python benchmarks/properties.py
+	$(BIN)/python benchmarks/rl_speed.py
+	$(BIN)/python benchmarks/rl_scores.py
 	$(BIN)/python benchmarks/language_speed.py
 	$(BIN)/python benchmarks/language_scores.py
 
@@ -38,14 +42,19 @@ bench: .venv/installed-dev .venv-peers/installed
 	@touch $@
 
 .venv/installed-llm: .venv/installed
-	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[llm]'
+	$(BIN)/python $(INSTALL) --no-compile --constraint constraints.txt --editable '.[llm]'
 	@touch $@
 
 .venv/installed-dev: .venv/installed-llm
-	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python $(INSTALL) --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
 .venv-peers/installed: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python $(INSTALL) --constraint constraints.txt --requirement benchmarks/peers.txt
+	@touch $@
+
+.venv-rejax/installed: benchmarks/peers-rejax.txt
+	$(PYTHON) -m venv .venv-rejax
+	.venv-rejax/bin/python $(INSTALL) --requirement benchmarks/peers-rejax.txt
 	@touch $@

@@ -1,6 +1,8 @@
 import os
 import shutil
 import tempfile
+from importlib import import_module
+from importlib.metadata import version
 
 import hypothesis
 import pytest
@@ -16,6 +18,12 @@ hypothesis.settings.load_profile("seeded")
 _CACHE = tempfile.TemporaryDirectory()
 os.environ |= {"JAX_NUM_CPU_DEVICES": "4", "JAX_COMPILATION_CACHE_DIR": _CACHE.name}
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime before Covey does
+# Covey's flags, since a test may start JAX before it does. Then less optimisation: compiling is most of a
+# test's time. XLA aborts on a flag that it does not know.
+_FLAGS = import_module("covey.control.device.hardware").XLA_FLAGS | {"--xla_backend_optimization_level": 0}
+if version("jaxlib").startswith("0.10."):
+    _FLAGS["--xla_cpu_use_fusion_emitters"] = "false"
+os.environ["XLA_FLAGS"] = " ".join(f"{name}={value}" for name, value in _FLAGS.items())
 
 
 @pytest.fixture(autouse=True)

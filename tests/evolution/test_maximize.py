@@ -214,3 +214,32 @@ def test_a_wrong_tell_is_refused_and_changes_nothing():
     with pytest.raises(UsageError, match="ask before each tell"):
         optimizer.tell(sphere(points))
     assert optimizer.result.evaluations == 8
+
+
+def test_what_other_libraries_users_would_type_is_not_misread():
+    with pytest.raises(covey.UsageError, match="a pair for each coordinate"):
+        covey.maximize(np.sum, [0.5, 5], bounds=[(0, 1), (2, 10)])
+    with pytest.raises(covey.UsageError, match=r"0\.5 is not a method.*sigma="):
+        covey.maximize(np.sum, [0.0], 0.5)
+    assert covey.maximize(sphere, X0, steps=3, callback=lambda _: 1).steps == 3
+
+
+def test_a_search_that_never_moves_says_so(caplog):
+    covey.maximize(lambda x: np.round(x).sum(), X0, sigma=0.01, steps=12)
+    assert caplog.text.count("has not moved") == 1
+
+
+def test_the_mean_is_that_of_the_restart_that_found_the_best_point():
+    optimizer = covey.Optimizer(X0, restarts=1)
+    while not optimizer.result.restarts:
+        optimizer.tell([sphere(x) for x in optimizer.ask()])
+    optimizer.tell([sphere(x) for x in optimizer.ask()])
+    np.testing.assert_allclose(optimizer.result.mean, optimizer.result.x, atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_ars_ignores_the_scale_of_the_values(scale):
+    plain, scaled = (
+        covey.maximize(lambda x, k=k: k * sphere(x), X0, "ars", steps=5).mean for k in (1, scale)
+    )
+    np.testing.assert_allclose(scaled, plain)

@@ -105,6 +105,7 @@ def test_plain_python_numbers_lists_and_default_dtypes_will_do():
         ("own=step", "own=step.sum()", "update returned the shapes"),
         ("return state._replace(", "state._replace(", "update returned the shapes None"),
         ("return super()", "super()", "init must return a state"),
+        ("jnp.zeros_like(mean)", "jnp.zeros(mean.shape, int)", "would be cut off"),
         ("jnp.zeros_like(mean)", "__import__('jax').random.key(0)", "keeps a key"),
     ],
 )

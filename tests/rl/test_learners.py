@@ -86,7 +86,8 @@ def test_learners_with_other_settings_and_seeds_vmap_as_one(name):
     learners = [first, first.model_copy(update={"lr": 0.003, "discount": 0.5})]
     batch = samples(first, *((16, 16) if name in ("a2c", "ppo") else (32,)))
 
-    def run(learner, key):
+    def run(learner, key, batch=batch):
+        batch = jax.tree.map(jnp.asarray, batch)
         state, metrics = learner.update(learner.init(parameters, key), batch, key, jnp.uint32(1))
         return learner.actor.weights(state.actor.parameters), metrics["critic_loss"]
 

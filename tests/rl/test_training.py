@@ -191,7 +191,7 @@ def test_the_example_learner_learns():
         (
             "        weights = ",
             "        weights = 1 if returns[0] else ",
-            r"line 31, in update\nJAX traces it",
+            r"line \d+, in update\nJAX traces it",
         ),
         (', {"return": returns.mean()}', "", "must return the next state and a dict"),
         ("(actor=actor)", "(own=returns)", "changed the layout"),

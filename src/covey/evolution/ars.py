@@ -22,7 +22,8 @@ class Ars(Mirrored):
         kept = portion(self.elite_fraction, self.population // 2)
         pairs = fitness.reshape(-1, 2)
         best = jnp.argsort(-pairs.max(axis=1))[:kept]  # Algorithm 2, line 6
-        rewards = pairs[best]
+        # The step ignores their scale, but their squares could overflow.
+        rewards = jnp.ldexp(pairs[best], -jnp.frexp(abs(pairs[best]).max())[1])
         # The kept rewards can all be equal while the others differ: at a task's ceiling, for one.
         spread = jnp.where(is_flat(rewards.ravel()), jnp.inf, rewards.std())
         lr = self.lr_schedule.at(self.lr, state.step)

@@ -19,6 +19,11 @@ _FAR = 1e300  # beyond this a bound is only clipped to, so that the box's width 
 
 class Box:
     def __init__(self, bounds: Any, start: Floats, sigma: float) -> None:
+        if start.shape == (2,) and isinstance(bounds, list) and all(type(x) is tuple for x in bounds):
+            raise UsageError(
+                f"bounds = {bounds!r:.80} could be a pair for each coordinate, as in SciPy. {_FORM} "
+                "Write ([low0, low1], [high0, high1])."
+            )
         try:
             low, high = (
                 np.broadcast_to(np.array(default if side is None else side, float), start.shape).ravel()

@@ -63,7 +63,9 @@ def maximize(
     while not result.stop and result.steps < limit:
         optimizer.tell(evaluate(optimizer.ask()))
         result = optimizer.result
-        if callback and callback(result):
+        # Only a boolean: a callback that ends in file.write(...) returns a number.
+        said = callback(result) if callback else None
+        if (isinstance(said, bool) or getattr(said, "dtype", None) == np.bool_) and said:
             return replace(result, stop="callback")
 
     # Under a fixed sigma, the mean ends far nearer to the optimum than any member.

@@ -20,6 +20,7 @@ from covey.evolution.bounds import Box, Floats
 from covey.evolution.cma import Cma
 from covey.evolution.convergence import Convergence
 from covey.evolution.strategy import State, Strategy, require_memory
+from covey.fitness import is_flat
 from covey.recipe import own
 from covey.recipe.es import MOST_MEMBERS
 from covey.recipe.settings import Seed, Settings, Whole
@@ -29,7 +30,7 @@ NOTHING_FINITE = (
     "The function gave NaN or an infinity at every point so far, so there is nothing to rank. "
     "Start from an x0 where it is finite, lower sigma, or keep to its domain with bounds."
 )
-_PATIENCE = 10  # steps in a row at which every point fails
+_PATIENCE = 10  # steps in a row at which every point fails, or all tie
 _KEYWORDS = ("method", "seed", "bounds", "restarts", "steps", "batched", "callback")
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ log = logging.getLogger(__name__)
 class Result:
     x: Floats  # the best point that was evaluated
     fitness: float  # its raw value
-    mean: Floats  # the centre of the search
+    mean: Floats  # the centre of the search; with restarts, of the one that found x
     evaluations: int
     steps: int
     restarts: int
@@ -78,16 +79,17 @@ class Optimizer:
                 f'restarts is for "cma-es" and "sep-cma-es", not "{strategy.name}". Leave it out.'
             )
         self._box = None if bounds is None else Box(bounds, self._x0, strategy.sigma)
-        self._evaluations = self._steps = self._failures = 0
+        self._evaluations = self._steps = self._failures = self._flat = 0
         self._stop: str | None = None
         self._asked = False
         self._begin(strategy, restarts=0)
         self._best, self._fitness = self._points[-1], -math.inf
+        self._mean, self._best_restart = self._best, 0
 
     @property
     def result(self) -> Result:
         """The search so far. Before the first `tell`, its fitness is minus infinity."""
-        x, mean = (point.reshape(self._x0.shape).copy() for point in (self._best, self._points[-1]))
+        x, mean = (point.reshape(self._x0.shape).copy() for point in (self._best, self._mean))
         return Result(x, self._fitness, mean, self._evaluations, self._steps, self._restarts, self._stop)
 
     def ask(self) -> Floats:
@@ -104,14 +106,24 @@ class Optimizer:
         best = values.argmax()
         if values[best] > self._fitness:
             self._best, self._fitness = self._points[best].copy(), float(values[best])
+            self._best_restart = self._restarts
         if self._fitness == -math.inf:
             raise RunError(NOTHING_FINITE)
         self._asked, self._steps, self._evaluations = False, self._steps + 1, self._evaluations + len(values)
         self._failures = self._failures + 1 if values[best] == -np.inf else 0
+        self._flat += bool(is_flat(values))
+        if self._flat == self._steps == _PATIENCE:
+            log.warning(
+                f"In each of the first {_PATIENCE} steps all points had the same value, so the search has "
+                "not moved. Raise sigma, or start where the function has a slope."
+            )
 
         with _float64_on_host():
             state = _tell(self._strategy, self._state, values)
-        if not self._take(self._strategy, state):
+        finite = self._take(self._strategy, state)
+        if self._restarts == self._best_restart:
+            self._mean = self._points[-1]
+        if not finite:
             self._end("diverged")
         elif self._failures == _PATIENCE:
             log.warning(f"The function gave NaN or an infinity at every point of the last {_PATIENCE} steps.")
@@ -176,6 +188,11 @@ def _strategy(method: str | type[Strategy], size: int, settings: dict[str, Any])
     if isinstance(method, str):
         name = method if catalog.split_file_name(method) else method.lower()
         cls = catalog.method_class(name)
+    elif not isinstance(method, type):
+        raise UsageError(
+            f'{method!r:.80} is not a method. Name one such as "cma-es", or a subclass of covey.Strategy; '
+            "give the spread of the points as sigma=."
+        )
     else:
         cls = own.checked(method)
         name = cls.__name__

@@ -55,6 +55,12 @@ def _rehearse(strategy: Strategy, size: int) -> None:
             f"{name}.update returned the shapes {_shapes(updated)}, and was given {_shapes(state)}. "
             "Keep them, as in state._replace(mean=...), and give state.own its first value in init."
         )
+    for old, new in zip(jax.tree.leaves(state), jax.tree.leaves(updated), strict=True):
+        if jnp.issubdtype(new.dtype, jnp.floating) and not jnp.issubdtype(old.dtype, jnp.floating):
+            raise UsageError(
+                f"{name}.update puts a fraction where init put {old.dtype}, so it would be cut off. "
+                "Start that part of the state as a float, such as 0.0."
+            )
 
 
 def _shapes(tree: Any) -> Any:

@@ -81,12 +81,6 @@ class Strategy(MethodSettings):
         """This strategy, ready for `size` weights. It raises UsageError if it cannot search them."""
         return self
 
-    def shared_over(self, axis: str) -> Self:
-        """This strategy inside a `shard_map`, where the devices of `axis` can share its sums of noise."""
-        shared = self.model_copy()
-        shared._axis = axis
-        return shared
-
     def init(self, mean: jax.Array, key: jax.Array) -> State:
         return State(mean, key, jnp.zeros((), jnp.uint32))
 
@@ -154,6 +148,13 @@ class Mirrored(Scheduled):
         """Both members along a direction, [2, weights], for the price of one draw."""
         offset = self.spread(state) * self.noise(state, direction)
         return state.mean + jnp.array([[1], [-1]], offset.dtype) * offset
+
+
+def shared_over(strategy: Strategy, axis: str) -> Strategy:
+    """The strategy inside a `shard_map`, where the devices of `axis` share its sums of noise."""
+    shared = strategy.model_copy()
+    shared._axis = axis
+    return shared
 
 
 def blockwise(

@@ -161,7 +161,7 @@ class MethodSettings(Settings):
 
 
 class BudgetSettings(Settings):
-    """When to stop: at the first limit reached. With none set, after 200 steps, or an RL method's own samples."""
+    """When to stop: at the first limit reached. With none set, after 200 steps; RL has its own default."""
 
     steps: Whole | None = Field(None, ge=0)
     """For ES, generations; for RL, rounds of collecting and updating."""

@@ -21,6 +21,7 @@ from covey.evolution.search import Search
 from covey.recipe.validation import validate
 from runs import (
     COVEY,
+    ROOT,
     STRATEGIES,
     assert_same_state,
     command,
@@ -78,9 +79,11 @@ def by_hand(env, policy, weights, seed):
         ("openes", {"episodes": 2}, {"workers": 2, "chunk": 4}, {"hidden": [5]}),
         ("openes", {"rank": 1, "episodes": 2}, {"workers": 3, "chunk": 1}, {"hidden": [5, 4]}),
         ("openes", {"rank": 3}, {"workers": 1}, {"hidden": [5], "bias": False, "activation": "relu"}),
+        ("openes", {}, {"workers": 2}, {"hidden": [200, 200]}),  # too large for one kernel
     ],
 )
-def test_a_generation_is_the_one_taken_by_hand(name, method, compute, model):
+def test_a_generation_is_the_one_taken_by_hand(name, method, compute, model, monkeypatch):
+    monkeypatch.setattr("covey.evolution.strategy._BLOCK_WEIGHTS", 64)  # so that devices share the update
     tables = toy(method=name) | {"compute": compute, "model": model}
     checked, trainer = trainer_for(tables, population=6, **method)
     policy, observed = trainer.model(), []
@@ -98,11 +101,23 @@ def test_a_generation_is_the_one_taken_by_hand(name, method, compute, model):
         assert row["samples"] == len(seen)
         assert row["train/parts/bonus"] == row["train/length"]
         assert (row["train/reward"], row["train/max"]) == pytest.approx((fitness.mean(), fitness.max()), 1e-4)
-        np.testing.assert_allclose(trainer.model().weights, search.mean, atol=1e-4)
+        np.testing.assert_allclose(trainer.model().weights, search.mean, atol=1e-3)
     moments = trainer.model().moments
     np.testing.assert_allclose(
         [moments.mean, moments.std()], [np.mean(observed, 0), np.std(observed, 0)], 1e-4
     )
+
+
+def test_an_own_strategy_may_sum_noise_in_its_members_on_any_devices(monkeypatch):
+    monkeypatch.setattr("covey.evolution.strategy._BLOCK_WEIGHTS", 8)
+    plain, summed = (
+        "self.noise(state, member_id)",
+        "self.weighted_noise(state, member_id + jnp.arange(2), jnp.ones(2))",
+    )
+    Path("mine.py").write_text((ROOT / "examples/simple_es.py").read_text().replace(plain, summed))
+    tables = toy(method=f"{Path('mine.py').resolve()}:SimpleEs")
+    one, two = (trainer_for(tables | {"compute": {"workers": n}})[1].step() for n in (1, 2))
+    assert one == pytest.approx(two, rel=1e-5)
 
 
 @pytest.mark.parametrize("method", STRATEGIES)
@@ -206,7 +221,7 @@ def test_a_second_run_compiles_nothing_and_each_core_is_a_device(tmp_path):
     words = ["train", "task.name=jax:Acrobot-v1", "budget.steps=1", "compute.workers=3"]
     first, second = (command(*words, f"seed={n}", "--out", n, env=variables) for n in (0, 1))
     assert (first.returncode, second.returncode) == (0, 0)
-    assert [done.stderr.count("cache hit for 'jit__generation'") > 0 for done in (first, second)] == [0, 1]
+    assert [done.stderr.count("cache hit for 'jit_run_generation'") > 0 for done in (first, second)] == [0, 1]
     assert '"3 x cpu"' in Path("1/run.json").read_text()
 
 

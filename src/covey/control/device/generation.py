@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from covey.control.device import rollout
 from covey.control.device.hardware import AXIS, Program, one_kernel
-from covey.control.device.player import DevicePlayer
+from covey.control.device.player import SHARED_BATCH, DevicePlayer
 from covey.control.device.rollout import Tally
 from covey.control.episodes import Episodes
 from covey.control.networks.conv import Conv
@@ -21,7 +21,7 @@ from covey.control.policy import Policy
 from covey.evolution import lowrank
 from covey.evolution.openes import OpenEs
 from covey.evolution.search import Placed, first_state
-from covey.evolution.strategy import Mirrored, State, Strategy
+from covey.evolution.strategy import Mirrored, State, Strategy, shared_over
 
 _SMALL_STATE, _TINY_POLICY = 256, 256  # numbers
 _WIDE_BATCH = 1024
@@ -34,10 +34,10 @@ class CompiledSearch(Placed):
         self, strategy: Strategy, policy: Policy, seed: int, player: DevicePlayer, shift: float
     ) -> None:
         state = first_state(strategy, policy.weights, seed)
-        generation = _Generation(strategy.shared_over(AXIS), policy, player, shift)
+        generation = _Generation(strategy, policy, player, shift)
         starts = np.zeros(strategy.episodes, np.uint32)
         devices = player.devices[: strategy.population]
-        self._program = Program(generation, devices, state, policy.standardizer, starts)
+        self._program = Program(generation.run_generation, devices, state, policy.standardizer, starts)
         super().__init__(state, self._program.sharding)
 
     def stepped(
@@ -66,14 +66,16 @@ class _Generation:
         self._starts = jax.eval_shape(
             partial(rollout.start, player.env), np.zeros(strategy.episodes, np.uint32)
         )
-        self._chunk = player.chunk(strategy.episodes, self._numbers)
+        self._chunk = player.chunk(strategy.episodes, self._numbers, SHARED_BATCH if rank else 0)
         # A tiny policy keeps a core busy only in a large batch, which costs nothing if no episode ends early.
         wide = player.description.even and self._numbers <= _TINY_POLICY
         if wide and self._small_on_cpu():
             self._chunk = player.chunk(strategy.episodes, self._numbers, _WIDE_BATCH)
         self._in_turn = self._dense and not wide and self._small_on_cpu() and self._fits_one_kernel()
 
-    def __call__(self, state: State, standardizer: Any, seeds: Array) -> tuple[State, Tally, Array, Array]:
+    def run_generation(
+        self, state: State, standardizer: Any, seeds: Array
+    ) -> tuple[State, Tally, Array, Array]:
         strategy, starts = self._strategy, rollout.start(self._player.env, seeds)
         forward: Any = self._network
         if self._lowrank:
@@ -89,7 +91,8 @@ class _Generation:
         chunk = max(1, self._chunk // self._group)
         tally = rollout.in_chunks(some, strategy.population // self._group, chunk)
         fitness = tally.shifted.reshape(strategy.population, -1).mean(axis=1)
-        return strategy.tell(state, fitness), tally, fitness, strategy.spread(state)
+        # Only here do all the devices work on the same sums.
+        return shared_over(strategy, AXIS).tell(state, fitness), tally, fitness, strategy.spread(state)
 
     def _members(self, state: State, groups: Array) -> Any:
         strategy: Any = self._strategy

@@ -22,6 +22,7 @@ from covey.run import interrupts
 # Episodes in a batch on one device, and numbers of the members' own that they may hold between them.
 # A CPU wants those in its cache, and few episodes waiting for the longest; a GPU wants to be filled.
 _CPU_CHUNK, _GPU_CHUNK = (64, 2**19), (16_384, 2**28)
+SHARED_BATCH = 128  # episodes that share their matrices, whose products want more rows
 _SAMPLE_STEPS = 200
 
 
@@ -57,7 +58,7 @@ class DevicePlayer:
             def some(rows: Array) -> rollout.Tally:
                 return rollout.play(self.env, self.description, rollout.start(self.env, seeds[rows]), act)
 
-            return rollout.in_chunks(some, len(seeds), self.chunk(1, 1))
+            return rollout.in_chunks(some, len(seeds), self.chunk(1, 1, SHARED_BATCH))
 
         arguments = policy.weights, policy.standardizer, seeds.astype(np.uint32)
         if (kind := (policy.architecture, len(seeds))) not in self._programs:
