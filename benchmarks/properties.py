@@ -58,12 +58,12 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         out = options.out or Path(scratch)
-        skips = {k: curves(out / f"skip-{k}", {"task.args": skipping(k)}, k) for k in (1, 2, 3, 4, 10, 20)}
+        skips = {k: curves(out / f"skip-{k}", {"task.args": skipping(k)}, k) for k in (1, 2, 3, 4, 20)}
         delays = {"At every step": skips[4], "At the last step": curves(out / "late", DELAYED, 4)}
     figure = Figure((11, 3.6), layout="constrained")
     left, middle, right = figure.subplots(1, 3, sharey=True)
     draw(left, "When the reward is paid", delays, ("-", "o"))
-    for axes, title, shown in ((middle, "Frame skips", (1, 2, 3, 4)), (right, "Long holds", (4, 10, 20))):
+    for axes, title, shown in ((middle, "Frame skips", (1, 2, 3, 4)), (right, "Long holds", (4, 20))):
         draw(axes, title, {f"Skip {k} ({10 * k} ms)": skips[k] for k in shown}, ("-",) * len(shown))
     left.set_ylabel("Evaluation reward")
     figure.savefig(options.plot, dpi=110)

@@ -6,6 +6,7 @@ A score is the last step's evaluation, not the best. With --out, runs that are t
 """
 
 import argparse
+import shutil
 import statistics
 import tempfile
 from pathlib import Path
@@ -23,7 +24,7 @@ TARGETS = {
     "hopper-ppo": 2000,
     **dict.fromkeys(("halfcheetah-td3", "halfcheetah-sac"), None),
 }
-MINUTES = 0.5  # of each half of the chain
+MINUTES = 0.4  # of each half of the chain
 
 
 def last(recipe: str, overrides: dict, out: Path) -> dict:
@@ -53,14 +54,14 @@ def chain(out: Path) -> None:
     arms: dict[str, list[dict]] = {}
     for seed in SEEDS:
         half, whole = ({"seed": seed, "budget.minutes": minutes} for minutes in (MINUTES, 2 * MINUTES))
-        folder = out / f"chain-{seed}"
+        folder = Path(tempfile.mkdtemp(prefix="chain-", dir=out))
         first = last("halfcheetah-ars", half, folder / "first")
         tuning = {"task.name": "gym:HalfCheetah-v5", "method.name": "ppo", "model.init": folder / "first"}
         for arm, row in {
             "ars, for half the time": first,
             "then ppo": last(tuning, half, folder / "then"),
-            "ars alone": last("halfcheetah-ars", whole, folder / "ars"),
-            "ppo alone": last("halfcheetah-ppo", whole, folder / "ppo"),
+            "ars alone": last("halfcheetah-ars", whole, shutil.copytree(folder / "first", folder / "ars")),
+            "ppo alone": last("halfcheetah-ppo", whole | {"method.lr_schedule": "constant"}, folder / "ppo"),
         }.items():
             arms.setdefault(arm, []).append(row)
     for arm, rows in arms.items():
@@ -76,6 +77,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         out = options.out or Path(scratch)
+        out.mkdir(parents=True, exist_ok=True)
         for name in options.names or [*TARGETS, "chain"]:
             chain(out) if name == "chain" else scores(name, out, options.peers)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import seeds
-from covey.control.exploration import Exploration, Noise
+from covey.control.exploration import TINY, Exploration, Noise
 from covey.control.policy import Policy
 from covey.control.pool import Pool
 from covey.control.process import Worker
@@ -46,7 +46,9 @@ class Collector:
             self._pool.description.actions,
             self._shape[1],
         )
-        standing = Standing(*np.zeros((2, envs), np.int64), np.zeros((envs, seen.features), seen.dtype))
+        standing = Standing(
+            np.zeros(envs, np.int64), np.zeros(envs, np.int64), np.zeros((envs, seen.features), seen.dtype)
+        )
         return Underway(standing, (np.zeros((0, envs, *taken.shape), taken.dtype),))
 
     def collect(
@@ -84,7 +86,7 @@ class Collector:
 
     def _noise(self, step: int, outputs: int) -> Noise:
         rng = np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.ACTIONS, step))
-        uniform = np.maximum(rng.random((*self._shape, outputs + 1), np.float32), np.finfo(np.float32).tiny)
+        uniform = np.maximum(rng.random((*self._shape, outputs + 1), np.float32), np.float32(TINY))
         return Noise(rng.standard_normal((*self._shape, outputs), np.float32), uniform)
 
 

@@ -7,6 +7,7 @@ a *choice* is what `Head.emit` takes. They differ only where a Gaussian's sample
 import math
 from typing import Any, NamedTuple, Protocol
 
+TINY = 1e-37  # the least uniform noise, whose logarithm is finite in float32
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 _LOG_STD = -20.0, 2.0  # SAC's bounds
 _IMPOSSIBLE = -1e30  # a logit. Minus infinity would make an entropy NaN.

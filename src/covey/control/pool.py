@@ -113,7 +113,8 @@ class Pool:
 
     def deal(self, count: int, job: Callable[[int, Worker, int], Any]) -> list[Any]:
         """The replies to one job for each of the first workers: `job(its place, it, the tries so far)`."""
-        replies, tries = {}, [0] * count
+        replies: dict[int, Any] = {}
+        tries = [0] * count
         while len(replies) < count:
             for place, worker in enumerate(self._workers[:count]):
                 if worker.ready and place not in replies and worker not in self._jobs:

@@ -18,7 +18,7 @@ def named(tree: Any, prefix: str) -> Arrays:
 
 def rebuilt(like: T, arrays: Arrays, prefix: str) -> T:
     leaves = [
-        jax.random.wrap_key_data(arrays[name], impl=jax.random.key_impl(x)) if _is_key(x) else arrays[name]
+        _key_like(x, arrays[name]) if _is_key(x) else arrays[name]
         for name, x in _by_name(like, prefix).items()
     ]
     tree: T = jax.tree.unflatten(jax.tree.structure(like), leaves)
@@ -28,6 +28,10 @@ def rebuilt(like: T, arrays: Arrays, prefix: str) -> T:
 def _by_name(tree: Any, prefix: str) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
     return {f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}": x for path, x in leaves}
+
+
+def _key_like(key: jax.Array, data: Any) -> jax.Array:
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
 
 
 def _is_key(leaf: Any) -> bool:

@@ -146,7 +146,7 @@ class Mirrored(Scheduled):
 
     def pair(self, state: State, direction: jax.Array) -> jax.Array:
         """Both members along a direction, [2, weights], for the price of one draw."""
-        offset = self.spread(state) * self.noise(state, direction)
+        offset: jax.Array = self.spread(state) * self.noise(state, direction)
         return state.mean + jnp.array([[1], [-1]], offset.dtype) * offset
 
 

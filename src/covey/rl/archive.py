@@ -44,7 +44,7 @@ class Archive:
         for start, end in self._spans():
             for name, column in rows._asdict().items():
                 column[np.arange(start, end) % capacity] = arrays.pop(f"replay.{start}.{name}")
-        counters: Any = np.int32([self._total % capacity, min(self._total, capacity)])
+        counters: Any = np.array([self._total % capacity, min(self._total, capacity)], np.int32)
         self.replay = jax.device_put(Replay(rows, *counters), self._place)
 
     def _spans(self) -> list[tuple[int, int]]:

@@ -41,7 +41,7 @@ class Ledger(NamedTuple):
         ledger = self._replace(carried=totals[last])
         if len(whole):
             rewards = np.append(self.extremes, whole[:, 0])
-            extremes = np.array([np.nanmin(rewards), np.nanmax(rewards)])
+            extremes = np.array([np.nanmin(rewards), np.nanmax(rewards)], np.float64)
             ledger = type(self)(totals[last], whole.mean(axis=0), extremes, np.array(self.ended + len(whole)))
         return ledger, len(whole), len(finished) - len(whole)
 

@@ -86,7 +86,8 @@ class RunWriter:
         self.write_row(row)
         files.sync(self.run.metrics_file)
         if old is None or old.latest != step:
-            checkpoint.write(self.run.checkpoint(step), trainer, old and self.run.checkpoint(old.latest))
+            previous = self.run.checkpoint(old.latest) if old else None
+            checkpoint.write(self.run.checkpoint(step), trainer, previous)
         kept = {*(old.kept if old else []), *([step] if keep else [])}
         pointer = Pointer(row=row, metrics_bytes=self._start, best=best, kept=sorted(kept))
         files.write_record(self.run.pointer_file, pointer)

@@ -9,7 +9,7 @@ from jax import Array
 
 from covey.control.device import rollout
 from covey.control.device.environment import JaxEnv
-from covey.control.exploration import Noise
+from covey.control.exploration import TINY, Noise
 from covey.control.segments import LARGEST, Segment, Transitions
 from covey.control.slots import Description
 
@@ -61,7 +61,7 @@ def collect(
     normal, uniform, resets = jax.random.split(key, 3)
     noise = Noise(
         jax.random.normal(normal, (steps, envs, outputs), jnp.float32),
-        jax.random.uniform(uniform, (steps, envs, outputs + 1), jnp.float32, jnp.finfo(jnp.float32).tiny),
+        jax.random.uniform(uniform, (steps, envs, outputs + 1), jnp.float32, TINY),
     )
     return jax.lax.scan(advance, underway, (noise, jax.random.split(resets, steps)))
 
