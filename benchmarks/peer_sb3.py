@@ -64,7 +64,7 @@ def main(source: str, overrides: str, threads: str, processes: str) -> None:
     recipe = validate(sources.override(sources.read(source), json.loads(overrides)))
     name, kind = recipe.task.name.partition(":")[2], SubprocVecEnv if int(processes) else DummyVecEnv
     model = build(recipe, make_vec_env(name, recipe.method.envs, recipe.seed, vec_env_cls=kind))
-    model.learn(max(getattr(recipe.method, "warmup", 0), recipe.method.samples_per_step))
+    model.learn(getattr(recipe.method, "warmup", 0) + recipe.method.samples_per_step)
     started, before = time.perf_counter(), model.num_timesteps
     model.learn(recipe.budget.samples - before, reset_num_timesteps=False)
     rate = (model.num_timesteps - before) / (time.perf_counter() - started)

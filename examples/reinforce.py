@@ -26,7 +26,7 @@ class Reinforce(covey.Learner):
 
         def loss(parameters):
             outputs = self.actor(parameters, flat.observation)
-            return -(self.explore(state).log_prob(self.actor.head, outputs, flat.action) * weights).mean()
+            return -(self.actor.log_prob(outputs, flat.action, jnp.log(self.noise)) * weights).mean()
 
         returns = jax.lax.scan(earlier, jnp.zeros(self.envs), batch, reverse=True)[1].ravel()
         weights = (returns - returns.mean()) / (returns.std() + 1e-8)

@@ -92,6 +92,11 @@ class Faulty(Bandit):
         return observation, reward, *rest
 
 
+class Patchy(Track):
+    def reward(self, action):
+        return np.nan if action[0] > 0.5 else 1.0
+
+
 class CrashesOnce(Track):
     def step(self, action):
         if Path("armed").exists():

@@ -78,6 +78,12 @@ def test_only_the_steps_that_fail_are_marked(fault):
     assert np.isfinite(played.observation).all()
 
 
+def test_where_a_nan_reward_ends_an_episode_does_not_depend_on_the_workers():
+    one, two = (collected(f"{TOYS}:Patchy", segments=2, workers=workers)[1][1] for workers in (1, 2))
+    assert np.isnan(one.transitions.reward).any()
+    np.testing.assert_equal(one, two)
+
+
 def test_an_error_stops_the_run_unless_it_is_tolerated():
     with pytest.raises(RunError, match="gripper jammed"):
         collected(f"{TOYS}:Faulty", {"fault": "raise"})

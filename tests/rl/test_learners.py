@@ -28,7 +28,7 @@ SETTINGS = {
     "dqn": REPLAY | {"target_every": 16},
     "ddpg": CRITIC | {"noise": 0.3},
     "td3": CRITIC | {"noise": 0.3, "target_noise": 0.02},
-    "sac": CRITIC | {"alpha": 0.01, "target_entropy": -2.0},
+    "sac": CRITIC | {"alpha": 0.01, "entropy_per_dimension": -2.0},
 }
 STATES = np.array([[-1], [1]], np.float32)
 
@@ -114,6 +114,12 @@ def test_dqn_picks_by_the_online_network_and_values_by_the_target():
     assert metrics["value"] == pytest.approx(expected.mean(), abs=1e-6)
     np.testing.assert_equal(*jax.device_get([after.target, other]))
     np.testing.assert_equal(*jax.device_get([update(learner, state, batch, None, 16)[0].target, parameters]))
+
+
+def test_epsilon_falls_over_its_samples_and_never_rises():
+    falling, zero = (fitted("dqn", epsilon_samples=640, epsilon=first)[0] for first in (1, 0))
+    assert [falling.at(jnp.uint32(step)).epsilon for step in (0, 5, 99)] == pytest.approx([1, 0.52, 0.04])
+    assert zero.at(jnp.uint32(99)).epsilon == 0
 
 
 def test_td3_takes_the_lower_critic_at_a_clipped_action_and_delays_the_policy():

@@ -78,11 +78,18 @@ def test_rewards_are_scaled_by_the_spread_that_gymnasium_finds():
     )
 
 
+def test_rewards_far_from_zero_keep_their_differences():
+    played = segment(0)
+    played = played._replace(reward=played.reward + 1000, terminated=played.terminated | True)
+    assert len(set(RewardScale.first(3).updated(played, 0.9).scaled(played.reward).ravel().tolist())) == 36
+
+
 def test_a_gaussian_keeps_the_action_that_it_drew_and_scores_it_as_scipy_does():
     std, box = np.array([0.5, 3.0]), head("double", squash=True)
     outputs, action, choice = drawn(gaussian := Gaussian(np.log(std)), box, [0.2, -1])
     assert action.std(axis=0) == pytest.approx(std, rel=0.03)
     np.testing.assert_allclose(choice, np.tanh(action))
+    np.testing.assert_equal(drawn(Randomised(gaussian, 0), box, [0.2, -1])[2], choice)
     reference = stats.norm([0.2, -1], std)
     np.testing.assert_allclose(gaussian.log_prob(box, outputs, action), reference.logpdf(action).sum(axis=1))
     np.testing.assert_allclose(gaussian.entropy(box, outputs), reference.entropy().sum())

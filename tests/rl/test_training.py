@@ -71,6 +71,7 @@ def test_a_run_starts_from_the_other_familys_model_and_its_score(first, second):
     assert rows(run)[0]["eval/reward"] == rows(source)[-1]["eval/reward"] != rows(source)[0]["eval/reward"]
     before, held, after = (covey.load(run, step=step).weights for step in (0, 3, 6))
     assert (before == held).all() == bool(hold) and (held != after).any()
+    assert (rows(run)[2]["eval/reward"] == rows(run)[0]["eval/reward"]) == bool(hold)
 
 
 @pytest.mark.parametrize(
@@ -137,8 +138,12 @@ def test_failures_are_counted_and_left_out_until_nothing_else_is_left(caplog):
     assert index("all")["row"]["step"] == 4
 
 
-def test_a_constant_reward_leaves_all_finite_and_is_reported(caplog):
-    run = train(tables("Bandit", "a2c", constant=0.35), "run")
+def test_a_run_that_cannot_learn_stays_finite_and_says_why(caplog):
+    changes = {"method.hold": 126, "method.lr_schedule": {"shape": "linear", "final": 0, "steps": 5}}
+    run = train(tables("Bandit", "a2c", constant=0.35), "run", changes)
+    assert (
+        "ends within method.hold = 126" in caplog.text and "At step 6 the learning rate is 0" in caplog.text
+    )
     assert "every episode has earned the same reward, 0.35" in caplog.text
     assert all(np.isfinite(x).all() for x in leaves(run).values())
 
@@ -172,8 +177,8 @@ def test_defaults_follow_the_size_of_a_step_and_a_model_to_start_from():
         return validate(sources.read({"task.name": "gym:Hopper-v5", "method.name": "ppo"} | changes))
 
     assert (resolved().budget.samples, resolved().eval.every) == (204_800, 10)
-    short = resolved(**{"method.rollout": 5, "method.entropy": 0})
-    assert (short.budget.samples, short.eval.every, short.method.entropy) == (200_000, 500, 0)
+    short = resolved(**{"method.rollout": 5})
+    assert (short.budget.samples, short.eval.every) == (200_000, 500)
     tuned = resolved(**{"model.init": "run", "method.hold": 0, "budget.steps": 0})
     assert (tuned.method.noise, tuned.method.hold, tuned.budget.samples) == (0.2, 0, None)
 
@@ -194,6 +199,7 @@ def test_the_example_learner_learns():
             r"line \d+, in update\nJAX traces it",
         ),
         (', {"return": returns.mean()}', "", "must return the next state and a dict"),
+        ('"return"', '"reward"', 'logs "reward", as Covey does'),
         ("(actor=actor)", "(own=returns)", "changed the layout"),
     ],
 )

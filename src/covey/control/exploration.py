@@ -125,12 +125,12 @@ class Randomised(NamedTuple):
     epsilon: Any
 
     def draw(self, head: Any, outputs: Any, features: Any, noise: Noise) -> tuple[Any, Any]:
-        action, _ = self.inner.draw(head, outputs, features, noise)
+        action, choice = self.inner.draw(head, outputs, features, noise)
         random = 2 * noise.uniform[:, 1:] - 1
         if action.dtype.kind != "f":
             random = head.choose(random)
-        action = _xp(outputs).where(noise.uniform[:, :1] < self.epsilon, random, action)
-        return action, action
+        xp, replaced = _xp(outputs), noise.uniform[:, :1] < self.epsilon
+        return xp.where(replaced, random, action), xp.where(replaced, random, choice)
 
 
 def _xp(array: Any) -> Any:

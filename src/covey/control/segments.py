@@ -99,7 +99,8 @@ class _Collection:
             over, last = outcome.terminated | outcome.truncated | failed[t], t == shape[0] - 1
             if last or np.count_nonzero(over):
                 earned.append(slots.rewards())
-                over |= ~(abs(earned[-1].reward[-shape[1] :]) < LARGEST)  # a robot that has diverged
+                if last:  # a robot that has diverged. At other times it would depend on its neighbours.
+                    over |= ~(abs(earned[-1].reward[-shape[1] :]) < LARGEST)
                 truncated[t] |= over & ~terminated[t]
                 self._episode += over
                 self._reset(*over.nonzero())

@@ -17,7 +17,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_CHARACTERS = 1_000_000
 CODE_KEYS = ("task.name", "task.reward", "method.name", "model.network")  # which may be `file.py:Name`
-_SCHEDULES = [("method", f"{name}_schedule") for name in ("lr", "sigma", "epsilon")]
+_SCHEDULES = [("method", f"{name}_schedule") for name in ("lr", "sigma")]
 
 
 def shipped() -> dict[str, Path]:

@@ -57,4 +57,6 @@ class RewardScale(NamedTuple):
         return RewardScale(last, self.seen + returns.size, self.mean + share * shift, variance)
 
     def scaled(self, reward: jax.Array) -> jax.Array:
-        return jnp.clip(reward / jnp.sqrt(self.variance + 1e-8), -_LARGEST_REWARD, _LARGEST_REWARD)
+        # Rewards far from 0 that vary little would otherwise all be clipped to one value.
+        spread = jnp.maximum(jnp.sqrt(self.variance + 1e-8), 2 * abs(self.mean) / _LARGEST_REWARD)
+        return jnp.clip(reward / spread, -_LARGEST_REWARD, _LARGEST_REWARD)

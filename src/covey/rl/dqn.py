@@ -9,7 +9,6 @@ from pydantic import Field
 from covey.errors import UsageError
 from covey.evolution.deferred import jax, jnp, optax
 from covey.evolution.strategy import LearningRate
-from covey.recipe.es import Schedule
 from covey.recipe.settings import Real, Whole
 from covey.rl.advantages import td_target
 from covey.rl.learner import Batch, GradientLimit, Metrics, Rollout, Trained, clipped
@@ -39,8 +38,10 @@ class Dqn(ReplayLearner):
     buffer: Capacity = 100_000
     epsilon: Real = Field(1.0, ge=0, le=1)
     """The chance of a random action, at first."""
-    epsilon_schedule: Schedule = Schedule.model_construct(shape="linear", final=0.04, steps=64)
-    """How epsilon changes over the run: a table of shape, final and steps."""
+    final_epsilon: Real = Field(0.04, ge=0, le=1)
+    """What that chance falls to, if it starts higher."""
+    epsilon_samples: Whole = Field(16_384, ge=1, le=2**31 - 1)
+    """Samples over which it falls, linearly."""
     target_every: Whole = Field(128, ge=1, le=2**31 - 1)
     """Gradient updates between two copies of the network to its target."""
     max_grad_norm: GradientLimit = 10.0
@@ -56,6 +57,11 @@ class Dqn(ReplayLearner):
             f'method.name = "{self.name}" needs one discrete action, and this task\'s are {actions}. '
             f"Use {others}."
         )
+
+    def at(self, step: jax.Array) -> Self:
+        left = jnp.maximum(1 - step / float(self.steps_for(self.epsilon_samples)), 0)
+        final = jnp.minimum(self.final_epsilon, self.epsilon)
+        return super().at(step).model_copy(update={"epsilon": final + left * (self.epsilon - final)})
 
     def init(self, parameters: Any, key: jax.Array) -> State:
         return State(self.trainable(parameters), parameters)

@@ -104,9 +104,7 @@ class Learner(MethodSettings):
 
     def at(self, step: jax.Array) -> Self:
         """This learner as its schedules leave it after `step` steps."""
-        names = [name for name in _leaves(type(self)) if f"{name}_schedule" in type(self).model_fields]
-        values = {name: getattr(self, f"{name}_schedule").at(getattr(self, name), step) for name in names}
-        now = self.model_copy(update=values)
+        now = self.model_copy(update={"lr": self.lr_schedule.at(self.lr, step)})
         now._moving = step >= self.steps_for(self.hold)
         return now
 
@@ -131,7 +129,7 @@ class Learner(MethodSettings):
 
     def descend(self, trained: Trained, gradient: Any, policy: bool = False) -> Trained:
         """One step of the optimiser. What is part of the `policy` waits for `hold`."""
-        change, moments = self.optimizer().update(gradient, trained.moments)
+        change, moments = self.optimizer().update(gradient, trained.moments, trained.parameters)
         lr = jnp.where(self._moving, self.lr, 0) if policy else self.lr
         return Trained(jax.tree.map(lambda x, dx: x - lr * dx, trained.parameters, change), moments)
 

@@ -52,6 +52,12 @@ class Actor:
             return exploration.Gaussian(jnp.broadcast_to(log_std, (self.head.outputs,)))
         return exploration.Categorical() if isinstance(self.head, Choice) else exploration.Bernoulli()
 
+    def log_prob(self, outputs: Array, action: Array, log_std: Any = 0.0) -> Any:
+        return self.stochastic(log_std).log_prob(self.head, outputs, action)
+
+    def entropy(self, outputs: Array, log_std: Any = 0.0) -> Any:
+        return self.stochastic(log_std).entropy(self.head, outputs)
+
     def greedy(self, epsilon: Any = 0.0, noise: Any = 0.0) -> exploration.Randomised:
         """The policy's own action, with `noise` if it is continuous, or by the chance `epsilon` any."""
         continuous = isinstance(self.head, Continuous)

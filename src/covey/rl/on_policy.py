@@ -74,7 +74,7 @@ class OnPolicy(Learner):
         )
         advantage = advantages(segment, value, next_value, self.discount, self.gae_lambda)
         outputs = self.actor(state.actor.parameters, flat.observation)
-        log_prob = self.explore(state).log_prob(self.actor.head, outputs, flat.action)
+        log_prob = self.actor.log_prob(outputs, flat.action, state.log_std.parameters)
         return state, Assessed(
             flat.observation, flat.action, log_prob, advantage.ravel(), (advantage + value).ravel()
         )
@@ -85,9 +85,9 @@ class OnPolicy(Learner):
         """One gradient update, toward a larger `objective` of the actions' log probabilities."""
 
         def loss(actor: Any, log_std: jax.Array, critic: Any) -> tuple[jax.Array, Metrics]:
-            outputs, distribution = self.actor(actor, batch.observation), self.actor.stochastic(log_std)
-            gain, metrics = objective(distribution.log_prob(self.actor.head, outputs, batch.action))
-            entropy = distribution.entropy(self.actor.head, outputs).mean()
+            outputs = self.actor(actor, batch.observation)
+            gain, metrics = objective(self.actor.log_prob(outputs, batch.action, log_std))
+            entropy = self.actor.entropy(outputs, log_std).mean()
             error = ((self.value(critic, batch.observation) - batch.target) ** 2).mean()
             total = self.value_weight * error - gain - self.entropy * entropy
             return total, metrics | {"entropy": entropy, "critic_loss": error}

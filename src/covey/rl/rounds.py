@@ -17,6 +17,8 @@ from covey.rl.learner import Learner, Metrics
 from covey.rl.off_policy import ReplayLearner
 from covey.rl.replay import Replay
 
+_LOGGED = {"episodes", "failed", "flat", "length", "lr", "reward"}
+
 
 class Occasion(NamedTuple):
     """What a round depends on besides the learner and its samples."""
@@ -153,6 +155,8 @@ def _updated(
     result = learner.update(state, batch._replace(observation=seen, next_observation=following), key, count)
     if not (type(result) is tuple and len(result) == 2 and isinstance(result[1], dict)):
         raise UsageError(f"{type(learner).__name__}.update must return the next state and a dict of metrics.")
+    if taken := sorted(result[1].keys() & _LOGGED):
+        raise UsageError(f'{type(learner).__name__}.update logs "{taken[0]}", as Covey does. Rename it.')
     if _layout(result[0]) != _layout(state):
         raise UsageError(
             f"{type(learner).__name__}.update changed the layout, shapes or types of its state. Keep them, "

@@ -36,7 +36,7 @@ class Sac(ActorCritic):
     """The first standard deviation of actions, before they are squashed. It is learnt."""
     alpha: Real = Field(1.0, gt=0)
     """The first weight of entropy against reward. It is learnt."""
-    target_entropy: Real = -1.0
+    entropy_per_dimension: Real = -1.0
     """The entropy that alpha steers toward, for each dimension of the action."""
 
     def fitted(self, actor: Actor) -> Self:
@@ -79,7 +79,7 @@ class Sac(ActorCritic):
         next_value, _ = soft_value(policy, state.target_critics, batch.next_observation, then)
         critics, metrics = self.regressed(state.critics, batch, td_target(batch, next_value, self.discount))
         (actor, spread), entropy = jax.grad(loss, has_aux=True)(policy)
-        surplus = entropy - self.target_entropy * batch.action.shape[1]  # equation 18, in log alpha
+        surplus = entropy - self.entropy_per_dimension * batch.action.shape[1]  # equation 18, in log alpha
         return State(
             self.descend(state.actor, actor, policy=True),
             self.descend(state.spread, spread, policy=True),

@@ -1,6 +1,5 @@
 """Training a policy with any learner: each step collects a segment, then updates."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -20,44 +19,27 @@ from covey.recipe.own import blamed
 from covey.recipe.settings import Recipe
 from covey.rl import drivers, rounds
 from covey.rl.archive import Archive, row_bytes
+from covey.rl.checks import CHECKS, warn_if_idle
 from covey.rl.learner import Learner
 from covey.rl.ledger import Ledger
 from covey.rl.networks import Actor
 from covey.rl.off_policy import ReplayLearner
 from covey.rl.replay import Replay
-from covey.run.protocols import Arrays, Blocks, Check, Row
+from covey.run.protocols import Arrays, Blocks, Row
 
 _MOST_BARREN = 5  # steps in a row without one sound sample
 _SEGMENT_COPIES = 6  # in the worker, on the way, joined, on the device, mended and standardised
 
 
-def _flat(row: Row) -> str | None:
-    if not row["train/flat"]:
-        return None
-    return (
-        f"Up to step {row['step']}, every episode has earned the same reward, {row['train/reward']:.6g}, so "
-        "there is nothing to learn from. If that is not the task's best, exploration has not found a better "
-        "one yet: try more method.noise or method.entropy, or a denser reward."
-    )
-
-
-def _failed(row: Row) -> str | None:
-    if not row["train/failed"]:
-        return None
-    return (
-        f"At step {row['step']}, {row['train/failed']} of the episodes failed or gave NaN. The learner never "
-        "sees the actions that failed, and train/failed counts the episodes."
-    )
-
-
 class RlTrainer:
-    checks: Mapping[Check, int] = {_flat: 1, _failed: 1}
+    checks = CHECKS
 
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, Learner)  # the catalog pairs them
         own = catalog.split_file_name(recipe.method.name)
         with blamed(own[1]) if own else nullcontext():
             self._prepare(recipe, task, policy, recipe.method.fitted(Actor(policy)))
+        warn_if_idle(recipe.method, recipe.budget)
 
     def _prepare(self, recipe: Recipe, task: ControlTask, policy: Policy, learner: Learner) -> None:
         """All is compiled now, so that a run's clock counts only training."""
@@ -110,11 +92,13 @@ class RlTrainer:
     def _adopt(self, learnt: rounds.Learnt, samples: int) -> Row:
         if not learnt.sound:
             raise RunError(
-                f"At step {self._step + 1} the loss or the weights became NaN or infinite. Lower method.lr; "
-                "if rewards or observations are very large, scale them down or set model.normalize = true."
+                f"At step {self._step + 1} the loss or the weights became NaN or infinite, and resuming "
+                "would repeat that. Train a new run with a lower method.lr, or smaller rewards and "
+                "observations; model.init can start it from this one."
             )
         moments: Moments = self._policy.moments
-        if learnt.moments is not None:
+        held = moments.seen and self._step < self._learner.steps_for(self._learner.hold)
+        if learnt.moments is not None and not held:
             origin, mean, m2 = np.asarray(learnt.moments, np.float64)[:, None]
             moments = moments.merged(np.array([samples]), origin + mean, m2)
         if self._archive and learnt.fresh:

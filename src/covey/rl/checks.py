@@ -1,0 +1,53 @@
+"""What a recipe or a row of metrics shows to be wrong with an RL run."""
+
+import logging
+from collections.abc import Mapping
+
+from covey.recipe.settings import BudgetSettings
+from covey.rl.learner import Learner
+from covey.rl.rounds import first_update
+from covey.run.protocols import Check, Row
+
+log = logging.getLogger(__name__)
+
+
+def warn_if_idle(learner: Learner, budget: BudgetSettings) -> None:
+    limits = budget.steps, None if budget.samples is None else learner.steps_for(budget.samples)
+    steps = min((limit for limit in limits if limit is not None), default=0)
+    for key, idle in (("warmup", first_update(learner)), ("hold", learner.steps_for(learner.hold))):
+        if 0 < steps <= idle:
+            log.warning(
+                f"The budget ends within method.{key} = {getattr(learner, key):,} samples, so the policy "
+                f"will not change. Raise the budget, or lower method.{key}."
+            )
+
+
+def _flat(row: Row) -> str | None:
+    if not row["train/flat"]:
+        return None
+    return (
+        f"Up to step {row['step']}, every episode has earned the same reward, {row['train/reward']:.6g}, so "
+        "there is nothing to learn from. If that is not the task's best, exploration has not found a better "
+        "one yet: try a denser reward, or explore more by the method's noise, entropy or epsilon."
+    )
+
+
+def _failed(row: Row) -> str | None:
+    if not row["train/failed"]:
+        return None
+    return (
+        f"At step {row['step']}, {row['train/failed']} of the episodes failed or gave NaN. The learner never "
+        "sees the actions that failed, and train/failed counts the episodes."
+    )
+
+
+def _stopped(row: Row) -> str | None:
+    if row.get("train/lr") != 0:
+        return None
+    return (
+        f"At step {row['step']} the learning rate is 0, so nothing more is learnt. Train a new run with a "
+        "larger method.lr_schedule.steps; model.init can start it from this one."
+    )
+
+
+CHECKS: Mapping[Check, int] = dict.fromkeys((_flat, _failed, _stopped), 1)
