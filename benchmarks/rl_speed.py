@@ -29,6 +29,7 @@ CASES = {
     "hopper-ppo": ({"budget.samples": 6 * 2048}, 3),
     "halfcheetah-td3": (REPLAY, 1.5),
     "halfcheetah-sac": (REPLAY, 1.5),
+    "cartpole-ppo on jax:": ({"budget.samples": 6 * 2048, "task.name": "jax:CartPole-v1"}, 15),
     "cartpole-jax-ppo": ({"budget.samples": 16 * 2048}, 15),
 }
 QUIET = {"eval.every": 0, "eval.episodes": 1}
@@ -69,14 +70,15 @@ def main() -> None:
     print(f"{cpu_name()}, {CORES} cores; medians of {options.repeats} (least to most)", flush=True)
     for name in options.recipes or CASES:
         overrides, target = CASES[name][0] | QUIET, CASES[name][1]
+        recipe = name.split()[0]
         setups = [(1, 0), (CORES, 0), *[(1, 1)] * (name == "hopper-ppo")]
-        best = max(setups, key=lambda setup: sb3(options.peers, name, overrides, *setup)["rate"])
+        best = max(setups, key=lambda setup: sb3(options.peers, recipe, overrides, *setup)["rate"])
         pairs = [
-            (ours(name, overrides), sb3(options.peers, name, overrides, *best)["rate"])
+            (ours(recipe, overrides), sb3(options.peers, recipe, overrides, *best)["rate"])
             for _ in range(options.repeats)
         ]
         report(name, f"Stable-Baselines3 (threads, processes: {best})", pairs, target)
-        if "jax" in name:
+        if name == "cartpole-jax-ppo":
             tables = json.dumps(validate(sources.override(sources.read(name), LONG)).tables())
             pairs = [
                 (ours(name, LONG | QUIET), figures(options.rejax, HERE / "peer_rejax.py", tables)["rate"])

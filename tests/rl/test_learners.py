@@ -15,6 +15,7 @@ from covey.control.task import ControlTask
 from covey.recipe import sources
 from covey.recipe.validation import validate
 from covey.rl.networks import Actor
+from covey.rl.ppo import shuffled
 from covey.rl.trainer import RlTrainer
 from jax_toys import Probe
 
@@ -146,6 +147,14 @@ def test_ppo_gains_nothing_past_the_clip_and_loses_in_full():
     log_ratio = jnp.log(jnp.array([1.5, 0.5, 1.5, 0.5]))
     gradient = jax.grad(lambda log_prob: learner.objective(batch, log_prob)[0])(log_ratio)
     np.testing.assert_allclose(gradient * 4 * advantage.std(ddof=1), [0, 0.5, -1.5, 0], atol=1e-6)
+
+
+def test_ppo_shuffles_every_sample_to_every_place_alike():
+    orders = np.asarray(jax.vmap(lambda key: shuffled(key, 8))(jax.random.split(jax.random.key(0), 4000)))
+    assert (np.sort(orders) == np.arange(8)).all()
+    assert (orders[..., None] == np.arange(8)).mean(axis=0) == pytest.approx(
+        np.full((8, 8), 1 / 8), abs=0.025
+    )
 
 
 def test_a_clipped_action_can_be_pulled_back_but_not_pushed_further():

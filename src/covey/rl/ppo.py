@@ -36,7 +36,7 @@ class Ppo(OnPolicy):
 
         def epoch(state: State, key: jax.Array) -> tuple[State, Metrics]:
             # A last batch that is short is filled up from the first.
-            order = jnp.resize(jax.random.permutation(key, total), (-(-total // size), size))
+            order = jnp.resize(shuffled(key, total), (-(-total // size), size))
             return jax.lax.scan(minibatch, state, jax.tree.map(lambda x: x[order], samples))
 
         state, samples = self.assessed(state, batch)
@@ -56,3 +56,11 @@ class Ppo(OnPolicy):
             "kl": (ratio - 1 - change).mean(),
             "clipped": (abs(ratio - 1) > self.clip).mean(),
         }
+
+
+def shuffled(key: jax.Array, count: int) -> jax.Array:
+    """The numbers below `count`. XLA sorts one array ten times as fast as the two of JAX's permutation."""
+    if (bits := count.bit_length()) > 15:  # too few would be left for chance
+        return jax.random.permutation(key, count)
+    chance = jax.random.randint(key, (count,), 0, 2 ** (31 - bits))
+    return jnp.sort(chance << bits | jnp.arange(count), stable=False) & (2**bits - 1)
