@@ -12,7 +12,7 @@ import covey
 from covey import catalog, manual
 from covey.recipe import sources
 from covey.recipe.settings import TABLES
-from runs import TOYS, command, index, recipe, rows, saved
+from runs import ROOT, TOYS, command, index, recipe, rows, saved
 
 
 def test_train_reports_on_stdout_and_what_it_suggests_works(tmp_path):
@@ -117,6 +117,8 @@ def test_everything_listed_can_be_shown():
         assert f"  {name} " in manual.listing()
         assert " = " in manual.show(name)
     assert "model.hidden = [64, 64]" in manual.show("openes")
+    assert "in JAX" in manual.show("jax:CartPole-v1") and "MJX" in manual.show("mjx:Hopper-v5")
+    assert "method.noise = 0.5" in manual.show(f"{ROOT}/examples/reinforce.py:Reinforce")
 
 
 @pytest.mark.parametrize(

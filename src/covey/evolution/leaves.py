@@ -30,7 +30,7 @@ def _by_name(tree: Any, prefix: str) -> dict[str, Any]:
     return {f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}": x for path, x in leaves}
 
 
-def _key_like(key: jax.Array, data: Any) -> jax.Array:
+def _key_like(key: jax.Array, data: Any) -> Any:
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
 
 

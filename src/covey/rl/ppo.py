@@ -58,7 +58,7 @@ class Ppo(OnPolicy):
         }
 
 
-def shuffled(key: jax.Array, count: int) -> jax.Array:
+def shuffled(key: jax.Array, count: int) -> Any:
     """The numbers below `count`. XLA sorts one array ten times as fast as the two of JAX's permutation."""
     if (bits := count.bit_length()) > 15:  # too few would be left for chance
         return jax.random.permutation(key, count)

@@ -118,12 +118,8 @@ class RlTrainer:
     def state(self) -> Arrays:
         counters = {"step": np.array(self._step), "barren": np.array(self._barren)}
         own = leaves.named(self._state, "learner") | leaves.named(self._ledger, "ledger")
-        return (
-            counters
-            | own
-            | self._driver.arrays(self._underway)
-            | (self._archive.arrays() if self._archive else {})
-        )
+        buffer = self._archive.arrays() if self._archive else {}
+        return counters | own | buffer | self._driver.arrays(self._underway)
 
     def blocks(self) -> Blocks:
         return self._archive.blocks() if self._archive else {}
@@ -131,10 +127,8 @@ class RlTrainer:
     def restore(self, state: Arrays) -> None:
         self._step, self._barren = int(state["step"]), int(state["barren"])
         self._state = jax.device_put(leaves.rebuilt(self._state, state, "learner"), self._driver.place)
-        self._ledger, self._underway = (
-            leaves.rebuilt(self._ledger, state, "ledger"),
-            self._driver.restored(state),
-        )
+        self._ledger = leaves.rebuilt(self._ledger, state, "ledger")
+        self._underway = self._driver.restored(state)
         if self._archive:
             self._archive.restore(state)
 
@@ -144,11 +138,8 @@ def _first_state(learner: Learner, weights: jax.Array, key: jax.Array) -> Any:
 
 
 def _check_memory(fresh: Transitions, capacity: int, total: int) -> None:
-    row, samples, has = (
-        row_bytes(fresh),
-        len(fresh.reward),
-        f"and there is {total / 2**30:,.1f} GiB of memory",
-    )
+    row, samples = row_bytes(fresh), len(fresh.reward)
+    has = f"and there is {total / 2**30:,.1f} GiB of memory"
     if (needed := _SEGMENT_COPIES * row * samples) > total:
         raise UsageError(
             f"A step of {samples:,} samples needs about {needed / 2**30:,.1f} GiB, {has}. "
