@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from covey.evolution.maximize import maximize
     from covey.evolution.optimizer import Optimizer
     from covey.evolution.strategy import Strategy
+    from covey.hybrid.pbt import Pbt
     from covey.rl.learner import Learner
     from covey.rl.off_policy import ReplayLearner
 
@@ -18,6 +19,7 @@ __all__ = [
     "JaxEnv",
     "Learner",
     "Optimizer",
+    "Pbt",
     "ReplayLearner",
     "Robot",
     "RunError",
@@ -34,6 +36,7 @@ _HOMES = {
     "JaxEnv": "covey.control.device.environment",
     "Learner": "covey.rl.learner",
     "Optimizer": "covey.evolution.optimizer",
+    "Pbt": "covey.hybrid.pbt",
     "ReplayLearner": "covey.rl.off_policy",
     "Robot": "covey.control.robot",
     "RunError": "covey.errors",

@@ -34,8 +34,8 @@ def train(
 def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True) -> Path:
     """Continue a run from its latest checkpoint, exactly as it would have gone on."""
     folder = RunFolder(run)
-    method = sources.read(overrides or {}).get("method", {}).get("name")
-    recipe = validate(sources.override(folder.recipe(method).tables(), overrides or {}))
+    methods = sources.method_names(sources.read(overrides or {}))
+    recipe = validate(sources.override(folder.recipe(methods).tables(), overrides or {}))
     _only(
         (*CHANGEABLE, *MOVABLE),
         overrides,
@@ -67,7 +67,8 @@ def evaluate(
         if not run.path.exists() and (match := nearest(os.fspath(source), sources.shipped())):
             raise UsageError(f'There is no run folder at {run.path}. Did you mean the recipe "{match}"?')
         # A score does not depend on the method, so that of the user's own need not be there.
-        tables = sources.override(run.recipe(catalog.CONTROL.default_method).tables(), overrides or {})
+        recipe = run.recipe({"method.name": catalog.CONTROL.default_method})
+        tables = sources.override(recipe.tables(), overrides or {})
         start, checkpoint = run.model(best, step)
         tables["model"] = {"init": str(checkpoint.resolve())} | sources.read(overrides or {}).get("model", {})
         changed = _only(

@@ -41,12 +41,18 @@ LEARNERS = {
     "td3": "covey.rl.td3:Td3",
     "sac": "covey.rl.sac:Sac",
 }
+HYBRIDS = {
+    "erl": "covey.hybrid.erl:Erl",
+    "cem-rl": "covey.hybrid.cem_rl:CemRl",
+    "pbt": "covey.hybrid.pbt:Pbt",
+    "pbt-cso": "covey.hybrid.pbt_cso:PbtCso",
+}
 LANGUAGE_METHODS = {
     "lora-es": "covey.llm.methods:LoraEs",
     "lowrank-es": "covey.llm.methods:LowRankEs",
     "full-es": "covey.llm.methods:FullEs",
 }
-METHODS = STRATEGIES | LEARNERS | LANGUAGE_METHODS
+METHODS = STRATEGIES | LEARNERS | HYBRIDS | LANGUAGE_METHODS
 
 LANGUAGE_TASKS = {
     "alphabet-sort": "covey.llm.tasks.alphabet_sort:AlphabetSort",

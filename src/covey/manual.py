@@ -3,14 +3,14 @@
 import dataclasses
 import inspect
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pkgutil import resolve_name
 from typing import Any
 
 from covey import catalog
 from covey.errors import UsageError, nearest
 from covey.recipe import sources
-from covey.recipe.settings import TABLES, EnvironmentSettings, Recipe, Settings
+from covey.recipe.settings import TABLES, EnvironmentSettings, MethodSettings, Recipe, Settings
 from covey.recipe.validation import spell, validate
 
 _WIDTH = 100
@@ -58,8 +58,9 @@ def show(name: str) -> str:
 
 def _method(name: str) -> str:
     method, field = catalog.method_class(name), catalog.method_field(name)
-    own = _settings("method.", method, {"name": name})
-    model = _settings("model.", resolve_name(field.model_settings), method.model_defaults)
+    table = method.completed({"name": name}, tuning=False)
+    own = _settings("method.", method, table)
+    model = _settings("model.", resolve_name(field.model_settings), method.suited_model(table))
     return f"{_summary(method)}\n\n{_columns(own + model)}"
 
 
@@ -92,13 +93,19 @@ def _robot(name: str) -> str:
     return f"{table}\n\nThese arguments mean what they do in Gymnasium, and keep the tuned path:\n{arguments}"
 
 
-def _settings(prefix: str, cls: type[Settings], values: Mapping[str, Any]) -> list[tuple[str, str]]:
-    rows = []
+def _settings(
+    prefix: str, cls: type[Settings], values: Mapping[str, Any], only: Container[str] | None = None
+) -> list[tuple[str, str]]:
+    rows, parts = [], []
     for key, field in cls.model_fields.items():
-        required = field.is_required() and key not in values
-        value = "(required)" if required else f"= {spell(values.get(key, field.default))}"
-        rows.append((f"{prefix}{key} {value}", cls.meaning(key)))
-    return rows
+        if isinstance(part := values.get(key), MethodSettings):
+            inner = _settings(f"{prefix}{key}.", type(part), dict(part), part.model_fields_set)
+            parts += [(inner[0][0], cls.meaning(key)), *inner[1:]]
+        elif only is None or key in only:
+            required = field.is_required() and key not in values
+            value = "(required)" if required else f"= {spell(values.get(key, field.default))}"
+            rows.append((f"{prefix}{key} {value}", cls.meaning(key)))
+    return rows + parts
 
 
 def _columns(rows: Iterable[tuple[str, str]]) -> str:

@@ -17,15 +17,19 @@ class Stream(IntEnum):
     NOISE = 1
     EPISODES = 2
     ACTIONS = 3
+    SELECTION = 4
+    SETTINGS = 5
 
 
 def entropy(seed: int, stream: Stream, *counters: int) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=(int(stream), *counters))
 
 
-def training_seeds(seed: int, step: int, episodes: int) -> NDArray[np.int64]:
+def training_seeds(
+    seed: int, step: int, episodes: int, stream: Stream = Stream.EPISODES
+) -> NDArray[np.int64]:
     """The start states that all members of a step share."""
-    words = entropy(seed, Stream.EPISODES, step).generate_state(episodes)
+    words = entropy(seed, stream, step).generate_state(episodes)
     return _DIVIDE + words.astype(np.int64) % _DIVIDE
 
 

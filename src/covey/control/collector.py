@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import seeds
-from covey.control.exploration import TINY, Exploration, Noise
+from covey.control.exploration import Exploration, Noise
 from covey.control.policy import Policy
 from covey.control.pool import Pool
 from covey.control.process import Worker
@@ -52,9 +52,17 @@ class Collector:
         return Underway(standing, (np.zeros((0, envs, *taken.shape), taken.dtype),))
 
     def collect(
-        self, before: Underway, policy: Policy, exploration: Exploration, step: int
+        self,
+        before: Underway,
+        policy: Policy,
+        exploration: Exploration,
+        step: int,
+        members: Any = None,
     ) -> tuple[Underway, Segment, NDArray[np.bool_]]:
-        """The next segment, and which episodes were given up at its start, because a worker was lost."""
+        """The next segment, and which episodes were given up at its start, because a worker was lost.
+
+        `members` are weights that share the environments equally. Then `exploration` has a row for each.
+        """
         noise, reached, self._reached = self._noise(step, policy.head.outputs), self._reached, {}
         abandoned, used = np.zeros(self._shape[1], bool), {}
 
@@ -68,8 +76,10 @@ class Collector:
                 history = np.concatenate([actions[:, rows] for actions in before.history])
             ids = self._pool.standing_ids[: len(rows)]
             own = Noise(*(x[:, rows] for x in noise))
-            tolerant = self._pool.tolerant
-            return Collect(policy, exploration, own, self._seed, rows, ids, standing, history, tolerant)
+            acting, weights, tolerant = exploration, None, self._pool.tolerant
+            if members is not None:
+                acting, weights = _taken((exploration, members), rows * len(members) // self._shape[1])
+            return Collect(policy, acting, own, self._seed, rows, ids, standing, history, tolerant, weights)
 
         replies: list[Collected] = self._pool.deal(len(self._shares), job)
         if any(reply.strayed for reply in replies):
@@ -86,8 +96,14 @@ class Collector:
 
     def _noise(self, step: int, outputs: int) -> Noise:
         rng = np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.ACTIONS, step))
-        uniform = np.maximum(rng.random((*self._shape, outputs + 1), np.float32), np.float32(TINY))
-        return Noise(rng.standard_normal((*self._shape, outputs), np.float32), uniform)
+        return Noise.drawn(rng, self._shape, outputs)
+
+
+def _taken(rows: Any, which: NDArray[np.int64]) -> Any:
+    """Of arrays in nested tuples. A number becomes a column, to go with a row of outputs."""
+    if not isinstance(rows, tuple):
+        return rows[which, None] if rows.ndim == 1 else rows[which]
+    return getattr(rows, "_make", tuple)(_taken(inner, which) for inner in rows)
 
 
 def _latest(history: tuple[NDArray[Any], ...], steps: int) -> tuple[NDArray[Any], ...]:

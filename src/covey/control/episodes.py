@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from covey.control.exploration import Exploration
 from covey.control.networks.rowwise import Rowwise
 from covey.control.policy import Policy
 from covey.control.slots import Rewards, Slots
@@ -26,6 +27,7 @@ class Episodes:
     # Moments of the observations that were acted on, [n, features]. No columns unless asked for.
     mean: NDArray[np.float64]
     m2: NDArray[np.float64]
+    steps: Any = None  # if they were recorded: an array of objects, each an episode's Transitions
 
     @classmethod
     def failed(cls, n: int, parts: int, features: int) -> Self:
@@ -42,7 +44,8 @@ class Episodes:
 
     def __setitem__(self, rows: Any, other: Self) -> None:
         for field in fields(self):
-            getattr(self, field.name)[rows] = getattr(other, field.name)
+            if (column := getattr(self, field.name)) is not None:
+                column[rows] = getattr(other, field.name)
 
     @property
     def whole(self) -> NDArray[np.bool_]:
@@ -66,6 +69,7 @@ class Job:
     weights: NDArray[np.float32] | None  # [n, size]: one row for each episode, in place of the policy's own
     observe: bool  # whether to gather moments
     tolerant: bool  # whether an error fails only its episode
+    record: Exploration | None = None  # how to act, if every step is to be kept
 
 
 # The update squares rewards and observations, so past this they count as not finite.
@@ -74,9 +78,9 @@ _HUGE = 1e100
 _BULK = 32_768
 
 
-def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
+def play(slots: Slots, job: Job, respond: Any = None) -> tuple[Episodes, str | None]:
     """Episode i runs in slot i. Also returns the first error that was tolerated."""
-    policy, n = job.policy, len(job.seeds)
+    policy, n, respond = job.policy, len(job.seeds), respond or job.policy.respond
     weights = policy.weights[None] if job.weights is None else job.weights
     layers, live = policy.layers(weights), np.arange(n, dtype=np.int32)
     apart = job.weights is not None and isinstance(policy.network, Rowwise)
@@ -110,7 +114,7 @@ def play(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
             return tally.episodes(), first_error
         acted_on.append(features)
         untallied += features.size
-        features, terminated, truncated, errors = slots.step(live, policy.respond(layers, features))
+        features, terminated, truncated, errors = slots.step(live, respond(layers, features))
 
 
 class _Tally:

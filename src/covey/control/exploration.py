@@ -19,6 +19,12 @@ class Noise(NamedTuple):
     normal: Any  # [..., outputs]
     uniform: Any  # [..., outputs + 1], above 0 and below 1
 
+    @classmethod
+    def drawn(cls, rng: Any, shape: tuple[int, ...], outputs: int) -> "Noise":
+        """From a NumPy generator."""
+        uniform = rng.random((*shape, outputs + 1), "float32").clip(min=TINY)
+        return cls(rng.standard_normal((*shape, outputs), "float32"), uniform)
+
 
 class Exploration(Protocol):
     def draw(self, head: Any, outputs: Any, features: Any, noise: Noise) -> tuple[Any, Any]:

@@ -8,10 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.control.episodes import Episodes
+from covey.control.exploration import Exploration
 from covey.control.policy import Policy
 from covey.control.slots import Description
 
 Weights = Callable[[NDArray[np.int64]], NDArray[np.float32]]  # of some of the episodes, by their rows
+
+
+class Contest(Protocol):
+    def __call__(
+        self,
+        policy: Policy,
+        weights: NDArray[np.float32],
+        starts: NDArray[np.int64],
+        record: Exploration | None = None,
+    ) -> Episodes:
+        """Each row of `weights` plays from each start. With `record` it acts by that, and keeps its steps."""
 
 
 class Player(Protocol):
@@ -29,6 +41,11 @@ class Player(Protocol):
         weights: Weights | None = None,
         observe: bool = False,
     ) -> Episodes: ...
+
+    def contest(
+        self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
+    ) -> Contest:
+        """For members that are given as weights. On a device it is compiled now, for arguments like these."""
 
     def sample(self, count: int, seed: int) -> NDArray[Any]:
         """Features [count, features] of observations under random actions."""

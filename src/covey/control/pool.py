@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.control.episodes import Episodes, Job
-from covey.control.player import Weights
+from covey.control.exploration import Exploration
+from covey.control.player import Contest, Weights
 from covey.control.policy import Policy
 from covey.control.process import POLL_SECONDS, Worker, WorkerLost
 from covey.control.sampling import Sample
@@ -81,20 +82,21 @@ class Pool:
         seeds: NDArray[np.int64],
         weights: Weights | None = None,
         observe: bool = False,
+        record: Exploration | None = None,
     ) -> Episodes:
         """One episode for each seed. `weights` gives the weights for some of them, as they are needed."""
         n, tolerant = len(seeds), self.tolerant
         features = self.description.observations.features if observe else 0
         results = Episodes.failed(n, len(self.description.parts), features)
+        results.steps = None if record is None else np.full(n, None)
         rounds = math.ceil(n / (self.processes * self.chunk))
         waiting = deque(np.array_split(np.arange(n), min(n, self.processes * rounds)))
         while waiting or self._jobs:
             for worker in self._workers:
                 if waiting and worker.ready and worker not in self._jobs:
                     rows = self._jobs[worker] = waiting.popleft()
-                    worker.send(
-                        Job(policy, seeds[rows], weights(rows) if weights else None, observe, tolerant)
-                    )
+                    own = weights(rows) if weights else None
+                    worker.send(Job(policy, seeds[rows], own, observe, tolerant, record))
             for worker, reply in self._replies():
                 if isinstance(reply, Played):
                     results[self._jobs.pop(worker)] = reply.episodes
@@ -104,6 +106,18 @@ class Pool:
                 elif not isinstance(reply, Ready):
                     raise self._stop(worker, reply)
         return results
+
+    def contest(
+        self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
+    ) -> Contest:
+        def play(
+            policy: Policy, weights: NDArray[np.float32], starts: Rows, record: Exploration | None = None
+        ) -> Episodes:
+            return self.play(
+                policy, np.tile(starts, members), lambda rows: weights[rows // episodes], observe, record
+            )
+
+        return play
 
     def sample(self, count: int, seed: int) -> NDArray[Any]:
         """Features [count, features] of observations under random actions, all from one worker."""

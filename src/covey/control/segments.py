@@ -54,6 +54,7 @@ class Collect:
     standing: Standing
     history: NDArray[Any] | None  # if the slots are not there yet: the latest actions, to replay
     tolerant: bool
+    weights: NDArray[np.float32] | None = None  # a row for each environment, in place of the policy's own
 
 
 @dataclass
@@ -82,10 +83,11 @@ class _Collection:
         seen, following = np.empty((2, *shape, features.shape[1]), features.dtype)
         terminated, truncated, failed = np.zeros((3, *shape), bool)
         actions, played, earned = [], [], []
+        layers = policy.own_layers if job.weights is None else policy.layers(job.weights)
         for t, noise in enumerate(map(Noise, *job.noise)):
             seen[t] = features
             x = policy.standardized(features, policy.standardizer)
-            outputs, hidden = policy.network.with_features(policy.own_layers, x)
+            outputs, hidden = policy.network.with_features(layers, x)
             action, choice = job.exploration.draw(policy.head, outputs, hidden, noise)
             actions.append(action)
             played.append(policy.head.emit(choice))

@@ -33,7 +33,7 @@ class ControlTask:
         self.device: Any = None  # the `DevicePlayer`, if the task runs compiled
         self._player = self._open(recipe.task, directory)
         self.description, self.files = self._player.description, self._player.files
-        self.survival_bonus = self._player.survival_bonus
+        self.survival_bonus, self.contest = self._player.survival_bonus, self._player.contest
         self.versions: dict[str, str] = self.device.versions if self.device else {}
         self._imposed_limit = self.description.imposed_limit
         if recipe.task.name.startswith(atari.PREFIX):

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from covey import usercode
 from covey.control.episodes import EpisodeError, Episodes, Job, play
+from covey.control.recording import record
 from covey.control.sampling import Sample, sample
 from covey.control.segments import Collect, Collected, collect
 from covey.control.slots import WHOLE_BATCH, Description, OnDevice, Slots
@@ -96,7 +97,9 @@ def serve(connection: Connection, pulse: SharedPulse) -> None:
 def _done(slots: Slots, job: Job | Sample | Collect) -> Played | Sampled | Collected:
     if isinstance(job, Collect):
         return collect(slots, job)
-    return Sampled(sample(slots, job)) if isinstance(job, Sample) else Played(*play(slots, job))
+    if isinstance(job, Sample):
+        return Sampled(sample(slots, job))
+    return Played(*(play if job.record is None else record)(slots, job))
 
 
 def _follow_parent(lifeline: int) -> None:

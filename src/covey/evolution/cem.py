@@ -23,8 +23,12 @@ class Cem(Separable):
     floor_decay: Real = Field(0.95, ge=0, le=1)
     """The share of the way from final_floor to the floor that is left after each step."""
 
+    @property
+    def elites(self) -> int:
+        return portion(self.elite_fraction, self.population)
+
     def update(self, state: State, fitness: jax.Array) -> State:
-        weights = by_rank(fitness, log_weights(portion(self.elite_fraction, self.population) + 1))
+        weights = by_rank(fitness, log_weights(self.elites + 1))
         # Around the old mean: the new one would shrink the variance before the search has moved.
         shift, square = self.moments(state, weights, weights)
         final = min(self.floor, self.final_floor)

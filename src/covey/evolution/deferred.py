@@ -1,4 +1,4 @@
-"""JAX and optax, imported on first use.
+"""JAX, optax and NumPy, imported on first use.
 
 A method's file holds its settings, so checking a recipe imports it. A typo should not wait for JAX.
 """
@@ -6,7 +6,7 @@ A method's file holds its settings, so checking a recipe imports it. A typo shou
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["jax", "jnp", "optax"]
+__all__ = ["jax", "jnp", "np", "optax"]
 
 
 class _Deferred:
@@ -20,6 +20,7 @@ class _Deferred:
 if TYPE_CHECKING:
     import jax
     import jax.numpy as jnp
+    import numpy as np
     import optax
 else:
-    jax, jnp, optax = _Deferred("jax"), _Deferred("jax.numpy"), _Deferred("optax")
+    jax, jnp, np, optax = map(_Deferred, ("jax", "jax.numpy", "numpy", "optax"))

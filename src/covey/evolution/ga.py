@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -10,7 +10,9 @@ from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import Matrices, Scheduled, Share, Sigma, State, portion, require_memory
 from covey.fitness import centered_ranks
 from covey.recipe.es import Population
-from covey.recipe.settings import Real, Whole
+from covey.recipe.settings import AnyCase, Real, Whole
+
+_TOUCHED, _RARE, _LEAP, _LARGEST = 0.1, 0.05, 100, 1e6  # of ERL's mutation
 
 
 class Parents(NamedTuple):
@@ -30,7 +32,13 @@ class Ga(Scheduled):
     tournament: Whole = Field(3, ge=1, le=1000)
     """Parents drawn for each tournament, which the best of them wins."""
     crossover: Real = Field(0.0, ge=0, le=1)
-    """The chance that a child has two parents, and takes each weight from either."""
+    """The chance that a child has two parents, and takes each unit from either."""
+    unit: Annotated[Literal["weight", "neuron"], AnyCase] = "weight"
+    """What crossover keeps whole: a "weight", or in an MLP all those into a "neuron"."""
+    mutation: Annotated[Literal["additive", "relative"], AnyCase] = "additive"
+    """Noise on every weight is "additive". ERL's is "relative": on a tenth, in proportion to their size."""
+
+    _matrices: Matrices = ()
 
     @property
     def elites(self) -> int:
@@ -47,7 +55,9 @@ class Ga(Scheduled):
             copies=4,
             way_out='Use a smaller population or parent_fraction, or "vanilla-es", which keeps none.',
         )
-        return self
+        fitted = self.model_copy()
+        fitted._matrices = tuple(matrices or ()) if self.unit == "neuron" else ()
+        return fitted
 
     def init(self, mean: jax.Array, key: jax.Array) -> State:
         parents = Parents(jnp.tile(mean, (self.parents, 1)), jnp.zeros(self.parents, mean.dtype))
@@ -62,11 +72,31 @@ class Ga(Scheduled):
         one, other = (parents.weights[row[jnp.argmax(parents.ranks[row])]] for row in entrants)
         if self.crossover:
             crosses = bits[drawn] % 2**24 < self.crossover * 2**24
-            one = jnp.where(crosses & (bits[drawn + 1 :] % 2 == 1), other, one)
-        child = one + self.spread(state) * self.noise(state, member_id)
+            one = jnp.where(crosses & self._by_unit(bits[drawn + 1 :] % 2 == 1), other, one)
+        child = self._mutated(state, member_id, one)
         return jnp.where(member_id < self.elites, parents.weights[member_id % self.elites], child)
 
     def update(self, state: State, fitness: jax.Array) -> State:
         best = jnp.argsort(-fitness, stable=True)[: self.parents]  # an elite keeps its place in a tie
-        weights = jax.vmap(self.member, (None, 0))(state, best)
+        weights = jax.vmap(self.scored, (None, 0))(state, best)
         return state._replace(mean=weights[0], own=Parents(weights, centered_ranks(fitness)[best]))
+
+    def _by_unit(self, choices: jax.Array) -> jax.Array:
+        """A neuron's weights are a column, and all follow the choice of the first."""
+        blocks, start = [], 0
+        for rows, columns in self._matrices:
+            blocks.append(jnp.tile(choices[start : start + columns], rows))
+            start += rows * columns
+        return jnp.concatenate(blocks) if blocks else choices
+
+    def _mutated(self, state: State, member_id: jax.Array, weights: jax.Array) -> jax.Array:
+        noise = self.noise(state, member_id)
+        change: jax.Array = self.spread(state) * noise
+        if self.mutation == "additive":
+            return weights + change
+        # Khadka and Tumer 2018, arXiv 1805.07917, Algorithm 3: a few leap, and a few are drawn anew.
+        chance = (
+            jax.random.uniform(self.key(state, 2 * self.population + member_id), weights.shape) / _TOUCHED
+        )
+        change *= abs(weights) * jnp.where(chance < 2 * _RARE, _LEAP, chance < 1)
+        return jnp.clip(jnp.where(chance < _RARE, noise, weights + change), -_LARGEST, _LARGEST)

@@ -31,6 +31,11 @@ class OpenEs(Mirrored):
 
     _matrices: Matrices = ()
 
+    @property
+    def elites(self) -> int:
+        """The members that the mean moves toward."""
+        return self.population // 2
+
     def fitted(self, size: int, matrices: Matrices | None = None) -> Self:
         if self.rank and not matrices:
             raise UsageError("Low-rank noise needs the layers of an MLP policy. Leave method.rank out.")
@@ -42,11 +47,11 @@ class OpenEs(Mirrored):
         return super().init(mean, key)._replace(own=optax.scale_by_adam().init(mean))
 
     def update(self, state: State, fitness: jax.Array) -> State:
-        ranks = centered_ranks(fitness).reshape(-1, 2)
+        ranks = centered_ranks(fitness)
+        if self._replaced is None:  # then a pair shares its noise
+            ranks = ranks[::2] - ranks[1::2]
         # Not divided by sigma, as in OpenAI's code: Adam ignores the scale, but l2 is relative to it.
-        ascent = (
-            self.weighted_noise(state, jnp.arange(len(ranks)), ranks[:, 0] - ranks[:, 1]) / self.population
-        )
+        ascent = self.weighted_noise(state, jnp.arange(len(ranks)), ranks) / self.population
         change, adam = optax.scale_by_adam().update(ascent - self.l2 * state.mean, state.own)
         return state._replace(mean=state.mean + self.lr_schedule.at(self.lr, state.step) * change, own=adam)
 
@@ -64,7 +69,7 @@ class OpenEs(Mirrored):
         def term(directions: jax.Array, weights: jax.Array) -> jax.Array:
             return lowrank.dense(jax.vmap(self._drawn, (None, 0, 0))(state, directions, weights))
 
-        if not self.rank:
+        if not self.rank or self._replaced is not None:
             return super().weighted_noise(state, directions, weights)
         numbers = lowrank.numbers(self._matrices, self.rank)
         total: jax.Array = blockwise(term, directions, weights.astype(state.mean.dtype), numbers, self._axis)

@@ -49,7 +49,9 @@ class Placed:
 class Search(Placed):
     """Members and updates for episodes that run on the host."""
 
-    def __init__(self, strategy: Strategy, mean: NDArray[np.float32], seed: int) -> None:
+    def __init__(
+        self, strategy: Strategy, mean: NDArray[np.float32], seed: int, replacing: bool = False
+    ) -> None:
         self._block = int(np.clip(_BLOCK_WEIGHTS // mean.size, 1, min(strategy.population, 64)))
         # The episodes run on the host, so a GPU would only add transfers and another rounding.
         device = jax.devices("cpu")[0]
@@ -62,7 +64,9 @@ class Search(Placed):
                 lambda state, ids: jax.lax.map(partial(strategy.member, state), ids).astype(mean.dtype)
             )
             self._members = members.lower(self._state, np.zeros(self._block, np.uint32)).compile()
-            self._tell = jax.jit(strategy.tell).lower(self._state, np.zeros(strategy.population)).compile()
+            fitness = np.zeros(strategy.population)
+            replaced = [jax.ShapeDtypeStruct((len(fitness), mean.size), mean.dtype)] * replacing
+            self._tell = jax.jit(strategy.tell).lower(self._state, fitness, *replaced).compile()
             self._spread = jax.jit(strategy.spread).lower(self._state).compile()
 
     @property
@@ -74,6 +78,6 @@ class Search(Placed):
         blocks = np.resize(ids.astype(np.uint32), (math.ceil(len(ids) / self._block), self._block))
         return np.concatenate([np.asarray(self._members(self._state, block)) for block in blocks])[: len(ids)]
 
-    def told(self, fitness: NDArray[np.float64]) -> Self:
+    def told(self, fitness: NDArray[np.float64], *replaced: NDArray[np.float32]) -> Self:
         with jax.enable_x64(True):
-            return self._with(self._tell(self._state, fitness))
+            return self._with(self._tell(self._state, fitness, *replaced))

@@ -23,7 +23,7 @@ class Separable(Strategy):
         """The sums over directions of `first` times the noise, and of `second` times its square."""
 
         def term(directions: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-            noise = jax.vmap(self.noise, (None, 0))(state, directions)
+            noise = jax.vmap(self.deviation, (None, 0, None))(state, directions, state.own)
             return weights[:, 0] @ noise, weights[:, 1] @ noise**2
 
         weights = jnp.stack([first, second], axis=1).astype(state.mean.dtype)

@@ -64,6 +64,7 @@ class Strategy(MethodSettings):
     """Taken off each step's reward when members are compared. "auto" is a robot's survival bonus, or 0."""
 
     _axis: str | None = None
+    _replaced: Any = None
 
     def __hash__(self) -> int:
         # So that any strategy can be a static argument of jit, even one with a list among its settings.
@@ -76,6 +77,9 @@ class Strategy(MethodSettings):
     @property
     def episodes_per_step(self) -> int:
         return self.population * self.episodes
+
+    def shift_for(self, survival_bonus: float) -> float:
+        return survival_bonus if self.shift == "auto" else self.shift
 
     def fitted(self, size: int, matrices: Matrices | None = None) -> Self:
         """This strategy, ready for `size` weights. It raises UsageError if it cannot search them."""
@@ -96,9 +100,14 @@ class Strategy(MethodSettings):
         """The typical standard deviation of this step's noise, for the log."""
         return self.sigma
 
-    def tell(self, state: State, fitness: jax.Array) -> State:
-        """Take one step. NaN is a failure. A flat population moves nothing, not even by momentum or decay."""
-        flat, updated = is_flat(fitness), self.update(state, failures_last(fitness))
+    def tell(self, state: State, fitness: jax.Array, replaced: jax.Array | None = None) -> State:
+        """Take one step. NaN is a failure. A flat population moves nothing, not even by momentum or decay.
+
+        `replaced` is [population, weights]: the members as they were scored, if a hybrid has changed any.
+        """
+        told = self.model_copy()
+        told._replaced = replaced
+        flat, updated = is_flat(fitness), told.update(state, failures_last(fitness))
         # In the state's own precision, which that of the fitness must not raise.
         kept: State = jax.tree.map(
             lambda old, new: jnp.where(flat, old, jnp.asarray(new, jnp.result_type(old))), state, updated
@@ -114,11 +123,21 @@ class Strategy(MethodSettings):
         """Standard normal noise of the mean's shape, a pure function of (seed, step, direction)."""
         return jax.random.normal(self.key(state, direction), state.mean.shape, state.mean.dtype)
 
+    def scored(self, state: State, member_id: jax.Array) -> jax.Array:
+        """In `update`, the weights that earned a member's fitness."""
+        return self.member(state, member_id) if self._replaced is None else self._replaced[member_id]
+
+    def deviation(self, state: State, member_id: jax.Array, sigma: Any) -> jax.Array:
+        """In `update`, the noise that leads to those weights, where each member has a draw of its own."""
+        if self._replaced is None:
+            return self.noise(state, member_id)
+        return jnp.where(sigma > 0, (self.scored(state, member_id) - state.mean) / sigma, 0)
+
     def weighted_noise(self, state: State, directions: jax.Array, weights: jax.Array) -> jax.Array:
         """The sum of weight times noise. The noise is drawn again, so it need never be stored."""
 
         def term(directions: jax.Array, weights: jax.Array) -> jax.Array:
-            return weights @ jax.vmap(self.noise, (None, 0))(state, directions)
+            return weights @ jax.vmap(self.deviation, (None, 0, None))(state, directions, self.spread(state))
 
         total: jax.Array = blockwise(
             term, directions, weights.astype(state.mean.dtype), state.mean.size, self._axis

@@ -16,11 +16,15 @@ class VanillaEs(Scheduled):
     elite_fraction: Share = 0.125
     """The share of members that the new mean is made of, mu / lambda. It is at least one member."""
 
+    @property
+    def elites(self) -> int:
+        return portion(self.elite_fraction, self.population)
+
     def member(self, state: State, member_id: jax.Array) -> jax.Array:
         offset: jax.Array = self.spread(state) * self.noise(state, member_id)
         return state.mean + offset
 
     def update(self, state: State, fitness: jax.Array) -> State:
-        weights = by_rank(fitness, log_weights(portion(self.elite_fraction, self.population) + 0.5))
+        weights = by_rank(fitness, log_weights(self.elites + 0.5))
         step = self.weighted_noise(state, jnp.arange(self.population), weights)  # Algorithm 2
         return state._replace(mean=state.mean + self.spread(state) * step)

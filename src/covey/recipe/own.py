@@ -59,7 +59,7 @@ def _imported(file: str, name: str) -> Any:
     if not path.is_file():
         raise UsageError(
             f"There is no file {path} to take {name} from. Check the path; if a run's method has moved, "
-            f"resume it with method.name=FOLDER/{path.name}:{name}."
+            f"resume it with method.name=FOLDER/{path.name}:{name}, or in a hybrid with method.learner.name."
         )
     with blamed(f"Importing {path}"):
         return _imported_once(str(path), name, path.read_bytes())

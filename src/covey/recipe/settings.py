@@ -136,6 +136,7 @@ class MethodSettings(Settings):
     trainer: ClassVar[str]  # the class that runs it
     model_defaults: ClassVar[dict[str, Any]] = {}
     tuning_defaults: ClassVar[dict[str, Any]] = {}  # its own, in a run that starts from model.init
+    updates_on_device: ClassVar[bool] = False  # even if the task runs on the host
 
     name: str = catalog.CONTROL.default_method
     """One of the methods in `covey list`. A language task's default is lora-es."""
@@ -144,6 +145,15 @@ class MethodSettings(Settings):
     def guarded(cls) -> Any:
         """The class to use in place of this one, if it is the user's own."""
         return cls
+
+    @classmethod
+    def completed(cls, table: dict[str, Any], tuning: bool) -> dict[str, Any]:
+        """A recipe's table, with the defaults that depend on the rest of the recipe."""
+        return cls.tuning_defaults | table if tuning else table
+
+    @classmethod
+    def suited_model(cls, completed: dict[str, Any]) -> dict[str, Any]:
+        return cls.model_defaults
 
     @property
     def episodes_per_step(self) -> int:
@@ -251,7 +261,7 @@ class Recipe(Settings):
     @property
     def misplaced(self) -> bool:
         """Whether, on a host task, the device that is named would have nothing to do."""
-        return self.compute.device not in ("auto", "cpu") and not self.method.standing
+        return self.compute.device not in ("auto", "cpu") and not self.method.updates_on_device
 
     @property
     def field(self) -> catalog.Field:

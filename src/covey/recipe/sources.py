@@ -16,8 +16,10 @@ Tables = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_CHARACTERS = 1_000_000
-CODE_KEYS = ("task.name", "task.reward", "method.name", "model.network")  # which may be `file.py:Name`
-_SCHEDULES = [("method", f"{name}_schedule") for name in ("lr", "sigma")]
+PARTS = ("learner", "strategy")  # the methods inside a hybrid
+METHOD_KEYS = ("method.name", *(f"method.{part}.name" for part in PARTS))
+CODE_KEYS = ("task.name", "task.reward", *METHOD_KEYS, "model.network")  # which may be `file.py:Name`
+_SCHEDULES = ("lr_schedule", "sigma_schedule")
 
 
 def shipped() -> dict[str, Path]:
@@ -81,10 +83,25 @@ def override(tables: Tables, overrides: Mapping[str, Any]) -> Tables:
     old, new = method_name(tables), _name(changes, "method")
     if new not in ("", old) and not moved(old, new) and ("task" in tables or _name(tables, "method")):
         merged.pop("method", None)
+    if (new or old) in ("pbt", "pbt-cso"):
+        merged, changes = _with_one_part(merged), _with_one_part(changes)
+    for part in PARTS:
+        old, new = (_name(some.get("method", {}), part) for some in (merged, changes))
+        if old and new and old != new and not moved(old, new):
+            merged["method"] = {key: x for key, x in merged["method"].items() if key not in (part, "search")}
     old, new = _name(tables, "task"), _name(changes, "task")
     if old and new and old != new and {old, new} & catalog.LANGUAGE_TASKS.keys():
         merged.pop("task")
     return _merge(merged, changes)
+
+
+def _with_one_part(tables: Tables) -> Tables:
+    """PBT wraps one method, which may be named as its strategy too."""
+    method = dict(tables.get("method", {}))
+    if "learner" in method or "strategy" not in method:
+        return tables
+    method["learner"] = method.pop("strategy")
+    return tables | {"method": method}
 
 
 def moved(old: str | None, new: str | None) -> bool:
@@ -102,8 +119,15 @@ def method_name(tables: Tables) -> str:
     return _name(tables, "method") or (catalog.task_field(_name(tables, "task")) or guess).default_method
 
 
+def method_names(tables: Tables) -> dict[str, str]:
+    """The method and its parts, as far as they are named, by their keys."""
+    names = _name(tables, "method"), *(_name(tables.get("method", {}), part) for part in PARTS)
+    return {key: name for key, name in zip(METHOD_KEYS, names, strict=True) if name}
+
+
 def _name(tables: Tables, table: str) -> str:
-    name = str(tables.get(table, {}).get("name", ""))
+    settings = tables.get(table)
+    name = str(settings.get("name", "")) if isinstance(settings, dict) else ""
     return name if catalog.split_file_name(name) else name.lower()
 
 
@@ -112,6 +136,9 @@ def flatten(tables: Tables) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, table in tables.items():
         flat |= {f"{name}.{key}": value for key, value in table.items()} if name in TABLES else {name: table}
+    for part in PARTS:
+        if isinstance(flat.get(name := f"method.{part}"), dict):
+            flat |= {f"{name}.{key}": value for key, value in flat.pop(name).items()}
     return flat
 
 
@@ -173,15 +200,22 @@ def _tidy(raw: Mapping[str, Any], base: Path) -> Tables:
 def _leaves(raw: Mapping[str, Any], above: tuple[str, ...]) -> Iterable[tuple[tuple[str, ...], Any]]:
     for key, value in raw.items():
         # Below task.args the keys are the environment's, and stay as they are.
-        keys = (*above, key) if len(above) >= 2 else (*above, *str(key).split("."))
+        keys = (*above, key) if len(above) >= 2 and not _nested(above) else (*above, *str(key).split("."))
         keys = (*(part.lower() for part in keys[:2]), *keys[2:])
-        if keys[:2] in _SCHEDULES:  # a word is the table's shape, so that overrides can add to either
-            inner = keys[2:] or ("shape",) * isinstance(value, str)
-            keys = (*keys[:2], *(str(part).lower() for part in inner))
+        if _nested(keys):
+            keys = tuple(part.lower() for part in keys)
+            # A word is the table's shape or name, so that overrides can add to either.
+            if isinstance(value, str) and keys[-1] in (*_SCHEDULES, *PARTS):
+                keys = (*keys, "name" if keys[-1] in PARTS else "shape")
         if isinstance(value, Mapping) and value:
             yield from _leaves(value, keys)
         else:
             yield keys, {} if isinstance(value, Mapping) else value
+
+
+def _nested(keys: tuple[str, ...]) -> bool:
+    """Whether they lead into a table of Covey's own inside `method`."""
+    return len(keys) >= 2 and keys[0] == "method" and keys[1] in (*_SCHEDULES, *PARTS, "search")
 
 
 def _anchored(key: str, value: Any, base: Path) -> Any:

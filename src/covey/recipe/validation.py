@@ -14,7 +14,7 @@ from covey import catalog
 from covey.errors import UsageError, nearest
 from covey.recipe.es import Schedule
 from covey.recipe.settings import TABLES, Recipe, Settings
-from covey.recipe.sources import Tables, flatten, method_name
+from covey.recipe.sources import PARTS, Tables, flatten, method_name
 
 S = TypeVar("S", bound=Settings)
 
@@ -36,39 +36,42 @@ def validate(tables: Tables) -> Recipe:
     if task:
         classes["task"] = catalog.task_settings(task, field)
     raw = {name: tables.get(name, {}) for name in TABLES}
-    raw["method"] = raw["method"] | {"name": method}
-    if raw["model"].get("init"):
-        raw["method"] = method_class.tuning_defaults | raw["method"]
-    else:
-        raw["model"] = method_class.model_defaults | raw["model"]
+    tuning = bool(raw["model"].get("init"))
+    raw["method"] = method_class.completed(raw["method"] | {"name": method}, tuning)
+    if not tuning:
+        raw["model"] = method_class.suited_model(raw["method"]) | raw["model"]
 
     # Unknown keys first: a misspelt one is the usual cause of a missing one.
     known = [
         *Recipe.model_fields,
         *(f"{name}.{key}" for name in TABLES for key in classes[name].model_fields),
     ]
-    for key, value in flatten(tables).items():
-        if key not in known:
-            raise UsageError(
-                _unknown(
-                    key, value, known, {"method": method, "task": task, "model": f"a {field.name} model"}
-                )
-            )
-    defaults = _build(method_class, raw["method"], "method.").run_defaults()
+    for part in PARTS:
+        if isinstance(inner := raw["method"].get(part), Settings):
+            known += [f"method.{part}.{key}" for key in type(inner).model_fields]
+    check_known(flatten(tables), known, {"method": method, "task": task, "model": f"a {field.name} model"})
+    defaults = build(method_class, raw["method"], "method.").run_defaults()
     raw |= {"budget": raw["budget"] or defaults["budget"], "eval": defaults["eval"] | raw["eval"]}
-    built = {name: _build(classes[name], raw[name], f"{name}.") for name in TABLES}
-    recipe = _build(Recipe, tables | built, "")
+    built = {name: build(classes[name], raw[name], f"{name}.") for name in TABLES}
+    recipe = build(Recipe, tables | built, "")
     for key, value in flatten(recipe.tables()).items():
         if isinstance(value, dict):
             _check_storable(key, value)
     return recipe
 
 
+def check_known(values: Tables, known: list[str], owners: dict[str, str]) -> None:
+    """Refuse a dotted key that is not known. `owners` says whose settings each table holds."""
+    for key, value in values.items():
+        if key not in known:
+            raise UsageError(_unknown(key, value, known, owners))
+
+
 def from_keywords(cls: type[S], values: Tables, owner: str = "", others: Sequence[str] = ()) -> S:
     """Settings from a function's keywords, checked like a recipe's. It takes `others` too."""
     for key in sorted(values.keys() - cls.model_fields.keys()):
         raise UsageError(_unknown(key, None, [*cls.model_fields, *others], {"": owner}))
-    return _build(cls, values, "")
+    return build(cls, values, "")
 
 
 def to_toml(recipe: Recipe) -> str:
@@ -85,8 +88,8 @@ def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
 
 def spell(value: Any) -> str:
     """A value much as a recipe would write it."""
-    if isinstance(value, Settings):
-        pairs = value.model_dump(exclude_defaults=True).items()
+    if isinstance(value, Settings | dict):
+        pairs = (value if isinstance(value, dict) else value.model_dump(exclude_defaults=True)).items()
         return f"{{{', '.join(f'{key} = {spell(entry)}' for key, entry in pairs)}}}"
     text = "unset" if value is None else json.dumps(value, default=str, ensure_ascii=False)
     if isinstance(value, float | tuple):
@@ -94,7 +97,7 @@ def spell(value: Any) -> str:
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
-def _build(cls: type[S], values: Tables, prefix: str) -> S:
+def build(cls: type[S], values: Tables, prefix: str) -> S:
     values = {key: _completed(cls, key, value) for key, value in values.items()}
     try:
         return cls.model_validate(values)
@@ -110,7 +113,7 @@ def _build(cls: type[S], values: Tables, prefix: str) -> S:
             keys = [f"{prefix}{name}.{key}" for key in inner.model_fields]
             raise UsageError(_unknown(f"{prefix}{name}.{problem['loc'][1]}", None, keys, {}))
         table = values[name]
-        _build(inner, {"shape": table} if isinstance(table, str) else table, f"{prefix}{name}.")
+        build(inner, {"shape": table} if isinstance(table, str) else table, f"{prefix}{name}.")
     if problem["type"] == "missing" and name != "name":
         raise UsageError(f"{prefix}{name} is required.{_meaning(cls, prefix, name)}")
     if problem["type"] == "missing":
@@ -146,6 +149,8 @@ def _unknown(key: str, value: Any, known: list[str], owners: dict[str, str]) -> 
         hint = f"Did you mean {key.removesuffix(leaf)}{match}?"
     else:
         hint = f"Choose from: {', '.join(siblings)}."
+    if table.startswith("method.") and not siblings:
+        return f"{table} is not a setting of {owners.get('method')}. Only hybrids have one: see `covey list`."
     return f"{key} is not a setting{f' of {owners[table]}' if owners.get(table) else ''}. {hint}"
 
 

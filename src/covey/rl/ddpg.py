@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from pydantic import Field
@@ -43,9 +44,17 @@ class Ddpg(ActorCritic):
     def update(
         self, state: State, batch: Transitions, key: jax.Array, count: jax.Array
     ) -> tuple[State, Metrics]:
-        action = self.actor.action(state.target_actor, batch.next_observation)
+        action = self.next_action(state.target_actor, batch.next_observation, key)
         state, metrics = self.critic_step(state, batch, action)
-        return self.actor_step(state, batch), metrics
+        return self.when_due(count, self.actor_step, state, batch), metrics
+
+    def next_action(self, target_actor: Any, observation: jax.Array, key: jax.Array) -> jax.Array:
+        return self.actor.action(target_actor, observation)
+
+    def when_due(
+        self, count: jax.Array, step: Callable[..., State], state: State, batch: Transitions
+    ) -> State:
+        return step(state, batch)
 
     def critic_step(self, state: State, batch: Transitions, next_action: jax.Array) -> tuple[State, Metrics]:
         next_value = self.values(state.target_critics, batch.next_observation, next_action).min(axis=0)

@@ -10,20 +10,22 @@ from numpy.typing import NDArray
 
 from covey.control import collector
 from covey.control.device import segments
-from covey.control.device.hardware import Program
 from covey.control.device.player import DevicePlayer
 from covey.control.exploration import Noise
 from covey.control.policy import Policy
 from covey.control.pool import Pool
 from covey.control.segments import Transitions
+from covey.control.task import ControlTask
 from covey.evolution import leaves
 from covey.rl import rounds
+from covey.rl.archive import Archive, check_memory
+from covey.rl.lanes import Lanes
 from covey.rl.learner import Learner
+from covey.rl.off_policy import ReplayLearner
 from covey.rl.replay import Replay
 from covey.rl.rounds import Learnt, Occasion
 from covey.run.protocols import Arrays
-
-ADVICE = "Use a smaller method.envs, method.rollout, method.batch or model.hidden."
+from covey.seeds import Stream
 
 
 class Round(NamedTuple):
@@ -37,9 +39,13 @@ class Round(NamedTuple):
 
 
 class Driver(Protocol):
-    """It holds no episodes: they go in and come out, so a round that raises has changed nothing."""
+    """It holds no episodes: they go in and come out, so a round that raises has changed nothing.
 
-    place: Any  # where its program's arguments belong
+    For a population, all but the buffer and the policy have a first axis of members, and so do the results.
+    """
+
+    place: Any  # where a learner and its state belong
+    shared: Any  # where the buffer does
     first: Any  # the episodes in progress at the start of a run
 
     def run(
@@ -50,6 +56,7 @@ class Driver(Protocol):
         underway: Any,
         occasion: Occasion,
         policy: Policy,
+        members: Any = None,
     ) -> Round: ...
 
     def arrays(self, underway: Any) -> Arrays: ...
@@ -72,24 +79,44 @@ def blank_segment(learner: Learner, state: Any, occasion: Occasion) -> Transitio
     return Transitions(seen, action, like(), flag, flag, seen)
 
 
+def blank_samples(learner: Learner, state: Any, occasion: Occasion, count: int) -> Transitions:
+    segment = blank_segment(learner, state, occasion)
+    return Transitions(*(jax.ShapeDtypeStruct((count, *x.shape[2:]), x.dtype) for x in segment))
+
+
+def prepare(
+    task: ControlTask, lanes: Lanes, seed: int, learner: Learner, state: Any, occasion: Occasion
+) -> tuple[Driver, Archive | None]:
+    """Compiled now, so that a run's clock counts only training. The last three are of one member."""
+    fresh = blank_samples(learner, state, occasion, learner.samples_per_step * (lanes.members or 1))
+    capacity = learner.buffer if isinstance(learner, ReplayLearner) else 0
+    check_memory(fresh, capacity, lanes.memory)
+    replay = jax.eval_shape(partial(Replay.empty, fresh, capacity)) if capacity else None
+    given = lanes, seed, learner, state, replay, occasion
+    driver: Driver = OnDevice(task.device, *given) if task.device else OnHost(task.pool, *given)
+    return driver, Archive(fresh, capacity, driver.shared) if capacity else None
+
+
 class OnHost:
     def __init__(
         self,
         pool: Pool,
-        device: Any,
+        lanes: Lanes,
         seed: int,
         learner: Learner,
         state: Any,
         replay: Any,
         occasion: Occasion,
     ) -> None:
-        self._collector = collector.Collector(pool, learner.envs, learner.rollout, seed)
+        def explore(learner: Learner, state: Any, occasion: Occasion) -> Any:
+            return rounds.exploration(learner, state, occasion.step)
+
+        envs = learner.envs * (lanes.members or 1)
+        self._collector = collector.Collector(pool, envs, learner.rollout, seed)
         self._like = blank_segment(learner, state, occasion)
-        self._learn = Program(
-            rounds.learn, [device], learner, state, replay, self._like, occasion, advice=ADVICE
-        )
-        self._explore = Program(rounds.exploration, [device], learner, state, occasion.step)
-        self.place, self.first = self._learn.sharding, self._collector.first()
+        self._learn = lanes.program(rounds.learn, learner, state, replay, self._like, occasion)
+        self._explore = lanes.program(explore, learner, state, occasion)
+        self.place, self.shared, self.first = self._learn.sharding, self._learn.whole, self._collector.first()
 
     def run(
         self,
@@ -99,11 +126,15 @@ class OnHost:
         underway: Any,
         occasion: Occasion,
         policy: Policy,
+        members: Any = None,
     ) -> Round:
-        exploration = jax.tree.map(np.asarray, self._explore(learner, state, occasion.step))
-        underway, (segment, parts), lost = self._collector.collect(
-            underway, policy, exploration, int(occasion.step)
+        exploration = jax.tree.map(np.asarray, self._explore(learner, state, occasion))
+        underway, collected, lost = self._collector.collect(
+            underway, policy, exploration, int(occasion.step), members
         )
+        if members is not None:
+            collected = jax.tree.map(lambda x: np.stack(np.split(x, len(members), axis=1)), collected)
+        segment, parts = collected
         narrowed = Transitions(
             *(x.astype(like.dtype, copy=False) for x, like in zip(segment, self._like, strict=True))
         )
@@ -119,17 +150,24 @@ class OnHost:
 
 class OnDevice:
     def __init__(
-        self, player: DevicePlayer, key: Any, learner: Learner, state: Any, replay: Any, occasion: Occasion
+        self,
+        player: DevicePlayer,
+        lanes: Lanes,
+        seed: int,
+        learner: Learner,
+        state: Any,
+        replay: Any,
+        occasion: Occasion,
     ) -> None:
         def start(key: Array) -> segments.Underway:
             return segments.first(
                 player.env, learner.envs, jax.random.wrap_key_data(key, impl="threefry2x32")
             )
 
-        devices, whole = player.devices[:1], partial(_whole_round, player)
-        self.first = Program(start, devices, key, advice=ADVICE)(key)
-        self._round = Program(whole, devices, learner, state, replay, self.first, occasion, advice=ADVICE)
-        self.place = self._round.sharding
+        self.first = lanes.program(start, occasion.key)(lanes.keys(seed, Stream.EPISODES))
+        underway, whole = jax.eval_shape(start, occasion.key), partial(_whole_round, player)
+        self._round = lanes.program(whole, learner, state, replay, underway, occasion)
+        self.place, self.shared = self._round.sharding, self._round.whole
 
     def run(
         self,
@@ -139,6 +177,7 @@ class OnDevice:
         underway: Any,
         occasion: Occasion,
         policy: Policy,
+        members: Any = None,
     ) -> Round:
         done: Round = self._round(learner, state, replay, underway, occasion)
         return done

@@ -56,7 +56,9 @@ class Learner(MethodSettings):
 
     trainer: ClassVar[str] = "covey.rl.trainer:RlTrainer"
     model_defaults: ClassVar[dict[str, Any]] = {"hidden": (64, 64), "std_floor": 1e-4, "obs_clip": 10.0}
+    updates_on_device: ClassVar[bool] = True
     default_samples: ClassVar[int] = 200_000
+    first_values: ClassVar[tuple[str, ...]] = ()  # the settings that only `init` reads
 
     envs: Envs = 8
     rollout: Rollout = 256

@@ -24,8 +24,15 @@ class Ledger(NamedTuple):
         nothing = np.full(2 + parts, np.nan)
         return cls(np.zeros((envs, 2 + parts)), nothing, nothing[:2], np.zeros((), np.int64))
 
-    def abandoned(self, which: NDArray[np.bool_]) -> Self:
-        return self._replace(carried=np.where(which[:, None], 0, self.carried))
+    def entered(
+        self, reward: Any, over: Any, parts: Any, abandoned: Any, part_names: tuple[str, ...]
+    ) -> tuple[Self, Row]:
+        """With a round added, and that round's metrics. `abandoned` episodes were given up before it."""
+        ledger, lost = self, 0
+        if abandoned is not None and (lost := int(abandoned.sum())):
+            ledger = self._replace(carried=np.where(abandoned[:, None], 0, self.carried))
+        ledger, whole, failed = ledger.after(reward, np.asarray(over), np.asarray(parts))
+        return ledger, ledger.summary(part_names) | {"episodes": whole, "failed": failed + lost}
 
     def after(self, reward: Any, over: Any, parts: Any) -> tuple[Self, int, int]:
         """With a segment's steps added, and how many episodes it ended whole and failed."""

@@ -38,6 +38,7 @@ class Assessed(NamedTuple):
 class OnPolicy(Learner):
     # A new policy's noise would drown a trained one, and a new critic mislead it.
     tuning_defaults: ClassVar[dict[str, Any]] = {"noise": 0.2, "hold": 20_000, "lr": 1e-4}
+    first_values: ClassVar[tuple[str, ...]] = ("noise",)
 
     gae_lambda: Trace = 0.95
     noise: Real = Field(1.0, gt=0)

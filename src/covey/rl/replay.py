@@ -23,15 +23,21 @@ class Replay(NamedTuple):
     def capacity(self) -> int:
         return len(self.rows.reward)
 
-    def added(self, fresh: Transitions) -> Self:
-        count = len(fresh.reward)
-        kept = min(count, self.capacity)
-        places = (self.position + (count - kept) % self.capacity + jnp.arange(kept)) % self.capacity
+    def added(self, fresh: Transitions, count: Any = None) -> Self:
+        """With the first `count` of some samples, or all of them."""
+        order = jnp.arange(len(fresh.reward))
+        count = len(order) if count is None else count
+        kept = (order < count) & (order >= count - self.capacity)
+        places = jnp.where(kept, (self.position + order) % self.capacity, self.capacity + order)
         rows = jax.tree.map(
-            lambda old, new: old.at[places].set(new[-kept:], unique_indices=True), self.rows, fresh
+            lambda old, new: old.at[places].set(new, mode="drop", unique_indices=True), self.rows, fresh
         )
-        position = (self.position + count % self.capacity) % self.capacity
-        return type(self)(rows, position, jnp.minimum(self.size + kept, self.capacity))
+        position = (self.position + count) % self.capacity
+        return type(self)(rows, position, jnp.minimum(self.size + count, self.capacity))
+
+    def sample(self, key: Array, count: int) -> Transitions:
+        places = jax.random.randint(key, (count,), 0, self.size)
+        return Transitions(*(x[places] for x in self.rows))
 
     def ages(self, fresh: Transitions, key: Array, shape: tuple[int, ...]) -> Array:
         """Uniformly random samples of `self.added(fresh)`, each as the number that are newer than it."""

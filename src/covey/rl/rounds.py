@@ -42,6 +42,10 @@ class Learnt(NamedTuple):
     moments: Array | None  # of the observations, if they are normalised: an origin, the mean from it, and m2
 
 
+def first_state(learner: Learner, weights: Array, key: Array) -> Any:
+    return learner.init(learner.actor.parameters(weights), jax.random.wrap_key_data(key, impl="threefry2x32"))
+
+
 def exploration(learner: Learner, state: Any, step: Array) -> Exploration:
     own = learner.at(step).explore(state)
     if isinstance(learner, ReplayLearner) and learner.random_warmup:
@@ -82,17 +86,25 @@ def learn(
         assert replay is not None
         state, metrics = _replayed(learner, state, replay, flat, occasion, key)
     else:
-        state, metrics = _updated(learner, state, segment, occasion, key, occasion.step)
-    metrics = {name: jnp.mean(jnp.float32(x)) for name, x in (metrics | {"lr": learner.lr}).items()}
-    floats = [x for x in jax.tree.leaves((state, metrics)) if jnp.issubdtype(x.dtype, jnp.floating)]
+        state, metrics = updated(learner, learner.update, occasion, state, segment, key, occasion.step)
+    metrics = averaged(metrics | {"lr": learner.lr})
     return Learnt(
         state,
         learner.actor.weights(state.actor.parameters),
         metrics,
-        jnp.stack([jnp.isfinite(x).all() for x in floats]).all(),
+        finite((state, metrics)),
         None if replay is None else flat,
         _moments(flat.observation) if learner.actor.policy.architecture.normalize else None,
     )
+
+
+def averaged(metrics: Metrics) -> Metrics:
+    return {name: jnp.mean(jnp.float32(x)) for name, x in metrics.items()}
+
+
+def finite(tree: Any) -> Array:
+    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+    return jnp.stack([jnp.isfinite(x).all() for x in floats]).all()
 
 
 def mended(segment: Transitions) -> Transitions:
@@ -126,7 +138,7 @@ def _replayed(
 ) -> tuple[Any, Metrics]:
     def update(state: Any, now: tuple[Array, Array, Array]) -> tuple[Any, Metrics]:
         ages, key, count = now
-        return _updated(learner, state, replay.take(fresh, ages), occasion, key, count)
+        return updated(learner, learner.update, occasion, state, replay.take(fresh, ages), key, count)
 
     def all_updates(state: Any) -> tuple[Any, Metrics]:
         picks, keys = jax.random.split(key)
@@ -147,12 +159,19 @@ def first_update(learner: Learner) -> int:
     return max(learner.steps_for(learner.warmup) - 1, 0) if isinstance(learner, ReplayLearner) else 0
 
 
-def _updated(
-    learner: Learner, state: Any, batch: Transitions, occasion: Occasion, key: Array, count: Array
+def updated(
+    learner: Learner,
+    update: Any,
+    occasion: Occasion,
+    state: Any,
+    batch: Transitions,
+    key: Array,
+    count: Array,
 ) -> tuple[Any, Metrics]:
+    """One call of the learner's `update`, or of a hybrid's, on raw samples."""
     standardized = partial(learner.actor.policy.standardized, standardizer=occasion.standardizer)
     seen, following = standardized(batch.observation), standardized(batch.next_observation)
-    result = learner.update(state, batch._replace(observation=seen, next_observation=following), key, count)
+    result = update(state, batch._replace(observation=seen, next_observation=following), key, count)
     if not (type(result) is tuple and len(result) == 2 and isinstance(result[1], dict)):
         raise UsageError(f"{type(learner).__name__}.update must return the next state and a dict of metrics.")
     if taken := sorted(result[1].keys() & _LOGGED):

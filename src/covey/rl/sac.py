@@ -31,6 +31,7 @@ class Sac(ActorCritic):
     """Soft actor-critic: a stochastic policy, paid for its entropy as well as its reward."""
 
     tuning_defaults: ClassVar[dict[str, Any]] = ActorCritic.tuning_defaults | {"noise": 0.2, "alpha": 0.05}
+    first_values: ClassVar[tuple[str, ...]] = ("noise", "alpha")
 
     noise: Real = Field(1.0, gt=0)
     """The first standard deviation of actions, before they are squashed. It is learnt."""

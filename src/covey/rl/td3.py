@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
 from covey.evolution.deferred import jax, jnp
 from covey.recipe.settings import Real, Whole
 from covey.rl.ddpg import Ddpg, State
-from covey.rl.learner import Metrics
 
 if TYPE_CHECKING:
     from covey.control.segments import Transitions
@@ -27,12 +27,14 @@ class Td3(Ddpg):
     delay: Whole = Field(2, ge=1, le=2**31 - 1)
     """Updates of the critics for each one of the policy."""
 
-    def update(
-        self, state: State, batch: Transitions, key: jax.Array, count: jax.Array
-    ) -> tuple[State, Metrics]:
-        action = self.actor.action(state.target_actor, batch.next_observation)
+    def next_action(self, target_actor: Any, observation: jax.Array, key: jax.Array) -> jax.Array:
+        """Equation 14."""
+        action = self.actor.action(target_actor, observation)
         noise = self.target_noise * jax.random.normal(key, action.shape)
-        action = jnp.clip(action + jnp.clip(noise, -self.target_clip, self.target_clip), -1, 1)  # equation 14
-        state, metrics = self.critic_step(state, batch, action)
-        due = (count + 1) % self.delay == 0
-        return jax.lax.cond(due, self.actor_step, lambda state, _: state, state, batch), metrics
+        return jnp.clip(action + jnp.clip(noise, -self.target_clip, self.target_clip), -1, 1)
+
+    def when_due(
+        self, count: jax.Array, step: Callable[..., State], state: State, batch: Transitions
+    ) -> State:
+        after: State = jax.lax.cond((count + 1) % self.delay == 0, step, lambda state, _: state, state, batch)
+        return after

@@ -1,34 +1,38 @@
 """Training a policy with any learner: each step collects a segment, then updates."""
 
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from covey import catalog, seeds
-from covey.control.device.hardware import Program, find_devices, memory_of
+from covey import catalog
+from covey.control.device.hardware import find_devices
 from covey.control.moments import Moments
 from covey.control.policy import Policy
-from covey.control.segments import Transitions
 from covey.control.task import ControlTask
-from covey.errors import RunError, UsageError
+from covey.errors import RunError
 from covey.evolution import leaves
 from covey.recipe.own import blamed
 from covey.recipe.settings import Recipe
 from covey.rl import drivers, rounds
-from covey.rl.archive import Archive, row_bytes
 from covey.rl.checks import CHECKS, warn_if_idle
+from covey.rl.lanes import Lanes
 from covey.rl.learner import Learner
 from covey.rl.ledger import Ledger
 from covey.rl.networks import Actor
-from covey.rl.off_policy import ReplayLearner
-from covey.rl.replay import Replay
 from covey.run.protocols import Arrays, Blocks, Row
+from covey.seeds import Stream
 
 _MOST_BARREN = 5  # steps in a row without one sound sample
-_SEGMENT_COPIES = 6  # in the worker, on the way, joined, on the device, mended and standardised
+
+
+def observed(moments: Moments, learner: Learner, step: int, seen: Any) -> Moments:
+    """The normaliser after a round. `seen` is `Learnt.moments`, of one learner or of several."""
+    if seen is None or (moments.seen and step < learner.steps_for(learner.hold)):
+        return moments
+    origin, mean, m2 = np.asarray(seen, np.float64).reshape(-1, 3, len(moments.mean)).swapaxes(0, 1)
+    return moments.merged(np.full(len(mean), learner.samples_per_step), origin + mean, m2)
 
 
 class RlTrainer:
@@ -42,28 +46,14 @@ class RlTrainer:
         warn_if_idle(recipe.method, recipe.budget)
 
     def _prepare(self, recipe: Recipe, task: ControlTask, policy: Policy, learner: Learner) -> None:
-        """All is compiled now, so that a run's clock counts only training."""
         self._policy, self._parts, self._step, self._barren = policy, task.description.parts, 0, 0
-        self._key, weights, starts = (
-            seeds.entropy(recipe.seed, stream, 2).generate_state(2)
-            for stream in (seeds.Stream.NOISE, seeds.Stream.WEIGHTS, seeds.Stream.EPISODES)
+        lanes = Lanes(find_devices(recipe.compute)[:1])
+        self._key = lanes.keys(recipe.seed, Stream.NOISE)
+        arguments = learner, policy.weights, lanes.keys(recipe.seed, Stream.WEIGHTS)
+        self._state = lanes.program(rounds.first_state, *arguments)(*arguments)
+        self._driver, self._archive = drivers.prepare(
+            task, lanes, recipe.seed, learner, self._state, self._occasion()
         )
-        device = (task.device.devices if task.device else find_devices(recipe.compute))[0]
-        arguments = learner, policy.weights, weights
-        self._state = Program(_first_state, [device], *arguments, advice=drivers.ADVICE)(*arguments)
-
-        segment = drivers.blank_segment(learner, self._state, self._occasion())
-        fresh = jax.eval_shape(partial(jax.tree.map, lambda x: x.reshape(-1, *x.shape[2:])), segment)
-        capacity = learner.buffer if isinstance(learner, ReplayLearner) else 0
-        _check_memory(fresh, capacity, memory_of(device))
-        replay = jax.eval_shape(partial(Replay.empty, fresh, capacity)) if capacity else None
-        shapes = learner, self._state, replay, self._occasion()
-        self._driver: drivers.Driver = (
-            drivers.OnDevice(task.device, starts, *shapes)
-            if task.device
-            else drivers.OnHost(task.pool, device, recipe.seed, *shapes)
-        )
-        self._archive = Archive(fresh, capacity, self._driver.place) if capacity else None
         self._learner: Learner = jax.device_put(learner, self._driver.place)
         self._underway, self._ledger = self._driver.first, Ledger.blank(learner.envs, len(self._parts))
 
@@ -72,13 +62,10 @@ class RlTrainer:
         done = self._driver.run(
             self._learner, self._state, replay, self._underway, self._occasion(), self._policy
         )
-        reward, ledger, lost = np.asarray(done.reward), self._ledger, 0
-        if done.abandoned is not None and (lost := int(done.abandoned.sum())):
-            ledger = ledger.abandoned(done.abandoned)
-        ledger, whole, failed = ledger.after(reward, np.asarray(done.over), np.asarray(done.parts))
-        metrics = ledger.summary(self._parts) | {"episodes": whole, "failed": failed + lost}
+        reward = np.asarray(done.reward)
+        ledger, metrics = self._ledger.entered(reward, done.over, done.parts, done.abandoned, self._parts)
         if not np.isnan(reward).all():
-            metrics |= self._adopt(done.learnt, reward.size)
+            metrics |= self._adopt(done.learnt)
         elif self._barren + 1 < _MOST_BARREN:
             self._barren += 1
         else:
@@ -89,18 +76,14 @@ class RlTrainer:
         self._underway, self._ledger, self._step = done.underway, ledger, self._step + 1
         return {"samples": reward.size} | {f"train/{key}": x for key, x in metrics.items()}
 
-    def _adopt(self, learnt: rounds.Learnt, samples: int) -> Row:
+    def _adopt(self, learnt: rounds.Learnt) -> Row:
         if not learnt.sound:
             raise RunError(
                 f"At step {self._step + 1} the loss or the weights became NaN or infinite, and resuming "
                 "would repeat that. Train a new run with a lower method.lr, or smaller rewards and "
                 "observations; model.init can start it from this one."
             )
-        moments: Moments = self._policy.moments
-        held = moments.seen and self._step < self._learner.steps_for(self._learner.hold)
-        if learnt.moments is not None and not held:
-            origin, mean, m2 = np.asarray(learnt.moments, np.float64)[:, None]
-            moments = moments.merged(np.array([samples]), origin + mean, m2)
+        moments = observed(self._policy.moments, self._learner, self._step, learnt.moments)
         if self._archive and learnt.fresh:
             self._archive.add(learnt.fresh)
         self._state, self._barren = learnt.state, 0
@@ -131,22 +114,3 @@ class RlTrainer:
         self._underway = self._driver.restored(state)
         if self._archive:
             self._archive.restore(state)
-
-
-def _first_state(learner: Learner, weights: jax.Array, key: jax.Array) -> Any:
-    return learner.init(learner.actor.parameters(weights), jax.random.wrap_key_data(key, impl="threefry2x32"))
-
-
-def _check_memory(fresh: Transitions, capacity: int, total: int) -> None:
-    row, samples = row_bytes(fresh), len(fresh.reward)
-    has = f"and there is {total / 2**30:,.1f} GiB of memory"
-    if (needed := _SEGMENT_COPIES * row * samples) > total:
-        raise UsageError(
-            f"A step of {samples:,} samples needs about {needed / 2**30:,.1f} GiB, {has}. "
-            "Use a smaller method.envs or method.rollout."
-        )
-    if capacity > (fits := (total - needed) // (2 * row)):
-        raise UsageError(
-            f"method.buffer = {capacity:,} samples takes {capacity * row / 2**30:,.1f} GiB, twice that "
-            f"while a run resumes, {has}. At most {fits:,} fit."
-        )

@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -104,14 +104,14 @@ class RunFolder:
                     raise files.damaged(self.metrics_file, "has a line that is not JSON") from None
             yield pointer.row
 
-    def method(self) -> str:
-        return sources.method_name(self._tables())
+    def methods(self) -> dict[str, str]:
+        return sources.method_names(self._tables())
 
-    def recipe(self, stand_in: str | None = None) -> Recipe:
-        """`stand_in` names a method to take the place of the user's own, whose file is then not imported."""
+    def recipe(self, stand_ins: Mapping[str, str] | None = None) -> Recipe:
+        """`stand_ins` name methods to take the place of the user's own, whose files are then not imported."""
         tables = self._tables()
-        if catalog.split_file_name(sources.method_name(tables)):  # a fault may be that file's, not the run's
-            return validate(sources.override(tables, {"method.name": stand_in} if stand_in else {}))
+        if any(map(catalog.split_file_name, self.methods().values())):  # a fault may be that file's
+            return validate(sources.override(tables, stand_ins or {}))
         with self._reading_recipe():
             return validate(tables)
 

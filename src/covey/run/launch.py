@@ -15,7 +15,7 @@ from typing import Any
 from covey import catalog
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import Recipe
-from covey.recipe.sources import moved
+from covey.recipe.sources import METHOD_KEYS, method_names, moved
 from covey.recipe.validation import differences, spell
 from covey.run import checkpoint, files, interrupts, provenance
 from covey.run.folder import RunFolder
@@ -26,7 +26,7 @@ from covey.run.writer import LOCK, RunWriter, locked
 
 # None of these changes what a step that has been taken would have done.
 CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "task.timeout", "task.on_error")
-MOVABLE = ("task.name", "method.name", "model.network")  # the user's files, which may be found elsewhere
+MOVABLE = ("task.name", *METHOD_KEYS, "model.network")  # the user's files, which may be found elsewhere
 
 _HARMLESS = (
     LOCK,
@@ -71,7 +71,8 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
         if writer.pointer and state is None:
             raise UsageError(f"Another process has just written a run in {out}. Repeat the command to go on.")
         with _explained(writer), Progress(progress) as display:
-            writer.begin(recipe, provenance.surroundings(task, recipe.method.name), str(directory))
+            methods = method_names(recipe.tables()).values()
+            writer.begin(recipe, provenance.surroundings(task, methods), str(directory))
             display.say(f"{recipe.method.name} on {recipe.task.name}, in {writer.run.path}")
             Loop(recipe, task, trainer, writer).run(display)
         return writer.run
@@ -132,10 +133,11 @@ def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
         raise _unusable(run.path, error) from None
     writer = RunWriter(run)
     if writer.pointer:  # a run that never got that far has nothing to lose
-        # The method's name first: its settings can be read only with its file, which may be gone.
-        names = run.method(), recipe.method.name
-        same = names[0] == names[1] or moved(*names)
-        changes = differences(run.recipe(names[1]), recipe) if same else {"method.name": names}
+        # The methods' names first: their settings can be read only with their files, which may be gone.
+        before, now = run.methods(), method_names(recipe.tables())
+        names = {key: (before.get(key), name) for key, name in now.items()}
+        others = {key: pair for key, pair in names.items() if pair[0] != pair[1] and not moved(*pair)}
+        changes = others or differences(run.recipe(now), recipe)
         for key, (old, new) in changes.items():
             if not (key.startswith(CHANGEABLE) or (key in (*MOVABLE, "model.init") and moved(old, new))):
                 raise UsageError(

@@ -1,6 +1,7 @@
 """run.json: the run format, and whatever outside the recipe could change a result."""
 
 import platform
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import Field
@@ -44,12 +45,12 @@ class Provenance(Surroundings, Versioned):
     changes: list[Change] = Field(default=[])
 
 
-def surroundings(task: Task, method: str) -> Surroundings:
+def surroundings(task: Task, methods: Iterable[str]) -> Surroundings:
     from importlib.metadata import version
 
     versions = {name: version(name) for name in ("covey", *task.packages)}
-    own = catalog.split_file_name(method)
-    files = [*task.files, *(usercode.imported_with(own[0]) if own else ())]
+    own = filter(None, map(catalog.split_file_name, methods))
+    files = [*task.files, *(path for file, _ in own for path in usercode.imported_with(file))]
     return Surroundings(
         versions={"python": platform.python_version(), **versions, **task.versions},
         hardware={"system": platform.system(), "machine": platform.machine(), "cpu": cpu_name()},

@@ -34,7 +34,7 @@ class CompiledSearch(Placed):
         self, strategy: Strategy, policy: Policy, seed: int, player: DevicePlayer, shift: float
     ) -> None:
         state = first_state(strategy, policy.weights, seed)
-        generation = _Generation(strategy, policy, player, shift)
+        generation = Generation(strategy, policy, player, shift)
         starts = np.zeros(strategy.episodes, np.uint32)
         devices = player.devices[: strategy.population]
         self._program = Program(generation.run_generation, devices, state, policy.standardizer, starts)
@@ -50,7 +50,7 @@ class CompiledSearch(Placed):
         return self._with(state), tally.episodes(), np.asarray(fitness), float(sigma)
 
 
-class _Generation:
+class Generation:
     def __init__(self, strategy: Strategy, policy: Policy, player: DevicePlayer, shift: float) -> None:
         self._strategy, self._policy, self._player, self._shift = strategy, policy, player, shift
         network = self._network = policy.network
@@ -74,15 +74,16 @@ class _Generation:
         self._in_turn = self._dense and not wide and self._small_on_cpu() and self._fits_one_kernel()
 
     def run_generation(
-        self, state: State, standardizer: Any, seeds: Array
+        self, state: State, standardizer: Any, seeds: Array, settings: dict[str, Array] | None = None
     ) -> tuple[State, Tally, Array, Array]:
-        strategy, starts = self._strategy, rollout.start(self._player.env, seeds)
+        """`settings` take the place of the strategy's own."""
+        strategy, starts = self._strategy.model_copy(update=settings), rollout.start(self._player.env, seeds)
         forward: Any = self._network
         if self._lowrank:
             forward = partial(forward.perturbed, forward.layers(state.mean))
 
         def some(groups: Array) -> Tally:
-            members = self._members(state, groups.astype(jnp.uint32))
+            members = self._members(strategy, state, groups.astype(jnp.uint32))
             if not self._in_turn:
                 return self._together(forward, members, starts, standardizer)
             each = jax.lax.map(lambda layers: self._alone(layers, starts, standardizer), members)
@@ -94,8 +95,7 @@ class _Generation:
         # Only here do all the devices work on the same sums.
         return shared_over(strategy, AXIS).tell(state, fitness), tally, fitness, strategy.spread(state)
 
-    def _members(self, state: State, groups: Array) -> Any:
-        strategy: Any = self._strategy
+    def _members(self, strategy: Any, state: State, groups: Array) -> Any:
         make = strategy.factors if self._lowrank else strategy.pair if self._group == 2 else strategy.member
         made = jax.vmap(make, (None, 0))(state, groups)
         if self._lowrank:

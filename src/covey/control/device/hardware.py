@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -62,17 +63,25 @@ def _split_cpu(cores: int) -> None:
 class Program:
     """A function that every device runs on the same arguments, compiled once for their shapes.
 
-    It tells the devices apart by `AXIS`, and must return the same on each.
+    It tells the devices apart by `AXIS`, and must return the same on each. Or else `split` marks arguments,
+    as a pytree of booleans: the devices share their first axis, and that of all results.
     """
 
     def __init__(
-        self, function: Callable[..., Any], devices: list[Any], *arguments: Any, advice: str = _ADVICE
+        self,
+        function: Callable[..., Any],
+        devices: list[Any],
+        *arguments: Any,
+        advice: str = _ADVICE,
+        split: Any = False,
     ) -> None:
-        mesh, whole = Mesh(np.array(devices), (AXIS,)), PartitionSpec()
-        self.sharding, self._advice = NamedSharding(mesh, whole), advice
-        mapped = jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+        mesh, self._advice = Mesh(np.array(devices), (AXIS,)), advice
+        given, made = (jax.tree.map(_spec, marks) for marks in (split, bool(split)))
+        inputs, self.sharding = jax.tree.map(partial(NamedSharding, mesh), (given, made))
+        self.whole = NamedSharding(mesh, _spec(False))
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)
         with interrupts.immediate(), _persistent_cache():
-            jitted = jax.jit(mapped, in_shardings=self.sharding, out_shardings=self.sharding)
+            jitted = jax.jit(mapped, in_shardings=inputs, out_shardings=self.sharding)
             self._compiled = jitted.lower(*arguments).compile()
         _check_memory(self._compiled.memory_analysis(), devices, advice)
 
@@ -87,6 +96,10 @@ class Program:
             interrupts.check()  # inside an environment's callback, a signal comes out as such an error
             hint = self._advice if "RESOURCE_EXHAUSTED" in str(error) else "Check the environment."
             raise RunError(f"The device failed: {str(error)[:2000]}\n{hint}") from None
+
+
+def _spec(split: bool) -> PartitionSpec:
+    return PartitionSpec(*[AXIS] * split)
 
 
 def one_kernel(function: Callable[..., Any], device: Any, *arguments: Any) -> bool:

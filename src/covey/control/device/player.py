@@ -11,10 +11,12 @@ from jax import Array
 from numpy.typing import NDArray
 
 from covey.control.device import rollout
+from covey.control.device.contest import Entrants, Recording, Scoring
 from covey.control.device.hardware import Program, find_devices
 from covey.control.device.sources import open_environment
 from covey.control.episodes import Episodes
-from covey.control.player import Weights
+from covey.control.exploration import Exploration
+from covey.control.player import Contest, Weights
 from covey.control.policy import Architecture, Policy
 from covey.recipe.settings import ComputeSettings, EnvironmentSettings
 from covey.run import interrupts
@@ -65,6 +67,14 @@ class DevicePlayer:
             self._programs[kind] = Program(episodes, self.devices[: len(seeds)], *arguments)
         tally: rollout.Tally = self._programs[kind](*arguments)
         return tally.episodes()
+
+    def contest(
+        self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
+    ) -> Contest:
+        field = Entrants(self.env, self.description, policy, members, episodes, observe)
+        if record is None:
+            return Scoring(field, self.devices, self.chunk(episodes, policy.weights.size))
+        return Recording(field, self.devices[0], record)
 
     def sample(self, count: int, seed: int) -> NDArray[Any]:
         """Features under random actions: of each of `count` episodes, those at a random step of its life."""

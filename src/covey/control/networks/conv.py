@@ -7,7 +7,7 @@ are folded into the matrices and biases, so acting is a plain forward pass.
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,7 +132,8 @@ class Conv(Rowwise):
 
     def with_features(self, layers: list[list[Layer]], x: Any) -> tuple[Any, Any]:
         if isinstance(x, np.ndarray) and len(x) > 1:
-            outputs, features = zip(*(self.with_features(layers, row) for row in x[:, None]), strict=True)
+            rows = (self.with_features([own], row) for row, own in zip(x[:, None], cycle(layers)))
+            outputs, features = zip(*rows, strict=True)
             return np.concatenate(outputs), np.concatenate(features)
         ((*trunk, (matrix, bias)),) = layers
         x = self._inputs(len(trunk), self.forward(trunk, x))

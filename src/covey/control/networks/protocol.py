@@ -28,4 +28,4 @@ class Network(Protocol):
         """
 
     def with_features(self, layers: Any, x: Any) -> tuple[Any, Any]:
-        """Under one set of layers, the outputs and what the last layer made them from."""
+        """The outputs, and what the last layer made them from."""

@@ -1,0 +1,1 @@
+"""Evolution and RL together, composed from strategies, learners and rollouts."""

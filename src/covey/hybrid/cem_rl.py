@@ -1,0 +1,77 @@
+"""CEM-RL (Pourchot and Sigaud 2019, arXiv 1810.01222), with its learners trained at once."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from covey.evolution.deferred import jax, jnp
+from covey.evolution.ga import Ga
+from covey.hybrid.sharing import Repeat, Sharing
+from covey.recipe.settings import Whole
+from covey.recipe.sources import Tables
+from covey.rl.ddpg import Ddpg, State
+from covey.rl.learner import Metrics
+from covey.rl.off_policy import ReplayLearner
+
+if TYPE_CHECKING:
+    from covey.control.segments import Transitions
+
+_EACH: Any = State(0, None, 0, None)  # type: ignore[arg-type]  # the actors are stacked, the critics shared
+
+
+class CemRl(Sharing):
+    """CEM-RL: half of each generation climbs a shared critic, and the strategy is refitted to the result."""
+
+    learner_kind: ClassVar[tuple[type[ReplayLearner], str]] = Ddpg, '"td3" or "ddpg"'
+    strategy_defaults: ClassVar[dict[str, Tables]] = {
+        "cem": {"sigma": 0.03},
+        "vanilla-es": {"elite_fraction": 0.5},
+    }
+    explores: ClassVar[bool] = False
+
+    learners: Whole | None = Field(None, ge=1)
+    """Members that RL trains in each generation. Unset: half of them."""
+
+    @model_validator(mode="after")
+    def _has_room(self) -> Self:
+        elites = self.evolving.elites if isinstance(self.strategy, Ga) else 0
+        if self.places > (most := self.population - elites):
+            kept = f", and the GA keeps {elites} as they are" * bool(elites)
+            raise ValueError(
+                f"method.learners = {self.places} is too many: method.population is {self.population}{kept}. "
+                f"Use at most {most}."
+            )
+        return self
+
+    @property
+    def places(self) -> int:
+        return self.learners or self.population // 2
+
+    def trained(
+        self, learner: Any, state: State, members: jax.Array, repeat: Repeat
+    ) -> tuple[State, jax.Array, Metrics]:
+        actors = jax.vmap(learner.actor.parameters)(members)
+        # Their optimisers and targets start anew, and the critics go on.
+        start = state._replace(actor=jax.vmap(learner.trainable)(actors), target_actor=actors)
+        end, metrics = repeat(partial(self.update, learner), start)
+        state = state._replace(critics=end.critics, target_critics=end.target_critics)
+        return state, jax.vmap(learner.actor.weights)(end.actor.parameters), metrics
+
+    def update(
+        self, learner: Ddpg, state: State, batch: Transitions, key: jax.Array, count: jax.Array
+    ) -> tuple[State, Metrics]:
+        """The paper trains the critic under one actor after another. Here each has a share of every batch."""
+        rows = jnp.resize(jnp.arange(learner.batch), (self.places, -(-learner.batch // self.places)))
+        keys = jax.random.split(key, self.places)
+        actions = jax.vmap(learner.next_action)(state.target_actor, batch.next_observation[rows], keys)
+        # An actor that has diverged gives its share to one that has not.
+        sound = jnp.isfinite(actions).all(axis=(1, 2))
+        source = jnp.where(sound, jnp.arange(self.places), sound.argmax())
+        shares = jax.tree.map(lambda x: x[rows[source].ravel()], batch)
+        state, metrics = learner.critic_step(state, shares, actions[source].reshape(shares.action.shape))
+        return learner.when_due(
+            count, jax.vmap(learner.actor_step, (_EACH, None), _EACH), state, batch
+        ), metrics

@@ -1,0 +1,96 @@
+"""PBT's members as RL learners, whose rounds are one call."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.control.policy import Policy
+from covey.control.segments import Transitions
+from covey.control.task import ControlTask
+from covey.evolution import leaves
+from covey.hybrid.members import Advance, Settings, copier
+from covey.rl import drivers, rounds
+from covey.rl.lanes import Lanes
+from covey.rl.learner import Learner
+from covey.rl.ledger import Ledger
+from covey.rl.networks import Actor
+from covey.rl.trainer import observed
+from covey.run.protocols import Arrays, Blocks
+from covey.seeds import Stream
+
+
+class Stage(NamedTuple):
+    state: Any
+    # Episodes in progress stay where they are, under whichever policy comes to play them.
+    underway: Any
+    ledger: Ledger
+
+
+class Learners:
+    def __init__(
+        self, learner: Learner, settings: Settings, task: ControlTask, policy: Policy, lanes: Lanes, seed: int
+    ) -> None:
+        self._learner, self._parts = learner.fitted(Actor(policy)), task.description.parts
+        self._stacked = jax.tree.map(lambda x: np.full(lanes.members, x, np.float32), self._learner)
+        self._keys, keys = lanes.keys(seed, Stream.NOISE), lanes.keys(seed, Stream.WEIGHTS)
+        one = self._learner, policy.weights, keys[0]
+        begin, like = lanes.program(rounds.first_state, *one), jax.eval_shape(rounds.first_state, *one)
+        occasion = self._occasion(policy, 0)._replace(key=self._keys[0])
+        self._driver, self._archive = drivers.prepare(task, lanes, seed, self._learner, like, occasion)
+        state = begin(
+            self._stacked.model_copy(update=settings), np.tile(policy.weights, (len(keys), 1)), keys
+        )
+        self._copy = copier(state, self._driver.place)
+        self.first = Stage(
+            state, self._driver.first, Ledger.blank(len(keys) * learner.envs, len(self._parts))
+        )
+
+    def advanced(self, stage: Stage, settings: Settings, policy: Policy, weights: Any, step: int) -> Advance:
+        learners, occasion = self._stacked.model_copy(update=settings), self._occasion(policy, step)
+        replay = self._archive.replay if self._archive else None
+        done = self._driver.run(learners, stage.state, replay, stage.underway, occasion, policy, weights)
+        reward, over, parts = (
+            np.concatenate(np.asarray(x), axis=1) for x in (done.reward, done.over, done.parts)
+        )
+        ledger, metrics = stage.ledger.entered(reward, over, parts, done.abandoned, self._parts)
+        learnt = jax.tree.map(np.asarray, done.learnt._replace(state=None))
+        sound = learnt.sound & ~np.isnan(done.reward).all(axis=(1, 2))
+        seen, fresh = jax.tree.map(lambda x: x[sound], (learnt.moments, learnt.fresh))
+        return Advance(
+            Stage(done.learnt.state, done.underway, ledger),
+            learnt.weights,
+            sound,
+            reward.size,
+            observed(policy.moments, self._learner, step, seen),
+            metrics,
+            learnt.metrics if step >= rounds.first_update(self._learner) else {},
+            fresh,
+        )
+
+    def copied(self, stage: Stage, parents: NDArray[np.int64]) -> Stage:
+        return stage._replace(state=self._copy(stage.state, parents))
+
+    def keep(self, advance: Advance) -> None:
+        if self._archive:
+            self._archive.extend(Transitions(*map(np.concatenate, advance.fresh)))
+
+    def _occasion(self, policy: Policy, step: int) -> rounds.Occasion:
+        arrays: Any = np.uint32(step % 2**32), self._keys, policy.standardizer
+        return rounds.Occasion(*arrays)
+
+    def arrays(self, stage: Stage) -> Arrays:
+        own = leaves.named(stage.state, "learner") | leaves.named(stage.ledger, "ledger")
+        return own | self._driver.arrays(stage.underway) | (self._archive.arrays() if self._archive else {})
+
+    def blocks(self) -> Blocks:
+        return self._archive.blocks() if self._archive else {}
+
+    def restored(self, arrays: Arrays) -> Stage:
+        if self._archive:
+            self._archive.restore(arrays)
+        state = jax.device_put(leaves.rebuilt(self.first.state, arrays, "learner"), self._driver.place)
+        return Stage(
+            state, self._driver.restored(arrays), leaves.rebuilt(self.first.ledger, arrays, "ledger")
+        )

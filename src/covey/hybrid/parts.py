@@ -1,0 +1,69 @@
+"""A method that is made of others, each with a table of its own in the recipe."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, ClassVar
+
+from pydantic import field_serializer
+
+from covey import catalog
+from covey.errors import UsageError
+from covey.recipe.own import blamed
+from covey.recipe.settings import MethodSettings
+from covey.recipe.sources import PARTS, Tables, method_names
+from covey.recipe.validation import build, check_known, spell
+
+
+class Hybrid(MethodSettings):
+    """A part's `model_fields_set` holds the settings that are in force, and only those are saved or shown."""
+
+    updates_on_device: ClassVar[bool] = True
+
+    @classmethod
+    def suited_model(cls, completed: Tables) -> Tables:
+        learner: MethodSettings = completed["learner"]
+        return learner.model_defaults
+
+    @field_serializer(*PARTS, check_fields=False)
+    def _in_force(self, part: MethodSettings) -> Tables:
+        return part.model_dump(include=part.model_fields_set, exclude_none=True)
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """A part's messages name its settings as if it stood alone. Give them their place in this recipe."""
+        parts = {role: part for role, part in self if role in PARTS}
+        homes = {key: f"{role}." for role, part in parts.items() for key in part.model_fields_set}
+        homes |= dict.fromkeys(type(self).model_fields, "") | {"name": "learner."}
+        own = catalog.split_file_name(parts["learner"].name)
+        try:
+            with blamed(own[1]) if own else nullcontext():
+                yield
+        except UsageError as error:
+            message = re.sub(r"method\.(\w+)", lambda x: f"method.{homes.get(x[1], '')}{x[1]}", str(error))
+            raise UsageError(message) from None
+
+
+def part_class(table: Tables, role: str, default: str, fitting: Any, names: str) -> tuple[Any, Tables]:
+    """The class of a part, if `fitting(class)`, and what the recipe says of it."""
+    if not isinstance(given := table.get(role, {}), dict):
+        raise UsageError(
+            f'method.{role} = {spell(given)} is no table. Write method.{role}.name = "{default}".'
+        )
+    name = method_names({"method": given}).get("method.name", default)
+    known = name in catalog.METHODS or ".py" in name
+    if not (known and fitting(cls := catalog.method_class(name))):
+        raise UsageError(f'method.{role}.name = "{name}" cannot be part of {table["name"]}. Use {names}.')
+    return cls, given | {"name": name}
+
+
+def built(cls: Any, role: str, given: Tables, defaults: Tables, taken: Mapping[str, str]) -> Any:
+    """A part. `taken` are its settings that the hybrid has no use for, each with the reason."""
+    prefix = f"method.{role}."
+    for key in sorted(given.keys() & taken.keys()):
+        raise UsageError(f"{prefix}{key} would have no effect: {taken[key]}. Leave it out.")
+    kept = [key for key in cls.model_fields if key not in taken]
+    named = {prefix + key: value for key, value in given.items()}
+    check_known(named, [prefix + key for key in kept], {prefix[:-1]: given["name"]})
+    part = build(cls, defaults | given, prefix)
+    return cls.model_construct(set(kept), **dict(part))

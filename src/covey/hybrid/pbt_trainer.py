@@ -1,0 +1,150 @@
+"""A step of PBT: every member trains, and at intervals they are scored and selected."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey import seeds
+from covey.control import scoring
+from covey.control.device.hardware import find_devices
+from covey.control.policy import Policy
+from covey.control.task import ControlTask
+from covey.errors import RunError, UsageError
+from covey.hybrid import checks
+from covey.hybrid.learners import Learners
+from covey.hybrid.members import Members, Settings
+from covey.hybrid.pbt import Breeding, Roster
+from covey.hybrid.searches import Searches
+from covey.recipe.own import blamed
+from covey.recipe.settings import Recipe
+from covey.rl.lanes import Lanes
+from covey.rl.learner import Learner
+from covey.run.diagnostics import members_failed
+from covey.run.protocols import Arrays, Blocks, Check, Row
+
+
+class PbtTrainer:
+    checks: Mapping[Check, int] = {members_failed: 1, checks.diverged: 1, checks.flat: 3}
+
+    def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
+        method = recipe.method
+        assert isinstance(method, Breeding)  # the catalog pairs them
+        self._method, self._space, self._seed, self._policy = method, method.space, recipe.seed, policy
+        self._step, self._best = 0, 0
+        self._settings = self._space.drawn(method.population, self._rng(0))
+        self._velocity = np.zeros_like(self._settings)
+        self._selected(np.arange(method.population, dtype=float))  # so that a mistake in it shows now
+
+        inner: Any = method.learner
+        devices = find_devices(recipe.compute)
+        chunk = method.population
+        if recipe.compute.chunk:
+            chunk = max(1, recipe.compute.chunk // inner.episodes_per_step)
+        lanes, kind = (
+            Lanes.of(method.population, devices, chunk),
+            Learners if isinstance(inner, Learner) else Searches,
+        )
+        with method.explained():
+            self._members: Members = kind(inner, self._named(), task, policy, lanes, recipe.seed)
+        self._stage, self._weights = self._members.first, np.tile(policy.weights, (method.population, 1))
+        self._score = task.contest(policy, method.population, method.episodes, False)
+
+    def step(self) -> Row:
+        method, everyone = self._method, np.arange(self._method.population)
+        done = self._members.advanced(self._stage, self._named(), self._policy, self._weights, self._step)
+        if not done.sound.any():
+            raise RunError(
+                f"At step {self._step + 1} every member failed, or its loss or weights became NaN or "
+                "infinite. Check the environment, or train a new run with a lower method.search.lr."
+            )
+        policy, metrics = self._policy.trained(self._policy.weights, done.moments), done.metrics
+        best = self._best if done.sound[self._best] else int(done.sound.argmax())
+        roster, samples = Roster(everyone, self._settings, self._velocity), done.samples
+        columns: dict[str, Any] = dict(zip(self._space.names, self._settings.T, strict=True))
+        if due := (self._step + 1) % method.interval == 0:
+            starts = seeds.training_seeds(self._seed, self._step, method.episodes, seeds.Stream.SELECTION)
+            episodes = self._score(policy, done.weights[np.where(done.sound, everyone, best)], starts)
+            fitness = np.where(done.sound, scoring.by_member(episodes.reward, method.population), np.nan)
+            ranked = np.where(np.isnan(fitness), -np.inf, fitness)
+            best = best if ranked[best] == ranked.max() else int(ranked.argmax())
+            roster = self._selected(ranked) if method.selection else roster
+            samples, columns["fitness"] = samples + int(episodes.length.sum()), fitness
+            metrics["failed"] += int((~episodes.whole).sum())
+
+        # Whoever would go on from a member that has diverged goes on from the best, with its settings.
+        lost = ~done.sound[roster.parents]
+        parents = columns["parent"] = np.where(lost, best, roster.parents)
+        metrics |= {name: float(values[best]) for name, values in done.own.items()}
+        metrics |= {"best": best, "diverged": int((~done.sound).sum())}
+        row = {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}
+        if due or lost.any() or not self._step:
+            row |= _by_member(columns)
+        stage = done.stage if (parents == everyone).all() else self._members.copied(done.stage, parents)
+
+        self._members.keep(done)
+        self._settings = np.where(lost[:, None], self._settings[best], roster.settings)
+        self._velocity = np.where(lost[:, None], 0, roster.velocity)
+        self._stage, self._weights, self._step, self._best = (
+            stage,
+            done.weights[parents],
+            self._step + 1,
+            best,
+        )
+        self._policy = policy.trained(done.weights[best], done.moments)
+        return row
+
+    def _selected(self, fitness: NDArray[np.float64]) -> Roster:
+        everyone, name = np.arange(len(fitness)), f"{type(self._method).__name__}.select"
+        given = Roster(everyone.copy(), self._settings.copy(), self._velocity.copy())
+        with blamed(name):
+            roster = self._method.select(given, fitness.copy(), self._rng(self._step + 1))
+        if not (
+            isinstance(roster, Roster)
+            and [np.shape(x) for x in roster] == [everyone.shape, *[self._settings.shape] * 2]
+            and np.isin(roster.parents, everyone).all()
+            and np.isfinite(roster[1:]).all()
+        ):
+            raise UsageError(f"{name} must return its roster, with members as parents and finite settings.")
+        return Roster(np.asarray(roster.parents, int), self._space.clipped(roster.settings), roster.velocity)
+
+    def _named(self) -> Settings:
+        return dict(zip(self._space.names, self._settings.T.astype(np.float32), strict=True))
+
+    def _rng(self, step: int) -> np.random.Generator:
+        return np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.SETTINGS, step))
+
+    def model(self) -> Policy:
+        return self._policy
+
+    def state(self) -> Arrays:
+        own = {"settings": self._settings, "velocity": self._velocity, "weights": self._weights}
+        arrays = {f"members.{name}": np.ascontiguousarray(x) for name, x in own.items()}
+        return (
+            arrays
+            | {"step": np.array(self._step), "best": np.array(self._best)}
+            | self._members.arrays(self._stage)
+        )
+
+    def blocks(self) -> Blocks:
+        return self._members.blocks()
+
+    def restore(self, state: Arrays) -> None:
+        self._step, self._best, self._stage = (
+            int(state["step"]),
+            int(state["best"]),
+            self._members.restored(state),
+        )
+        self._settings, self._velocity, self._weights = (
+            state[f"members.{name}"] for name in ("settings", "velocity", "weights")
+        )
+
+
+def _by_member(columns: dict[str, NDArray[Any]]) -> Row:
+    rows = zip(*(values.tolist() for values in columns.values()), strict=True)
+    return {
+        f"member/{member}/{name}": None if np.isnan(x) else x
+        for member, row in enumerate(rows)
+        for name, x in zip(columns, row, strict=True)
+    }
