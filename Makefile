@@ -21,7 +21,7 @@ test: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2
 
-bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed
+bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evorl/installed
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/scores.py
@@ -32,6 +32,8 @@ bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed
 	$(BIN)/python benchmarks/properties.py
 	$(BIN)/python benchmarks/rl_speed.py
 	$(BIN)/python benchmarks/rl_scores.py
+	$(BIN)/python benchmarks/hybrid_speed.py
+	$(BIN)/python benchmarks/hybrid_scores.py
 	$(BIN)/python benchmarks/language_speed.py
 	$(BIN)/python benchmarks/language_scores.py
 
@@ -54,7 +56,7 @@ bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed
 	.venv-peers/bin/python $(INSTALL) --constraint constraints.txt --requirement benchmarks/peers.txt
 	@touch $@
 
-.venv-rejax/installed: benchmarks/peers-rejax.txt
-	$(PYTHON) -m venv .venv-rejax
-	.venv-rejax/bin/python $(INSTALL) --requirement benchmarks/peers-rejax.txt
+.venv-%/installed: benchmarks/peers-%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) --requirement $<
 	@touch $@

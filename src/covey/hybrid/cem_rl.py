@@ -34,6 +34,8 @@ class CemRl(Sharing):
 
     learners: Whole | None = Field(None, ge=1)
     """Members that RL trains in each generation. Unset: half of them."""
+    share: Whole | None = Field(None, ge=1, le=2**20)
+    """Samples of a batch that the critics learn from under each of them. Unset: an equal part of it."""
 
     @model_validator(mode="after")
     def _has_room(self) -> Self:
@@ -64,7 +66,8 @@ class CemRl(Sharing):
         self, learner: Ddpg, state: State, batch: Transitions, key: jax.Array, count: jax.Array
     ) -> tuple[State, Metrics]:
         """The paper trains the critic under one actor after another. Here each has a share of every batch."""
-        rows = jnp.resize(jnp.arange(learner.batch), (self.places, -(-learner.batch // self.places)))
+        share = self.share or -(-learner.batch // self.places)
+        rows = jnp.resize(jnp.arange(learner.batch), (self.places, share))
         keys = jax.random.split(key, self.places)
         actions = jax.vmap(learner.next_action)(state.target_actor, batch.next_observation[rows], keys)
         # An actor that has diverged gives its share to one that has not.
