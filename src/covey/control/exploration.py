@@ -57,19 +57,20 @@ class Categorical(NamedTuple):
 
     def log_prob(self, head: Any, outputs: Any, action: Any) -> Any:
         logs = self._logs(head, outputs)
-        return _xp(outputs).where(action[..., None] == head.options, logs, 0).sum(axis=(1, 2))
+        return _xp(outputs).where(action.T[:, None] == head.options[:, None], logs, 0).sum(axis=(0, 1))
 
     def entropy(self, head: Any, outputs: Any) -> Any:
         logs = self._logs(head, outputs)
-        return -(_xp(outputs).exp(logs) * logs).sum(axis=(1, 2))
+        return -(_xp(outputs).exp(logs) * logs).sum(axis=(0, 1))
 
     def _logs(self, head: Any, outputs: Any) -> Any:
-        """[n, elements, most options]"""
-        xp, logits = _xp(outputs), outputs[:, None]
+        """[elements, most options, n]. With the few options last, XLA's kernels are several times slower."""
+        xp, logits = _xp(outputs), outputs.T[None]
         if len(head.counts) > 1:
-            logits = xp.where(head.options < head.counts[:, None], outputs[:, head.columns], _IMPOSSIBLE)
-        logits = logits - logits.max(axis=2, keepdims=True)
-        return logits - xp.log(xp.exp(logits).sum(axis=2, keepdims=True))
+            real = head.options < head.counts[:, None]
+            logits = xp.where(real[..., None], outputs.T[head.columns], _IMPOSSIBLE)
+        logits = logits - logits.max(axis=1, keepdims=True)
+        return logits - xp.log(xp.exp(logits).sum(axis=1, keepdims=True))
 
 
 class Bernoulli(NamedTuple):

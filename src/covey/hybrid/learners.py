@@ -42,6 +42,7 @@ class Learners:
         state = begin(
             self._stacked.model_copy(update=settings), np.tile(policy.weights, (len(keys), 1)), keys
         )
+        self._stacked, self._keys = jax.device_put((self._stacked, self._keys), self._driver.place)
         self._copy = copier(state, self._driver.place)
         self.first = Stage(
             state, self._driver.first, Ledger.blank(len(keys) * learner.envs, len(self._parts))
