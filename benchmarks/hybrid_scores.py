@@ -19,7 +19,12 @@ from covey.run.folder import RunFolder
 FIXED = {"method.updates": 500}
 # Nearly all of these rates are too low to learn in the budget, and most of the discounts too short-sighted.
 POOR = {"method.search.lr": [1e-6, 1e-3], "method.search.discount": [0.5, 0.99]}
-PENDULUM = {"task.name": "jax:Pendulum-v1", "budget.steps": 300, "method.interval": 10}
+SELECTION = {
+    "cartpole": ("cartpole", {"budget.steps": 15, "method.interval": 1}),
+    "hopper": ("hopper", {"budget.steps": 60, "method.interval": 3}),
+    "pendulum": ("cartpole", {"task.name": "jax:Pendulum-v1", "budget.steps": 300, "method.interval": 10}),
+}
+RULES = {"none": ("pbt", {"method.selection": False}), "pbt": ("pbt", {}), "pbt-cso": ("pbt-cso", {})}
 
 
 def alone(recipe: str, part: str) -> dict:
@@ -42,9 +47,9 @@ def arms() -> dict[str, dict[str, tuple]]:
             "cem-rl, fixed": ("hopper-cem-rl", FIXED),
         },
         "selection": {
-            "none": ("cartpole-pbt", POOR | PENDULUM | {"method.selection": False}),
-            "pbt": ("cartpole-pbt", POOR | PENDULUM),
-            "pbt-cso": ("cartpole-pbt-cso", POOR | PENDULUM),
+            f"{task}, {rule}": (f"{recipe}-{method}", POOR | length | switch)
+            for task, (recipe, length) in SELECTION.items()
+            for rule, (method, switch) in RULES.items()
         },
     }
 
@@ -54,6 +59,9 @@ def scores(name: str, recipe: str | dict, overrides: dict, out: Path) -> None:
     rows = [last(recipe, overrides | {"seed": seed}, to) for seed, to in zip(SEEDS, folders, strict=True)]
     samples = statistics.median(row["samples"] for row in rows)
     line = f"{name}: {listed([row['eval/reward'] for row in rows])}, {samples:,} samples"
+    if fitness := [key for key in rows[0] if key.endswith("/fitness")]:
+        means = [statistics.fmean(row[key] for key in fitness) for row in rows]
+        line += f"; the members' mean {listed(means)}"
     if "train/rl_elite_rate" in rows[0]:
         updates = [sum(row.get("train/updates", 0) for row in RunFolder(to).rows()) for to in folders]
         rate = statistics.median(row["train/rl_elite_rate"] for row in rows)

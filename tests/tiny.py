@@ -1,6 +1,7 @@
 """Tiny random language models, and recipes that train them."""
 
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import tokenizers
@@ -112,18 +113,29 @@ def greedy(model, prompt, max_tokens):
 
 
 def recipe(model, game="Vowels", method="lora-es", steps=4, **args):
-    sigma = {"lora-es": 0.05, "lowrank-es": 0.03, "full-es": 0.03}[method]
-    return {
-        "task": {"name": f"{GAMES}:{game}", "args": args, "max_tokens": 6},
-        "model": {"name": str(model)},
-        "method": {
-            "name": method,
+    def es(name, sigma):
+        return {
+            "name": name,
             "population": 6,
             "prompts": 2,
             "sigma": sigma,
             "lr": sigma,
             "lr_schedule": "constant",
-        },
+        }
+
+    sigmas = {"lora-es": 0.05, "lowrank-es": 0.03, "full-es": 0.03, "quantized-es": 7}
+    methods = {name: es(name, sigma) for name, sigma in sigmas.items()}
+    methods["dapo"] = {"name": "dapo", "prompts": 2, "group": 4, "lr": 0.01, "overlong": 0}
+    methods["joint"] = {
+        "name": "joint",
+        "ratio": "1:2",
+        "learner": methods["dapo"],
+        "strategy": methods["lora-es"],
+    }
+    return {
+        "task": {"name": f"{GAMES}:{game}", "args": args, "max_tokens": 6},
+        "model": {"name": str(model)},
+        "method": methods[method],
         "budget": {"steps": steps},
         "eval": {"every": 2, "episodes": 4},
         "compute": {"device": "cpu"},
@@ -132,8 +144,6 @@ def recipe(model, game="Vowels", method="lora-es", steps=4, **args):
 
 def opened(tables, overrides=None):
     """A task and its trainer, without a run folder."""
-    from covey.llm.es import EsTrainer
-
     resolved = validate(sources.override(sources.read(tables), overrides or {}))
     task = open_task(resolved, Path.cwd())
-    return task, EsTrainer(resolved, task, task.first_model(None))
+    return task, resolve_name(resolved.method.trainer)(resolved, task, task.first_model(None))

@@ -72,7 +72,7 @@ def evaluate(
         start, checkpoint = run.model(best, step)
         tables["model"] = {"init": str(checkpoint.resolve())} | sources.read(overrides or {}).get("model", {})
         changed = _only(
-            ("task.", "eval.", "compute.", "model.dtype", "model.chat"),
+            ("task.", "eval.", "compute.", "model.dtype", "model.chat", "model.quantize"),
             overrides,
             "eval",
             "For other episodes, set eval.seed.",

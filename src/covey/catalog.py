@@ -51,6 +51,9 @@ LANGUAGE_METHODS = {
     "lora-es": "covey.llm.methods:LoraEs",
     "lowrank-es": "covey.llm.methods:LowRankEs",
     "full-es": "covey.llm.methods:FullEs",
+    "quantized-es": "covey.llm.methods:QuantizedEs",
+    "dapo": "covey.llm.gradient_methods:Dapo",
+    "joint": "covey.llm.gradient_methods:Joint",
 }
 METHODS = STRATEGIES | LEARNERS | HYBRIDS | LANGUAGE_METHODS
 
@@ -97,7 +100,7 @@ MODEL_KINDS = {
     "language": ("covey.llm.model:LanguageModel", LANGUAGE),
 }
 
-_LLM_EXTRA = ("torch", "transformers", "peft", "datasets", "math_verify")
+_LLM_EXTRA = ("torch", "transformers", "peft", "datasets", "math_verify", "torchao")
 
 
 def method_field(name: str) -> Field:

@@ -58,7 +58,7 @@ def show(name: str) -> str:
 
 def _method(name: str) -> str:
     method, field = catalog.method_class(name), catalog.method_field(name)
-    table = method.completed({"name": name}, tuning=False)
+    table = method.completed({"name": name}, {})
     own = _settings("method.", method, table)
     model = _settings("model.", resolve_name(field.model_settings), method.suited_model(table))
     return f"{_summary(method)}\n\n{_columns(own + model)}"

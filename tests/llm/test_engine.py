@@ -15,7 +15,7 @@ from covey.llm.engine import Engine, Limits, Members, Request
 
 
 def load(folder, rows=64, memory=2**30, device="cpu"):
-    network = hub.load_network(str(folder), None, "float32", torch.device(device))
+    network = hub.load_network(str(folder), None, "float32", None, torch.device(device))
     return Engine(network, {tiny.EOS, tiny.END}, Limits(rows, memory))
 
 

@@ -44,6 +44,41 @@ def test_it_learns_on_held_out_problems(llama, method):
     assert last["eval/kl"] > first["eval/kl"] == 0
 
 
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        ("quantized-es", {"method.population": 16, "method.prompts": 8}),
+        ("lora-es", {"method.population": 16, "method.prompts": 8, "model.quantize": "int8"}),
+        ("dapo", {"method.group": 16}),
+        ("dapo", {"method.group": 16, "method.lora": False, "method.preset": "grpo"}),
+        ("joint", {"method.learner.group": 16}),
+    ],
+)
+def test_gradients_and_codes_learn_too(llama, method, changes):
+    changes = changes | {"eval.episodes": 32, "eval.every": 0}
+    first, *_, last = rows(train(tiny.recipe(llama, method=method, steps=25), "run", changes))
+    assert last["eval/reward"] > first["eval/reward"] + 0.15
+    assert last["eval/kl"] > first["eval/kl"] == 0
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        ("quantized-es", {"method.lr": 0.5, "method.sigma_schedule": {"shape": "linear", "steps": 4}}),
+        ("dapo", {"method.minibatches": 2, "method.temperature": 0.8, "model.quantize": "int8"}),
+        ("dapo", {"method.lora": False, "method.kl": 0.1, "model.dtype": "bfloat16"}),
+        ("joint", {}),
+    ],
+)
+@pytest.mark.parametrize("device", tiny.DEVICES)
+def test_optimisers_and_residuals_resume_too(llama, method, changes, device):
+    tables = tiny.recipe(llama, method=method, steps=5, turns=2) | {"compute": {"device": device}}
+    whole, parts = train(tables, "whole", changes), train(tables, "parts", changes | {"budget.steps": 2})
+    covey.resume(parts, {"budget.steps": 5}, progress=False)
+    assert untimed(parts) == untimed(whole) and rows(whole)[-1]["eval/kl"] > 0
+    assert hashes(parts) == hashes(whole) == hashes(train(tables, "quiet", changes | {"eval.every": 0}))
+
+
 @every_method
 @pytest.mark.parametrize("device", tiny.DEVICES)
 def test_a_resumed_run_is_the_same_run_whatever_was_evaluated(llama, method, device):

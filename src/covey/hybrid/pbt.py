@@ -10,9 +10,9 @@ from pydantic import Field
 from covey.evolution.deferred import np
 from covey.evolution.openes import OpenEs
 from covey.evolution.strategy import portion
-from covey.hybrid.parts import Hybrid, built, part_class
 from covey.hybrid.space import Space, checked, default
 from covey.recipe.es import Population
+from covey.recipe.parts import Hybrid, built, part_class
 from covey.recipe.settings import MethodSettings, Real, Whole
 from covey.recipe.sources import Tables
 from covey.rl.learner import Learner
@@ -46,13 +46,13 @@ class Breeding(Hybrid):
     """What each member trains with: any learner, or "openes"."""
 
     @classmethod
-    def completed(cls, table: Tables, tuning: bool) -> Tables:
+    def completed(cls, table: Tables, model: Tables) -> Tables:
         names = 'any RL learner, such as "ppo", or "openes"'
         inner, given = part_class(table, "learner", "ppo", lambda x: issubclass(x, Learner | OpenEs), names)
         plain = built(inner, "learner", given, {}, {})
         search = checked(table.get("search", default(plain.name, given)), plain)
         taken = {key: f"method.search.{key} gives each member its own" for key in search}
-        learner = built(inner, "learner", given, inner.completed({}, tuning), taken)
+        learner = built(inner, "learner", given, inner.completed({}, model), taken)
         steps = isinstance(learner, Learner) and learner.steps_for(learner.default_samples // _SELECTIONS)
         return {"interval": steps or _ES_INTERVAL} | table | {"search": search, "learner": learner}
 

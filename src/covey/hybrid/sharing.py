@@ -13,8 +13,8 @@ from covey import catalog
 from covey.errors import UsageError
 from covey.evolution.deferred import jax
 from covey.evolution.strategy import Mirrored, Strategy
-from covey.hybrid.parts import Hybrid, built, part_class
 from covey.recipe.es import Population, unpaired
+from covey.recipe.parts import Hybrid, built, part_class
 from covey.recipe.settings import AnyCase, Whole
 from covey.recipe.sources import Tables
 from covey.rl.learner import Metrics
@@ -47,13 +47,13 @@ class Sharing(Hybrid):
     """The evolving side: "ga", "cem", "vanilla-es" or "openes"."""
 
     @classmethod
-    def completed(cls, table: Tables, tuning: bool) -> Tables:
+    def completed(cls, table: Tables, model: Tables) -> Tables:
         kind, names = cls.learner_kind
         unused = _UNUSED | (
             {} if cls.explores else dict.fromkeys(("noise", "random_warmup"), "members add no noise")
         )
         learner, given = part_class(table, "learner", "td3", lambda x: issubclass(x, kind), names)
-        parts = {"learner": built(learner, "learner", given, learner.completed({}, tuning), unused)}
+        parts = {"learner": built(learner, "learner", given, learner.completed({}, model), unused)}
 
         refitting = [resolve_name(catalog.STRATEGIES[name]) for name in _REFITTING]
         default, names = next(iter(cls.strategy_defaults)), ", ".join(f'"{name}"' for name in _REFITTING)

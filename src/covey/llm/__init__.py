@@ -1,4 +1,4 @@
-"""Language models: tasks, the PyTorch engine, search spaces, the ES trainer and export."""
+"""Language models: tasks, the PyTorch engine, search spaces, the trainers and export."""
 
 import os
 

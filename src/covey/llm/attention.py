@@ -90,6 +90,23 @@ class Pass:
     routings: list[Routing]  # by layer
 
 
+@dataclass
+class Ancestry:
+    """Packed tokens that form a tree, each followed by all its descendants. There is no cache."""
+
+    positions: Tensor
+    last: Tensor  # of each token's descendants, or itself
+    _masks: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        if window not in self._masks:
+            order = torch.arange(len(self.last), device=self.last.device)
+            hidden = (order[:, None] < order) | (order[:, None] > self.last)
+            hidden |= self.positions[:, None] - self.positions >= (window or len(order))
+            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._masks[window]
+
+
 def attend(
     module: Any,
     query: Tensor,  # [1, heads, tokens, width]
@@ -97,11 +114,15 @@ def attend(
     value: Tensor,
     attention_mask: None,
     *,
-    packing: Pass,
+    packing: Pass | Ancestry,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    if isinstance(packing, Ancestry):
+        key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
+        mask = packing.mask(sliding_window, query.dtype)
+        return scaled_dot_product_attention(query, key, value, mask, scale=scaling).transpose(1, 2), None
     routing, cache = packing.routings[module.layer_idx], packing.cache.layer(module.layer_idx, key)
     for stored, new in zip(cache, (key, value), strict=True):
         stored[packing.slots, :, packing.positions] = new[0].transpose(0, 1).index_select(0, routing.written)

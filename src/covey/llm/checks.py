@@ -1,5 +1,6 @@
-"""The signs, in a step's metrics, that ES cannot teach a language model anything."""
+"""The signs, in a step's metrics, that a method cannot teach a language model anything."""
 
+from covey.run.diagnostics import members_failed
 from covey.run.protocols import Check, Row
 
 
@@ -32,5 +33,49 @@ def _scattered(row: Row) -> str | None:
     )
 
 
+def why_unqualified(row: Row) -> str:
+    if row["train/reward"] is None:
+        return "Every episode failed, or earned None or NaN. Check the reward, and method.lr."
+    if not row["train/variety"]:
+        return (
+            f"Each group's replies are all the same (entropy {row['train/entropy'] or 0:.2g}, reward "
+            f"{row['train/reward']:.6g}). If that is not the task's best, the model has collapsed: try a "
+            "lower method.lr, a higher method.temperature, or joint."
+        )
+    return (
+        f"Each group's replies differ, but its rewards do not (mean {row['train/reward']:.6g}). If that is "
+        "not the task's best, the reward ignores the reply or is out of the model's reach: check it, or try "
+        "an easier setting, a larger method.group or task.max_tokens, or joint."
+    )
+
+
+def _unqualified(row: Row) -> str | None:
+    if row["train/qualified"]:
+        return None
+    return (
+        f"At step {row['step']} none of {row['train/groups']} groups qualified, so the weights did not move. "
+        f"{why_unqualified(row)}"
+    )
+
+
+def _diverged(row: Row) -> str | None:
+    if not row["train/diverged"]:
+        return None
+    return (
+        f"At step {row['step']} a gradient was NaN or infinite, and its update was left out. If "
+        'train/diverged goes on counting those, lower method.lr or use model.dtype = "float32".'
+    )
+
+
+def taken_over(row: Row) -> str | None:
+    if row.get("train/qualified") != 0:
+        return None
+    return (
+        f"At step {row['step']} none of DAPO's {row['train/groups']} groups qualified, so ES took the step. "
+        "It will for as long as that lasts, and train/es shows when."
+    )
+
+
 # A step has few prompts, so one that is flat or wild is no news once a run is under way.
-CHECKS: dict[Check, int] = dict.fromkeys((_flat, _too_alike, _scattered), 3)
+ES: dict[Check, int] = dict.fromkeys((_flat, _too_alike, _scattered), 3)
+DAPO: dict[Check, int] = dict.fromkeys((_unqualified, _diverged, members_failed), 1)

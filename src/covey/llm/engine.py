@@ -32,6 +32,7 @@ class Members(NamedTuple):
 class Completion:
     tokens: list[int] = field(default_factory=list)  # with the stop token
     log_probs: list[float] = field(default_factory=list)  # at temperature 1
+    sampled: list[float] = field(default_factory=list)  # likewise, at the temperature that they were drawn at
     truncated: bool = False
     failed: bool = False  # the logits were not finite
 
@@ -145,15 +146,16 @@ class Engine:
         """Give each wanted row its next token, and return the rows whose reply that ends."""
         if not wanted:
             return []
-        tokens = _sample(logits, which, [live[row] for row, _ in wanted])
+        tokens, chances = _sample(logits, which, [live[row] for row, _ in wanted])
         ended = []
-        for (row, _), token, log_prob in zip(
-            wanted, tokens.tolist(), _log_probs(logits, which, tokens), strict=True
+        for (row, _), token, log_prob, chance in zip(
+            wanted, tokens.tolist(), _log_probs(logits, which, tokens), chances.tolist(), strict=True
         ):
             reply = live[row]
             row.tokens.append(token)
             reply.completion.tokens.append(token)
             reply.completion.log_probs.append(log_prob)
+            reply.completion.sampled.append(chance)
             reply.completion.failed = not math.isfinite(log_prob)
             reply.completion.truncated = token not in self.stops and len(row.tokens) >= reply.end
             if token in self.stops or reply.completion.truncated or reply.completion.failed:
@@ -191,9 +193,10 @@ class Engine:
                 row.slot = gap
 
 
-def _sample(logits: Tensor, which: Tensor, replies: list[_Reply]) -> Tensor:
-    """Each reply draws from its own stream, so its tokens do not depend on the rest of the batch."""
+def _sample(logits: Tensor, which: Tensor, replies: list[_Reply]) -> tuple[Tensor, Tensor]:
+    """Tokens with their log chances. Each reply draws from its own stream, whatever the batch holds."""
     tokens = logits.argmax(-1)[which]
+    chances = torch.zeros_like(tokens, dtype=torch.float32)
     draws = [
         (i, reply.request.temperature, reply.random.random())
         for i, reply in enumerate(replies)
@@ -204,10 +207,12 @@ def _sample(logits: Tensor, which: Tensor, replies: list[_Reply]) -> Tensor:
         chosen = logits[which[list(rows)]].float()
         chosen -= chosen.amax(-1, keepdim=True)
         spread = chosen.new_tensor(temperatures).clamp(min=1e-30)[:, None]
-        cumulative = (chosen / spread).exp_().cumsum(-1)
+        cumulative = chosen.div_(spread).exp().cumsum(-1)
         levels = (1 - chosen.new_tensor(uniforms)[:, None]).clamp(min=1e-9) * cumulative[:, -1:]
-        tokens[list(rows)] = torch.searchsorted(cumulative, levels)[:, 0].clamp(max=logits.shape[-1] - 1)
-    return tokens
+        drawn = torch.searchsorted(cumulative, levels).clamp(max=logits.shape[-1] - 1)
+        tokens[list(rows)] = drawn[:, 0]
+        chances[list(rows)] = chosen.gather(1, drawn)[:, 0] - cumulative[:, -1].log()
+    return tokens, chances
 
 
 def _log_probs(logits: Tensor, which: Tensor, tokens: Tensor) -> list[float]:

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from covey.errors import RunError
-from covey.llm.checks import CHECKS
+from covey.llm.checks import ES
 from covey.llm.engine import Members
 from covey.llm.episodes import Episode
 from covey.llm.methods import LanguageEs
 from covey.llm.model import LanguageModel
+from covey.llm.network import Network
 from covey.llm.shaping import comparable, shaped
 from covey.llm.spaces import Space
 from covey.llm.summary import diversity, summarise
@@ -23,12 +24,16 @@ _PATIENCE = 5  # steps in a row whose rewards are all None
 
 
 class EsTrainer:
-    checks: Mapping[Check, int] = {**CHECKS, members_failed: 1}
+    checks: Mapping[Check, int] = {**ES, members_failed: 1}
 
-    def __init__(self, recipe: Recipe, task: LanguageTask, model: LanguageModel) -> None:
+    def __init__(
+        self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: Space | None = None
+    ) -> None:
         assert isinstance(recipe.method, LanguageEs)  # the catalog pairs them
         self._method, self._seed, self._task = recipe.method, recipe.seed, task
-        self._space: Space = self._method.space_class()(self._method, task.engine.network, model, recipe.seed)
+        self._space: Space = space or self._method.space_class()(
+            self._method, task.engine.network, model, recipe.seed
+        )
         self._step = 0
         self._unscored = 0  # steps in a row
         self._together = 1
@@ -36,6 +41,10 @@ class EsTrainer:
             limits = task.engine.limits
             self._together = max(min(self._method.population, limits.rows, task.spare // 2 // size), 1)
             limits.memory = task.spare - self._together * size
+
+    @staticmethod
+    def bytes(method: LanguageEs, outline: Network) -> int:
+        return int(method.space_class().bytes(method, outline))
 
     def step(self) -> Row:
         started, before = time.perf_counter(), self._task.inference_seconds
@@ -81,7 +90,7 @@ class EsTrainer:
         }
         factors = lr / method.population * (weights[::2] - weights[1::2] if method.mirrored else weights)
         if draws := [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]:
-            self._space.move(self._step, draws)
+            self._space.move(self._step, draws, self._sigma())
         self._step, self._unscored = self._step + 1, unscored
         samples = sum(episode.length for episode in episodes)
         return {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}
@@ -90,13 +99,14 @@ class EsTrainer:
         return self._space.model
 
     def state(self) -> Arrays:
-        return {"step": np.array(self._step)}
+        return {"step": np.array(self._step)} | self._space.state()
 
     def blocks(self) -> Blocks:
         return {}
 
     def restore(self, state: Arrays) -> None:
         self._step = int(state["step"])
+        self._space.restore(state)
 
     def members(self, numbers: Sequence[int]) -> Members:
         """Some of this step's members, as many as can share a batch. They hold until the next call."""

@@ -11,8 +11,9 @@ import transformers
 from huggingface_hub import errors, hf_hub_download
 
 from covey.errors import UsageError
-from covey.llm import attention, hardware
+from covey.llm import attention, hardware, quantization
 from covey.llm.network import Network
+from covey.llm.quantization import Format
 from covey.run import interrupts
 
 # Each is tested against transformers' own forward pass. Others may compute attention in their own way.
@@ -64,26 +65,52 @@ def load_tokenizer(name: str, revision: str | None) -> Any:
     return tokenizer
 
 
-def outline(name: str, revision: str | None, dtype: str) -> Network:
-    """The model's shape, without fetching or allocating any weights."""
+def saved_format(name: str, revision: str | None) -> Format | None:
+    return quantization.stored(name, getattr(_config(name, revision), "quantization_config", None))
+
+
+def _config(name: str, revision: str | None) -> Any:
     fetch(name, revision, "config.json")  # for its messages
     with _explained(name):
-        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
+def outline(name: str, revision: str | None, dtype: str, form: Format | None = None) -> Network:
+    """The model's shape, without fetching or allocating any weights."""
+    config = _config(name, revision)
+    with _explained(name):
         if config.model_type not in LAYOUTS:
             raise UsageError(
                 f'{name} is a model of the type "{config.model_type}", which Covey cannot run. '
                 f"Use a causal model of one of these types: {', '.join(LAYOUTS)}."
             )
-        if getattr(config, "quantization_config", None):
-            raise UsageError(f"{name} is quantized, which Covey cannot run. Use its unquantized original.")
         with torch.device("meta"):
-            return Network(transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)))
+            plain = Network(
+                transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+            )
+        if not form:
+            return plain
+        quantization.check({key: linear.module for key, linear in plain.linears.items()}, form, name)
+        quantization.quantize(plain.layers, form)
+        return Network(plain.module)
 
 
-def load_network(name: str, revision: str | None, dtype: str, device: torch.device) -> Network:
-    way_out = 'Use a smaller model, model.dtype = "bfloat16" or another compute.device.'
-    hardware.require(outline(name, revision, dtype).bytes(), device, f"{name} in {dtype}", way_out)
+def load_network(
+    name: str, revision: str | None, dtype: str, form: Format | None, device: torch.device
+) -> Network:
+    shape, options = outline(name, revision, dtype, form), {}
+    way_out = 'Use a smaller model, model.dtype = "bfloat16", model.quantize or another compute.device.'
+    hardware.require(shape.bytes(), device, f"{name} in {form or dtype}", way_out)
+    if (saved := saved_format(name, revision)) not in (None, form):
+        raise UsageError(
+            f'{name} is saved in {saved}. Use model.quantize = "{saved}" and a method that can train that, '
+            "or its unquantized original."
+        )
     with _explained(name):
+        if form and not saved:
+            linears = (key for key, x in shape.module.named_modules() if isinstance(x, torch.nn.Linear))
+            others = [key for key in linears if key not in shape.linears]
+            options["quantization_config"] = transformers.TorchAoConfig(quantization.config(form), others)
         module, report = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             revision=revision,
@@ -91,6 +118,7 @@ def load_network(name: str, revision: str | None, dtype: str, device: torch.devi
             device_map=device,
             trust_remote_code=False,
             output_loading_info=True,
+            **options,
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill these with random numbers
         raise UsageError(

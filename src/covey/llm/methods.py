@@ -22,11 +22,38 @@ Shaping = Annotated[
 ]
 _NAMES = BeforeValidator(lambda text: text.replace(",", " ").split() if isinstance(text, str) else text)
 _MOST_EPISODES = 1_000_000
+_INT4 = {"sigma": 0.005, "lr": 0.015}
 
 
-class LanguageEs(MethodSettings):
-    trainer: ClassVar[str] = "covey.llm.es:EsTrainer"
+class LanguageMethod(MethodSettings):
     space: ClassVar[str]
+
+    targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
+    """The linear modules to train, such as ["q_proj", "v_proj"]. Unset: all those in the layers."""
+    layers: Annotated[Whole, Field(ge=1)] | tuple[Whole, ...] | None = None
+    """A number trains that many layers from the top; a list names them, counting from 0. Unset: all."""
+
+    def space_class(self) -> Any:
+        return resolve_name(f"covey.llm.{self.space}")
+
+    @model_validator(mode="after")
+    def _has_layers(self) -> Self:
+        if self.layers == ():
+            raise ValueError("method.layers = [] leaves nothing to search. Leave it out for all layers.")
+        return self
+
+
+class Adapted(LanguageMethod):
+    space = "spaces:LoraSpace"
+
+    rank: Whole = Field(8, ge=1, le=1024)
+    """Of the adapter."""
+    alpha: Real | None = Field(None, gt=0)
+    """The adapter's product is scaled by alpha / rank. Unset: twice the rank."""
+
+
+class LanguageEs(LanguageMethod):
+    trainer: ClassVar[str] = "covey.llm.es:EsTrainer"
 
     population: Population
     prompts: Prompts
@@ -40,17 +67,10 @@ class LanguageEs(MethodSettings):
     shaping: Shaping = "z-score"
     temperature: Real = Field(0.0, ge=0)
     """Of the members' replies. 0 is greedy."""
-    targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
-    """The linear modules to search, such as ["q_proj", "v_proj"]. Unset: all those in the layers."""
-    layers: Annotated[Whole, Field(ge=1)] | tuple[Whole, ...] | None = None
-    """A number searches that many layers from the top; a list names them, counting from 0. Unset: all."""
 
     @property
     def episodes_per_step(self) -> int:
         return self.population * self.prompts
-
-    def space_class(self) -> Any:
-        return resolve_name(f"covey.llm.spaces:{self.space}")
 
     @model_validator(mode="after")
     def _workable(self) -> Self:
@@ -64,30 +84,22 @@ class LanguageEs(MethodSettings):
                 f"method.population times method.prompts is over {_MOST_EPISODES:,} episodes a step. "
                 "Lower one of them."
             )
-        if self.layers == ():
-            raise ValueError("method.layers = [] leaves nothing to search. Leave it out for all layers.")
         return self
 
 
-class LoraEs(LanguageEs):
+class LoraEs(LanguageEs, Adapted):
     """ES on a language model's LoRA adapter, with the whole population in one batch."""
-
-    space = "LoraSpace"
 
     population: Population = 16
     prompts: Prompts = 4
     sigma: Sigma = 0.022
     lr: LearningRate = 0.035
-    rank: Whole = Field(8, ge=1, le=1024)
-    """Of the adapter."""
-    alpha: Real | None = Field(None, gt=0)
-    """The adapter's product is scaled by alpha / rank. Unset: twice the rank."""
 
 
 class LowRankEs(LanguageEs):
     """ES on a language model's own weights, by low-rank noise in one batch (EGGROLL, arXiv 2511.16652)."""
 
-    space = "LowRankSpace"
+    space = "spaces:LowRankSpace"
 
     population: Population = 16
     prompts: Prompts = 4
@@ -101,7 +113,7 @@ class LowRankEs(LanguageEs):
 class FullEs(LanguageEs):
     """ES on all of a language model's weights, by dense noise, a member at a time (arXiv 2509.24372)."""
 
-    space = "FullSpace"
+    space = "spaces:FullSpace"
 
     population: Population = 8
     prompts: Prompts = 8
@@ -109,3 +121,22 @@ class FullEs(LanguageEs):
     lr: LearningRate = 0.006
     targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
     """The linear modules to search. Unset: every weight of method.layers, or else of the whole model."""
+
+
+class QuantizedEs(LanguageEs):
+    """ES on a quantized language model's int8 or int4 codes, a member at a time (arXiv 2602.03120)."""
+
+    space = "codes:CodeSpace"
+
+    population: Population = 8
+    prompts: Prompts = 8
+    sigma: Sigma = 0.7
+    """Of the noise on each code, in levels, before it is rounded by chance. For int4 the default is 0.005."""
+    lr: LearningRate = 1.2
+    """The update, in levels, is lr times the mean of shaped fitness times rounded noise, over sigma."""
+    decay: Real = Field(0.9, ge=0, le=1)
+    """The share of the residual, which holds what rounding has left of earlier updates, that a step keeps."""
+
+    @classmethod
+    def completed(cls, table: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+        return _INT4 | table if str(model.get("quantize")).lower() == "int4" else table

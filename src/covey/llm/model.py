@@ -12,11 +12,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from covey.errors import UsageError
-from covey.llm import export, hardware, hub, lora
+from covey.llm import export, hardware, hub, lora, quantization
 from covey.llm.chat import Chat, as_messages, with_system
 from covey.llm.engine import Completion, Engine, Limits, Members, Request, check_prompt
 from covey.llm.lora import Lora
 from covey.llm.network import Network
+from covey.llm.quantization import SCALE, Format
 from covey.llm.settings import LanguageModelSettings
 from covey.run import files
 
@@ -28,6 +29,7 @@ class Description(files.Record):
     revision: str | None
     dtype: str
     chat: dict[str, Any] | Literal[False]
+    quantize: Format | None = None
     tokenizer: tuple[str, str | None] | None = None  # its name and revision, if not the base model's
     # The task's, so that `generate` answers as the model did in training.
     system: str | None = None
@@ -43,7 +45,8 @@ class LanguageModel:
     kind: ClassVar[str] = "language"
 
     description: Description
-    weights: Mapping[str, Tensor] = field(default_factory=dict)  # in place of the base model's, in float32
+    # In place of the base model's: in float32, or a quantized module's codes and scales.
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
     adapter: Lora | None = None
 
     @classmethod
@@ -67,13 +70,18 @@ class LanguageModel:
             )
         dtype, revision = hardware.find_dtype(settings.dtype, device), hub.commit(name, config)
         description = Description(
-            name=name, revision=revision, dtype=dtype, chat=settings.chat, tokenizer=tokenizer
+            name=name,
+            revision=revision,
+            dtype=dtype,
+            chat=settings.chat,
+            quantize=hub.saved_format(name, revision),
+            tokenizer=tokenizer,
         )
         return cls(description, {}, adapter)
 
     def load_network(self, device: torch.device) -> Network:
         base = self.description
-        network = hub.load_network(base.name, base.revision, base.dtype, device)
+        network = hub.load_network(base.name, base.revision, base.dtype, base.quantize, device)
         if self.adapter:
             self.adapter.check_fit(network, base.name)
         for name, weight in self.weights.items():
@@ -97,15 +105,40 @@ class LanguageModel:
         return self.weights[name] if name in self.weights else network.base(name)
 
     def merged(self, network: Network) -> Self:
-        """The same model, with its adapter added into the weights."""
+        """The same model, with its adapter added into the weights. Quantized ones are rounded anew."""
         if self.adapter is None:
             return self
         weights = dict(self.weights)
         for name, (down, up) in self.adapter.factors.items():
             change = down.T @ up if network.linears[name].transposed else up.T @ down
-            weight = self.weight(f"{name}.weight", network).to(change.device, torch.float32)
-            weights[f"{name}.weight"] = weight.add(change, alpha=self.adapter.alpha / self.adapter.rank)
+            weight = self._floats(f"{name}.weight", network).to(change.device)
+            weights |= self._held(
+                f"{name}.weight", weight.add(change, alpha=self.adapter.alpha / self.adapter.rank)
+            )
         return replace(self, weights=weights, adapter=None)
+
+    def converted(self, form: Format | None) -> Self:
+        """In another format. What was trained is converted; the rest comes from the base model again."""
+        if form == self.description.quantize:
+            return self
+        model = replace(self, description=self.description.model_copy(update={"quantize": form}))
+        if not self.weights:
+            return model
+        network = self.load_network(torch.device("cpu"))
+        weights = {name: x for name, x in self.weights.items() if not name.endswith(f".weight{SCALE}")}
+        for name in weights.keys() & {f"{linear}.weight" for linear in network.linears}:
+            weights |= model._held(name, self._floats(name, network))
+        return replace(model, weights=weights)
+
+    def _floats(self, name: str, network: Network) -> Tensor:
+        if not self.description.quantize:
+            return self.weight(name, network).float()
+        return quantization.decoded(self.weight(name, network), self.weight(name + SCALE, network))
+
+    def _held(self, name: str, weight: Tensor) -> dict[str, Tensor]:
+        """A linear module's weight, as this model keeps it."""
+        form, dtype = self.description.quantize, getattr(torch, self.description.dtype)
+        return quantization.encoded(name, weight, form, dtype) if form else {name: weight}
 
     def save(self, folder: Path) -> None:
         alpha = self.adapter and self.adapter.alpha

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from covey.errors import UsageError, suggest
+from covey.llm import quantization
 
 
 class Linear(NamedTuple):
@@ -46,10 +47,13 @@ class Network:
                 self.linears[self._prefix + name] = Linear(part, part.nx, part.nf, True)
         if (self.device.type, self.dtype) == ("cpu", torch.float32) and torch.backends.mkl.is_available():
             for part in module.modules():
-                if type(part) is torch.nn.Linear:
+                if type(part) is torch.nn.Linear and not quantization.is_quantized(part.weight):
                     part.forward = MethodType(_weight_first, part)  # type: ignore[method-assign]
-        used = {*decoder.parameters(), *module.get_output_embeddings().parameters()}  # so not a vision tower
-        self.parameters: dict[str, Tensor] = {name: x for name, x in module.named_parameters() if x in used}
+        # So not a vision tower.
+        used = set(map(id, [*decoder.parameters(), *module.get_output_embeddings().parameters()]))
+        self.parameters: dict[str, Tensor] = {}
+        for name, weight in module.named_parameters():
+            self.parameters |= quantization.parts(name, weight) if id(weight) in used else {}
         self._set_aside: dict[str, Tensor] = {}  # the base model's own, while others are worn
 
     def wear(self, weights: Mapping[str, Tensor]) -> None:
@@ -59,7 +63,7 @@ class Network:
         for name, weight in weights.items():
             if name not in self._set_aside:
                 self._set_aside[name] = self.parameters[name].data.cpu()
-            self.parameters[name].data = weight.to(self.device, self.dtype)
+            self.parameters[name].data = weight.to(self.device, self.parameters[name].dtype)
 
     def base(self, name: str) -> Tensor:
         return self._set_aside.get(name, self.parameters[name].data)
@@ -99,7 +103,12 @@ class Network:
         return [name for name in names if name in wanted]
 
     def bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.module.parameters())
+        return sum(map(quantization.nbytes, self.module.parameters()))
+
+    def token_bytes(self) -> int:
+        """About what a pass with gradients keeps of each token."""
+        widths = sum(linear.inputs + linear.outputs for linear in self.linears.values())
+        return 2 * widths * self.dtype.itemsize + 16 * self.vocabulary
 
     def row_bytes(self, length: int) -> int:
         """What one row of a batch takes: its keys and values, and its logits while they are sampled."""

@@ -1,5 +1,8 @@
 """Standard normal noise, a pure function of (seed, step, direction, tensor), and the same on any device."""
 
+import copy
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,6 +25,14 @@ class Noise:
         self._seed = seed
         random = np.random.default_rng(seeds.entropy(seed, seeds.Stream.NOISE))
         self._table = torch.from_numpy(random.standard_normal(_TABLE + _BLOCK, dtype=np.float32)).to(device)
+
+    def rounded(self, sigma: float) -> Self:
+        """Sigma times this noise, as integers: each is rounded up or down by chance, and so without bias."""
+        random = np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.NOISE, 0))
+        chance = torch.from_numpy(random.random(len(self._table), dtype=np.float32)).to(self._table.device)
+        noise = copy.copy(self)
+        noise._table = (sigma * self._table).add_(chance).floor_().to(torch.int16)
+        return noise
 
     def add(self, start: Tensor | None, scale: float, key: tuple[int, int, int], out: Tensor) -> None:
         """out = start + scale * noise, rounded once. `out` is contiguous, and may be `start`."""

@@ -16,6 +16,8 @@ class LanguageModelSettings(ModelSettings):
     """A branch, tag or commit on the hub. Unset: main. A run keeps to the commit that it started from."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
     """Of the forward pass. "auto" is float32 on a CPU and bfloat16 on a GPU. Updates are always float32."""
+    quantize: Annotated[Literal["none", "int8", "int4"], AnyCase] | None = None
+    """Hold the layers' matrices as "int8" or "int4" codes. Unset: "none", or "int8" for quantized-es."""
     chat: dict[str, Any] | Literal[False] = Field(default={})
     """Arguments of the chat template, such as {enable_thinking = false}. false sends raw text instead."""
 

@@ -1,4 +1,4 @@
-"""What ES searches in a language model: an adapter, the weights by low-rank noise, or the weights densely.
+"""What is trained in a language model: an adapter, the weights by low-rank noise, or the weights densely.
 
 A space makes members from the model and the noise, and moves the model along a weighted sum of that noise.
 Members never touch the model's own tensors, so there is nothing to restore.
@@ -10,6 +10,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import torch
@@ -19,10 +21,11 @@ from covey import seeds
 from covey.llm.adapters import Adapters
 from covey.llm.engine import Members
 from covey.llm.lora import Lora
-from covey.llm.methods import LanguageEs, LoraEs, LowRankEs
+from covey.llm.methods import Adapted, LanguageMethod, LowRankEs
 from covey.llm.model import LanguageModel
 from covey.llm.network import Network
 from covey.llm.noise import Noise
+from covey.run.protocols import Arrays
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +35,16 @@ Draws = Sequence[tuple[int, float]]  # (direction, its factor)
 class Space(ABC):
     model: LanguageModel
     member_bytes: int | None  # of each member in a batch; None if members cannot share one
+    needs: Literal["floats", "codes"] | None = None  # of the base model's linear modules
 
-    def __init__(self, settings: LanguageEs, network: Network, model: LanguageModel, seed: int) -> None:
+    def __init__(self, settings: LanguageMethod, network: Network, model: LanguageModel, seed: int) -> None:
         self.model = replace(model, weights={name: x.to(network.device) for name, x in model.weights.items()})
         self._network = network
         self._noise = Noise(seed, network.device)
 
     @classmethod
     @abstractmethod
-    def bytes(cls, settings: LanguageEs, network: Network) -> int:
+    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
         """What the search holds besides the base model and the batch. `network` need have no weights."""
 
     @abstractmethod
@@ -48,15 +52,21 @@ class Space(ABC):
         """The model plus sigma times each draw. They hold until the next call."""
 
     @abstractmethod
-    def move(self, step: int, draws: Draws) -> None:
-        """Add the sum of the draws to the model."""
+    def move(self, step: int, draws: Draws, sigma: float) -> None:
+        """Add the sum of the draws to the model. `sigma` is that of the members."""
+
+    def state(self) -> Arrays:
+        return {}
+
+    def restore(self, state: Arrays) -> None:  # noqa: B027  # most spaces hold nothing but the model
+        """`state` may hold more than its own."""
 
 
 class _Factors:
     """The thin factors of some linear modules, in one vector: all the downs, then all the ups."""
 
-    def __init__(self, settings: LanguageEs, network: Network) -> None:
-        assert isinstance(settings, LoraEs | LowRankEs)
+    def __init__(self, settings: LanguageMethod, network: Network) -> None:
+        assert isinstance(settings, Adapted | LowRankEs)
         self.names, self.rank = network.choose_linears(settings.targets, settings.layers), settings.rank
         linears = [network.linears[name] for name in self.names]
         self._sizes = [self.rank * one.inputs for one in linears] + [
@@ -78,7 +88,7 @@ class _Factors:
 
 
 class LoraSpace(Space):
-    def __init__(self, settings: LoraEs, network: Network, model: LanguageModel, seed: int) -> None:
+    def __init__(self, settings: Adapted, network: Network, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
         self._factors = _Factors(settings, network)
         self.member_bytes = self._factors.member_bytes
@@ -106,8 +116,19 @@ class LoraSpace(Space):
         self._adopt(vector.to(network.device))
 
     @classmethod
-    def bytes(cls, settings: LanguageEs, network: Network) -> int:
-        return 12 * _Factors(settings, network).size
+    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+        return 12 * cls.size(settings, network)
+
+    @staticmethod
+    def size(settings: LanguageMethod, network: Network) -> int:
+        return _Factors(settings, network).size
+
+    def parameters(self) -> dict[str, Tensor]:
+        """For descent, which changes them in place."""
+        return {"adapter": self._vector}
+
+    def model_of(self, parameters: dict[str, Tensor]) -> LanguageModel:
+        return replace(self.model, adapter=Lora(self._factors.split(parameters["adapter"]), self._alpha))
 
     def members(self, step: int, draws: Draws, sigma: float) -> Members:
         batch = self._factors.batch(len(draws))
@@ -117,7 +138,7 @@ class LoraSpace(Space):
             self.model.weights, Adapters(self._factors.split(batch), self._alpha / self._factors.rank)
         )
 
-    def move(self, step: int, draws: Draws) -> None:
+    def move(self, step: int, draws: Draws, sigma: float) -> None:
         vector = self._vector.clone()
         for direction, factor in draws:
             self._noise.add(vector, factor, (step, direction, 0), out=vector)
@@ -125,13 +146,15 @@ class LoraSpace(Space):
 
     def _adopt(self, vector: Tensor) -> None:
         self._vector = vector
-        self.model = replace(self.model, adapter=Lora(self._factors.split(vector), self._alpha))
+        self.model = self.model_of(self.parameters())
 
 
-class _WeightSpace(Space):
+class WeightSpace(Space):
     """A search of the weights themselves, which are kept in float32 whatever the forward pass uses."""
 
-    def __init__(self, settings: LanguageEs, network: Network, model: LanguageModel, seed: int) -> None:
+    needs: Literal["floats", "codes"] | None = "floats"
+
+    def __init__(self, settings: LanguageMethod, network: Network, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model.merged(network), seed)
         self._owned: set[str] = set()
 
@@ -146,7 +169,7 @@ class _WeightSpace(Space):
         return weights
 
 
-class LowRankSpace(_WeightSpace):
+class LowRankSpace(WeightSpace):
     _AT_ONCE = 64  # directions in one product of the update
 
     def __init__(self, settings: LowRankEs, network: Network, model: LanguageModel, seed: int) -> None:
@@ -155,7 +178,8 @@ class LowRankSpace(_WeightSpace):
         self.member_bytes = self._factors.member_bytes
 
     @classmethod
-    def bytes(cls, settings: LanguageEs, network: Network) -> int:
+    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+        assert isinstance(settings, LowRankEs)
         factors = _Factors(settings, network)
         weights = sum(network.parameters[f"{name}.weight"].numel() for name in factors.names)
         return 4 * (weights + min(cls._AT_ONCE, settings.population) * factors.size)
@@ -164,7 +188,7 @@ class LowRankSpace(_WeightSpace):
         factors = self._draw(step, draws, self._factors.batch(len(draws)))
         return Members(self.model.weights, Adapters(factors, sigma / math.sqrt(self._factors.rank)))
 
-    def move(self, step: int, draws: Draws) -> None:
+    def move(self, step: int, draws: Draws, sigma: float) -> None:
         weights = self._own(f"{name}.weight" for name in self._factors.names)
         for start in range(0, len(draws), self._AT_ONCE):
             some = draws[start : start + self._AT_ONCE]
@@ -183,23 +207,34 @@ class LowRankSpace(_WeightSpace):
         return self._factors.split(vectors)
 
 
-class FullSpace(_WeightSpace):
+class FullSpace(WeightSpace):
     member_bytes = None
 
-    def __init__(self, settings: LanguageEs, network: Network, model: LanguageModel, seed: int) -> None:
+    def __init__(self, settings: LanguageMethod, network: Network, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
-        self._member = {
-            name: torch.empty(network.parameters[name].shape, device=network.device, dtype=network.dtype)
-            for name in self._searched(settings, network)
-        }
+        self._names = self._searched(settings, network)
+
+    @cached_property
+    def _member(self) -> dict[str, Tensor]:
+        return {name: torch.empty_like(self._network.parameters[name]) for name in self._names}
 
     @classmethod
-    def bytes(cls, settings: LanguageEs, network: Network) -> int:
-        weights = sum(network.parameters[name].numel() for name in cls._searched(settings, network))
-        return (4 + network.dtype.itemsize) * weights
+    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+        return (4 + network.dtype.itemsize) * cls.size(settings, network)
+
+    @classmethod
+    def size(cls, settings: LanguageMethod, network: Network) -> int:
+        return sum(network.parameters[name].numel() for name in cls._searched(settings, network))
+
+    def parameters(self) -> dict[str, Tensor]:
+        weights = self._own(self._names)
+        return {name: weights[name] for name in self._names}
+
+    def model_of(self, parameters: dict[str, Tensor]) -> LanguageModel:
+        return replace(self.model, weights={**self.model.weights, **parameters})
 
     @staticmethod
-    def _searched(settings: LanguageEs, network: Network) -> list[str]:
+    def _searched(settings: LanguageMethod, network: Network) -> list[str]:
         if settings.targets:
             return [f"{name}.weight" for name in network.choose_linears(settings.targets, settings.layers)]
         layers = network.choose_layers(settings.layers)
@@ -214,7 +249,7 @@ class FullSpace(_WeightSpace):
             self._noise.add(mean, sign * sigma, (step, direction, tensor), out=weight)
         return Members({**self.model.weights, **self._member})
 
-    def move(self, step: int, draws: Draws) -> None:
+    def move(self, step: int, draws: Draws, sigma: float) -> None:
         weights = self._own(self._member)
         for (tensor, name), (direction, factor) in itertools.product(enumerate(self._member), draws):
             self._noise.add(weights[name], factor, (step, direction, tensor), out=weights[name])

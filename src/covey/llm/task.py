@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
+from pkgutil import resolve_name
+from typing import Literal, TypeVar
 
 import torch
 
@@ -21,9 +22,10 @@ from covey.llm.engine import Engine, Limits, Members, check_prompt
 from covey.llm.episodes import Episode, Player, Rules
 from covey.llm.guard import Guard, TaskFailed
 from covey.llm.kl import kl_to_base
-from covey.llm.methods import LanguageEs
+from covey.llm.methods import LanguageMethod
 from covey.llm.model import LanguageModel
 from covey.llm.network import Network
+from covey.llm.quantization import Format
 from covey.llm.settings import LanguageModelSettings
 from covey.llm.summary import summarise, transcript
 from covey.llm.tasks.protocol import LanguageTaskSettings, Message, Problem
@@ -42,6 +44,9 @@ class LanguageTask:
     def __init__(self, recipe: Recipe, directory: Path) -> None:
         assert isinstance(recipe.task, LanguageTaskSettings)  # the catalog pairs them
         self._recipe, self._settings = recipe, recipe.task
+        self.max_tokens = recipe.task.max_tokens
+        trains = recipe.budget.steps != 0
+        self._method = recipe.method if trains and isinstance(recipe.method, LanguageMethod) else None
         self._device = hardware.find_device(recipe.compute.device)
         self._guard, self._unhurried = Guard(directory, recipe.task.timeout), Guard(directory, None)
         known = set(usercode.imported_files())
@@ -49,9 +54,15 @@ class LanguageTask:
         self._held_out = self._opened(
             lambda: self._source.problems.evaluation(recipe.eval.seed, recipe.eval.episodes)
         )
-        if recipe.budget.steps != 0:
+        if trains:
             self._opened(lambda: self._source.problems.training(recipe.seed, 0, 1))
-        self.packages = ("numpy", "tokenizers", "torch", "transformers", *self._source.packages)
+        self.packages: tuple[str, ...] = (
+            "numpy",
+            "tokenizers",
+            "torch",
+            "transformers",
+            *self._source.packages,
+        )
         self.files = sorted({*self._source.files, *set(usercode.imported_files()) - known})
         self.versions = {"device": hardware.device_name(self._device)}
         self.inference_seconds = 0.0
@@ -63,13 +74,18 @@ class LanguageTask:
         """Load the model, after every check that can be made without its weights."""
         model = self._described(start)
         base = model.description
-        outline, self._chat = hub.outline(base.name, base.revision, base.dtype), model.load_chat()
+        outline, self._chat = (
+            hub.outline(base.name, base.revision, base.dtype, base.quantize),
+            model.load_chat(),
+        )
         taken = outline.bytes() + sum(weight.nbytes for weight in model.weights.values())
-        method = self._recipe.method
-        if isinstance(method, LanguageEs) and self._recipe.budget.steps != 0:
-            taken = max(taken, outline.bytes() + method.space_class().bytes(method, outline))
+        if method := self._method:
+            taken = max(taken, outline.bytes() + resolve_name(method.trainer).bytes(method, outline))
             way_out = 'Use a smaller model, model.dtype = "bfloat16", fewer method.layers, or lora-es.'
-            hardware.require(taken, self._device, f"{method.name} on {base.name} in {base.dtype}", way_out)
+            what = f"{method.name} on {base.name} in {base.quantize or base.dtype}"
+            hardware.require(taken, self._device, what, way_out)
+        if base.quantize:
+            self.packages += ("torchao",)
         self._check_prompts(self._chat, outline)
 
         network = model.load_network(self._device)
@@ -93,7 +109,7 @@ class LanguageTask:
         self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
     ) -> list[Episode]:
         """Each of `count` members on each problem, member by member, all with the same random numbers."""
-        return self._within_memory(
+        return self.within_memory(
             count * len(problems), lambda: self._play(members, count, problems, temperature, seed)
         )
 
@@ -105,9 +121,7 @@ class LanguageTask:
         metrics = summarise(episodes, by_turn=True)
         turns = [turn for episode in whole for turn in episode.turns]
         metrics["kl"] = (
-            0.0
-            if model.is_base()
-            else self._within_memory(len(turns), lambda: kl_to_base(self.engine, turns))
+            0.0 if model.is_base() else self.within_memory(len(turns), lambda: kl_to_base(self.engine, turns))
         )
         self.scored |= bool(whole)
         return Evaluation.of([episode.reward for episode in episodes], metrics, [*map(transcript, episodes)])
@@ -115,7 +129,7 @@ class LanguageTask:
     def close(self) -> None:
         torch.set_num_threads(self._threads)
 
-    def _within_memory(self, rows: int, work: Callable[[], T]) -> T:
+    def within_memory(self, rows: int, work: Callable[[], T]) -> T:
         while True:
             try:
                 return work()
@@ -149,7 +163,20 @@ class LanguageTask:
         changes = {"system": self._settings.system, "max_tokens": self._settings.max_tokens}
         changes |= {"dtype": settings.dtype} if settings.dtype != "auto" else {}
         changes |= settings.model_dump(include={"chat"}, exclude_unset=True)
-        return replace(model, description=model.description.model_copy(update=changes))
+        model = replace(model, description=model.description.model_copy(update=changes))
+        return model.converted(self._format(settings.quantize, model.description.quantize))
+
+    def _format(self, asked: Format | Literal["none"] | None, present: Format | None) -> Format | None:
+        needs = self._method and self._method.space_class().needs
+        if asked is None:
+            return None if needs == "floats" else present or ("int8" if needs == "codes" else None)
+        if needs and (needs == "floats") != (asked == "none"):
+            others = 'quantized-es or a LoRA adapter, or model.quantize = "none"'
+            raise UsageError(
+                f'model.quantize = "{asked}", but {self._recipe.method.name} trains {needs} here. '
+                f"Use {others if needs == 'floats' else 'int8 or int4, or full-es'}."
+            )
+        return None if asked == "none" else asked
 
     def _check_prompts(self, chat: Chat, outline: Network) -> None:
         shapes = set()

@@ -147,9 +147,9 @@ class MethodSettings(Settings):
         return cls
 
     @classmethod
-    def completed(cls, table: dict[str, Any], tuning: bool) -> dict[str, Any]:
-        """A recipe's table, with the defaults that depend on the rest of the recipe."""
-        return cls.tuning_defaults | table if tuning else table
+    def completed(cls, table: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+        """A recipe's table, with the defaults that depend on the rest of it and on the `model` table."""
+        return cls.tuning_defaults | table if model.get("init") else table
 
     @classmethod
     def suited_model(cls, completed: dict[str, Any]) -> dict[str, Any]:

@@ -36,9 +36,8 @@ def validate(tables: Tables) -> Recipe:
     if task:
         classes["task"] = catalog.task_settings(task, field)
     raw = {name: tables.get(name, {}) for name in TABLES}
-    tuning = bool(raw["model"].get("init"))
-    raw["method"] = method_class.completed(raw["method"] | {"name": method}, tuning)
-    if not tuning:
+    raw["method"] = method_class.completed(raw["method"] | {"name": method}, raw["model"])
+    if not raw["model"].get("init"):
         raw["model"] = method_class.suited_model(raw["method"]) | raw["model"]
 
     # Unknown keys first: a misspelt one is the usual cause of a missing one.

@@ -1,0 +1,131 @@
+"""A step of DAPO: sample groups until enough of them qualify, then descend on their loss."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import chain
+from statistics import fmean
+
+import numpy as np
+
+from covey.errors import RunError
+from covey.llm import checks, objective
+from covey.llm.descent import Descent
+from covey.llm.gradient_methods import Dapo
+from covey.llm.model import LanguageModel
+from covey.llm.network import Network
+from covey.llm.objective import Group, qualifies
+from covey.llm.shaping import comparable
+from covey.llm.spaces import FullSpace, LoraSpace
+from covey.llm.summary import diversity, summarise
+from covey.llm.task import LanguageTask
+from covey.recipe.settings import Recipe
+from covey.run import interrupts
+from covey.run.protocols import Arrays, Blocks, Check, Row
+
+_COUNTS = ("step", "drawn", "barren")
+
+
+class DapoTrainer:
+    checks: Mapping[Check, int] = checks.DAPO
+
+    def __init__(
+        self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: LoraSpace | None = None
+    ) -> None:
+        assert isinstance(recipe.method, Dapo)  # the catalog pairs them
+        self._method, self._seed, self._task = recipe.method, recipe.seed, task
+        self._space: LoraSpace | FullSpace = space or self._method.space_class()(
+            self._method, task.engine.network, model, recipe.seed
+        )
+        self._descent = Descent(self._method, task, self._space)
+        self._step = self._drawn = self._barren = 0  # the problems so far; steps in a row that taught nothing
+
+    @staticmethod
+    def bytes(method: Dapo, outline: Network) -> int:
+        """The parameters, their gradient and Adam's two moments."""
+        return 16 * int(method.space_class().size(method, outline))
+
+    def step(self) -> Row:
+        started, before = time.perf_counter(), self._task.inference_seconds
+        groups = self.sample()
+        if self._barren + 1 >= self._method.patience and not any(map(qualifies, groups)):
+            raise RunError(
+                f"For {self._method.patience} steps up to step {self._step + 1}, no group has qualified, so "
+                f"there is no gradient. {checks.why_unqualified(_described(groups))} Resuming would repeat "
+                "this; model.init starts a new run from here."
+            )
+        row = self.apply(groups)
+        inference = self._task.inference_seconds - before
+        return row | {"train/inference": inference / (time.perf_counter() - started)}
+
+    def sample(self) -> list[Group]:
+        """All of this step's groups, qualified or not. It changes nothing."""
+        method, members = self._method, self._space.model.members(self._task.engine.network)
+        groups: list[Group] = []
+        for _ in range(method.rounds if method.dynamic else 1):
+            if (found := sum(map(qualifies, groups))) >= method.prompts:
+                break
+            # As many as should fill the gap, at the rate so far.
+            count = math.ceil((method.prompts - found) * len(groups) / found) if found else method.prompts
+            first, count = self._drawn + len(groups), min(count, method.prompts)
+            problems = [self._task.training(first + number, 1)[0] for number in range(count)]
+            seed = f"group {self._seed} {first}"
+            played = self._task.play(members, 1, problems * method.group, method.temperature, seed)
+            played = comparable(played, count)
+            groups += [played[number::count] for number in range(count)]
+        return groups
+
+    def apply(self, groups: list[Group]) -> Row:
+        method, row = self._method, _described(groups)
+        lr = float(method.lr_schedule.at(method.lr, np.float64(self._step)))
+        qualified = list(filter(qualifies, groups))
+        kept = qualified if method.dynamic or not qualified else groups
+        count, updates, skipped = min(method.minibatches, len(kept)), 0, 0
+        columns = defaultdict(list)
+        for part in list(range(count)) * method.epochs:
+            if not (batch := objective.samples(kept[part::count], method, self._task.max_tokens)):
+                continue
+            # Once the weights have moved, a signal waits for the end of the step.
+            gradient, terms = self._descent.gradient(batch, (lambda: None) if updates else interrupts.check)
+            if (norm := self._descent.apply(gradient, lr)) is None:
+                skipped += 1
+                continue
+            del gradient
+            updates += 1
+            for name, value in (terms | {"grad_norm": norm}).items():
+                columns[name].append(value)
+        own = {name: fmean(values) for name, values in columns.items()}
+        own |= {"lr": lr, "updates": updates, "diverged": skipped}
+        self._step, self._drawn = self._step + 1, self._drawn + len(groups)
+        self._barren = 0 if qualified else self._barren + 1
+        return row | {f"train/{key}": x for key, x in own.items()}
+
+    def model(self) -> LanguageModel:
+        return self._space.model
+
+    def state(self) -> Arrays:
+        counts = self._step, self._drawn, self._barren
+        return dict(zip(_COUNTS, map(np.array, counts), strict=True)) | self._descent.state()
+
+    def blocks(self) -> Blocks:
+        return {}
+
+    def restore(self, state: Arrays) -> None:
+        self._step, self._drawn, self._barren = (int(state[name]) for name in _COUNTS)
+        self._descent.restore(state)
+
+
+def _described(groups: list[Group]) -> Row:
+    episodes = list(chain(*zip(*groups, strict=True)))
+    replies = [turn.completion for episode in episodes for turn in episode.turns]
+    # An unbiased estimate that needs no pass of its own, so it is there when no group qualifies.
+    surprises = [-x for reply in replies if not reply.failed for x in reply.sampled]
+    metrics = summarise(episodes, by_turn=False) | {
+        "variety": diversity(episodes, len(groups))["variety"],
+        "groups": len(groups),
+        "qualified": sum(map(qualifies, groups)),
+        "entropy": fmean(surprises) if surprises else None,
+    }
+    samples = sum(episode.length for episode in episodes)
+    return {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}
