@@ -36,6 +36,8 @@ bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evo
 	$(BIN)/python benchmarks/hybrid_scores.py
 	$(BIN)/python benchmarks/language_speed.py
 	$(BIN)/python benchmarks/language_scores.py
+	$(BIN)/python benchmarks/language_methods.py
+	.venv-peers/bin/python benchmarks/dapo_trl.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -48,7 +48,7 @@ def show(name: str) -> str:
     if name.startswith(catalog.CONTROL_PREFIXES) or catalog.split_file_name(name):
         return _task(name)
     if sources.is_recipe(name):
-        return _recipe(validate(sources.read(name)))
+        return _recipe(validate(sources.override(sources.read(name), {})))
     match = nearest(
         name, [*catalog.METHODS, *TABLES, *sources.shipped(), *catalog.STOCK_ROBOTS, *catalog.LANGUAGE_TASKS]
     )
@@ -112,7 +112,13 @@ def _columns(rows: Iterable[tuple[str, str]]) -> str:
     rows = list(rows)
     width = min(max(len(left) for left, _ in rows), _WIDTH // 2) + 4
     return "\n".join(
-        textwrap.fill(right, _WIDTH, initial_indent=f"  {left}  ".ljust(width), subsequent_indent=" " * width)
+        textwrap.fill(
+            right,
+            _WIDTH,
+            initial_indent=f"  {left}  ".ljust(width),
+            subsequent_indent=" " * width,
+            break_long_words=False,
+        )
         for left, right in rows
     )
 

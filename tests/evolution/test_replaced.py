@@ -31,7 +31,9 @@ def test_cem_is_refitted_to_the_weights_that_were_scored():
 
 def test_relative_mutation_touches_a_tenth_in_proportion_to_their_size():
     ga = strategy("ga", 20_000, mutation="relative", sigma=0.1)
-    children = members(Search(ga, np.full(20_000, 100, np.float32), 0))[1:]
+    first = Search(ga, np.full(20_000, 100, np.float32), 0, replacing=True)
+    assert members(first)[1:].std() == pytest.approx(0.1, rel=0.02)
+    children = members(first.told(FITNESS, np.full((POPULATION, 20_000), 100, np.float32)))[1:]
     changes, redrawn = (children - 100)[children != 100], abs(children) < 5
     assert len(changes) / children.size == pytest.approx(0.1, rel=0.03)
     assert redrawn.mean() == pytest.approx(0.005, rel=0.15)

@@ -90,8 +90,27 @@ def test_a_member_that_diverges_is_replaced_and_counted(caplog):
     assert 0 < row["train/diverged"] == wild.sum() and not wild[column(row, "parent").astype(int)].any()
     assert rows(run)[-1]["train/diverged"] == 0 and "They were replaced" in caplog.text
     assert all(np.isfinite(x).all() for x in leaves(run).values())
-    with pytest.raises(RunError, match="At step 1 every member failed"):
+    with pytest.raises(RunError, match="At step 1 every member's loss"):
         train(made, "all", {"method.search.lr": [1e29, 1e30]})
+
+
+def test_when_the_best_diverges_the_next_best_takes_its_place(monkeypatch):
+    with trainer_for(tables(TARGET, "pbt", selection=False)) as trainer:
+        *_, row = (trainer.step() for _ in range(2))
+        *_, second, best = column(row, "fitness").argsort()
+        advanced, sound = trainer._members.advanced, np.arange(4) != best
+        monkeypatch.setattr(trainer._members, "advanced", lambda *x: advanced(*x)._replace(sound=sound))
+        row = trainer.step()
+    assert row["train/best"] == row[f"member/{best}/parent"] == second != sound.argmax()
+
+
+def test_failures_are_no_divergence_and_stop_the_run_only_if_they_last(caplog):
+    changes = {"method.interval": 50, "method.learner.hold": 999}
+    with pytest.raises(RunError, match="For 5 steps up to step 5, every action of every member failed"):
+        train(tables(TARGET, "pbt", args={"nan_above": -2}), "run", changes)
+    assert rows("run")[-1]["train/diverged"] == 0 < rows("run")[-1]["train/failed"]
+    assert all(np.isfinite(x).all() for key, x in leaves("run").items() if key.startswith("learner"))
+    assert "before the first selection" in caplog.text and "method.learner.hold = 999" in caplog.text
 
 
 def test_a_rule_of_ones_own_is_one_function():

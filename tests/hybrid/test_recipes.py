@@ -33,11 +33,12 @@ from runs import train
         ("pbt", {"search.lr": [0.1, 0.01]}, "an empty range"),
         ("pbt", {"search.lr": []}, "should be two numbers"),
         ("pbt", {"search.discount": [0.9, 2]}, "method.search.discount = 2"),
-        ("pbt", {"search.batch": [8, 64]}, "decides shapes or counts.*Search any of: .*lr"),
+        ("pbt", {"search.batch": [8, 64]}, "Members share shapes.*Search any of: .*lr"),
         ("pbt", {"search.noise": [0.1, 1]}, "read only at the start"),
         ("pbt", {"search.lr": [0.01, 0.1], "learner.lr": 0.1}, "gives each member its own"),
         ("pbt", {"learner": "ars"}, 'any RL learner, such as "ppo", or "openes"'),
-        ("ppo", {"learner.lr": 0.1}, "Only hybrids have one"),
+        ("ppo", {"learner.lr": 0.1}, "method.learner is not a setting of ppo"),
+        ("pbt", {"learner.lr": [0.01, 0.1]}, "a range goes in method.search.lr"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_folder_is_made(name, changes, message):

@@ -98,5 +98,7 @@ class Ga(Scheduled):
         chance = (
             jax.random.uniform(self.key(state, 2 * self.population + member_id), weights.shape) / _TOUCHED
         )
-        change *= abs(weights) * jnp.where(chance < 2 * _RARE, _LEAP, chance < 1)
-        return jnp.clip(jnp.where(chance < _RARE, noise, weights + change), -_LARGEST, _LARGEST)
+        relative = change * abs(weights) * jnp.where(chance < 2 * _RARE, _LEAP, chance < 1)
+        mutated = jnp.clip(jnp.where(chance < _RARE, noise, weights + relative), -_LARGEST, _LARGEST)
+        # The paper starts from independent members. These start from one, whose weights may all be 0.
+        return jnp.where(state.step == 0, weights + change, mutated)

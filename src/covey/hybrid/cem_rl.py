@@ -48,6 +48,15 @@ class CemRl(Sharing):
             )
         return self
 
+    @model_validator(mode="after")
+    def _has_steps(self) -> Self:
+        if type(self.learner).update is not Ddpg.update:
+            raise ValueError(
+                f"cem-rl would never call the update of {self.learner.name}. It composes one from "
+                "next_action, critic_step, actor_step and when_due: override those, or use erl."
+            )
+        return self
+
     @property
     def places(self) -> int:
         return self.learners or self.population // 2

@@ -1,9 +1,20 @@
 """What a row of metrics shows to be wrong with a hybrid's run."""
 
-from covey.run.protocols import Row
+from collections.abc import Mapping
+
+from covey.run.protocols import Check, Row
 
 
-def diverged(row: Row) -> str | None:
+def _failed(row: Row) -> str | None:
+    if not row["train/failed"]:
+        return None
+    return (
+        f"At step {row['step']}, {row['train/failed']} of the episodes failed or gave NaN. A member that "
+        "fails while it is scored ranks last, and RL never sees such actions. train/failed counts them."
+    )
+
+
+def _diverged(row: Row) -> str | None:
     if not row["train/diverged"]:
         return None
     return (
@@ -13,10 +24,13 @@ def diverged(row: Row) -> str | None:
     )
 
 
-def flat(row: Row) -> str | None:
+def _flat(row: Row) -> str | None:
     if not row["train/flat"]:
         return None
     return (
         f"At step {row['step']} the members all earned the same (mean reward {row['train/reward']:.6g}), so "
         "selection has nothing to go by. If that is not the task's best, try a denser reward or more noise."
     )
+
+
+CHECKS: Mapping[Check, int] = {_failed: 1, _diverged: 1, _flat: 3}

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from covey.control.policy import Policy
 from covey.control.segments import Transitions
 from covey.control.task import ControlTask
+from covey.errors import RunError
 from covey.evolution import leaves
 from covey.hybrid.members import Advance, Settings, copier
 from covey.rl import drivers, rounds
@@ -16,7 +17,7 @@ from covey.rl.lanes import Lanes
 from covey.rl.learner import Learner
 from covey.rl.ledger import Ledger
 from covey.rl.networks import Actor
-from covey.rl.trainer import observed
+from covey.rl.trainer import MOST_BARREN, observed
 from covey.run.protocols import Arrays, Blocks
 from covey.seeds import Stream
 
@@ -26,6 +27,7 @@ class Stage(NamedTuple):
     # Episodes in progress stay where they are, under whichever policy comes to play them.
     underway: Any
     ledger: Ledger
+    barren: int = 0  # steps in a row without one sound sample
 
 
 class Learners:
@@ -57,12 +59,22 @@ class Learners:
         )
         ledger, metrics = stage.ledger.entered(reward, over, parts, done.abandoned, self._parts)
         learnt = jax.tree.map(np.asarray, done.learnt._replace(state=None))
-        sound = learnt.sound & ~np.isnan(done.reward).all(axis=(1, 2))
-        seen, fresh = jax.tree.map(lambda x: x[sound], (learnt.moments, learnt.fresh))
+        idle, state, moved = np.isnan(done.reward).all(axis=(1, 2)), done.learnt.state, learnt.weights
+        if (barren := (stage.barren + 1) * int(idle.all())) >= MOST_BARREN:
+            raise RunError(
+                f"For {barren} steps up to step {step + 1}, every action of every member failed, or met a "
+                "reward or observation that is NaN or infinite. Check the environment."
+            )
+        if idle.any():  # with nothing to learn from, they stay as they were
+            state, moved = jax.tree.map(
+                lambda old, new: np.where(idle, old.T, new.T).T, (stage.state, weights), (state, moved)
+            )
+            state = jax.device_put(state, self._driver.place)
+        seen, fresh = jax.tree.map(lambda x: x[learnt.sound & ~idle], (learnt.moments, learnt.fresh))
         return Advance(
-            Stage(done.learnt.state, done.underway, ledger),
-            learnt.weights,
-            sound,
+            Stage(state, done.underway, ledger, barren),
+            moved,
+            learnt.sound | idle,
             reward.size,
             observed(policy.moments, self._learner, step, seen),
             metrics,
@@ -75,7 +87,7 @@ class Learners:
 
     def keep(self, advance: Advance) -> None:
         if self._archive:
-            self._archive.extend(Transitions(*map(np.concatenate, advance.fresh)))
+            self._archive.extend(Transitions(*(x.reshape(-1, *x.shape[2:]) for x in advance.fresh)))
 
     def _occasion(self, policy: Policy, step: int) -> rounds.Occasion:
         arrays: Any = np.uint32(step % 2**32), self._keys, policy.standardizer
@@ -83,6 +95,7 @@ class Learners:
 
     def arrays(self, stage: Stage) -> Arrays:
         own = leaves.named(stage.state, "learner") | leaves.named(stage.ledger, "ledger")
+        own["barren"] = np.array(stage.barren)
         return own | self._driver.arrays(stage.underway) | (self._archive.arrays() if self._archive else {})
 
     def blocks(self) -> Blocks:
@@ -93,5 +106,8 @@ class Learners:
             self._archive.restore(arrays)
         state = jax.device_put(leaves.rebuilt(self.first.state, arrays, "learner"), self._driver.place)
         return Stage(
-            state, self._driver.restored(arrays), leaves.rebuilt(self.first.ledger, arrays, "ledger")
+            state,
+            self._driver.restored(arrays),
+            leaves.rebuilt(self.first.ledger, arrays, "ledger"),
+            int(arrays["barren"]),
         )

@@ -1,6 +1,6 @@
 """A step of PBT: every member trains, and at intervals they are scored and selected."""
 
-from collections.abc import Mapping
+import logging
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,25 @@ from covey.control.device.hardware import find_devices
 from covey.control.policy import Policy
 from covey.control.task import ControlTask
 from covey.errors import RunError, UsageError
-from covey.hybrid import checks
+from covey.hybrid import rows
+from covey.hybrid.checks import CHECKS
 from covey.hybrid.learners import Learners
 from covey.hybrid.members import Members, Settings
 from covey.hybrid.pbt import Breeding, Roster
 from covey.hybrid.searches import Searches
 from covey.recipe.own import blamed
 from covey.recipe.settings import Recipe
+from covey.rl.checks import steps_in, warn_if_idle
 from covey.rl.lanes import Lanes
 from covey.rl.learner import Learner
-from covey.run.diagnostics import members_failed
-from covey.run.protocols import Arrays, Blocks, Check, Row
+from covey.run.protocols import Arrays, Blocks, Row
+
+log = logging.getLogger(__name__)
+_SAVED = ("settings", "velocity", "weights", "fitness")
 
 
 class PbtTrainer:
-    checks: Mapping[Check, int] = {members_failed: 1, checks.diverged: 1, checks.flat: 3}
+    checks = CHECKS
 
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         method = recipe.method
@@ -34,7 +38,7 @@ class PbtTrainer:
         self._method, self._space, self._seed, self._policy = method, method.space, recipe.seed, policy
         self._step, self._best = 0, 0
         self._settings = self._space.drawn(method.population, self._rng(0))
-        self._velocity = np.zeros_like(self._settings)
+        self._velocity, self._fitness = np.zeros_like(self._settings), np.zeros(method.population)
         self._selected(np.arange(method.population, dtype=float))  # so that a mistake in it shows now
 
         inner: Any = method.learner
@@ -46,21 +50,36 @@ class PbtTrainer:
             Lanes.of(method.population, devices, chunk),
             Learners if isinstance(inner, Learner) else Searches,
         )
-        with method.explained():
+        with method.explained(tracing=True):
             self._members: Members = kind(inner, self._named(), task, policy, lanes, recipe.seed)
         self._stage, self._weights = self._members.first, np.tile(policy.weights, (method.population, 1))
         self._score = task.contest(policy, method.population, method.episodes, False)
 
+        learns = isinstance(inner, Learner)
+        steps = steps_in(recipe.budget, method.population * (inner.samples_per_step if learns else 1))
+        if learns:
+            warn_if_idle(inner, steps, "method.learner")
+        if 0 < steps < method.interval:
+            log.warning(
+                f"The budget ends after {steps:,} steps of all members, before the first selection, so the "
+                f"model will be member 0. Raise the budget, or lower method.interval = {method.interval:,}."
+            )
+
     def step(self) -> Row:
+        with self._method.explained():
+            return self._stepped()
+
+    def _stepped(self) -> Row:
         method, everyone = self._method, np.arange(self._method.population)
         done = self._members.advanced(self._stage, self._named(), self._policy, self._weights, self._step)
         if not done.sound.any():
             raise RunError(
-                f"At step {self._step + 1} every member failed, or its loss or weights became NaN or "
-                "infinite. Check the environment, or train a new run with a lower method.search.lr."
+                f"At step {self._step + 1} every member's loss or weights became NaN or infinite. "
+                "Train a new run with a lower method.search.lr."
             )
         policy, metrics = self._policy.trained(self._policy.weights, done.moments), done.metrics
-        best = self._best if done.sound[self._best] else int(done.sound.argmax())
+        ranked = np.where(done.sound, self._fitness, np.nan)  # at the last selection
+        best = self._best if done.sound[self._best] else int(np.argsort(-ranked, kind="stable")[0])
         roster, samples = Roster(everyone, self._settings, self._velocity), done.samples
         columns: dict[str, Any] = dict(zip(self._space.names, self._settings.T, strict=True))
         if due := (self._step + 1) % method.interval == 0:
@@ -76,16 +95,16 @@ class PbtTrainer:
         # Whoever would go on from a member that has diverged goes on from the best, with its settings.
         lost = ~done.sound[roster.parents]
         parents = columns["parent"] = np.where(lost, best, roster.parents)
-        metrics |= {name: float(values[best]) for name, values in done.own.items()}
         metrics |= {"best": best, "diverged": int((~done.sound).sum())}
-        row = {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}
+        learnt = {name: float(values[best]) for name, values in done.own.items() if np.isfinite(values[best])}
+        row = rows.row(samples, metrics, learnt)
         if due or lost.any() or not self._step:
             row |= _by_member(columns)
         stage = done.stage if (parents == everyone).all() else self._members.copied(done.stage, parents)
 
         self._members.keep(done)
         self._settings = np.where(lost[:, None], self._settings[best], roster.settings)
-        self._velocity = np.where(lost[:, None], 0, roster.velocity)
+        self._velocity, self._fitness = np.where(lost[:, None], 0, roster.velocity), ranked[parents]
         self._stage, self._weights, self._step, self._best = (
             stage,
             done.weights[parents],
@@ -119,8 +138,8 @@ class PbtTrainer:
         return self._policy
 
     def state(self) -> Arrays:
-        own = {"settings": self._settings, "velocity": self._velocity, "weights": self._weights}
-        arrays = {f"members.{name}": np.ascontiguousarray(x) for name, x in own.items()}
+        own = self._settings, self._velocity, self._weights, self._fitness
+        arrays = {f"members.{name}": np.ascontiguousarray(x) for name, x in zip(_SAVED, own, strict=True)}
         return (
             arrays
             | {"step": np.array(self._step), "best": np.array(self._best)}
@@ -136,15 +155,13 @@ class PbtTrainer:
             int(state["best"]),
             self._members.restored(state),
         )
-        self._settings, self._velocity, self._weights = (
-            state[f"members.{name}"] for name in ("settings", "velocity", "weights")
-        )
+        self._settings, self._velocity, self._weights, self._fitness = (state[f"members.{x}"] for x in _SAVED)
 
 
 def _by_member(columns: dict[str, NDArray[Any]]) -> Row:
-    rows = zip(*(values.tolist() for values in columns.values()), strict=True)
+    table = zip(*(values.tolist() for values in columns.values()), strict=True)
     return {
         f"member/{member}/{name}": None if np.isnan(x) else x
-        for member, row in enumerate(rows)
+        for member, row in enumerate(table)
         for name, x in zip(columns, row, strict=True)
     }

@@ -88,7 +88,7 @@ class Searches:
         return Advance(
             state,
             weights,
-            np.isfinite(weights).all(axis=1) & np.isfinite(fitness).any(axis=1),
+            np.isfinite(weights).all(axis=1),
             int(episodes.length.sum()),
             scoring.observed(policy, episodes),
             scoring.report(episodes, fitness.ravel(), self._parts, step),

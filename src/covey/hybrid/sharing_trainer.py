@@ -1,6 +1,5 @@
 """A generation of ERL or CEM-RL: train on the buffer, score the members, refit, and keep their steps."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,18 +20,19 @@ from covey.errors import RunError
 from covey.evolution import leaves
 from covey.evolution.search import Search
 from covey.evolution.strategy import require_memory
-from covey.hybrid import checks
+from covey.hybrid import rows
+from covey.hybrid.checks import CHECKS
 from covey.hybrid.sharing import Sharing
 from covey.recipe.settings import Recipe
 from covey.rl import drivers, rounds
 from covey.rl.archive import Archive, check_memory
+from covey.rl.checks import warn_if_idle
 from covey.rl.lanes import Lanes
 from covey.rl.learner import Metrics
 from covey.rl.networks import Actor
 from covey.rl.replay import Replay
 from covey.rl.rounds import Occasion
-from covey.run.diagnostics import members_failed
-from covey.run.protocols import Arrays, Blocks, Check, Row
+from covey.run.protocols import Arrays, Blocks, Row
 
 _MOST_SPOILT = 5  # generations in a row whose updates are thrown away
 _ADDED = 1024  # samples that go into the buffer in one call
@@ -56,15 +56,16 @@ class Taught(NamedTuple):
 
 
 class SharingTrainer:
-    checks: Mapping[Check, int] = {members_failed: 1, checks.diverged: 1, checks.flat: 3}
+    checks = CHECKS
 
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, Sharing)  # the catalog pairs them
         self._method, self._seed, self._policy, self._counts = recipe.method, recipe.seed, policy, Counts()
         self._parts, self._strategy = task.description.parts, recipe.method.evolving
         self._shift = self._strategy.shift_for(task.survival_bonus)
-        with recipe.method.explained():
+        with recipe.method.explained(tracing=True):
             self._prepare(task, Lanes(find_devices(recipe.compute)[:1]))
+        warn_if_idle(self._learner, recipe.budget.samples or 0, "method.learner")
 
     def _prepare(self, task: ControlTask, lanes: Lanes) -> None:
         method, policy, size = self._method, self._policy, self._policy.weights.size
@@ -95,6 +96,10 @@ class SharingTrainer:
             self._explore = task.contest(policy, 1, 1, False, self._taught(members, 0).exploration)
 
     def step(self) -> Row:
+        with self._method.explained():
+            return self._stepped()
+
+    def _stepped(self) -> Row:
         method, counts, policy = self._method, self._counts, self._policy
         members = self._search.members(np.arange(method.population))
         places, updates = np.arange(method.population)[-method.places :], self._updates()
@@ -117,15 +122,17 @@ class SharingTrainer:
         scoring.check_finite(search.mean, counts.step)
 
         metrics |= {"sigma": self._search.sigma, "updates": updates, "diverged": int(diverged.sum())}
-        metrics |= {name: float(x) for name, x in taught.metrics.items() if updates}
         offered, elites = counts.offered + int(joined.sum()), self._elites(fitness, places[joined])
         if joined.any():
             rewards = scoring.by_member(episodes.reward, method.population)[places[joined]]
             metrics["rl_reward"] = None if np.isnan(rewards).all() else float(np.nanmean(rewards))
             metrics |= {"rl_elites": elites, "rl_elite_rate": (counts.elites + elites) / offered}
         samples = sum(int(some.length.sum()) for some in played)
+        held = policy.moments.seen and self._archive.total < self._learner.hold
         self._keep(played)
-        self._policy = policy.trained(search.mean, scoring.observed(policy, episodes))
+        self._policy = policy.trained(
+            search.mean, policy.moments if held else scoring.observed(policy, episodes)
+        )
         self._search, self._state = search, taught.state
         self._counts = Counts(
             counts.step + 1,
@@ -135,7 +142,7 @@ class SharingTrainer:
             offered,
             counts.elites + elites,
         )
-        return {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}
+        return rows.row(samples, metrics, {name: float(x) for name, x in taught.metrics.items() if updates})
 
     def _updates(self) -> int:
         if self._archive.total < max(self._learner.warmup, 1):

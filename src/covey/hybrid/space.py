@@ -49,7 +49,7 @@ def checked(search: Any, method: MethodSettings) -> Ranges:
             cause = (
                 "is read only at the start"
                 if key in floats
-                else "decides shapes or counts, which members share"
+                else "is no real number. Members share shapes, counts and switches"
             )
             raise UsageError(f"{name} cannot be searched: it {cause}. {choices}")
         check_known({name: None}, [f"method.search.{key}" for key in movable], {"method.search": method.name})

@@ -29,7 +29,7 @@ class JointTrainer:
     def __init__(self, recipe: Recipe, task: LanguageTask, model: LanguageModel) -> None:
         method = recipe.method
         assert isinstance(method, Joint)  # the catalog pairs them
-        self._ratio, self._step = method.ratio, 0
+        self._method, self._step = method, 0
         self._space = LoraSpace(method, task.engine.network, model, recipe.seed)
         self._es = EsTrainer(recipe.model_copy(update={"method": method.strategy}), task, model, self._space)
         self._dapo = DapoTrainer(
@@ -38,7 +38,7 @@ class JointTrainer:
         self._trainers: dict[str, Trainer] = {_ES: self._es, _DAPO: self._dapo}
         # Each side's signs are counted over its own steps.
         self._signs = {
-            side: Diagnostics({partial(_reworded, method, role, check): n for check, n in own.items()})
+            side: Diagnostics({partial(_reworded, role, check): n for check, n in own.items()})
             for side, role, own in ((_ES, "strategy", self._es.checks), (_DAPO, "learner", self._dapo.checks))
         }
         # Each side's last update, and the sum of all of them.
@@ -53,8 +53,12 @@ class JointTrainer:
         return self._space.parameters()["adapter"]
 
     def step(self) -> Row:
+        with self._method.explained():
+            return self._stepped()
+
+    def _stepped(self) -> Row:
         before, side = self._vector.clone(), _ES
-        if self._step % sum(self._ratio) < self._ratio[0]:
+        if self._step % sum(self._method.ratio) < self._method.ratio[0]:
             row = self._es.step()
         elif any(map(qualifies, groups := self._dapo.sample())):
             row, side = self._dapo.apply(groups), _DAPO
@@ -104,5 +108,5 @@ def _cosine(one: Tensor, other: Tensor) -> float | None:
     return (one @ other / (one.norm() * other.norm())).item() if one.any() and other.any() else None
 
 
-def _reworded(method: Joint, role: str, check: Callable[[Row], str | None], row: Row) -> str | None:
+def _reworded(role: str, check: Callable[[Row], str | None], row: Row) -> str | None:
     return (finding := check(row)) and finding.replace("method.", f"method.{role}.")

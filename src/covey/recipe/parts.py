@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic import field_serializer
 
 from covey import catalog
-from covey.errors import UsageError
+from covey.errors import RunError, UsageError
 from covey.recipe.own import blamed
 from covey.recipe.settings import MethodSettings
 from covey.recipe.sources import PARTS, Tables, method_names
@@ -29,19 +29,22 @@ class Hybrid(MethodSettings):
     def _in_force(self, part: MethodSettings) -> Tables:
         return part.model_dump(include=part.model_fields_set, exclude_none=True)
 
-    @contextmanager
-    def explained(self) -> Iterator[None]:
+    def reworded(self, message: str) -> str:
         """A part's messages name its settings as if it stood alone. Give them their place in this recipe."""
-        parts = {role: part for role, part in self if role in PARTS}
-        homes = {key: f"{role}." for role, part in parts.items() for key in part.model_fields_set}
+        homes = {key: f"{role}." for role, part in self if role in PARTS for key in part.model_fields_set}
+        homes |= dict.fromkeys(getattr(self, "search", ()), "search.")
         homes |= dict.fromkeys(type(self).model_fields, "") | {"name": "learner."}
-        own = catalog.split_file_name(parts["learner"].name)
+        return re.sub(r"method\.(\w+)", lambda x: f"method.{homes.get(x[1], '')}{x[1]}", message)
+
+    @contextmanager
+    def explained(self, tracing: bool = False) -> Iterator[None]:
+        """Reword the errors. While `tracing`, any other is the fault of a learner of the user's own."""
+        own = catalog.split_file_name(dict(self)["learner"].name)
         try:
-            with blamed(own[1]) if own else nullcontext():
+            with blamed(own[1]) if own and tracing else nullcontext():
                 yield
-        except UsageError as error:
-            message = re.sub(r"method\.(\w+)", lambda x: f"method.{homes.get(x[1], '')}{x[1]}", str(error))
-            raise UsageError(message) from None
+        except (UsageError, RunError) as error:
+            raise type(error)(self.reworded(str(error))) from None
 
 
 def part_class(table: Tables, role: str, default: str, fitting: Any, names: str) -> tuple[Any, Tables]:
@@ -51,7 +54,9 @@ def part_class(table: Tables, role: str, default: str, fitting: Any, names: str)
             f'method.{role} = {spell(given)} is no table. Write method.{role}.name = "{default}".'
         )
     name = method_names({"method": given}).get("method.name", default)
-    known = name in catalog.METHODS or ".py" in name
+    if name.endswith(".py"):
+        raise UsageError(f'method.{role}.name = "{name}" needs the name of a class too, as in "{name}:Mine".')
+    known = name in catalog.METHODS or catalog.split_file_name(name)
     if not (known and fitting(cls := catalog.method_class(name))):
         raise UsageError(f'method.{role}.name = "{name}" cannot be part of {table["name"]}. Use {names}.')
     return cls, given | {"name": name}
@@ -63,6 +68,11 @@ def built(cls: Any, role: str, given: Tables, defaults: Tables, taken: Mapping[s
     for key in sorted(given.keys() & taken.keys()):
         raise UsageError(f"{prefix}{key} would have no effect: {taken[key]}. Leave it out.")
     kept = [key for key in cls.model_fields if key not in taken]
+    for key in sorted(given.keys() & set(kept)):
+        if isinstance(given[key], list) and cls.model_fields[key].annotation is float:
+            raise UsageError(
+                f"{prefix}{key} should be one number. In PBT, a range goes in method.search.{key}."
+            )
     named = {prefix + key: value for key, value in given.items()}
     check_known(named, [prefix + key for key in kept], {prefix[:-1]: given["name"]})
     part = build(cls, defaults | given, prefix)

@@ -46,8 +46,9 @@ def validate(tables: Tables) -> Recipe:
         *(f"{name}.{key}" for name in TABLES for key in classes[name].model_fields),
     ]
     for part in PARTS:
-        if isinstance(inner := raw["method"].get(part), Settings):
-            known += [f"method.{part}.{key}" for key in type(inner).model_fields]
+        if isinstance(inner := raw["method"].get(part), Settings):  # then the hybrid has checked its table
+            keys = {*inner.model_fields_set, *tables.get("method", {}).get(part, ())}
+            known += [f"method.{part}.{key}" for key in sorted(keys)]
     check_known(flatten(tables), known, {"method": method, "task": task, "model": f"a {field.name} model"})
     defaults = build(method_class, raw["method"], "method.").run_defaults()
     raw |= {"budget": raw["budget"] or defaults["budget"], "eval": defaults["eval"] | raw["eval"]}
@@ -149,7 +150,7 @@ def _unknown(key: str, value: Any, known: list[str], owners: dict[str, str]) -> 
     else:
         hint = f"Choose from: {', '.join(siblings)}."
     if table.startswith("method.") and not siblings:
-        return f"{table} is not a setting of {owners.get('method')}. Only hybrids have one: see `covey list`."
+        return f"{table} is not a setting of {owners.get('method')}. `covey show` lists a method's parts."
     return f"{key} is not a setting{f' of {owners[table]}' if owners.get(table) else ''}. {hint}"
 
 

@@ -11,14 +11,18 @@ from covey.run.protocols import Check, Row
 log = logging.getLogger(__name__)
 
 
-def warn_if_idle(learner: Learner, budget: BudgetSettings) -> None:
-    limits = budget.steps, None if budget.samples is None else learner.steps_for(budget.samples)
-    steps = min((limit for limit in limits if limit is not None), default=0)
+def steps_in(budget: BudgetSettings, samples_per_step: int) -> int:
+    """At most. 0 if the budget does not say."""
+    limits = budget.steps, None if budget.samples is None else -(-budget.samples // samples_per_step)
+    return min((limit for limit in limits if limit is not None), default=0)
+
+
+def warn_if_idle(learner: Learner, steps: int, table: str = "method") -> None:
     for key, idle in (("warmup", first_update(learner)), ("hold", learner.steps_for(learner.hold))):
         if 0 < steps <= idle:
             log.warning(
-                f"The budget ends within method.{key} = {getattr(learner, key):,} samples, so the policy "
-                f"will not change. Raise the budget, or lower method.{key}."
+                f"The budget ends within {table}.{key} = {getattr(learner, key):,} samples, so RL will not "
+                f"change the policy. Raise the budget, or lower {table}.{key}."
             )
 
 

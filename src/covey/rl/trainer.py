@@ -16,7 +16,7 @@ from covey.evolution import leaves
 from covey.recipe.own import blamed
 from covey.recipe.settings import Recipe
 from covey.rl import drivers, rounds
-from covey.rl.checks import CHECKS, warn_if_idle
+from covey.rl.checks import CHECKS, steps_in, warn_if_idle
 from covey.rl.lanes import Lanes
 from covey.rl.learner import Learner
 from covey.rl.ledger import Ledger
@@ -24,7 +24,7 @@ from covey.rl.networks import Actor
 from covey.run.protocols import Arrays, Blocks, Row
 from covey.seeds import Stream
 
-_MOST_BARREN = 5  # steps in a row without one sound sample
+MOST_BARREN = 5  # steps in a row without one sound sample
 
 
 def observed(moments: Moments, learner: Learner, step: int, seen: Any) -> Moments:
@@ -43,7 +43,7 @@ class RlTrainer:
         own = catalog.split_file_name(recipe.method.name)
         with blamed(own[1]) if own else nullcontext():
             self._prepare(recipe, task, policy, recipe.method.fitted(Actor(policy)))
-        warn_if_idle(recipe.method, recipe.budget)
+        warn_if_idle(recipe.method, steps_in(recipe.budget, recipe.method.samples_per_step))
 
     def _prepare(self, recipe: Recipe, task: ControlTask, policy: Policy, learner: Learner) -> None:
         self._policy, self._parts, self._step, self._barren = policy, task.description.parts, 0, 0
@@ -66,11 +66,11 @@ class RlTrainer:
         ledger, metrics = self._ledger.entered(reward, done.over, done.parts, done.abandoned, self._parts)
         if not np.isnan(reward).all():
             metrics |= self._adopt(done.learnt)
-        elif self._barren + 1 < _MOST_BARREN:
+        elif self._barren + 1 < MOST_BARREN:
             self._barren += 1
         else:
             raise RunError(
-                f"For {_MOST_BARREN} steps up to step {self._step + 1}, every action failed, or met a reward "
+                f"For {MOST_BARREN} steps up to step {self._step + 1}, every action failed, or met a reward "
                 "or observation that is NaN or infinite. Check the environment."
             )
         self._underway, self._ledger, self._step = done.underway, ledger, self._step + 1
