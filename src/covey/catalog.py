@@ -112,6 +112,8 @@ def method_class(name: str) -> Any:
         return resolve_name("covey.recipe.own:load")(*parts)
     if name.endswith(".py"):
         raise UsageError(f'method.name = "{name}" needs the name of a class too, as in "{name}:MyEs".')
+    if name == "grpo":
+        raise UsageError('GRPO is a setting of DAPO. Use method.name = "dapo" with method.preset = "grpo".')
     if name not in METHODS:
         raise UsageError(f'method.name = "{name}" is not a method. {suggest(name, METHODS)}')
     return resolve_name(METHODS[name])

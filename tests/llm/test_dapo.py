@@ -130,6 +130,13 @@ def test_a_masked_reply_leaves_the_divisor_and_all_masked_is_no_update(llama):
     for turn in (turn for group in groups for one in group for turn in one.turns):
         turn.completion = replace(turn.completion, truncated=True)
     assert trainer.apply(groups)["train/updates"] == 0 and trainer.model().is_base()
+    with pytest.raises(RunError, match=r"turn off method.mask_truncated"):
+        trainer.apply(groups, patience=2)
+
+
+@pytest.mark.parametrize("word", [False, "no", 0])
+def test_the_weights_get_their_own_rate_however_that_is_spelt(word):
+    assert Dapo(**Dapo.completed({"lora": word}, {})).lr == 1e-5
 
 
 def test_long_replies_are_shaped_and_failures_rank_last():
@@ -162,11 +169,13 @@ def test_groups_are_drawn_until_enough_qualify_or_the_cap(llama):
 def test_no_variance_within_groups_is_said_at_once_and_then_stops_the_run(
     llama, caplog, game, changes, cause
 ):
-    with pytest.raises(RunError, match=f"For 3 steps up to step \\d, no group has qualified.*{cause}"):
+    with pytest.raises(RunError, match=f"For 3 steps up to step \\d, the weights have not moved.*{cause}"):
         train(tiny.recipe(llama, game, "dapo", 50), "run", changes | {"method.patience": 3})
     row = index("run")["row"]
-    assert "At step 1 none of" in caplog.text and row["train/entropy"] >= 0
+    assert "At step 1 the weights did not move. None of" in caplog.text and row["train/entropy"] >= 0
     assert row["train/qualified"] == 0 and covey.load("run").is_base() == (game == "PromptAlone")
+    more = {"method.patience": 9, "budget.steps": row["step"] + 2}
+    assert rows(covey.resume("run", more, progress=False))[-1]["step"] == row["step"] + 2
 
 
 def test_joint_alternates_and_accounts_for_each_sides_moves(llama):
@@ -201,6 +210,10 @@ def test_es_takes_over_while_no_group_qualifies(llama, caplog):
         ("joint", {"learner.group": 1}, "method.learner.group = 1"),
         ("joint", {"learner.rank": 4}, "both sides follow method.rank"),
         ("joint", {"strategy": "full-es"}, 'Use "lora-es"'),
+        ("dapo", {"lora": False, "rank": 2}, "there is no adapter"),
+        ("dapo", {"name": "GRPO"}, 'method.preset = "grpo"'),
+        ("joint", {"strategy.population": 3}, "method.strategy.mirrored = false"),
+        ("joint", {"ratio": "1:2:3"}, "should be two numbers"),
         ("joint", {"ratio": "3:0"}, "gives DAPO no step"),
     ],
 )

@@ -28,6 +28,10 @@ def log_probs(run, step=None):
     return Engine(network, (), Limits(1, 2**30)).log_probs(model.members(network), [(PROMPT, REPLY)])[0]
 
 
+def following(source, method):
+    return tiny.recipe("", method=method, steps=0) | {"model": {"init": str(source)}}
+
+
 @pytest.mark.parametrize(("form", "sigma"), [("int8", 7), ("int4", 0.5)])
 def test_the_export_is_a_quantized_model_for_transformers_and_for_covey(wide, form, sigma):
     changes = {"model.quantize": form, "method.sigma": sigma, "method.lr": sigma}
@@ -36,12 +40,37 @@ def test_the_export_is_a_quantized_model_for_transformers_and_for_covey(wide, fo
     model, codes = tiny.reference("out"), covey.load(run).weights[NAME]
     expected = model(torch.tensor([PROMPT + REPLY])).logits[0, 6:-1].log_softmax(-1)[range(4), REPLY]
     assert log_probs(run) == pytest.approx(expected.tolist(), abs=1e-4) and rows(run)[-1]["eval/kl"] > 0
+    assert 0 < rows(run)[1]["train/moved"] < 1
     assert torch.equal(model.get_parameter(NAME).qdata, codes) and codes.dtype == torch.int8
     assert (codes.min(), codes.max()) == ((-128, 127) if form == "int8" else (-8, 7))
     again = train(tiny.recipe(Path("out").resolve(), steps=0), "again")
     assert rows(again)[0]["eval/reward"] == rows(run)[-1]["eval/reward"]
     with pytest.raises(UsageError, match=f"is saved in {form}"):
         train(tiny.recipe(Path("out").resolve(), method="full-es"), "floats")
+    api.export(again, Path("twice"), best=False, step=None, merge=True)
+    assert torch.equal(tiny.reference("twice").get_parameter(NAME).qdata, codes)
+
+
+def test_an_adapter_is_rounded_once_and_only_when_it_must_be(wide):
+    int4, one_step = {"model.quantize": "int4"}, {"budget.steps": 1}
+    codes = train(tiny.recipe(wide, method="quantized-es", steps=1), "codes", int4 | {"method.lr": 0.1})
+    with pytest.raises(UsageError, match=r'Set model.quantize = "int4" too'):
+        train(following(codes, "quantized-es"), "refused", one_step)
+    both = train(following(codes, "lora-es"), "both", one_step)
+    api.export(both, Path("out"), best=False, step=None, merge=False)
+    again = train(tiny.recipe(Path("out/adapter").resolve(), steps=0), "again")
+    assert log_probs(again) == pytest.approx(log_probs(both), abs=1e-4) != log_probs(codes)
+
+    floats = train(tiny.recipe(wide, steps=1), "floats")
+    api.export(floats, Path("merged"), best=False, step=None, merge=True)
+    rounded = train(tiny.recipe(Path("merged").resolve(), method="quantized-es", steps=0), "rounded")
+    chained = train(following(floats, "quantized-es"), "chained")
+    assert log_probs(chained) == pytest.approx(log_probs(rounded), abs=1e-4) != log_probs(floats)
+
+
+def test_an_update_that_moves_no_code_is_said(wide, caplog):
+    run = train(tiny.recipe(wide, method="quantized-es", steps=3), "run", {"method.lr": 1e-3})
+    assert rows(run)[-1]["train/moved"] == 0 and "too small to move any code" in caplog.text
 
 
 def test_rounded_noise_is_whole_and_unbiased():
@@ -85,8 +114,7 @@ def test_members_stay_in_range_and_updates_below_a_level_add_up(wide):
 )
 def test_any_run_starts_from_any_other(wide, first, second, exact):
     source = train(tiny.recipe(wide, method=first), "source")
-    made = tiny.recipe(wide, method=second, steps=0) | {"model": {"init": str(source)}}
-    run = train(made, "run", {"budget.steps": 1, "checkpoint.keep_every": 1})
+    run = train(following(source, second), "run", {"budget.steps": 1, "checkpoint.keep_every": 1})
     start, base = log_probs(run, step=0), train(tiny.recipe(wide, steps=0), "base")
     assert start == pytest.approx(log_probs(source), abs=1e-4 if exact else 0.15)
     assert start != pytest.approx(log_probs(base), abs=0.15)

@@ -164,7 +164,7 @@ def test_a_saved_buffer_comes_back_whole_even_past_two_to_the_31(monkeypatch):
     monkeypatch.setattr("covey.rl.archive._BLOCK_BYTES", 72)  # four rows
     place = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     one, other = (Archive(numbered(0, 3), 10, place) for _ in range(2))
-    one._total = 2**31 - 8  # a multiple of the capacity
+    one.total = 2**31 - 8  # a multiple of the capacity
     for start in range(0, 27, 3):
         before = set(one.blocks())
         one.add(numbered(start, 3))

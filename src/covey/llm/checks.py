@@ -33,7 +33,27 @@ def _scattered(row: Row) -> str | None:
     )
 
 
-def why_unqualified(row: Row) -> str:
+def _unmoved(row: Row) -> str | None:
+    if row.get("train/moved") != 0:
+        return None
+    return (
+        f"At step {row['step']} the update was too small to move any code. If train/moved stays 0, raise "
+        "method.lr: a larger method.population needs a larger one."
+    )
+
+
+def why_no_update(row: Row) -> str:
+    if row["train/diverged"]:
+        return 'A gradient was NaN or infinite. Lower method.lr, or use model.dtype = "float32".'
+    if row["train/qualified"]:
+        return (
+            "Every reply of the qualified groups was left out of the loss. Raise task.max_tokens, or turn "
+            "off method.mask_truncated."
+        )
+    return f"None of {row['train/groups']} groups qualified. {_why_unqualified(row)}"
+
+
+def _why_unqualified(row: Row) -> str:
     if row["train/reward"] is None:
         return "Every episode failed, or earned None or NaN. Check the reward, and method.lr."
     if not row["train/variety"]:
@@ -49,13 +69,10 @@ def why_unqualified(row: Row) -> str:
     )
 
 
-def _unqualified(row: Row) -> str | None:
-    if row["train/qualified"]:
+def _no_update(row: Row) -> str | None:
+    if row["train/updates"] or row["train/diverged"]:
         return None
-    return (
-        f"At step {row['step']} none of {row['train/groups']} groups qualified, so the weights did not move. "
-        f"{why_unqualified(row)}"
-    )
+    return f"At step {row['step']} the weights did not move. {why_no_update(row)}"
 
 
 def _diverged(row: Row) -> str | None:
@@ -77,5 +94,5 @@ def taken_over(row: Row) -> str | None:
 
 
 # A step has few prompts, so one that is flat or wild is no news once a run is under way.
-ES: dict[Check, int] = dict.fromkeys((_flat, _too_alike, _scattered), 3)
-DAPO: dict[Check, int] = dict.fromkeys((_unqualified, _diverged, members_failed), 1)
+ES: dict[Check, int] = dict.fromkeys((_flat, _too_alike, _scattered, _unmoved), 3)
+DAPO: dict[Check, int] = dict.fromkeys((_no_update, _diverged, members_failed), 1)

@@ -12,7 +12,7 @@ from covey.llm.model import LanguageModel
 from covey.llm.network import Network
 from covey.llm.quantization import RANGES, SCALE
 from covey.llm.spaces import Draws, WeightSpace
-from covey.run.protocols import Arrays
+from covey.run.protocols import Arrays, Row
 
 _LARGEST_RESIDUAL = 1.5
 
@@ -22,8 +22,7 @@ class CodeSpace(WeightSpace):
 
     def __init__(self, settings: QuantizedEs, network: Network, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
-        assert model.description.quantize
-        self._range, self._decay = RANGES[model.description.quantize], settings.decay
+        self._decay = settings.decay
         self._member = {x: torch.empty_like(network.base(x)) for x in self._searched(settings, network)}
         self._residuals: dict[str, Tensor] = {}
         self._rounded = lru_cache(1)(self._noise.rounded)
@@ -46,14 +45,15 @@ class CodeSpace(WeightSpace):
             member.copy_(self._gated(tried, codes))
         return Members({**self.model.weights, **self._member})
 
-    def move(self, step: int, draws: Draws, sigma: float) -> None:
-        weights = dict(self.model.weights)
+    def move(self, step: int, draws: Draws, sigma: float) -> Row:
+        weights, changed = dict(self.model.weights), 0
         for tensor, name in enumerate(self._member):
             codes = self.model.weight(name, self._network)
             owed = self._residuals.get(name, torch.zeros_like(codes)).float().mul_(self._decay)
             for direction, factor in draws if sigma else ():
                 self._rounded(sigma).add(owed, factor / sigma, (step, direction, tensor), out=owed)
             moved = self._gated(owed.round().add_(codes), codes)
+            changed += int((moved != codes).sum())
             self._residuals[name] = (
                 owed.sub_(moved - codes).clamp_(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL).half()
             )
@@ -63,10 +63,13 @@ class CodeSpace(WeightSpace):
                 name + SCALE: self.model.weight(name + SCALE, self._network),
             }
         self.model = replace(self.model, weights=weights)
+        return {"moved": changed / sum(x.numel() for x in self._member.values())}
 
     def _gated(self, tried: Tensor, codes: Tensor) -> Tensor:
         """A code that would leave its range stays as it is."""
-        return torch.where(tried.clamp(*self._range) == tried, tried, codes)
+        form = self.model.description.quantize
+        assert form
+        return torch.where(tried.clamp(*RANGES[form]) == tried, tried, codes)
 
     def state(self) -> Arrays:
         return {f"residual.{name}": x.cpu().numpy() for name, x in self._residuals.items()}

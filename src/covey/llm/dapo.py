@@ -48,14 +48,7 @@ class DapoTrainer:
 
     def step(self) -> Row:
         started, before = time.perf_counter(), self._task.inference_seconds
-        groups = self.sample()
-        if self._barren + 1 >= self._method.patience and not any(map(qualifies, groups)):
-            raise RunError(
-                f"For {self._method.patience} steps up to step {self._step + 1}, no group has qualified, so "
-                f"there is no gradient. {checks.why_unqualified(_described(groups))} Resuming would repeat "
-                "this; model.init starts a new run from here."
-            )
-        row = self.apply(groups)
+        row = self.apply(self.sample(), self._method.patience)
         inference = self._task.inference_seconds - before
         return row | {"train/inference": inference / (time.perf_counter() - started)}
 
@@ -76,7 +69,7 @@ class DapoTrainer:
             groups += [played[number::count] for number in range(count)]
         return groups
 
-    def apply(self, groups: list[Group]) -> Row:
+    def apply(self, groups: list[Group], patience: float = math.inf) -> Row:
         method, row = self._method, _described(groups)
         lr = float(method.lr_schedule.at(method.lr, np.float64(self._step)))
         qualified = list(filter(qualifies, groups))
@@ -97,9 +90,14 @@ class DapoTrainer:
                 columns[name].append(value)
         own = {name: fmean(values) for name, values in columns.items()}
         own |= {"lr": lr, "updates": updates, "diverged": skipped}
-        self._step, self._drawn = self._step + 1, self._drawn + len(groups)
-        self._barren = 0 if qualified else self._barren + 1
-        return row | {f"train/{key}": x for key, x in own.items()}
+        row |= {f"train/{key}": x for key, x in own.items()}
+        if (barren := 0 if updates else self._barren + 1) >= patience:
+            raise RunError(
+                f"For {barren} steps up to step {self._step + 1}, the weights have not moved. "
+                f"{checks.why_no_update(row)} To go on as it is, resume with a larger method.patience."
+            )
+        self._step, self._drawn, self._barren = self._step + 1, self._drawn + len(groups), barren
+        return row
 
     def model(self) -> LanguageModel:
         return self._space.model

@@ -90,7 +90,7 @@ class EsTrainer:
         }
         factors = lr / method.population * (weights[::2] - weights[1::2] if method.mirrored else weights)
         if draws := [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]:
-            self._space.move(self._step, draws, self._sigma())
+            metrics |= self._space.move(self._step, draws, self._sigma()) or {}
         self._step, self._unscored = self._step + 1, unscored
         samples = sum(episode.length for episode in episodes)
         return {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}

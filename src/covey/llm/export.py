@@ -48,10 +48,9 @@ def folder(out: Path, needed: list[str]) -> Iterator[Path]:
         new.rename(out)
 
 
-def adapter(trained: lora.Lora, base: str, revision: str | None, dtype: str, out: Path) -> None:
+def adapter(trained: lora.Lora, network: Network, base: str, revision: str | None, out: Path) -> None:
     from peft import LoraConfig
 
-    linears = hub.outline(base, revision, dtype).linears
     LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,
@@ -59,7 +58,7 @@ def adapter(trained: lora.Lora, base: str, revision: str | None, dtype: str, out
         r=trained.rank,
         lora_alpha=int(trained.alpha) if trained.alpha.is_integer() else trained.alpha,
         target_modules=list(trained.factors),
-        fan_in_fan_out=any(linears[name].transposed for name in trained.factors),
+        fan_in_fan_out=any(network.linears[name].transposed for name in trained.factors),
         inference_mode=True,
     ).save_pretrained(str(out))
     trained.save(out / lora.WEIGHTS)
@@ -67,5 +66,7 @@ def adapter(trained: lora.Lora, base: str, revision: str | None, dtype: str, out
 
 def whole(network: Network, tokenizer: Any, out: Path) -> None:
     with hub.quiet():
-        network.module.save_pretrained(out)
+        # transformers cannot reverse its own conversion of a quantized checkpoint.
+        quantized = getattr(network.module, "is_quantized", False)
+        network.module.save_pretrained(out, save_original_format=not quantized)
         tokenizer.save_pretrained(out)

@@ -1,9 +1,10 @@
 """The settings of the language methods that use gradients: DAPO, alone and jointly with ES."""
 
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from covey.llm.methods import Adapted, LoraEs
 from covey.recipe.es import CONSTANT, LrSchedule
@@ -14,7 +15,14 @@ from covey.recipe.sources import Tables
 _GRPO = {"clip_high": 0.2, "dynamic": False, "loss": "sequence", "overlong": 0.0, "kl": 0.04}
 _WEIGHTS_LR = 1e-5
 _Steps = Annotated[Whole, Field(ge=0, le=1_000_000)]
-_COLON = BeforeValidator(lambda text: text.split(":") if isinstance(text, str) else text)
+_BOOL = TypeAdapter(bool)
+
+
+def _pair(ratio: Any) -> Any:
+    pair = ratio.split(":") if isinstance(ratio, str) else ratio
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        raise ValueError("should be two numbers")
+    return pair
 
 
 class Dapo(Adapted):
@@ -44,7 +52,7 @@ class Dapo(Adapted):
     rounds: Whole = Field(3, ge=1, le=1000)
     """The most rounds of such sampling in a step. It then learns from the groups that it has."""
     patience: Whole = Field(10, ge=1, le=1_000_000)
-    """Steps in a row without one qualified group, after which the run stops."""
+    """Steps in a row without an update, as when no group qualifies, after which the run stops."""
     loss: Annotated[Literal["token", "sequence"], AnyCase] = "token"
     """What weighs the same in the loss: each "token", or each "sequence" (an episode)."""
     overlong: Real = Field(0.2, ge=0, le=1)
@@ -65,7 +73,15 @@ class Dapo(Adapted):
     @classmethod
     def completed(cls, table: Tables, model: Tables) -> Tables:
         defaults = _GRPO if str(table.get("preset")).lower() == "grpo" else {}
-        return defaults | ({"lr": _WEIGHTS_LR} if table.get("lora") is False else {}) | table
+        with suppress(ValidationError):  # validating the whole will explain it
+            defaults = defaults | ({} if _BOOL.validate_python(table.get("lora")) else {"lr": _WEIGHTS_LR})
+        return defaults | table
+
+    @model_validator(mode="after")
+    def _has_an_adapter(self) -> Self:
+        if not self.lora and (self.alpha or self.rank != Adapted.model_fields["rank"].default):
+            raise ValueError("With method.lora = false there is no adapter. Leave method.rank and alpha out.")
+        return self
 
     @field_validator("group")
     @classmethod
@@ -94,7 +110,7 @@ class Joint(Hybrid, Adapted):
 
     trainer: ClassVar[str] = "covey.llm.joint:JointTrainer"
 
-    ratio: Annotated[tuple[_Steps, _Steps], _COLON] = (1, 3)
+    ratio: Annotated[tuple[_Steps, _Steps], BeforeValidator(_pair)] = (1, 3)
     """Steps of ES and then of DAPO in each cycle, as [1, 3] or "1:3". With [0, 1], ES only steps in."""
     learner: Dapo
     """The RL side: "dapo"."""

@@ -1,5 +1,6 @@
 """A language model as a run keeps it: the base model's name, and what training has changed."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,6 +23,8 @@ from covey.llm.settings import LanguageModelSettings
 from covey.run import files
 
 _DESCRIPTION, _WEIGHTS = "model.json", "model.safetensors"
+
+log = logging.getLogger(__name__)
 
 
 class Description(files.Record):
@@ -105,16 +108,23 @@ class LanguageModel:
         return self.weights[name] if name in self.weights else network.base(name)
 
     def merged(self, network: Network) -> Self:
-        """The same model, with its adapter added into the weights. Quantized ones are rounded anew."""
+        """The same model, with its adapter added into the weights. Codes keep their scales, and round it."""
         if self.adapter is None:
             return self
-        weights = dict(self.weights)
-        for name, (down, up) in self.adapter.factors.items():
-            change = down.T @ up if network.linears[name].transposed else up.T @ down
-            weight = self._floats(f"{name}.weight", network).to(change.device)
-            weights |= self._held(
-                f"{name}.weight", weight.add(change, alpha=self.adapter.alpha / self.adapter.rank)
+        weights, form = dict(self.weights), self.description.quantize
+        if form:
+            log.warning(
+                f"The adapter is rounded to {form} codes, which may lose much of what it has learned."
             )
+        for linear, (down, up) in self.adapter.factors.items():
+            name, factor = f"{linear}.weight", self.adapter.alpha / self.adapter.rank
+            change = down.T @ up if network.linears[linear].transposed else up.T @ down
+            weight = self.weight(name, network).to(change.device)
+            if form:
+                weights[name + SCALE] = scale = self.weight(name + SCALE, network).to(change.device)
+                weights[name] = quantization.added(weight, scale, factor * change, form)
+            else:
+                weights[name] = weight.float().add(change, alpha=factor)
         return replace(self, weights=weights, adapter=None)
 
     def converted(self, form: Format | None) -> Self:
@@ -166,13 +176,18 @@ class LanguageModel:
         base = self.description
         with export.folder(out, [base.name, *(base.tokenizer or ())[:1]]) as folder:
             if self.adapter and not (merge or self.weights):
-                export.adapter(self.adapter, base.name, base.revision, base.dtype, folder)
+                outline = hub.outline(base.name, base.revision, base.dtype)
+                export.adapter(self.adapter, outline, base.name, base.revision, folder)
                 if base.tokenizer:
                     self.load_chat().tokenizer.save_pretrained(folder)
-            else:
-                network = self.load_network(torch.device("cpu"))
-                network.wear(self.merged(network).weights)
-                export.whole(network, self.load_chat().tokenizer, folder)
+                return
+            network = self.load_network(torch.device("cpu"))
+            apart = self.adapter if base.quantize and not merge else None
+            network.wear((self if apart else self.merged(network)).weights)
+            export.whole(network, self.load_chat().tokenizer, folder)
+            if apart:
+                export.adapter(apart, network, str(out.resolve()), None, folder / "adapter")
+                log.warning(f"Merging would round the adapter, so it lies apart: load {out / 'adapter'}.")
 
     def generate(
         self, prompt: Any, *, max_tokens: int | None = None, temperature: float = 0.0, seed: int = 0

@@ -80,4 +80,13 @@ def encoded(name: str, weight: Tensor, form: Format, dtype: torch.dtype) -> dict
 
 def decoded(codes: Tensor, scale: Tensor) -> Tensor:
     """Both formats are symmetric, so a code of 0 is a weight of 0."""
-    return codes * scale.float().repeat_interleave(codes.shape[1] // scale.shape[1], dim=1)
+    return codes * _levels(codes, scale)
+
+
+def added(codes: Tensor, scale: Tensor, change: Tensor, form: Format) -> Tensor:
+    """The nearest codes, on the same scales, to the weights plus `change`."""
+    return (change / _levels(codes, scale)).round_().add_(codes).clamp_(*RANGES[form]).to(codes.dtype)
+
+
+def _levels(codes: Tensor, scale: Tensor) -> Tensor:
+    return scale.float().repeat_interleave(codes.shape[1] // scale.shape[1], dim=1)

@@ -25,7 +25,7 @@ from covey.llm.methods import Adapted, LanguageMethod, LowRankEs
 from covey.llm.model import LanguageModel
 from covey.llm.network import Network
 from covey.llm.noise import Noise
-from covey.run.protocols import Arrays
+from covey.run.protocols import Arrays, Row
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,8 @@ class Space(ABC):
         """The model plus sigma times each draw. They hold until the next call."""
 
     @abstractmethod
-    def move(self, step: int, draws: Draws, sigma: float) -> None:
-        """Add the sum of the draws to the model. `sigma` is that of the members."""
+    def move(self, step: int, draws: Draws, sigma: float) -> Row | None:
+        """Add the sum of the draws to the model. `sigma` is that of the members. It may return metrics."""
 
     def state(self) -> Arrays:
         return {}

@@ -47,6 +47,7 @@ class LanguageTask:
         self.max_tokens = recipe.task.max_tokens
         trains = recipe.budget.steps != 0
         self._method = recipe.method if trains and isinstance(recipe.method, LanguageMethod) else None
+        self._needs = recipe.method.space_class().needs if isinstance(recipe.method, LanguageMethod) else None
         self._device = hardware.find_device(recipe.compute.device)
         self._guard, self._unhurried = Guard(directory, recipe.task.timeout), Guard(directory, None)
         known = set(usercode.imported_files())
@@ -164,12 +165,20 @@ class LanguageTask:
         changes |= {"dtype": settings.dtype} if settings.dtype != "auto" else {}
         changes |= settings.model_dump(include={"chat"}, exclude_unset=True)
         model = replace(model, description=model.description.model_copy(update=changes))
-        return model.converted(self._format(settings.quantize, model.description.quantize))
+        form = self._format(settings.quantize, model.description.quantize)
+        if form and self._needs == "codes" and model.adapter and not model.description.quantize:
+            model = model.merged(model.load_network(torch.device("cpu")))  # so that it is rounded only once
+        return model.converted(form)
 
     def _format(self, asked: Format | Literal["none"] | None, present: Format | None) -> Format | None:
-        needs = self._method and self._method.space_class().needs
+        needs = self._needs if self._method else None  # any model can be scored
         if asked is None:
-            return None if needs == "floats" else present or ("int8" if needs == "codes" else None)
+            if (needs, present) == ("codes", "int4"):
+                raise UsageError(
+                    'The model to start from is in int4. Set model.quantize = "int4" too: the defaults of '
+                    "method.sigma and method.lr follow it."
+                )
+            return None if needs == "floats" else present or ("int8" if self._needs == "codes" else None)
         if needs and (needs == "floats") != (asked == "none"):
             others = 'quantized-es or a LoRA adapter, or model.quantize = "none"'
             raise UsageError(

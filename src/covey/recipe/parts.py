@@ -75,5 +75,8 @@ def built(cls: Any, role: str, given: Tables, defaults: Tables, taken: Mapping[s
             )
     named = {prefix + key: value for key, value in given.items()}
     check_known(named, [prefix + key for key in kept], {prefix[:-1]: given["name"]})
-    part = build(cls, defaults | given, prefix)
+    try:
+        part = build(cls, defaults | given, prefix)
+    except UsageError as error:  # a check of several settings names them as if the part stood alone
+        raise UsageError(re.sub(rf"method\.({'|'.join(kept)})\b", rf"{prefix}\1", str(error))) from None
     return cls.model_construct(set(kept), **dict(part))

@@ -25,7 +25,15 @@ from covey.run.protocols import Task
 from covey.run.writer import LOCK, RunWriter, locked
 
 # None of these changes what a step that has been taken would have done.
-CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "task.timeout", "task.on_error")
+CHANGEABLE = (
+    "budget.",
+    "eval.",
+    "checkpoint.",
+    "compute.",
+    "task.timeout",
+    "task.on_error",
+    "method.patience",
+)
 MOVABLE = ("task.name", *METHOD_KEYS, "model.network")  # the user's files, which may be found elsewhere
 
 _HARMLESS = (
