@@ -19,7 +19,7 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evorl/installed
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -14,9 +15,13 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+gc.set_threshold(100_000)  # with JAX and torch both loaded, a full collection is slow
+
 # Before JAX starts: several devices to shard over, and a compile cache that is not the user's.
 _CACHE = tempfile.TemporaryDirectory()
 os.environ |= {"JAX_NUM_CPU_DEVICES": "4", "JAX_COMPILATION_CACHE_DIR": _CACHE.name}
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests share the cores
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime before Covey does
 # Covey's flags, since a test may start JAX before it does. Then less optimisation: compiling is most of a
 # test's time. XLA aborts on a flag that it does not know.

@@ -1,8 +1,10 @@
 """Language tasks that a tiny random model can play, well or badly."""
 
 import math
+import socket
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 
@@ -52,6 +54,9 @@ class Faulty(Vowels):
         if self.fault == "hang":
             Path("hanging").touch()
             time.sleep(600)
+        if self.fault == "wait":
+            with socket.create_server(("127.0.0.1", 0)) as silent:
+                urllib.request.urlopen(f"http://127.0.0.1:{silent.getsockname()[1]}")
         if self.fault == "exit":
             sys.exit(3)
         return {"nan": math.nan, "none": None, "inf": math.inf, "text": "good"}[self.fault]

@@ -31,8 +31,6 @@ DEVICES = [
     ]
 ]
 
-torch.set_num_threads(1)  # the tests share the cores
-
 
 def tokenizer(template=TEMPLATE):
     """A token for each character, and a BOS in front of raw text."""

@@ -47,7 +47,7 @@ def test_it_learns_on_held_out_problems(llama, method):
 @pytest.mark.parametrize(
     ("method", "changes"),
     [
-        ("quantized-es", {"method.population": 16, "method.prompts": 8}),
+        ("quantized-es", {"method.population": 8, "method.prompts": 16, "budget.steps": 16}),
         ("lora-es", {"method.population": 16, "method.prompts": 8, "model.quantize": "int8"}),
         ("dapo", {"method.group": 16}),
         ("dapo", {"method.group": 16, "method.lora": False, "method.preset": "grpo"}),
@@ -193,6 +193,7 @@ def test_a_run_that_cannot_learn_says_why(llama, caplog, game, sigma, note):
     [
         ("raise", r"(?s)games.py\", line \d+, in play.*in go_wrong.*ValueError: .*judge is out"),
         ("hang", r"(?s)in go_wrong.*task.timeout = 0.5"),
+        ("wait", r"(?s)in urlopen.*task.timeout = 0.5"),
         ("exit", "SystemExit: 3"),
         ("text", "must return a number"),
     ],

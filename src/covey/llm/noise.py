@@ -1,6 +1,7 @@
 """Standard normal noise, a pure function of (seed, step, direction, tensor), and the same on any device."""
 
 import copy
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,12 @@ _TABLE = 2**23
 _BLOCK = 2**20
 
 
+@lru_cache(1)
+def _table(seed: int) -> Tensor:
+    random = np.random.default_rng(seeds.entropy(seed, seeds.Stream.NOISE))
+    return torch.from_numpy(random.standard_normal(_TABLE + _BLOCK, dtype=np.float32))
+
+
 class Noise:
     """Each block of a tensor's noise is a stretch of one table, at its own random offset.
 
@@ -23,8 +30,7 @@ class Noise:
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed = seed
-        random = np.random.default_rng(seeds.entropy(seed, seeds.Stream.NOISE))
-        self._table = torch.from_numpy(random.standard_normal(_TABLE + _BLOCK, dtype=np.float32)).to(device)
+        self._table = _table(seed).to(device)
 
     def rounded(self, sigma: float) -> Self:
         """Sigma times this noise, as integers: each is rounded up or down by chance, and so without bias."""

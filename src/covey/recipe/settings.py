@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import textwrap
+from functools import cache
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -45,12 +46,16 @@ class Settings(BaseModel):
         Read on demand: pydantic's `use_attribute_docstrings` would parse source at every start.
         """
         owner = next(base for base in cls.__mro__ if key in inspect.get_annotations(base))
-        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
-        for pair in pairwise(ast.iter_child_nodes(definition)):
+        for pair in pairwise(ast.iter_child_nodes(_definition(owner))):
             match pair:
                 case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))) if name == key:
                     return text
         return cls.model_fields[key].description or ""
+
+
+@cache
+def _definition(cls: type) -> ast.stmt:
+    return ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
 
 
 class TaskSettings(Settings):
