@@ -29,8 +29,8 @@ CASES = {
     "lowrank-es": f"concision-lora-es method.name=lowrank-es {CLOCK}",
     "dapo": f"concision-dapo {CLOCK}",
     "joint": f"concision-joint {CLOCK}",
-    "int8": "concision-quantized-es",
-    "int4": "concision-quantized-es model.quantize=int4",
+    "int8": "concision-quantized-es budget.steps=8 budget.minutes=60",
+    "int4": "concision-quantized-es model.quantize=int4 budget.steps=6 budget.minutes=60",
 }
 COLUMNS = ("step", "eval/length", "eval/truncated", "eval/kl", "samples")
 

@@ -40,7 +40,7 @@ class Dapo(Adapted):
     """Episodes that are sampled for each problem."""
     temperature: Real = 1.0
     """Of the sampled replies."""
-    lr: Real = Field(1e-3, ge=0, le=1000)
+    lr: Real = Field(3e-4, ge=0, le=1000)
     """Of Adam. With lora = false the default is 1e-5."""
     lr_schedule: LrSchedule = CONSTANT
     clip: Real = Field(0.2, ge=0, le=1)
