@@ -81,12 +81,17 @@ class Critic:
         self._widths = [inputs + actions, *hidden, 1]
         self._mlp = Mlp(self._widths, activation, True)
 
-    def init(self, key: Array) -> Any:
+    def init(self, key: Array, small: bool = False) -> Any:
+        """`small` is PyTorch's start: uniform, with a third of the variance, and the biases too."""
+
+        def layer(key: Array, inputs: int, outputs: int) -> tuple[Array, Array]:
+            if not small:
+                return jax.random.normal(key, (inputs, outputs)) / math.sqrt(inputs), jnp.zeros(outputs)
+            rows = jax.random.uniform(key, (inputs + 1, outputs), minval=-1) / math.sqrt(inputs)
+            return rows[:-1], rows[-1]
+
         signs, *keys = jax.random.split(key, len(self._widths))
-        layers = [
-            (jax.random.normal(key, shape) / math.sqrt(shape[0]), jnp.zeros(shape[1]))
-            for key, shape in zip(keys, pairwise(self._widths), strict=True)
-        ]
+        layers = [layer(key, *shape) for key, shape in zip(keys, pairwise(self._widths), strict=True)]
         if not self._encoder:
             return None, layers
         # Its own first weights come from NumPy. Flipping their signs makes them follow the key.

@@ -70,9 +70,9 @@ class ActorCritic(ReplayLearner):
             return super().fitted(actor)
         raise UsageError(f'method.name = "{self.name}" needs {problem}.')
 
-    def new_critics(self, key: jax.Array) -> Trained:
+    def new_critics(self, key: jax.Array, small: bool = False) -> Trained:
         network = self.actor.critic(self.critic, "relu", actions=True)
-        return self.trainable([network.init(one) for one in jax.random.split(key, self.critics)])
+        return self.trainable([network.init(one, small) for one in jax.random.split(key, self.critics)])
 
     def values(self, critics: list[Any], observation: jax.Array, action: jax.Array) -> jax.Array:
         """[critics, batch]"""

@@ -56,7 +56,7 @@ class Sac(ActorCritic):
         )
         spread = Squashed(jnp.zeros((features, outputs)), jnp.full(outputs, jnp.log(self.noise), jnp.float32))
         actor, layer, log_alpha = map(self.trainable, (parameters, spread, jnp.log(jnp.float32(self.alpha))))
-        critics = self.new_critics(key)
+        critics = self.new_critics(key, small=True)  # larger ones learn HalfCheetah markedly later
         return State(actor, layer, log_alpha, critics, critics.parameters)
 
     def explore(self, state: State) -> Any:
