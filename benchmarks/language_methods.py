@@ -26,7 +26,7 @@ from covey.run.provenance import cpu_name
 CLOCK = "budget.minutes=5 budget.steps=1000000"
 CASES = {
     "lora-es": f"concision-lora-es {CLOCK}",
-    "lowrank-es": f"concision-lora-es method.name=lowrank-es {CLOCK}",
+    "lowrank-es": f"concision-lora-es method.name=lowrank-es method.lr=0.024 {CLOCK}",
     "dapo": f"concision-dapo {CLOCK}",
     "joint": f"concision-joint {CLOCK}",
     "int8": "concision-quantized-es budget.steps=8 budget.minutes=60",
