@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
+# The last verifiers with the classic API, and what it needs that the current one does not.
+CLASSIC := verifiers==0.3.1 'mcp<2' aiolimiter openai-agents setproctitle griffelib httpx-sse pydantic-settings python-dotenv
 # The large extras are compiled as they are imported, which takes a fraction of compiling them whole.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-llm test bench
+.PHONY: demo demo-llm test test-all bench
 
 demo: .venv/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" covey train hopper-ars budget.minutes=2 budget.reward=3000
@@ -14,12 +16,13 @@ demo-llm: .venv/installed-llm
 	@PATH="$(CURDIR)/$(BIN):$$PATH" covey train concision-lora-es
 	@echo "Put covey on your PATH first: . $(BIN)/activate"
 
-test: .venv/installed-dev
+test: SELECT := -m 'not slow'
+test test-all: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(SELECT)
 
 bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evorl/installed
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python
@@ -37,6 +40,7 @@ bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evo
 	$(BIN)/python benchmarks/language_speed.py
 	$(BIN)/python benchmarks/language_scores.py
 	$(BIN)/python benchmarks/language_methods.py
+	$(BIN)/python benchmarks/cluster.py
 	.venv-peers/bin/python benchmarks/dapo_trl.py
 
 .venv/installed: pyproject.toml constraints.txt
@@ -51,6 +55,7 @@ bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evo
 
 .venv/installed-dev: .venv/installed-llm
 	$(BIN)/python $(INSTALL) --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python $(INSTALL) --no-compile --no-deps --upgrade --target .venv/verifiers-classic $(CLASSIC)
 	@touch $@
 
 .venv-peers/installed: benchmarks/peers.txt constraints.txt

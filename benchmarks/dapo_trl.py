@@ -31,7 +31,7 @@ from covey.llm.dapo import DapoTrainer
 from covey.llm.tasks.protocol import Reply
 from covey.recipe import sources
 from covey.recipe.validation import validate
-from covey.run.launch import open_task
+from covey.run.assembly import open_task
 from covey.run.provenance import cpu_name
 
 # A whole number of tokens, as TRL needs.

@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from covey.llm.engine import Members
 from covey.llm.es import EsTrainer
 from covey.llm.task import LanguageTask
 from covey.recipe.validation import validate
@@ -105,7 +106,9 @@ def speed(repeats):
     full, upper = opened(), opened(layers=10)
     stops, plain, loop = full[1].engine.stops, plain_model(), PeftLoop(*full)
     turns, *_ = step(*full, stops)  # also the warm-up
-    prompts, lengths = [turn.prompt for turn in turns], [len(turn.completion.tokens) for turn in turns]
+    played = full[1].play(Members({}), 1, full[1].training(0, PROMPTS), 0, "")
+    prompts = [episode.turns[0].prompt for episode in played] * MEMBERS
+    lengths = [len(turn.completion.tokens) for turn in turns]
     even, tokens = [TOKENS] * len(prompts), TOKENS * len(prompts)
     caches = {cache: generate(plain, prompts, even, cache)[1] for cache in ("dynamic", "static")}
     cache = min(caches, key=caches.get)

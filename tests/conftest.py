@@ -1,5 +1,6 @@
 import gc
 import os
+import secrets
 import shutil
 import tempfile
 from importlib import import_module
@@ -23,6 +24,7 @@ os.environ |= {"JAX_NUM_CPU_DEVICES": "4", "JAX_COMPILATION_CACHE_DIR": _CACHE.n
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests share the cores
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime before Covey does
+os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # for the tests' clusters, and not the user's
 # Covey's flags, since a test may start JAX before it does. Then less optimisation: compiling is most of a
 # test's time. XLA aborts on a flag that it does not know.
 _FLAGS = import_module("covey.control.device.hardware").XLA_FLAGS | {"--xla_backend_optimization_level": 0}

@@ -1,5 +1,6 @@
 """Tiny random language models, and recipes that train them."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -10,7 +11,7 @@ import transformers
 
 from covey.recipe import sources
 from covey.recipe.validation import validate
-from covey.run.launch import open_task
+from covey.run.assembly import open_task
 
 GAMES = Path(__file__).with_name("games.py")
 SPECIAL = ["<bos>", "<eos>", "<end>", "<user>", "<assistant>", "<system>"]
@@ -30,6 +31,7 @@ DEVICES = [
         ("mps", torch.backends.mps.is_available()),
     ]
 ]
+ENGINES = ["torch", pytest.param("vllm", marks=pytest.mark.skipif(not find_spec("vllm"), reason="no vLLM"))]
 
 
 def tokenizer(template=TEMPLATE):

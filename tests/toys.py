@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import gymnasium
@@ -102,6 +103,16 @@ class CrashesOnce(Track):
         if Path("armed").exists():
             Path("armed").unlink()
             os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+
+class KillsItsRayWorker(Track):
+    """Once the file `armed` exists, and only once."""
+
+    def step(self, action):
+        with suppress(FileNotFoundError):
+            Path("armed").unlink()
+            os.kill(os.getppid(), signal.SIGKILL)
         return super().step(action)
 
 

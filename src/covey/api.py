@@ -1,5 +1,6 @@
 """What the commands do, as functions. `train`, `resume` and `load` are public."""
 
+import logging
 import os
 from collections.abc import Mapping
 from contextlib import closing
@@ -11,12 +12,15 @@ from covey.errors import RunError, UsageError, nearest
 from covey.recipe import sources
 from covey.recipe.validation import validate
 from covey.run import interrupts
+from covey.run.assembly import open_task
 from covey.run.folder import RunFolder
-from covey.run.launch import CHANGEABLE, MOVABLE, launch, open_task, starting_model
+from covey.run.launch import MOVABLE, changeable, launch, starting_model
 from covey.run.protocols import Evaluation
 
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -37,7 +41,7 @@ def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True)
     methods = sources.method_names(sources.read(overrides or {}))
     recipe = validate(sources.override(folder.recipe(methods).tables(), overrides or {}))
     _only(
-        (*CHANGEABLE, *MOVABLE),
+        (*changeable(recipe), *MOVABLE),
         overrides,
         "resume",
         "To change it, train a new run with model.init set to this one.",
@@ -79,7 +83,10 @@ def evaluate(
         )
         if "task.name" not in changed:
             directory = run.directory()
-    validate(tables)  # the budget too, which is dropped next
+    if validate(tables).compute.ray:  # it checks the budget too, which is dropped next
+        log.warning("The evaluation runs on this machine: compute.ray is for training.")
+        own = {key: x for key, x in tables["compute"].items() if key not in ("workers", "device")}
+        tables["compute"] = own | sources.read(overrides or {}).get("compute", {}) | {"ray": False}
     recipe = validate(tables | {"budget": {"steps": 0}})
 
     if out is not None:

@@ -84,6 +84,7 @@ STOCK_ROBOTS = {
 
 DEVICE_PREFIXES = ("jax:", "mjx:", "playground:")
 CONTROL_PREFIXES = ("gym:", *DEVICE_PREFIXES)
+VERIFIERS = "verifiers:"
 
 TASK_FORMS = {
     "gym:ID": "Any registered Gymnasium environment. task.args goes to gymnasium.make.",
@@ -92,6 +93,7 @@ TASK_FORMS = {
     "mjx:ID": "A task of the tuned MuJoCo path, such as Hopper-v5, on the device with MJX.",
     "mjx:file.py:Name": "Your own covey.Robot, on the device with MJX.",
     "playground:NAME": "A MuJoCo Playground environment, on the device. task.args overrides its config.",
+    "verifiers:ID": "An installed verifiers environment, given task.args.",
     "file.py:Name": "Your own gymnasium.Env, covey.Robot, covey.JaxEnv or language task, given task.args.",
 }
 
@@ -121,14 +123,16 @@ def method_class(name: str) -> Any:
 
 def task_field(name: str) -> Field | None:
     """None for `file.py:Name`, which may be of either, and for what is no task."""
-    return (
-        LANGUAGE if name.lower() in LANGUAGE_TASKS else CONTROL if name.startswith(CONTROL_PREFIXES) else None
-    )
+    if name.lower() in LANGUAGE_TASKS or name.startswith(VERIFIERS):
+        return LANGUAGE
+    return CONTROL if name.startswith(CONTROL_PREFIXES) else None
 
 
 def task_settings(name: str, field: Field) -> Any:
     if name.lower() in LANGUAGE_TASKS:
         return resolve_name(LANGUAGE_TASKS[name.lower()])
+    if name.startswith(VERIFIERS):
+        return resolve_name("covey.llm.tasks.verifiers.settings:Verifiers")
     if name.startswith(CONTROL_PREFIXES) or split_file_name(name):
         own = field == LANGUAGE and not name.startswith(CONTROL_PREFIXES)
         return resolve_name(
@@ -151,12 +155,17 @@ def model_class(kind: str) -> Any:
     return _installed(*MODEL_KINDS[kind])
 
 
-def _installed(name: str, field: Field) -> Any:
-    if field == LANGUAGE and (missing := [package for package in _LLM_EXTRA if not find_spec(package)]):
+def require(who_needs: str, extra: str, *packages: str) -> None:
+    if missing := [package for package in packages if not find_spec(package)]:
         raise UsageError(
-            f"Language models need Covey's llm extra, and {missing[0]} is not installed. "
-            "In Covey's folder, run: pip install '.[llm]'"
+            f"{who_needs} Covey's {extra} extra, and {missing[0]} is not installed. "
+            f"In Covey's folder, run: pip install '.[{extra}]'"
         )
+
+
+def _installed(name: str, field: Field) -> Any:
+    if field == LANGUAGE:
+        require("Language models need", "llm", *_LLM_EXTRA)
     return resolve_name(name)
 
 

@@ -43,6 +43,8 @@ def show(name: str) -> str:
         return "\n\n".join(_table(folded, cls, {}) for cls in tables)
     if folded in catalog.LANGUAGE_TASKS:
         return _table("task", catalog.task_settings(folded, catalog.LANGUAGE), {"name": folded})
+    if name.startswith(catalog.VERIFIERS):
+        return _table("task", catalog.task_settings(name, catalog.LANGUAGE), {"name": name})
     if robot := robots.get(folded) or robots.get(f"gym:{folded}"):
         return _robot(robot)
     if name.startswith(catalog.CONTROL_PREFIXES) or catalog.split_file_name(name):

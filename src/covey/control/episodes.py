@@ -1,6 +1,7 @@
 """Playing whole episodes on a batch of slots. Each leaves the batch as it ends."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -41,6 +42,14 @@ class Episodes:
         m2 = np.maximum(squares - shift * sums, 0)
         sound = (abs(reward) < _HUGE) & (m2 < _HUGE).all(axis=1)
         return cls(np.where(sound, reward, np.nan), length, parts, origin + shift, m2)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Without their steps."""
+        if len(parts) == 1:
+            return parts[0]
+        names = [field.name for field in fields(cls) if field.name != "steps"]
+        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
 
     def __setitem__(self, rows: Any, other: Self) -> None:
         for field in fields(self):

@@ -15,7 +15,7 @@ from covey.control.episodes import Episodes, Job
 from covey.control.exploration import Exploration
 from covey.control.player import Contest, Weights
 from covey.control.policy import Policy
-from covey.control.process import POLL_SECONDS, Worker, WorkerLost
+from covey.control.process import Worker, WorkerLost
 from covey.control.sampling import Sample
 from covey.control.segments import Collected
 from covey.control.slots import WHOLE_BATCH, OnDevice
@@ -24,6 +24,7 @@ from covey.control.worker import Failed, Played, Ready, Sampled
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import ComputeSettings, TaskSettings
 from covey.run import interrupts
+from covey.run.child import POLL_SECONDS
 
 Rows = NDArray[np.int64]
 

@@ -1,14 +1,9 @@
 """The parent's end of one worker: starting it, watching its pulse, and ending it."""
 
-import os
 import pickle
-import signal
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
-from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +14,8 @@ from covey.control.sources import Source
 from covey.control.worker import PULSE_BYTES, SharedPulse
 from covey.errors import UsageError
 from covey.run import interrupts
+from covey.run.child import GRACE_SECONDS, POLL_SECONDS, Child
 
-POLL_SECONDS = 0.05
-GRACE_SECONDS = 1.0  # for a process to exit
 # The least time allowed for importing and making an environment, whatever task.timeout is.
 START_SECONDS = 20.0
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -42,25 +36,11 @@ class Worker:
                 f"{source.name} cannot be sent to a worker process: {error}. Put its class in a file, and "
                 "name it as file.py:Name."
             ) from None
-        self.connection, theirs = Pipe()
-        lifeline, self._lifeline = os.pipe()
-        # Not multiprocessing's processes, which would run the user's script again unless it guards its main.
-        with theirs, tempfile.TemporaryFile(buffering=0) as file:
+        with tempfile.TemporaryFile(buffering=0) as file:
             file.write(bytes(PULSE_BYTES))
             self._pulse = SharedPulse(file.fileno())
-            descriptors = (theirs.fileno(), file.fileno(), lifeline)
-            path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", "from covey.control.worker import main; main()"]
-                + [str(descriptor) for descriptor in descriptors],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # stdout is for results
-                cwd=directory,
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
-                start_new_session=True,
-            )
-        os.close(lifeline)
+            self._child = Child("covey.control.worker:serve", directory, _ONE_THREAD, [file.fileno()])
+        self.connection, self._process = self._child.connection, self._child.process
         self._beats, self._still, self._checked = 0, 0.0, time.monotonic()
         self.send([str(directory), str(Path.cwd())])
         with suppress(ConnectionError):
@@ -112,14 +92,7 @@ class Worker:
             ):
                 break
             time.sleep(POLL_SECONDS / 10)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # with any simulator that it started
-        self._process.wait()
-        os.close(self._lifeline)
+        self._child.kill()
 
     def _death(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(GRACE_SECONDS)
-        code = self._process.returncode or 0
-        how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
-        return f"killed its worker process ({how})"
+        return f"killed its worker process ({self._child.death()})"

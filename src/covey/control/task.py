@@ -19,7 +19,7 @@ from covey.control.slots import OnDevice
 from covey.control.start import Start
 from covey.errors import UsageError
 from covey.recipe.settings import HOST_ONLY, EnvironmentSettings, Recipe
-from covey.run.protocols import Evaluation
+from covey.run.protocols import Evaluation, divided
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +79,18 @@ class ControlTask:
         return episodes
 
     def evaluate(self, model: Policy) -> Evaluation:
-        settings = self._recipe.eval
-        episodes = self.play(model, seeds.evaluation_seeds(settings.seed, settings.episodes))
+        return self.judge(self.examine(model, range(self._recipe.eval.episodes)))
+
+    def shares(self, workers: int) -> list[range]:
+        return divided(self._recipe.eval.episodes, 1 if self.device else workers)
+
+    def examine(self, model: Policy, episodes: range) -> Episodes:
+        return self.play(
+            model, seeds.evaluation_seeds(self._recipe.eval.seed, episodes.stop)[episodes.start :]
+        )
+
+    def judge(self, *examined: Episodes) -> Evaluation:
+        episodes = Episodes.joined(examined)
         return Evaluation.of(episodes.reward.tolist(), episodes.summary(self.description.parts))
 
     def close(self) -> None:

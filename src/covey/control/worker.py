@@ -3,14 +3,9 @@
 Environments live only here, so one that hangs or crashes cannot take the run down with it.
 """
 
-import fcntl
 import mmap
-import os
-import signal
 import sys
-import threading
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,7 +18,6 @@ from covey.control.recording import record
 from covey.control.sampling import Sample, sample
 from covey.control.segments import Collect, Collected, collect
 from covey.control.slots import WHOLE_BATCH, Description, OnDevice, Slots
-from covey.run.interrupts import SIGNALS
 
 PULSE_BYTES = 16
 
@@ -63,7 +57,8 @@ class Failed:
     cause: str
 
 
-def serve(connection: Connection, pulse: SharedPulse) -> None:
+def serve(connection: Connection, pulse_file: int) -> None:
+    pulse = SharedPulse(pulse_file)
     try:
         directories = connection.recv()
         sys.path[:0] = directories
@@ -100,33 +95,3 @@ def _done(slots: Slots, job: Job | Sample | Collect) -> Played | Sampled | Colle
     if isinstance(job, Sample):
         return Sampled(sample(slots, job))
     return Played(*(play if job.record is None else record)(slots, job))
-
-
-def _follow_parent(lifeline: int) -> None:
-    """When the parent dies, and so closes this pipe, kill this worker and any simulator that it started."""
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
-    if sys.platform == "linux":  # there the kernel can do it, even while C code that has hung holds the GIL
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def main() -> None:
-    # A scheduler signals every process of a job. The parent decides, and must not take that for a crash.
-    for number in SIGNALS:
-        signal.signal(number, lambda *_: None)
-        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
-    connection, pulse, lifeline = map(int, sys.argv[1:])
-    del sys.argv[1:]
-    for descriptor in (connection, pulse, lifeline):
-        os.set_inheritable(descriptor, False)
-    _follow_parent(lifeline)
-    try:
-        serve(Connection(connection), SharedPulse(pulse))
-    except (EOFError, ConnectionError):
-        return  # the parent has finished

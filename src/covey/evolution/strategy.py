@@ -55,6 +55,7 @@ class Strategy(MethodSettings):
     """Settings as fields, and pure JAX functions. Define `member` and `update`; see docs/own-method.md."""
 
     trainer: ClassVar[str] = "covey.control.es:EsTrainer"
+    divisible: ClassVar[bool] = True
 
     population: Population = 32
     sigma: Sigma = 0.1

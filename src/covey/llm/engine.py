@@ -31,7 +31,7 @@ class Members(NamedTuple):
 @dataclass
 class Completion:
     tokens: list[int] = field(default_factory=list)  # with the stop token
-    log_probs: list[float] = field(default_factory=list)  # at temperature 1
+    log_probs: list[float] = field(default_factory=list)  # at temperature 1; vLLM may leave them out
     sampled: list[float] = field(default_factory=list)  # likewise, at the temperature that they were drawn at
     truncated: bool = False
     failed: bool = False  # the logits were not finite
@@ -49,6 +49,9 @@ class Request:
     then: Callable[[Completion], "Request | None"]  # takes the reply, and may ask for the next turn
     temperature: float = 0.0
     seed: str = ""
+
+
+More = Callable[[], Iterable[Request]]
 
 
 @dataclass
@@ -82,8 +85,8 @@ class Engine:
     def __init__(self, network: Network, stops: Iterable[int], limits: Limits) -> None:
         self.network, self.stops, self.limits = network, frozenset(stops), limits
 
-    def generate(self, members: Members, requests: Iterable[Request]) -> None:
-        """Answer the requests, and those that follow from the answers."""
+    def generate(self, members: Members, requests: Iterable[Request], more: More = tuple) -> None:
+        """Answer the requests, those that follow from the answers, and whenever none is left, `more`."""
         self.network.wear(members.weights)
         decoder = Decoder(self.network, members.adapters)
         waiting = deque(_Reply(request, self.network.context) for request in requests)
@@ -103,6 +106,8 @@ class Engine:
                     rows, width = [row for row in live if row.pending == 1], 1
                 ended = self._extend(*decoder.advance(rows, width), live)
                 self._release(ended, decoder, waiting, live)
+                if not (waiting or live):
+                    waiting += (_Reply(request, self.network.context) for request in more())
 
     def log_probs(
         self, members: Members, turns: Sequence[tuple[Sequence[int], Sequence[int]]]

@@ -3,8 +3,9 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from covey.llm.chat import as_messages, with_system
 from covey.llm.engine import Completion, Request, check_prompt
 from covey.llm.guard import Guard, TaskFailed
 from covey.llm.network import Network
-from covey.llm.tasks.protocol import Message, Play, Problem, Reply
+from covey.llm.tasks.protocol import Alive, Conversation, Later, Message, Problem, Reply, Reward
 
 MAX_TURNS = 1000
 
@@ -37,12 +38,20 @@ class Episode:
     def length(self) -> int:
         return sum(len(turn.completion.tokens) for turn in self.turns)
 
+    def brief(self) -> "Episode":
+        """Only what ES and its metrics need: no text, prompts or probabilities."""
+        turns = []
+        for turn in self.turns:
+            turns.append(Turn([], replace(turn.completion, log_probs=[], sampled=[]), Reply("")))
+            turns[-1].reply.figures = turn.reply.figures
+        return replace(self, messages=[], turns=turns)
+
 
 @dataclass
 class Rules:
     """What the episodes of one step or evaluation share."""
 
-    play: Callable[[Any], Play]
+    play: Callable[[Any], Generator[Any, Any, Reward]]
     guard: Guard
     encode: Callable[[list[Message], str], list[int]]
     decode: Callable[[list[int]], str]
@@ -52,15 +61,29 @@ class Rules:
     temperature: float
     stop_on_error: bool
     seconds: float = 0.0  # spent here, and so not in inference
+    paused: list["Player"] = field(default_factory=list)  # those that said `Later`
+
+
+def next_requests(rules: Rules, unstarted: deque["Player"], most: int) -> list[Request]:
+    """For an engine that has run dry. Episodes go on in a fixed order, whichever was ready first."""
+    started = time.perf_counter()
+    requests: list[Request] = []
+    while not requests and (unstarted or rules.paused):
+        fresh = [unstarted.popleft() for _ in range(min(len(unstarted), most - len(rules.paused)))]
+        requests += filter(None, map(Player.go_on, fresh))
+        paused, rules.paused = rules.paused, []
+        requests += filter(None, map(Player.go_on, paused))
+    rules.seconds += time.perf_counter() - started
+    return requests
 
 
 class Player:
     def __init__(self, rules: Rules, problem: Problem, member: int, seed: str) -> None:
         self.episode = Episode()
         self._rules, self._problem, self._member, self._seed = rules, problem, member, seed
-        self._play: Play
+        self._play: Generator[Any, Any, Reward] | None = None
 
-    def start(self) -> Request | None:
+    def go_on(self) -> Request | None:
         return self._advance(None)
 
     def _answered(self, prompt: list[int], completion: Completion) -> Request | None:
@@ -82,7 +105,7 @@ class Player:
         while self._ask(reply):
             if len(prompt) < rules.network.context:  # else it has filled the context, and only grows
                 prompt = rules.encode(episode.messages, self._problem.label)
-            if reply is None:
+            if not episode.turns:
                 check_prompt(prompt, rules.network, f"The prompt of {self._problem.label}")
             if len(prompt) < rules.network.context:
                 seed = f"{self._seed} {len(episode.turns)}"
@@ -98,20 +121,11 @@ class Player:
         return None
 
     def _ask(self, reply: Reply | None) -> bool:
-        """Give the task the reply, and say whether it has more to ask."""
+        """Give the task the reply, and say whether it has more to ask now."""
         try:
-            with self._rules.guard():
-                if len(self.episode.turns) > MAX_TURNS:
-                    raise RuntimeError(f"play has not returned after {MAX_TURNS:,} turns")
-                try:
-                    said = self._first() if reply is None else self._play.send(reply)
-                except StopIteration as end:
-                    self._finish(end.value)
-                    return False
-                self.episode.messages = with_system(
-                    self.episode.messages + as_messages(said), self._rules.system
-                )
-                return True
+            while (asks := self._send(reply)) is None:
+                pass
+            return asks
         except TaskFailed as failure:
             if not self._rules.stop_on_error:
                 return False
@@ -120,6 +134,24 @@ class Player:
                 f"The task failed on {self._problem.label}{after}.\n{failure}\n"
                 'Mend it, or set task.on_error = "rank-last" to count such episodes and go on.'
             ) from None
+
+    def _send(self, reply: Reply | None) -> bool | None:
+        with self._rules.guard():
+            if len(self.episode.turns) > MAX_TURNS:
+                raise RuntimeError(f"play has not returned after {MAX_TURNS:,} turns")
+            try:
+                said = self._first() if self._play is None else self._play.send(reply)
+            except StopIteration as end:
+                self._finish(end.value)
+                return False
+            if isinstance(said, Alive):
+                return None
+            if isinstance(said, Later):
+                self._rules.paused.append(self)
+                return False
+            earlier = [] if isinstance(said, Conversation) else self.episode.messages
+            self.episode.messages = with_system(earlier + as_messages(said), self._rules.system)
+            return True
 
     def _first(self) -> Any:
         self._play = self._rules.play(copy.deepcopy(self._problem.data))

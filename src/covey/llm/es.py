@@ -1,9 +1,12 @@
 """Training a language model with ES, in any search space: score the members, then apply the results."""
 
+import math
 import time
+import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 
 from covey.errors import RunError
 from covey.llm.checks import ES
@@ -13,7 +16,7 @@ from covey.llm.methods import LanguageEs
 from covey.llm.model import LanguageModel
 from covey.llm.network import Network
 from covey.llm.shaping import comparable, shaped
-from covey.llm.spaces import Space
+from covey.llm.spaces import Draws, Space
 from covey.llm.summary import diversity, summarise
 from covey.llm.task import LanguageTask
 from covey.recipe.settings import Recipe
@@ -21,6 +24,7 @@ from covey.run.diagnostics import members_failed
 from covey.run.protocols import Arrays, Blocks, Check, Row
 
 _PATIENCE = 5  # steps in a row whose rewards are all None
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class EsTrainer:
@@ -31,10 +35,9 @@ class EsTrainer:
     ) -> None:
         assert isinstance(recipe.method, LanguageEs)  # the catalog pairs them
         self._method, self._seed, self._task = recipe.method, recipe.seed, task
-        self._space: Space = space or self._method.space_class()(
-            self._method, task.engine.network, model, recipe.seed
-        )
+        self._space = space or self._space_of(model)
         self._step = 0
+        self.news: Draws = []
         self._unscored = 0  # steps in a row
         self._together = 1
         if size := self._space.member_bytes:
@@ -52,8 +55,13 @@ class EsTrainer:
         inference = self._task.inference_seconds - before
         return row | {"train/inference": inference / (time.perf_counter() - started)}
 
-    def score(self, members: Sequence[int]) -> list[Episode]:
-        """The episodes of some of this step's members, member by member. It changes nothing."""
+    def shares(self, workers: int) -> list[range]:
+        """The batches that one process would make, or smaller ones if those would leave a worker idle."""
+        population = self._method.population
+        size = min(self._together, math.ceil(population / workers))
+        return [range(start, min(start + size, population)) for start in range(0, population, size)]
+
+    def score(self, members: range) -> list[Episode]:
         problems = self._task.training(self._step, self._method.prompts)
         episodes, seed = [], f"training {self._seed} {self._step}"
         for start in range(0, len(members), self._together):
@@ -61,12 +69,11 @@ class EsTrainer:
             episodes += self._task.play(
                 self.members(some), len(some), problems, self._method.temperature, seed
             )
-        return episodes
+        return [episode.brief() for episode in episodes]
 
-    def apply(self, episodes: Sequence[Episode]) -> Row:
-        """Update from the episodes of the whole population."""
+    def apply(self, *scores: Sequence[Episode]) -> Row:
         method = self._method
-        episodes = comparable(episodes, method.prompts)
+        episodes = comparable([episode for some in scores for episode in some], method.prompts)
         rewards = np.array([episode.reward for episode in episodes]).reshape(method.population, -1)
         rewards = rewards[:, ~np.isnan(rewards).all(axis=0)]  # a problem that scores no one ranks no one
         unscored = 0 if rewards.size else self._unscored + 1
@@ -89,11 +96,27 @@ class EsTrainer:
             "lr": lr,
         }
         factors = lr / method.population * (weights[::2] - weights[1::2] if method.mirrored else weights)
-        if draws := [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]:
-            metrics |= self._space.move(self._step, draws, self._sigma()) or {}
-        self._step, self._unscored = self._step + 1, unscored
+        draws = [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]
+        metrics |= self.follow(draws) or {}
+        self.news, self._unscored = draws, unscored
         samples = sum(episode.length for episode in episodes)
         return {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}
+
+    def follow(self, news: Draws) -> Row | None:
+        metrics = self._space.move(self._step, news, self._sigma()) if news else None
+        self._step += 1
+        return metrics
+
+    def adopt(self, model: LanguageModel) -> None:
+        self._space = self._space_of(model)
+
+    def checksum(self) -> int:
+        """Of each tensor's bits, summed where it lies, so that nothing is copied from a GPU."""
+        model = self._space.model
+        tensors = [model.weights[name] for name in sorted(model.weights)]
+        tensors += [x for pair in model.adapter.factors.values() for x in pair] if model.adapter else []
+        sums = [x.view(_BITS[x.element_size()]).sum(dtype=torch.int32) for x in tensors]
+        return zlib.crc32(torch.stack(sums).cpu().numpy().tobytes() if sums else b"", self._step)
 
     def model(self) -> LanguageModel:
         return self._space.model
@@ -112,6 +135,10 @@ class EsTrainer:
         """Some of this step's members, as many as can share a batch. They hold until the next call."""
         draws = [(n // 2, (-1.0) ** n) if self._method.mirrored else (n, 1.0) for n in numbers]
         return self._space.members(self._step, draws, self._sigma())
+
+    def _space_of(self, model: LanguageModel) -> Space:
+        space: Space = self._method.space_class()(self._method, self._task.engine.network, model, self._seed)
+        return space
 
     def _sigma(self) -> float:
         return float(self._method.sigma_schedule.at(self._method.sigma, np.float64(self._step)))

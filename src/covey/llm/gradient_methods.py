@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
-from covey.llm.methods import Adapted, LoraEs
+from covey.llm.methods import Adapted, LanguageMethod, LoraEs
 from covey.recipe.es import CONSTANT, LrSchedule
 from covey.recipe.parts import Hybrid, built, part_class
 from covey.recipe.settings import AnyCase, Real, Whole
@@ -29,6 +29,7 @@ class Dapo(Adapted):
     """DAPO: policy gradients on groups of sampled replies, for a LoRA adapter or the weights themselves."""
 
     trainer: ClassVar[str] = "covey.llm.dapo:DapoTrainer"
+    changeable: ClassVar[tuple[str, ...]] = ("patience",)
 
     preset: Annotated[Literal["dapo", "grpo"], AnyCase] = "dapo"
     """With "grpo", the defaults of clip_high, dynamic, loss, overlong and kl are those of plain GRPO."""
@@ -100,6 +101,9 @@ class Dapo(Adapted):
     def space_class(self) -> Any:
         return super().space_class() if self.lora else resolve_name("covey.llm.spaces:FullSpace")
 
+    def check_engine(self) -> None:
+        (Adapted if self.lora else LanguageMethod).check_engine(self)
+
     @property
     def episodes_per_step(self) -> int:
         return self.prompts * self.group
@@ -110,7 +114,7 @@ class Joint(Hybrid, Adapted):
 
     trainer: ClassVar[str] = "covey.llm.joint:JointTrainer"
 
-    ratio: Annotated[tuple[_Steps, _Steps], BeforeValidator(_pair)] = (1, 3)
+    ratio: Annotated[tuple[_Steps, _Steps], BeforeValidator(_pair)] = (1, 1)
     """Steps of ES and then of DAPO in each cycle, as [1, 3] or "1:3". With [0, 1], ES only steps in."""
     learner: Dapo
     """The RL side: "dapo"."""
@@ -136,3 +140,7 @@ class Joint(Hybrid, Adapted):
     @property
     def episodes_per_step(self) -> int:
         return max(self.learner.episodes_per_step, self.strategy.episodes_per_step)
+
+    @property
+    def members(self) -> int:
+        return self.strategy.population

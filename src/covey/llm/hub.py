@@ -75,6 +75,13 @@ def _config(name: str, revision: str | None) -> Any:
         return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
+def generation_config(name: str, revision: str | None) -> Any | None:
+    if not fetch(name, revision, "generation_config.json"):
+        return None
+    with _explained(name):
+        return transformers.GenerationConfig.from_pretrained(name, revision=revision)
+
+
 def outline(name: str, revision: str | None, dtype: str, form: Format | None = None) -> Network:
     """The model's shape, without fetching or allocating any weights."""
     config = _config(name, revision)

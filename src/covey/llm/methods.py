@@ -21,6 +21,7 @@ Shaping = Annotated[
     Field(description='From rewards to the weights of the update: "z-score", "ranks" or "per-prompt".'),
 ]
 _NAMES = BeforeValidator(lambda text: text.replace(",", " ").split() if isinstance(text, str) else text)
+VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that it can make room for
 _MOST_EPISODES = 1_000_000
 _INT4 = {"sigma": 0.005, "lr": 0.015}
 
@@ -35,6 +36,17 @@ class LanguageMethod(MethodSettings):
 
     def space_class(self) -> Any:
         return resolve_name(f"covey.llm.{self.space}")
+
+    def check_engine(self) -> None:
+        raise ValueError(
+            f"{self.name} changes the base weights here, and vLLM serves only LoRA adapters, so it needs the "
+            'PyTorch engine. Set compute.engine = "torch", or train an adapter.'
+        )
+
+    @property
+    def members(self) -> int:
+        """The most models that it plays in a step."""
+        return 1
 
     @model_validator(mode="after")
     def _has_layers(self) -> Self:
@@ -51,9 +63,21 @@ class Adapted(LanguageMethod):
     alpha: Real | None = Field(None, gt=0)
     """The adapter's product is scaled by alpha / rank. Unset: twice the rank."""
 
+    @property
+    def full_alpha(self) -> float:
+        return self.alpha or 2.0 * self.rank
+
+    def check_engine(self) -> None:
+        if self.rank > VLLM_RANKS[-1]:
+            raise ValueError(
+                f"method.rank = {self.rank}, and vLLM serves ranks up to {VLLM_RANKS[-1]}. Lower it, or set "
+                'compute.engine = "torch".'
+            )
+
 
 class LanguageEs(LanguageMethod):
     trainer: ClassVar[str] = "covey.llm.es:EsTrainer"
+    divisible: ClassVar[bool] = True
 
     population: Population
     prompts: Prompts
@@ -71,6 +95,10 @@ class LanguageEs(LanguageMethod):
     @property
     def episodes_per_step(self) -> int:
         return self.population * self.prompts
+
+    @property
+    def members(self) -> int:
+        return self.population
 
     @model_validator(mode="after")
     def _workable(self) -> Self:

@@ -23,6 +23,7 @@ from covey.llm.settings import LanguageModelSettings
 from covey.run import files
 
 _DESCRIPTION, _WEIGHTS = "model.json", "model.safetensors"
+_MODEL_FILES = (".json", ".jinja", ".safetensors")
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +96,13 @@ class LanguageModel:
     def load_chat(self) -> Chat:
         base = self.description
         return Chat(hub.load_tokenizer(*base.tokenizer or (base.name, base.revision)), base.chat)
+
+    def base_files(self) -> list[Path]:
+        """Those of a base model that is a folder."""
+        base = self.description
+        return (
+            [] if base.revision else sorted(x for x in Path(base.name).iterdir() if x.suffix in _MODEL_FILES)
+        )
 
     def is_base(self) -> bool:
         factors = self.adapter.factors.values() if self.adapter else ()

@@ -92,13 +92,9 @@ class LoraSpace(Space):
         super().__init__(settings, network, model, seed)
         self._factors = _Factors(settings, network)
         self.member_bytes = self._factors.member_bytes
-        self._alpha = settings.alpha or 2.0 * settings.rank
+        self._alpha = settings.full_alpha
         old = model.adapter
-        if old and (old.rank, old.alpha, set(old.factors)) != (
-            settings.rank,
-            self._alpha,
-            set(self._factors.names),
-        ):
+        if old and not self.continues(settings, network, old):
             log.warning(
                 f"The adapter to start from has rank {old.rank} and alpha {old.alpha:g} on "
                 f"{len(old.factors)} modules, and the recipe searches another. It is merged into the "
@@ -122,6 +118,12 @@ class LoraSpace(Space):
     @staticmethod
     def size(settings: LanguageMethod, network: Network) -> int:
         return _Factors(settings, network).size
+
+    @staticmethod
+    def continues(settings: Adapted, network: Network, old: Lora) -> bool:
+        """Whether the recipe searches an adapter like this one."""
+        names = set(network.choose_linears(settings.targets, settings.layers))
+        return (old.rank, old.alpha, set(old.factors)) == (settings.rank, settings.full_alpha, names)
 
     def parameters(self) -> dict[str, Tensor]:
         """For descent, which changes them in place."""

@@ -4,31 +4,33 @@ import copy
 import json
 import logging
 import math
+import sys
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import lru_cache
+from contextlib import ExitStack, chdir, closing, redirect_stdout
+from functools import lru_cache, partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import torch
 
-from covey import usercode
+from covey import catalog, usercode
 from covey.errors import RunError, UsageError
-from covey.llm import hardware, hub
+from covey.llm import hardware, hub, vllm_start
 from covey.llm.chat import Chat, as_messages, with_system
 from covey.llm.engine import Engine, Limits, Members, check_prompt
-from covey.llm.episodes import Episode, Player, Rules
+from covey.llm.episodes import Episode, Player, Rules, next_requests
 from covey.llm.guard import Guard, TaskFailed
 from covey.llm.kl import kl_to_base
 from covey.llm.methods import LanguageMethod
 from covey.llm.model import LanguageModel
 from covey.llm.network import Network
-from covey.llm.quantization import Format
-from covey.llm.settings import LanguageModelSettings
+from covey.llm.start import described
 from covey.llm.summary import summarise, transcript
 from covey.llm.tasks.protocol import LanguageTaskSettings, Message, Problem
+from covey.llm.vllm_engine import VllmEngine
 from covey.recipe.settings import Recipe
 from covey.run.protocols import Evaluation
 
@@ -36,27 +38,32 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _ROWS = {"cpu": 256, "mps": 256, "cuda": 4096}  # without compute.chunk; more would save little
-_MODEL_FILES = (".json", ".jinja", ".safetensors")
 _TEMPLATE_TOKENS = 512  # more than a chat template adds to a prompt
 
 
 class LanguageTask:
+    engine: Engine | VllmEngine
+
     def __init__(self, recipe: Recipe, directory: Path) -> None:
         assert isinstance(recipe.task, LanguageTaskSettings)  # the catalog pairs them
         self._recipe, self._settings = recipe, recipe.task
         self.max_tokens = recipe.task.max_tokens
         trains = recipe.budget.steps != 0
         self._method = recipe.method if trains and isinstance(recipe.method, LanguageMethod) else None
-        self._needs = recipe.method.space_class().needs if isinstance(recipe.method, LanguageMethod) else None
+        if recipe.compute.engine == "vllm":
+            catalog.require('compute.engine = "vllm" needs', "vllm", "vllm")
         self._device = hardware.find_device(recipe.compute.device)
         self._guard, self._unhurried = Guard(directory, recipe.task.timeout), Guard(directory, None)
         known = set(usercode.imported_files())
-        self._source = self._opened(self._settings.open)
-        self._held_out = self._opened(
-            lambda: self._source.problems.evaluation(recipe.eval.seed, recipe.eval.episodes)
-        )
-        if trains:
-            self._opened(lambda: self._source.problems.training(recipe.seed, 0, 1))
+        with ExitStack() as stack:
+            self._source = self._opened(self._settings.open)
+            stack.callback(self._source.close)
+            self._held_out = self._opened(
+                lambda: self._source.problems.evaluation(recipe.eval.seed, recipe.eval.episodes)
+            )
+            if trains:
+                self._opened(lambda: self._source.problems.training(recipe.seed, 0, 1))
+            self._resources = stack.pop_all()
         self.packages: tuple[str, ...] = (
             "numpy",
             "tokenizers",
@@ -68,12 +75,12 @@ class LanguageTask:
         self.versions = {"device": hardware.device_name(self._device)}
         self.inference_seconds = 0.0
         self.scored = False  # whether an evaluation has given any reward
-        self._threads = torch.get_num_threads()
-        torch.set_num_threads(recipe.compute.workers or self._threads)
+        self._resources.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(recipe.compute.workers or torch.get_num_threads())
 
     def first_model(self, start: LanguageModel | None) -> LanguageModel:
         """Load the model, after every check that can be made without its weights."""
-        model = self._described(start)
+        model = described(self._recipe, start, self._device)
         base = model.description
         outline, self._chat = (
             hub.outline(base.name, base.revision, base.dtype, base.quantize),
@@ -89,14 +96,20 @@ class LanguageTask:
             self.packages += ("torchao",)
         self._check_prompts(self._chat, outline)
 
-        network = model.load_network(self._device)
-        self.spare = hardware.spare(self._device, taken)
-        limits = Limits(self._recipe.compute.chunk or _ROWS[self._device.type], self.spare)
-        self.engine = Engine(network, self._chat.stops(network.module), limits)
-        if base.revision:
-            self.versions[base.name] = base.revision
+        rows = self._recipe.compute.chunk or _ROWS[self._device.type]
+        if self._recipe.compute.engine == "vllm":
+            engine = vllm_start.start(self._recipe, model, self._chat, self._device, rows, taken)
+            self.engine = self._resources.enter_context(closing(engine))
+            self.packages += ("vllm",)
         else:
-            self.files += sorted(path for path in Path(base.name).iterdir() if path.suffix in _MODEL_FILES)
+            network, limits = (
+                model.load_network(self._device),
+                Limits(rows, hardware.spare(self._device, taken)),
+            )
+            self.engine = Engine(network, self._chat.stops(network.module), limits)
+        self.spare = self.engine.limits.memory
+        self.versions |= {base.name: base.revision} if base.revision else {}
+        self.files += model.base_files()
         return model
 
     def training(self, step: int, count: int) -> list[Problem]:
@@ -115,20 +128,29 @@ class LanguageTask:
         )
 
     def evaluate(self, model: LanguageModel) -> Evaluation:
-        settings = self._recipe.eval
-        members = model.members(self.engine.network)
-        episodes = self.play(members, 1, self._held_out, settings.temperature, f"evaluation {settings.seed}")
-        whole = [episode for episode in episodes if not math.isnan(episode.reward)]
+        return self.judge(self.examine(model, range(len(self._held_out))))
+
+    def shares(self, workers: int) -> list[range]:
+        """One: a batch is what makes a language model quick, and another would round otherwise."""
+        return [range(len(self._held_out))]
+
+    def examine(self, model: LanguageModel, problems: range) -> Evaluation:
+        settings, members = self._recipe.eval, model.members(self.engine.network)
+        held_out = self._held_out[problems.start : problems.stop]
+        episodes = self.play(members, 1, held_out, settings.temperature, f"evaluation {settings.seed}")
         metrics = summarise(episodes, by_turn=True)
-        turns = [turn for episode in whole for turn in episode.turns]
-        metrics["kl"] = (
-            0.0 if model.is_base() else self.within_memory(len(turns), lambda: kl_to_base(self.engine, turns))
-        )
-        self.scored |= bool(whole)
+        turns = [turn for episode in episodes if not math.isnan(episode.reward) for turn in episode.turns]
+        kl = partial(kl_to_base, self.engine, members, turns)
+        metrics["kl"] = 0.0 if model.is_base() else self.within_memory(len(turns), kl)
         return Evaluation.of([episode.reward for episode in episodes], metrics, [*map(transcript, episodes)])
 
+    def judge(self, *examined: Evaluation) -> Evaluation:
+        (evaluation,) = examined
+        self.scored |= evaluation.reward is not None
+        return evaluation
+
     def close(self) -> None:
-        torch.set_num_threads(self._threads)
+        self._resources.close()
 
     def within_memory(self, rows: int, work: Callable[[], T]) -> T:
         while True:
@@ -152,42 +174,9 @@ class LanguageTask:
         except TaskFailed as failure:
             raise UsageError(f"Cannot open the task {self._settings.name}.\n{failure}") from None
 
-    def _described(self, start: LanguageModel | None) -> LanguageModel:
-        settings = self._recipe.model
-        assert isinstance(settings, LanguageModelSettings)
-        model = start or LanguageModel.named(settings, self._device)
-        if settings.init and settings.name and settings.name != model.description.name:
-            raise UsageError(
-                f'model.name = "{settings.name}", but the model to start from is built on '
-                f"{model.description.name}. Leave model.name out, or set it to that."
-            )
-        changes = {"system": self._settings.system, "max_tokens": self._settings.max_tokens}
-        changes |= {"dtype": settings.dtype} if settings.dtype != "auto" else {}
-        changes |= settings.model_dump(include={"chat"}, exclude_unset=True)
-        model = replace(model, description=model.description.model_copy(update=changes))
-        form = self._format(settings.quantize, model.description.quantize)
-        if form and self._needs == "codes" and model.adapter and not model.description.quantize:
-            model = model.merged(model.load_network(torch.device("cpu")))  # so that it is rounded only once
-        return model.converted(form)
-
-    def _format(self, asked: Format | Literal["none"] | None, present: Format | None) -> Format | None:
-        needs = self._needs if self._method else None  # any model can be scored
-        if asked is None:
-            if (needs, present) == ("codes", "int4"):
-                raise UsageError(
-                    'The model to start from is in int4. Set model.quantize = "int4" too: the defaults of '
-                    "method.sigma and method.lr follow it."
-                )
-            return None if needs == "floats" else present or ("int8" if self._needs == "codes" else None)
-        if needs and (needs == "floats") != (asked == "none"):
-            others = 'quantized-es or a LoRA adapter, or model.quantize = "none"'
-            raise UsageError(
-                f'model.quantize = "{asked}", but {self._recipe.method.name} trains {needs} here. '
-                f"Use {others if needs == 'floats' else 'int8 or int4, or full-es'}."
-            )
-        return None if asked == "none" else asked
-
     def _check_prompts(self, chat: Chat, outline: Network) -> None:
+        if self._source.background:  # looking at a prompt would set a whole episode going
+            return
         shapes = set()
         for problem in [*self._held_out, *self._source.problems.listed()]:
             if (prompt := self._first_prompt(problem)) is None:
@@ -230,8 +219,10 @@ class LanguageTask:
             for member in range(count)
             for index, problem in enumerate(problems)
         ]
-        requests = [request for player in players if (request := player.start())]
         started = time.perf_counter()
-        self.engine.generate(members, requests)
+        more = partial(next_requests, rules, deque(players), self._source.background or len(players))
+        # An episode in the background works outside the guard.
+        with chdir(self._guard.directory), redirect_stdout(sys.stderr):
+            self.engine.generate(members, more(), more)
         self.inference_seconds += time.perf_counter() - started - rules.seconds
         return [player.episode for player in players]

@@ -142,6 +142,8 @@ class MethodSettings(Settings):
     model_defaults: ClassVar[dict[str, Any]] = {}
     tuning_defaults: ClassVar[dict[str, Any]] = {}  # its own, in a run that starts from model.init
     updates_on_device: ClassVar[bool] = False  # even if the task runs on the host
+    divisible: ClassVar[bool] = False  # whether its trainer is `Divisible`
+    changeable: ClassVar[tuple[str, ...]] = ()  # its keys that change no step that has been taken
 
     name: str = catalog.CONTROL.default_method
     """One of the methods in `covey list`. A language task's default is lora-es."""
@@ -173,6 +175,10 @@ class MethodSettings(Settings):
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         """The budget and eval settings that suit the size of its steps."""
         return {"budget": {}, "eval": {}}
+
+    def check_engine(self) -> None:
+        """Raise ValueError unless vLLM can generate for this method."""
+        raise ValueError("compute.engine is for language models. Leave it out.")
 
 
 class BudgetSettings(Settings):
@@ -218,12 +224,20 @@ class CheckpointSettings(Settings):
 class ComputeSettings(Settings):
     """Where the work is done. These change a result by rounding at most."""
 
-    workers: Whole | None = Field(None, ge=1, le=1024)
-    """Cores to use. Unset: all that this process may."""
+    workers: Whole | None = Field(None, ge=1, le=100_000)
+    """Cores to use, or with compute.ray, Ray workers. Unset: as many as there is room for."""
     chunk: Whole | None = Field(None, ge=1)
     """The most episodes in one batch. Unset: 128 robots, 32 environments, or what suits the device."""
     device: Annotated[str, AnyCase] = "auto"
     """For language models, device tasks and RL: "cpu", "cuda", "cuda:N" or "mps". "auto" prefers a GPU."""
+    engine: Annotated[Literal["torch", "vllm"], AnyCase] = "torch"
+    """What generates a language model's replies: "torch", or for LoRA adapters "vllm"."""
+    ray: str | None = None
+    """Share ES members among Ray workers: "local", a cluster's "HOST:PORT", or "auto" to find it."""
+    cores: Whole = Field(1, ge=1, le=1024)
+    """Of each Ray worker."""
+    timeout: Real = Field(600.0, gt=0)
+    """Seconds without an answer after which vLLM, or a Ray worker, has hung."""
 
     @field_validator("device")
     @classmethod
@@ -231,6 +245,23 @@ class ComputeSettings(Settings):
         if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9]\d?))?", device):
             raise ValueError("is not a device")
         return device
+
+    @field_validator("ray", mode="before")
+    @classmethod
+    def _known_cluster(cls, ray: Any) -> str | None:
+        if ray in (None, False):  # so that an override can turn it off
+            return None
+        if not re.fullmatch(r"local|auto|([\w.-]+|\[[\da-f:]+\]):\d{1,5}", address := str(ray).lower()):
+            raise ValueError("is not the address of a cluster's head, such as 10.0.0.1:6379")
+        return address
+
+    @model_validator(mode="after")
+    def _suits_ray(self) -> Self:
+        if self.ray and self.device not in ("auto", "cpu", "cuda"):
+            raise ValueError('Ray gives each worker its GPU, so compute.device is "auto", "cpu" or "cuda".')
+        if not (self.ray and self.ray != "local") and (self.workers or 0) > 1024:
+            raise ValueError("compute.workers is over 1024, which needs a cluster. Set compute.ray.")
+        return self
 
 
 class Recipe(Settings):
@@ -261,6 +292,17 @@ class Recipe(Settings):
             raise ValueError("eval.temperature is for language models. Leave it out.")
         if self.task.name.startswith("gym:") and self.misplaced:
             raise ValueError(HOST_ONLY)
+        return self
+
+    @model_validator(mode="after")
+    def _suits_its_compute(self) -> Self:
+        if self.compute.ray and not self.method.divisible:
+            raise ValueError(
+                f"compute.ray shares the members of an evolution strategy, and {self.method.name} needs "
+                "gradients or a buffer in one place. Set compute.ray = false."
+            )
+        if self.compute.engine == "vllm":
+            self.method.check_engine()
         return self
 
     @property

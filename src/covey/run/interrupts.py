@@ -41,6 +41,18 @@ def immediate() -> Iterator[None]:
 
 
 @contextmanager
+def kept() -> Iterator[None]:
+    """Around a library that installs signal handlers of its own."""
+    previous = {number: signal.getsignal(number) for number in SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextmanager
 def held() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # only the main one may set handlers
         yield

@@ -6,10 +6,9 @@ import re
 import shlex
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from covey import catalog
@@ -18,22 +17,12 @@ from covey.recipe.settings import Recipe
 from covey.recipe.sources import METHOD_KEYS, method_names, moved
 from covey.recipe.validation import differences, spell
 from covey.run import checkpoint, files, interrupts, provenance
+from covey.run.assembly import assembler
 from covey.run.folder import RunFolder
 from covey.run.loop import Loop, spent
 from covey.run.progress import Progress
-from covey.run.protocols import Task
 from covey.run.writer import LOCK, RunWriter, locked
 
-# None of these changes what a step that has been taken would have done.
-CHANGEABLE = (
-    "budget.",
-    "eval.",
-    "checkpoint.",
-    "compute.",
-    "task.timeout",
-    "task.on_error",
-    "method.patience",
-)
 MOVABLE = ("task.name", *METHOD_KEYS, "model.network")  # the user's files, which may be found elsewhere
 
 _HARMLESS = (
@@ -68,11 +57,7 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
         else:
             start, state, directory = starting_model(recipe), None, directory or Path.cwd()
 
-        task = stack.enter_context(closing(open_task(recipe, directory)))
-        model = task.first_model(start)
-        trainer = resolve_name(recipe.method.trainer)(recipe, task, model)
-        if state is not None:
-            trainer.restore(state)
+        task, trainer = stack.enter_context(assembler(recipe.compute)(recipe, directory, start, state))
 
         interrupts.check()
         writer = writer or _claim(RunFolder(out or _new_folder(recipe)), recipe, stack)
@@ -86,9 +71,10 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
         return writer.run
 
 
-def open_task(recipe: Recipe, directory: Path) -> Task:
-    task: Task = catalog.task_class(recipe.field)(recipe, directory)
-    return task
+def changeable(recipe: Recipe) -> tuple[str, ...]:
+    """None of these changes what a step that has been taken would have done."""
+    own = (f"method.{key}" for key in recipe.method.changeable)
+    return "budget.", "eval.", "checkpoint.", "compute.", "task.timeout", "task.on_error", *own
 
 
 def starting_model(recipe: Recipe) -> Any | None:
@@ -147,7 +133,8 @@ def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
         others = {key: pair for key, pair in names.items() if pair[0] != pair[1] and not moved(*pair)}
         changes = others or differences(run.recipe(now), recipe)
         for key, (old, new) in changes.items():
-            if not (key.startswith(CHANGEABLE) or (key in (*MOVABLE, "model.init") and moved(old, new))):
+            relocated = key in (*MOVABLE, "model.init") and moved(old, new)
+            if not (relocated or key.startswith(changeable(recipe))):
                 raise UsageError(
                     f"{run.path} holds a run of another recipe: its {key} is {spell(old)}, "
                     f"not {spell(new)}. Choose another --out; "

@@ -49,6 +49,28 @@ class Trainer(Protocol):
         """`state` holds the blocks' arrays too."""
 
 
+class Divisible(Trainer, Protocol):
+    """An ES trainer. Copies of it can share a step, and stay equal by following the one that applies it."""
+
+    news: Any  # all that a copy needs to repeat the last update; it holds neither weights nor noise
+
+    def shares(self, workers: int) -> list[range]:
+        """The population, in order, cut into what a worker should take at once."""
+
+    def score(self, members: range) -> Any:
+        """The episodes of some of this step's members. It changes nothing."""
+
+    def apply(self, *scores: Any) -> Row:
+        """Update from the whole population's, in order."""
+
+    def follow(self, news: Any) -> object: ...
+
+    def adopt(self, model: Any) -> None:
+        """Take on another copy's model. `restore` must follow."""
+
+    def checksum(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class Evaluation:
     reward: float | None  # None when every episode failed
@@ -89,3 +111,19 @@ class Task(Protocol):
     def evaluate(self, model: Any) -> Evaluation: ...
 
     def close(self) -> None: ...
+
+
+class DivisibleTask(Task, Protocol):
+    """A task whose copies can share an evaluation."""
+
+    def shares(self, workers: int) -> list[range]: ...
+
+    def examine(self, model: Any, episodes: range) -> Any: ...
+
+    def judge(self, *examined: Any) -> Evaluation: ...
+
+
+def divided(count: int, parts: int) -> list[range]:
+    """Up to `parts` ranges that are as equal as can be."""
+    parts = min(parts, count)
+    return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]

@@ -43,6 +43,18 @@ class Reply(str):
         self.figures |= {name: float(value) for name, value in figures.items()}
 
 
+class Conversation(list[Message]):
+    """A prompt that takes the place of all the earlier messages."""
+
+
+class Later:
+    """Yielded by an episode that works in the background. It is sent None when the batch has run dry."""
+
+
+class Alive:
+    """Yielded by such an episode while it waits. It goes on at once, with task.timeout begun afresh."""
+
+
 # Yields what to say, is sent the model's reply, and returns the reward.
 Play = Generator[Prompt, Reply, Reward]
 
@@ -70,9 +82,11 @@ class Source:
     """A task, opened."""
 
     problems: Problems
-    play: Callable[[Any], Play]
+    play: Callable[[Any], Generator[Any, Any, Reward]]
     files: Sequence[Path] = ()  # the user's data, hashed into run.json
     packages: Sequence[str] = ()  # whose versions can change a reward
+    background: int | None = None  # if its episodes yield `Later`, the most that may be under way
+    close: Callable[[], None] = lambda: None
 
 
 class LanguageTaskSettings(TaskSettings):

@@ -49,9 +49,7 @@ def divide(train: list[Problem], test: list[Problem] | None, column: str) -> Row
                 "task.train has only one distinct prompt, so none can be kept for evaluation. "
                 "Add rows, or set task.test."
             )
-        held = {prompt for prompt in distinct if held_out(prompt, one_in=10)}
-        if not held or held == distinct:
-            held = {min(distinct)}
+        held = held_apart(distinct)
         test = [row for row, prompt in zip(train, prompts, strict=True) if prompt in held]
     else:
         held = {_content(row, column) for row in test}
@@ -61,6 +59,12 @@ def divide(train: list[Problem], test: list[Problem] | None, column: str) -> Row
                 f"Leaving out {shared:,} of {len(train):,} training rows: their prompts are in task.test."
             )
     return Rows([row for row, prompt in zip(train, prompts, strict=True) if prompt not in held], test)
+
+
+def held_apart(distinct: set[str]) -> set[str]:
+    """About a tenth of two or more texts, and never none or all."""
+    held = {text for text in distinct if held_out(text, one_in=10)}
+    return held if held and held != distinct else {min(distinct)}
 
 
 def _content(row: Problem, column: str) -> str:

@@ -1,0 +1,1 @@
+"""Evolution strategies over Ray: each worker holds a replica of the trainer."""

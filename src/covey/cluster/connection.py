@@ -1,0 +1,110 @@
+"""Starting Ray or joining a cluster, and finding what each worker can have there."""
+
+import logging
+import os
+import site
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import loky
+import ray
+
+from covey import catalog
+from covey.errors import UsageError
+from covey.recipe.settings import ComputeSettings, Recipe
+from covey.run import interrupts
+from covey.run.assembly import RAY_ON_LOOPBACK
+from covey.run.variables import variables
+
+_CONNECT_SECONDS = 5
+_START_ONE = 'Check compute.ray, start a cluster with `ray start --head`, or use compute.ray = "local".'
+
+
+@contextmanager
+def connected(compute: ComputeSettings) -> Iterator[None]:
+    if ray.is_initialized():  # by the calling program, whose connection it is
+        yield
+        return
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        if compute.ray == "local":
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-ray-"))
+            cores = compute.workers * compute.cores if compute.workers else loky.cpu_count()
+            # Ray keeps its token there, and reads it once in a process: it must be the user's own.
+            (own := Path.home() / ".ray").mkdir(exist_ok=True)
+            Path(home, ".ray").symlink_to(own)
+            settings = discreet(Path(home)) | RAY_ON_LOOPBACK
+            options = {"num_cpus": cores, "include_dashboard": False}
+        else:
+            _knock(str(compute.ray))
+            settings, options = {"RAY_USAGE_STATS_ENABLED": "0"}, {}
+        try:
+            with variables(settings), interrupts.kept():
+                ray.init(compute.ray, log_to_driver=False, logging_level=logging.ERROR, **options)
+        except Exception as error:
+            cause = str(error).strip()[:500]
+            raise UsageError(f'Cannot use Ray at "{compute.ray}": {cause}\n{_START_ONE}') from None
+        interrupts.check()
+        yield
+
+
+def discreet(home: Path) -> dict[str, str]:
+    """The variables under which a Ray head contacts nobody.
+
+    With its statistics off, it still asks three clouds' metadata services where it is, unless its home
+    folder holds this file. So it gets a home of its own, and each worker is given back the user's.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try for many minutes, and take no signal meanwhile."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as line:
+            line.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+            if line.recv(4)[3:] != b"\x04":  # gRPC answers that with a SETTINGS frame
+                raise OSError("something else answers there")
+    except (OSError, OverflowError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(f"There is no Ray cluster at {address}: {cause}. {_START_ONE}") from None
+
+
+class Needs(NamedTuple):
+    """Of one worker."""
+
+    cores: int
+    gpu: bool
+    variables: dict[str, str]
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        compute, on_device = recipe.compute, recipe.task.name.startswith(catalog.DEVICE_PREFIXES)
+        offered = bool(ray.cluster_resources().get("GPU")) and (on_device or recipe.field == catalog.LANGUAGE)
+        gpu = compute.device == "cuda" or (compute.device == "auto" and offered)
+        own = {} if gpu else {"JAX_PLATFORMS": "cpu"}
+        own |= {"HOME": os.path.expanduser("~")} if compute.ray == "local" else {}
+        needs = cls(compute.cores, gpu, own)
+        if not needs.places():
+            raise UsageError(
+                f"No node of the Ray cluster has {needs}, which each worker needs. Add such a node, or "
+                + ('set compute.device = "cpu".' if gpu else "lower compute.cores.")
+            )
+        return needs
+
+    def places(self) -> int:
+        return sum(self.room(node["Resources"]) for node in ray.nodes() if node["Alive"])
+
+    def room(self, resources: Mapping[str, float]) -> int:
+        by_cores = int(resources.get("CPU", 0)) // self.cores
+        return min(by_cores, int(resources.get("GPU", 0))) if self.gpu else by_cores
+
+    def __str__(self) -> str:
+        return "a GPU and " * self.gpu + ("1 core" if self.cores == 1 else f"{self.cores} cores")

@@ -1,0 +1,81 @@
+"""A task and a trainer whose episodes are played by Ray workers. The driver's replica is the one saved."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from covey import catalog
+from covey.cluster.connection import Needs, connected
+from covey.cluster.crew import Crew
+from covey.cluster.ledger import Ledger
+from covey.cluster.parcels import Listing, Snapshot
+from covey.cluster.replica import Job
+from covey.recipe.settings import Recipe
+from covey.recipe.sources import method_names
+from covey.run import provenance
+from covey.run.assembly import assembled
+from covey.run.protocols import Arrays, Divisible, DivisibleTask, Evaluation, Row
+
+
+class SharedTrainer:
+    def __init__(self, trainer: Divisible, crew: Crew) -> None:
+        self._trainer, self.crew, self.checks = trainer, crew, trainer.checks
+        self.model, self.state, self.blocks = trainer.model, trainer.state, trainer.blocks
+
+    def step(self) -> Row:
+        shares = self._trainer.shares(max(self.crew.ready, 1))
+        row = self._trainer.apply(*self.crew.run([Job(members) for members in shares]))
+        self.crew.announce()
+        return row
+
+
+class SharedTask:
+    def __init__(self, task: DivisibleTask, trainer: Divisible, crew: Crew) -> None:
+        self._task, self._trainer, self._crew = task, trainer, crew
+        self.packages, self.files, self.versions = (*task.packages, "ray"), task.files, task.versions
+
+    def evaluate(self, model: Any) -> Evaluation:
+        other = None if model is self._trainer.model() else Snapshot.of(model, {})
+        shares = self._task.shares(max(self._crew.ready, 1))
+        return self._task.judge(*self._crew.run([Job(episodes, True, other) for episodes in shares]))
+
+
+@contextmanager
+def assembled_on_ray(
+    recipe: Recipe, directory: Path, start: Any, state: Arrays | None
+) -> Iterator[tuple[SharedTask, SharedTrainer]]:
+    with connected(recipe.compute):
+        needs = Needs.of(recipe)
+        if (
+            needs.gpu
+            and recipe.field == catalog.LANGUAGE
+            and not start
+            and dict(recipe.model)["dtype"] == "auto"
+        ):
+            recipe = recipe.model_copy(
+                update={"model": recipe.model.model_copy(update={"dtype": "bfloat16"})}
+            )
+        # The driver only updates, and leaves every GPU to the workers.
+        with assembled(_placed(recipe, device="cpu", engine="torch"), directory, start, state) as (
+            task,
+            trainer,
+        ):
+            tables = _placed(recipe, device="cuda" if needs.gpu else "cpu").tables()
+            listing = _listing(recipe, task, trainer, directory)
+            most = dict(recipe.method)["population"]
+            with closing(Crew(tables, recipe.compute, needs, listing, Ledger(trainer), most)) as crew:
+                crew.start()
+                yield SharedTask(task, trainer, crew), SharedTrainer(trainer, crew)
+
+
+def _placed(recipe: Recipe, **settings: str) -> Recipe:
+    compute = recipe.compute.model_copy(update={"workers": recipe.compute.cores, **settings})
+    return recipe.model_copy(update={"compute": compute})
+
+
+def _listing(recipe: Recipe, task: DivisibleTask, trainer: Any, directory: Path) -> Listing:
+    """All the user's files but a language model's, which are too large to send."""
+    hashes = provenance.surroundings(task, method_names(recipe.tables()).values()).files
+    unsent = set(map(str, trainer.model().base_files())) if recipe.field == catalog.LANGUAGE else set()
+    return Listing.of({path: digest for path, digest in hashes.items() if path not in unsent}, directory)

@@ -1,0 +1,1 @@
+"""Environments of the verifiers library, played as language tasks."""

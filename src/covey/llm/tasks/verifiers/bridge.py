@@ -1,0 +1,183 @@
+"""From an episode that is a coroutine, and asks the model, to one that is a generator, and is answered."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextvars import ContextVar
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, Self, TypeVar
+
+from covey.errors import UsageError
+from covey.llm.tasks.protocol import Alive, Conversation, Later, Message, Reply, Reward
+from covey.run.child import POLL_SECONDS
+
+T = TypeVar("T")
+_CLOSE_SECONDS = 5.0
+
+NO_TOOLS = (
+    "The environment offers the model tools, and Covey cannot make tool calls. Use one that talks in text."
+)
+
+
+class EpisodeFailed(Exception):
+    pass
+
+
+class Outcome(NamedTuple):
+    reward: Reward
+    metrics: Mapping[str, float | None]
+
+
+class Opened(NamedTuple):
+    """An environment. Each task comes with a key, which is the same only for tasks of the same content."""
+
+    train: list[tuple[str, Any]]
+    test: list[tuple[str, Any]] | None
+    episode: Callable[[Any], Coroutine[Any, Any, Outcome]]
+
+
+class Line:
+    """One episode's way to the model."""
+
+    def __init__(self, events: SimpleQueue[Callable[[], object]]) -> None:
+        self._events = events
+        self.questions: deque[tuple[list[Message], Future[Reply]] | None] = deque()  # None is its end
+        self.fault: Exception | None = None
+
+    async def ask(self, messages: Sequence[Mapping[str, Any]], tools: Any) -> Reply:
+        if tools:
+            raise self.faulted(UsageError(NO_TOOLS))
+        plain = [{"role": message["role"], "content": self._text(message["content"])} for message in messages]
+        self.post((plain, answer := Future[Reply]()))
+        return await asyncio.wrap_future(answer)
+
+    def post(self, question: tuple[list[Message], Future[Reply]] | None) -> None:
+        self._events.put(partial(self.questions.append, question))
+
+    def faulted(self, error: Exception) -> Exception:
+        """It ends the episode even if the library, or the environment, turns it into a reward of 0."""
+        self.fault = self.fault or error
+        return error
+
+    def _text(self, content: Any) -> str:
+        if content is None or isinstance(content, str):
+            return content or ""
+        if any(part["type"] != "text" for part in content):
+            raise self.faulted(
+                UsageError("The environment sends images or sound. Use one that sends only text.")
+            )
+        return "".join(part["text"] for part in content)
+
+
+line: ContextVar[Line] = ContextVar("line")  # of the episode whose code is running
+
+
+class Bridge:
+    """An event loop in a thread, so that episodes work while the model generates."""
+
+    def __enter__(self) -> Self:
+        self._loop, self._held = asyncio.new_event_loop(), AsyncExitStack()
+        self._episodes: set[Any] = set()
+        self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()  # for the thread that plays
+        self._player, self._thread = (
+            threading.current_thread(),
+            threading.Thread(target=self._run, daemon=True),
+        )
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(Empty):  # not for long: the environment's code may have hung the loop
+            self._await(self._end(), _CLOSE_SECONDS)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(_CLOSE_SECONDS / 5)
+        if not self._thread.is_alive():
+            self._loop.close()
+
+    def hold(self, context: AbstractAsyncContextManager[T]) -> T:
+        return self._await(self._held.enter_async_context(context))
+
+    def errand(self, work: Callable[[], T], expected: type[BaseException]) -> T:
+        """Have the thread that plays do it. Besides an Exception, it may raise `expected`."""
+        if threading.current_thread() in (self._player, threading.main_thread()):
+            return work()
+        done = Future[T]()
+
+        def run() -> None:
+            try:
+                done.set_result(work())
+            except (Exception, expected) as error:
+                done.set_exception(error)
+            finally:
+                done.cancel()  # if it was interrupted
+
+        self._events.put(run)
+        return done.result()
+
+    def play(self, episode: Callable[[], Coroutine[Any, Any, Outcome]]) -> Generator[Any, Any, Reward]:
+        own, reply = Line(self._events), None
+
+        async def connected() -> Outcome:
+            line.set(own)
+            self._episodes.add(task := asyncio.current_task())
+            try:
+                return await episode()
+            except SystemExit as error:  # it would end the loop
+                raise EpisodeFailed(f"it called sys.exit({error.code})") from None
+            finally:
+                self._episodes.discard(task)
+
+        running = asyncio.run_coroutine_threadsafe(connected(), self._loop)
+        running.add_done_callback(lambda _: own.post(None))
+        try:
+            yield Later()
+            while question := (yield from self._next(own)):
+                reply = yield Conversation(question[0])
+                with suppress(InvalidStateError):  # the environment has stopped waiting
+                    question[1].set_result(reply)
+                yield Later()
+        finally:
+            with suppress(RuntimeError):  # the loop is closed
+                running.cancel()
+        if own.fault:
+            raise own.fault
+        reward, metrics = running.result()
+        if reply is not None:
+            reply.note(**{f"metrics/{name}": x for name, x in metrics.items() if x is not None})
+        return reward
+
+    def _next(self, own: Line) -> Generator[Alive, Any, tuple[list[Message], Future[Reply]] | None]:
+        """All episodes share the loop, so this one is not late while others take their turns on it."""
+        seen: set[Any] = {None}
+        while not own.questions:
+            try:
+                self._events.get(timeout=POLL_SECONDS)()
+            except Empty:
+                if (running := asyncio.current_task(self._loop)) in seen:
+                    continue
+                seen.add(running)
+            yield Alive()
+        return own.questions.popleft()
+
+    def _await(self, coroutine: Coroutine[Any, Any, T], patience: float | None = None) -> T:
+        running = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        running.add_done_callback(lambda _: self._events.put(tuple))
+        while not running.done():
+            self._events.get(timeout=patience)()
+        return running.result()
+
+    def _run(self) -> None:
+        while True:
+            with suppress(SystemExit):  # a reward's, which its episode is told of too
+                return self._loop.run_forever()
+
+    async def _end(self) -> None:
+        for task in (unfinished := list(self._episodes)):
+            task.cancel()
+        await asyncio.gather(*unfinished, return_exceptions=True)
+        await self._held.aclose()
+        await self._loop.shutdown_default_executor()

@@ -1,0 +1,86 @@
+"""An environment of verifiers' classic API, which a module makes with `load_environment`."""
+
+import json
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import verifiers as vf
+from verifiers.clients import Client
+from verifiers.types import Response, ResponseMessage, Usage
+
+from covey.errors import UsageError
+from covey.llm.tasks.verifiers.bridge import NO_TOOLS, Bridge, EpisodeFailed, Opened, Outcome, line
+from covey.llm.tasks.verifiers.settings import Verifiers
+
+
+class _Client(Client):  # type: ignore[misc]
+    # The library calls these only from the `get_response` that is replaced here.
+    setup_client = to_native_tool = to_native_prompt = get_native_response = None
+    raise_from_native_response = from_native_response = close = None
+
+    async def get_response(
+        self, prompt: Any, model: str, sampling_args: Any, tools: Any = None, **_: Any
+    ) -> Any:
+        said = [
+            {"role": "user" if x.role == "text" else x.role, **x.model_dump(include={"content"})}
+            for x in prompt
+        ]
+        reply = await line.get().ask(said, tools)
+        count, reason = len(reply.token_ids), "length" if reply.truncated else "stop"
+        usage = Usage(prompt_tokens=0, reasoning_tokens=0, completion_tokens=count, total_tokens=count)
+        message = ResponseMessage(content=str(reply), finish_reason=reason, is_truncated=reply.truncated)
+        return Response(id="", created=0, model=model, usage=usage, message=message)
+
+
+class _RewardErrors(logging.Handler):
+    """A rubric logs what a reward function raises, and scores it 0."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (own := line.get(None)) and record.getMessage().startswith("Error calling reward function"):
+            own.faulted(EpisodeFailed(record.getMessage()))
+
+
+@asynccontextmanager
+async def _watched(rubric: Any) -> AsyncIterator[None]:
+    loggers, handler = [part.logger for part in _rubrics(rubric)], _RewardErrors()
+    for logger in loggers:
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+
+
+def _rubrics(rubric: Any) -> list[Any]:
+    return [rubric, *(inner for part in getattr(rubric, "rubrics", ()) for inner in _rubrics(part))]
+
+
+def open_environment(settings: Verifiers, bridge: Bridge) -> Opened:
+    if settings.env or settings.test_args is not None:
+        raise UsageError(f"{settings.name} is a classic environment, which takes only task.args.")
+    env = vf.load_environment(settings.environment, **settings.args)
+    if env.tool_defs:
+        raise UsageError(NO_TOOLS)
+    if env.requires_group_rollouts:
+        raise UsageError(f"{settings.name} scores episodes as a group. Use a rubric that scores each alone.")
+    # Not get_eval_dataset, which falls back to the training rows.
+    found = [_tasks(rows, settings) for rows in (env.build_dataset(), env.build_eval_dataset()) if rows]
+    bridge.hold(_watched(env.rubric))
+    client = _Client(None)
+
+    async def episode(row: Any) -> Outcome:
+        output = await env.run_rollout(row, client, "model", {})
+        if output.get("error"):
+            raise EpisodeFailed(output["error_chain"])
+        return Outcome(output["reward"], output["metrics"] or {})
+
+    return Opened(found[0] if found else [], found[1] if len(found) > 1 else None, episode)
+
+
+def _tasks(rows: Any, settings: Verifiers) -> list[tuple[str, Any]]:
+    tasks = rows.take(min(settings.limit or len(rows), len(rows))).to_list()
+    contents = ({key: x for key, x in row.items() if key != "example_id"} for row in tasks)
+    return [(json.dumps(x, sort_keys=True, default=str), row) for x, row in zip(contents, tasks, strict=True)]

@@ -1,0 +1,68 @@
+"""The server on this machine that verifiers takes for the model's provider, and for the hosted ones."""
+
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from aiohttp import web
+
+from covey.errors import UsageError
+from covey.llm.tasks.verifiers.bridge import Line
+
+HOSTED = (
+    "The environment asks a hosted model, such as a judge, and the recipe names no server for it. "
+    "Give its base_url in task.args."
+)
+
+
+class Endpoint:
+    url: str
+
+    def __init__(self) -> None:
+        self._lines: dict[str, Line] = {}
+        self.asked_a_host = False
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        app = web.Application(client_max_size=2**28)
+        app.add_routes(
+            [web.post("/v1/chat/completions", self._chat), web.route("*", "/hosted/{_:.*}", self._host)]
+        )
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
+            self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+            yield
+        finally:
+            await runner.cleanup()
+
+    @contextmanager
+    def model(self, line: Line) -> Iterator[str]:
+        """A model's name that leads to this episode, and that no other user of the machine can guess."""
+        self._lines[name := secrets.token_hex(16)] = line
+        try:
+            yield name
+        finally:
+            del self._lines[name]
+
+    async def _chat(self, request: web.Request) -> web.Response:
+        body = await request.json()
+        if (line := self._lines.get(body.get("model"))) is None:
+            return web.Response(status=404, text="There is no such model.")
+        if body.get("stream"):
+            return web.Response(status=400, text="Covey does not stream its replies.")
+        try:
+            reply = await line.ask(body["messages"], body.get("tools"))
+        except UsageError as error:
+            return web.Response(status=400, text=str(error))
+        choice = {"index": 0, "message": {"role": "assistant", "content": str(reply)}}
+        choice["finish_reason"] = "length" if reply.truncated else "stop"
+        count = len(reply.token_ids)
+        usage = {"prompt_tokens": 0, "completion_tokens": count, "total_tokens": count}
+        head = {"id": secrets.token_hex(8), "object": "chat.completion", "created": 0, "model": body["model"]}
+        return web.json_response({**head, "choices": [choice], "usage": usage})
+
+    async def _host(self, _: web.Request) -> web.Response:
+        self.asked_a_host = True
+        return web.Response(status=403, text=HOSTED)

@@ -1,0 +1,86 @@
+"""What is changed in the libraries while an environment is open. They have no settings for it."""
+
+import asyncio
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, partialmethod
+from typing import Any, NoReturn
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+import openai
+from math_verify import errors, grader, parser, utils
+from verifiers.v1.runtimes.subprocess import SubprocessRuntime
+
+from covey.errors import UsageError
+from covey.llm.tasks.verifiers.bridge import Bridge, line
+from covey.llm.tasks.verifiers.endpoint import Endpoint
+from covey.llm.tasks.verifiers.settings import Verifiers
+from covey.run.variables import variables
+
+EXECUTES = (
+    "The environment runs programs, which may include the model's replies. To allow that, set "
+    'task.execute = true; they run on this machine, unless task.env.agent.runtime.type is "docker".'
+)
+
+
+@contextmanager
+def guarded(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) -> Iterator[None]:
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
+    with ExitStack() as stack:
+        stack.enter_context(variables({"no_proxy": f"{exempt},127.0.0.1"}))  # both ends are Covey's
+        for client in (openai.OpenAI, openai.AsyncOpenAI):
+            diverted = partialmethod(_diverted, client.__init__, settings, endpoint)
+            stack.enter_context(patch.object(client, "__init__", diverted))
+        for module in (parser, grader):
+            stack.enter_context(patch.object(module, "timeout", partial(_timeout, bridge)))
+        if not settings.execute:
+            stack.enter_context(patch.multiple(SubprocessRuntime, **_sealed()))
+        yield
+
+
+def chosen(url: str, settings: Verifiers) -> bool:
+    """Whether this server is on this machine, or one that the user has named."""
+    named = [settings.model_dump(), *map(os.environ.get, ("OPENAI_BASE_URL", "PRIME_INFERENCE_URL"))]
+    here = urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
+    return here or url.rstrip("/") in json.dumps(named, default=str)
+
+
+def _diverted(client: Any, init: Any, settings: Verifiers, endpoint: Endpoint, /, **options: Any) -> None:
+    """Every judge asks through such a client, whose default is a hosted service."""
+    init(client, **options)
+    if not chosen(str(client.base_url), settings):
+        client.base_url = f"{endpoint.url}/hosted"
+
+
+def _timeout(bridge: Bridge, timeout_seconds: int | None) -> Callable[..., Any]:
+    """math-verify's own raises off the main thread, and the library's graders then score a right answer 0."""
+
+    def timed(work: Callable[[], Any]) -> Any:
+        on_main = threading.current_thread() is threading.main_thread()
+        return utils.timeout(timeout_seconds if on_main else None)(work)()
+
+    def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        work = partial(timed, partial(function, *arguments, **options))
+        return bridge.errand(work, errors.TimeoutException)
+
+    return lambda function: partial(call, function)
+
+
+def _sealed() -> dict[str, Any]:
+    write = SubprocessRuntime.write
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        own, error = line.get(None), UsageError(EXECUTES)
+        raise own.faulted(error) if own else error
+
+    def write_inside(runtime: Any, path: str, data: bytes) -> Any:
+        inside = (runtime.workdir / path).resolve().is_relative_to(runtime.workdir.resolve())
+        return write(runtime, path, data) if inside else refuse()
+
+    # After a failure the library asks whether a runtime is alive, by running `true`.
+    harmless = {"alive": lambda _: asyncio.sleep(0, True), "write": write_inside}
+    return dict.fromkeys(("run", "run_background", "open_process"), refuse) | harmless

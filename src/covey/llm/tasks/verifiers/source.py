@@ -1,0 +1,124 @@
+"""Opening a verifiers environment of either API, with tasks of its own for evaluation."""
+
+import logging
+import os
+import resource
+import sys
+from collections.abc import Generator
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import Any
+
+from covey.errors import UsageError
+from covey.llm.tasks.protocol import Problem, Reward, Source
+from covey.llm.tasks.rows import Rows, held_apart
+from covey.llm.tasks.verifiers.bridge import Bridge, Opened, Outcome
+from covey.llm.tasks.verifiers.endpoint import HOSTED, Endpoint
+from covey.llm.tasks.verifiers.guards import guarded
+from covey.llm.tasks.verifiers.settings import Verifiers
+from covey.run import interrupts
+
+_AT_ONCE = 512  # episodes; the library's client stops at 1,000 connections
+_SOCKETS = 8  # that an episode may hold
+
+log = logging.getLogger(__name__)
+
+
+def open_source(settings: Verifiers) -> Source:
+    with ExitStack() as stack:
+        bridge, endpoint = stack.enter_context(Bridge()), Endpoint()
+        bridge.hold(endpoint.serving())
+        stack.enter_context(guarded(settings, bridge, endpoint))
+        sys.path += {os.getcwd()} - set(sys.path)
+        with interrupts.kept():
+            opened = _opened(settings, bridge, endpoint)
+        tasks = [task for _, task in (*opened.train, *(opened.test or ()))]
+
+        async def episode(number: int) -> Outcome:
+            try:
+                return await opened.episode(tasks[number])
+            finally:
+                if endpoint.asked_a_host:
+                    raise UsageError(HOSTED)
+
+        def play(number: int) -> Generator[Any, Any, Reward]:
+            return bridge.play(lambda: episode(number))
+
+        packages = ["verifiers"]
+        with suppress(PackageNotFoundError):  # a module in the working directory
+            packages += [_module(settings)] * bool(version(_module(settings)))
+        rows = _divided(settings, opened)
+        return Source(rows, play, (), packages, _room_for_episodes(), stack.pop_all().close)
+
+
+def _module(settings: Verifiers) -> str:
+    """As the library reads `owner/name@version`."""
+    return settings.environment.rpartition("/")[2].partition("@")[0].replace("-", "_").lower()
+
+
+def _opened(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) -> Opened:
+    name, package = _module(settings), __name__.rpartition(".")[0]
+    built_in = name.isidentifier() and find_spec(f"verifiers.v1.tasksets.{name}")
+    if not (built_in or (name.isidentifier() and find_spec(name))):
+        raise UsageError(
+            f'There is no module "{name}" for {settings.name}. Install the environment with pip.'
+        )
+    has_classic = find_spec("verifiers.legacy")
+    needs_classic = (
+        f"{settings.name} is written for the classic API, which verifiers {version('verifiers')} lacks. "
+        "Run: pip install verifiers==0.3.1"
+    )
+    try:
+        classic = not built_in and hasattr(import_module(name), "load_environment")
+    except (ImportError, AttributeError) as error:
+        if has_classic or "verifiers" not in str(error) or "verifiers.v1" in str(error):
+            raise
+        raise UsageError(needs_classic) from None
+    if not classic:
+        opened: Opened = resolve_name(f"{package}.v1:open_environment")(settings, bridge, endpoint)
+    elif has_classic:
+        opened = resolve_name(f"{package}.classic:open_environment")(settings, bridge)
+    else:
+        raise UsageError(needs_classic)
+    return opened
+
+
+def _divided(settings: Verifiers, opened: Opened) -> Rows:
+    keys = [key for key, _ in opened.train]
+    train = [Problem(f"task {number} of {settings.name}", number) for number in range(len(keys))]
+    held = {key for key, _ in opened.test or ()}
+    if opened.test is not None and not held:
+        raise UsageError("task.test_args leaves no task to evaluate on. Check it, or leave it out.")
+    if set(keys) - held and held:
+        numbers = range(len(opened.test or ()))
+        test = [
+            Problem(f"evaluation task {number} of {settings.name}", len(keys) + number) for number in numbers
+        ]
+        if shared := sum(key in held for key in keys):
+            log.warning(
+                f"Leaving out {shared:,} of {len(keys):,} training tasks: they are evaluation tasks too."
+            )
+    elif len(set(keys)) < 2:
+        raise UsageError(
+            f"{settings.name} has under two different tasks, so none can be kept for evaluation."
+        )
+    else:
+        held = held_apart(set(keys))
+        test = [problem for problem, key in zip(train, keys, strict=True) if key in held]
+        log.warning(
+            f"{settings.name} brings no separate tasks for evaluation, so {len(test):,} of its {len(keys):,} "
+            "are held out of training."
+        )
+    return Rows([problem for problem, key in zip(train, keys, strict=True) if key not in held], test)
+
+
+def _room_for_episodes() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _AT_ONCE * _SOCKETS:
+        soft = min(_AT_ONCE * _SOCKETS, hard) if hard >= 0 else _AT_ONCE * _SOCKETS
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        return max(soft // _SOCKETS, 1)
+    return _AT_ONCE

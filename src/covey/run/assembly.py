@@ -1,0 +1,40 @@
+"""From a recipe to its task and trainer, in this process or over Ray."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from covey import catalog
+from covey.recipe.settings import ComputeSettings, Recipe
+from covey.run.protocols import Arrays, Task
+from covey.run.variables import variables
+
+Assembler = Callable[[Recipe, Path, Any, Arrays | None], AbstractContextManager[tuple[Any, Any]]]
+# Ray reads it on import, and then listens only on this machine, as it does on a Mac.
+RAY_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def assembler(compute: ComputeSettings) -> Assembler:
+    if not compute.ray:
+        return assembled
+    catalog.require("compute.ray needs", "ray", "ray")
+    with variables(RAY_ON_LOOPBACK if compute.ray == "local" else {}):
+        on_ray: Assembler = resolve_name("covey.cluster.driver:assembled_on_ray")
+    return on_ray
+
+
+def open_task(recipe: Recipe, directory: Path) -> Task:
+    task: Task = catalog.task_class(recipe.field)(recipe, directory)
+    return task
+
+
+@contextmanager
+def assembled(recipe: Recipe, directory: Path, start: Any, state: Arrays | None) -> Iterator[tuple[Any, Any]]:
+    with closing(open_task(recipe, directory)) as task:
+        trainer = resolve_name(recipe.method.trainer)(recipe, task, task.first_model(start))
+        if state is not None:
+            trainer.restore(state)
+        del start, state
+        yield task, trainer

@@ -1,0 +1,186 @@
+"""On a real cluster of two nodes."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import ray
+
+import covey
+import tiny
+from covey import RunError, UsageError
+from covey.cluster.driver import assembled_on_ray
+from covey.recipe import sources
+from covey.recipe.validation import validate
+from covey.run.assembly import assembled
+from runs import COVEY, TOYS, assert_same_state, index, recipe, rows, saved, timeless, train, wait_for
+
+
+def on(cluster, workers):
+    return {"compute.ray": cluster.address, "compute.workers": workers}
+
+
+@contextmanager
+def twins(tables, changes):
+    """A trainer over Ray, and a function that steps it and holds it to one in this process."""
+    tables = sources.read(tables)
+    with (
+        assembled(validate(tables), Path.cwd(), None, None) as (_, alone),
+        assembled_on_ray(validate(sources.override(tables, changes)), Path.cwd(), None, None) as (_, shared),
+    ):
+
+        def step():
+            assert shared.step() == alone.step()
+            np.testing.assert_equal(shared.state(), alone.state())
+            return shared.crew.ready
+
+        yield shared.crew, step
+
+
+def inside(crew, function):
+    """What the function makes of each worker's replica."""
+    return ray.get([worker.actor.__ray_call__.remote(function) for worker in crew._workers if worker.ready])
+
+
+@pytest.mark.parametrize(("method", "workers"), [("ars", 2), ("ga", 3)])
+def test_workers_give_the_bits_of_one_process(cluster, method, workers):
+    tables = recipe("Track", steps=5, method=method)
+    shared, alone = train(tables, "shared", on(cluster, workers)), train(tables, "alone")
+    assert_same_state(shared, alone)
+    assert timeless(shared) == timeless(alone)
+
+
+def test_a_worker_that_dies_hangs_or_drifts_changes_nothing(cluster, caplog):
+    def nudge(replica):
+        trainer = replica._trainer
+        trainer.restore({key: x + (x.dtype.kind == "f") for key, x in trainer.state().items()})
+
+    with twins(recipe("KillsItsRayWorker", method="openes"), on(cluster, 3)) as (crew, step):
+        assert step() == 3
+        assert len(set(inside(crew, lambda _: ray.get_runtime_context().get_node_id()))) == 2
+        inside(crew, nudge)
+        step()
+        assert "had drifted" in caplog.text
+
+        os.kill(inside(crew, lambda _: os.getpid())[0], signal.SIGSTOP)
+        crew._compute = (patient := crew._compute).model_copy(update={"timeout": 3.0})
+        assert step() == 2 and "no answer in compute.timeout" in caplog.text
+        crew._compute = patient
+
+        caplog.clear()
+        Path("armed").touch()
+        step()
+        assert "is lost, and others take its members" in caplog.text
+        wait_for(lambda: step() == 3)
+        assert "drifted" not in caplog.text
+
+
+def test_a_new_node_is_sent_the_users_files_and_joins(cluster):
+    Path("mine").mkdir()
+    shutil.copy(TOYS, "mine/neighbour.py")
+    Path("mine/env.py").write_text("from neighbour import Track\n\n\nclass Own(Track):\n    pass\n")
+    with twins(recipe("mine/env.py:Own"), on(cluster, 4)) as (crew, step):
+        assert step() == 3
+        shutil.rmtree("mine")
+        with cluster.node(cores=1):
+            wait_for(lambda: step() == 4)
+            step()
+            assert sum(inside(crew, lambda replica: replica._task.files[0].exists())) == 1
+        wait_for(lambda: step() == 3)
+
+
+def test_a_lost_driver_leaves_nothing_running_and_its_run_goes_on():
+    tables, log = recipe("Track", steps=40, pause=0.002), Path("run/metrics.jsonl")
+    words = [*COVEY, "train", saved(tables, Path("recipe.toml")), "compute.ray=local", "--out", "run"]
+    with psutil.Popen([*words, "checkpoint.minutes=0"], stderr=subprocess.DEVNULL) as driver:
+        try:
+            wait_for(lambda: log.exists() and log.read_text().count("\n") > 3)
+            family = driver.children(recursive=True)
+            sockets = [x for process in family for x in process.net_connections() if x.status == "LISTEN"]
+        finally:
+            driver.kill()
+    assert sockets and {x.laddr.ip.rpartition(":")[2] for x in sockets} == {"127.0.0.1"}
+    wait_for(lambda: all(not x.is_running() or x.status() == psutil.STATUS_ZOMBIE for x in family))
+    assert 0 < index("run")["row"]["step"] < 40
+    assert_same_state(covey.resume("run", {"compute.ray": False}, progress=False), train(tables, "alone"))
+
+
+def test_a_language_model_earns_the_same_rewards(cluster, llama):
+    tables, changes = tiny.recipe(llama, turns=2), {"compute.chunk": 2, "method.temperature": 0.5}
+    shared, alone = train(tables, "shared", changes | on(cluster, 2)), train(tables, "alone", changes)
+    for key in ("train/reward", "train/max", "train/variety", "eval/reward"):
+        assert [row.get(key) for row in rows(shared)] == [row.get(key) for row in rows(alone)]
+    assert rows(shared)[-1]["eval/kl"] > 0
+
+
+def test_a_compiled_run_goes_on_over_ray(cluster):
+    tables = recipe("jax:Pendulum-v1", method="openes", steps=2)
+    alone = train(tables, "alone", {"budget.steps": 4})
+    shared = covey.resume(train(tables, "shared"), on(cluster, 1) | {"budget.steps": 4}, progress=False)
+    assert rows(shared)[-1]["train/reward"] == pytest.approx(rows(alone)[-1]["train/reward"], rel=1e-2)
+    np.testing.assert_allclose(covey.load(shared).weights, covey.load(alone).weights, atol=1e-4)
+
+
+def test_a_task_that_fails_on_a_worker_stops_the_run_with_its_cause(cluster):
+    with pytest.raises(RunError, match=r"(?s)gripper jammed.*toys.py, line"):
+        train(recipe("Faulty", fault="raise"), "run", on(cluster, 1))
+    assert index("run")["row"]["step"] == 0
+
+
+def test_a_package_that_only_the_driver_has_is_named(cluster, tmp_path, monkeypatch):
+    (installed := tmp_path / "site-packages").mkdir()
+    shutil.copy(TOYS, installed / "only_here.py")
+    monkeypatch.syspath_prepend(installed)
+    Path("env.py").write_text("from only_here import Track\n")
+    with pytest.raises(UsageError, match=r"(?s)cannot start.*only_here.*needs the driver's packages"):
+        train(recipe("env.py:Track"), "run", on(cluster, 1))
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"compute.device": "cuda"}, "a GPU and 1 core"), ({"compute.cores": 3}, "3 cores")],
+)
+def test_what_no_node_has_is_named(cluster, llama, changes, cause):
+    with pytest.raises(UsageError, match=f"No node of the Ray cluster has {cause}"):
+        train(tiny.recipe(llama), "run", on(cluster, 1) | changes)
+    assert not ray.is_initialized()
+
+
+def test_an_address_without_a_cluster_is_refused():
+    def greet():
+        with server.accept()[0] as line:
+            line.sendall(b"SSH-2.0\r\n")
+            line.recv(100)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        changes = {"compute.ray": f"127.0.0.1:{server.getsockname()[1]}"}
+        threading.Thread(target=greet).start()
+        with pytest.raises(UsageError, match=r"no Ray cluster at .*something else answers"):
+            train(recipe("Track"), "run", changes)
+    with pytest.raises(UsageError, match=r"no Ray cluster at .*refused"):
+        train(recipe("Track"), "run", changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"compute.ray": "local", "method.name": "ppo"}, "shares the members of an evolution strategy"),
+        ({"compute.ray": True}, "is not the address of a cluster"),
+        ({"compute.ray": "ray://head:10001"}, "is not the address of a cluster"),
+        ({"compute.ray": "local", "compute.device": "cuda:1"}, "Ray gives each worker its GPU"),
+        ({"compute.workers": 1440}, "needs a cluster"),
+        ({"compute.engine": "vllm"}, "for language models"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(changes, cause):
+    with pytest.raises(UsageError, match=cause):
+        train(recipe("Track"), "run", changes)

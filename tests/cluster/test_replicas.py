@@ -1,0 +1,69 @@
+"""Without Ray: copies of a trainer share its steps, and stay equal to it by its news alone."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tiny
+from covey.cluster.parcels import Snapshot, relocated
+from covey.control.es import EsTrainer
+from covey.recipe import sources
+from covey.recipe.validation import validate
+from covey.run.assembly import assembled
+from runs import STRATEGIES, recipe
+
+
+def sent(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+def assert_copies_keep_up(whole, driver, copy):
+    for _ in range(2):
+        before, row = driver.checksum(), whole.step()
+        row.pop("train/inference", None)
+        assert driver.apply(*(sent(copy.score(members)) for members in driver.shares(3))) == row
+        copy.follow(sent(driver.news))
+        assert whole.checksum() == driver.checksum() == copy.checksum() != before
+
+    whole.step()
+    snapshot = sent(Snapshot.of(whole.model(), whole.state()))
+    copy.adopt(snapshot.model())
+    copy.restore(snapshot.state)
+    whole.step()
+    copy.follow(whole.news)
+    assert copy.checksum() == whole.checksum()
+    np.testing.assert_equal(copy.state(), whole.state())
+
+
+@pytest.mark.parametrize("method", STRATEGIES)
+def test_control_copies_keep_up(method):
+    resolved = validate(sources.read(recipe("Track", method=method)))
+    with assembled(resolved, Path.cwd(), None, None) as (task, whole):
+        assert_copies_keep_up(whole, *(EsTrainer(resolved, task, whole.model()) for _ in range(2)))
+
+
+@pytest.mark.parametrize("method", ["lora-es", "lowrank-es", "full-es", "quantized-es"])
+def test_language_copies_keep_up(llama, method):
+    assert_copies_keep_up(*(tiny.opened(tiny.recipe(llama, method=method))[1] for _ in range(3)))
+
+
+def test_what_travels_does_not_grow_with_the_policy():
+    def size(hidden):
+        tables = sources.read(recipe("Track") | {"model": {"hidden": hidden}})
+        with assembled(validate(tables), Path.cwd(), None, None) as (_, trainer):
+            trainer.apply(scores := trainer.score(range(8)))
+            return len(pickle.dumps((scores, trainer.news)))
+
+    assert size([2]) == size([200, 200])
+
+
+def test_only_the_users_files_are_relocated():
+    tables = {"name": "mjx:/a/b.py:C", "train": "/a/d.csv", "reward": ["/a/b.py:f", "exact"], "x": "/a/e"}
+    assert relocated(tables, {"/a/b.py", "/a/d.csv"}, "/r") == {
+        "name": "mjx:/r/a/b.py:C",
+        "train": "/r/a/d.csv",
+        "reward": ["/r/a/b.py:f", "exact"],
+        "x": "/a/e",
+    }

@@ -1,0 +1,44 @@
+"""Populations of adapters, and asking an engine for their replies."""
+
+import copy
+import random
+
+import torch
+
+import tiny
+from covey.llm.adapters import Adapters
+from covey.llm.engine import Members, Request
+
+
+def population(network, members, layers=None):
+    torch.manual_seed(1)
+    factors = {}
+    for name in network.choose_linears(None, layers):
+        sides = (network.linears[name].inputs, network.linears[name].outputs)
+        factors[name] = tuple(0.2 * torch.randn(members, 2, side).to(network.device) for side in sides)
+    return Members({}, Adapters(factors, 0.7))
+
+
+def merged(base, members, member):
+    model = copy.deepcopy(base)
+    for name, (down, up) in members.adapters.factors.items():
+        module, change = model.get_submodule(name), 0.7 * (up[member].T @ down[member]).cpu()
+        module.weight.data += change if isinstance(module, torch.nn.Linear) else change.T
+    return model
+
+
+def prompts(lengths, seed=0):
+    """Of these lengths, and all with the same first three tokens."""
+    rng = random.Random(seed)
+    return [([tiny.BOS, 7, 8] + [rng.randrange(6, tiny.VOCABULARY) for _ in range(n)])[:n] for n in lengths]
+
+
+def answer(engine, members, rows, **options):
+    """The completion of each (member, prompt, max_tokens)."""
+    done = {}
+
+    def keep(index):
+        return lambda completion: done.__setitem__(index, completion)
+
+    engine.generate(members, [Request(*row, keep(i), **options) for i, row in enumerate(rows)])
+    return [done[i] for i in range(len(rows))]
