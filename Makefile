@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 # The last verifiers with the classic API, and what it needs that the current one does not.
-CLASSIC := verifiers==0.3.1 'mcp<2' aiolimiter openai-agents setproctitle griffelib httpx-sse pydantic-settings python-dotenv
+CLASSIC := verifiers==0.3.1 mcp==1.30.0 openai-agents==0.28.0 aiolimiter griffelib httpx-sse pydantic-settings \
+	python-dotenv setproctitle
 # The large extras are compiled as they are imported, which takes a fraction of compiling them whole.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import socket
 import tempfile
@@ -21,6 +22,7 @@ from covey.run.assembly import RAY_ON_LOOPBACK
 from covey.run.variables import variables
 
 _CONNECT_SECONDS = 5
+_THROWAWAY_TOKEN = secrets.token_hex(32)
 _START_ONE = 'Check compute.ray, start a cluster with `ray start --head`, or use compute.ray = "local".'
 
 
@@ -34,10 +36,7 @@ def connected(compute: ComputeSettings) -> Iterator[None]:
         if compute.ray == "local":
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-ray-"))
             cores = compute.workers * compute.cores if compute.workers else loky.cpu_count()
-            # Ray keeps its token there, and reads it once in a process: it must be the user's own.
-            (own := Path.home() / ".ray").mkdir(exist_ok=True)
-            Path(home, ".ray").symlink_to(own)
-            settings = discreet(Path(home)) | RAY_ON_LOOPBACK
+            settings = discreet(Path(home)) | RAY_ON_LOOPBACK | _token()
             options = {"num_cpus": cores, "include_dashboard": False}
         else:
             _knock(str(compute.ray))
@@ -60,6 +59,14 @@ def discreet(home: Path) -> dict[str, str]:
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+def _token() -> dict[str, str]:
+    """Ray reads its token once in a process, so it must be the user's own if there is one."""
+    if os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        return {}
+    own = Path.home() / ".ray" / "auth_token"
+    return {"RAY_AUTH_TOKEN_PATH": str(own)} if own.is_file() else {"RAY_AUTH_TOKEN": _THROWAWAY_TOKEN}
 
 
 def _knock(address: str) -> None:

@@ -58,12 +58,16 @@ class VllmEngine:
 
     def generate(self, members: Members, requests: Iterable[Request], more: More = tuple) -> None:
         new, live = list(requests), dict[int, Request]()
+        broken = _not_finite(members)  # their NaNs would stay in vLLM's cache, and spoil others' replies
         with self._holding(members):
             while new or live or (new := list(more())):
-                live |= (added := {next(self._numbers): request for request in new})
+                for request in new:
+                    if request.member in broken:
+                        request.then(Completion(failed=True))
+                live |= (added := {next(self._numbers): x for x in new if x.member not in broken})
                 sent = [(number, x.member, list(x.prompt), self._sampling(x)) for number, x in added.items()]
                 new = []
-                for number, tokens, chances, _ in self._call("advance", sent):
+                for number, tokens, chances, _ in self._call("advance", sent) if live else ():
                     request = live.pop(number)
                     completion = self._completion(request, tokens, chances)
                     if (following := request.then(completion)) and not completion.failed:
@@ -138,6 +142,12 @@ class VllmEngine:
         ending = "".join(f"\n  {line[-300:]}" for line in lines)
         way_out = 'If memory is short, lower compute.chunk. compute.engine = "torch" works without vLLM.'
         return RunError(f"vLLM {what.rstrip('.')}.{' Its log ends:' * bool(lines)}{ending}\n{way_out}")
+
+
+def _not_finite(members: Members) -> set[int]:
+    pairs = members.adapters.factors.values() if members.adapters else ()
+    sums = [factor.sum((1, 2)).tolist() for pair in pairs for factor in pair]
+    return {member for member, own in enumerate(zip(*sums, strict=True)) if not math.isfinite(sum(own))}
 
 
 def _written(members: Members, parent: Path) -> list[str]:

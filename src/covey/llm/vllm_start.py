@@ -51,6 +51,9 @@ def start(
     arguments: dict[str, Any] = {"model": base.name, "revision": base.revision, "dtype": base.dtype}
     arguments |= {"max_num_seqs": rows, "max_lora_rank": rank, "max_cpu_loras": members}
     arguments["max_num_batched_tokens"] = max(rows, _PASS_TOKENS[device.type])
+    # Left to itself it also wraps the output layer, and on a CPU then fails to score a text.
+    names = outline.choose_linears(method.targets, method.layers)
+    arguments["lora_target_modules"] = sorted({name.rpartition(".")[2] for name in names})
     arguments["max_loras"] = max(min(members, room // 4 // slot_bytes), 1)
     variables = {"OMP_NUM_THREADS": str(recipe.compute.workers)} if recipe.compute.workers else {}
     if device.type == "cpu":
@@ -69,7 +72,7 @@ def start(
     engine = VllmEngine(network, chat.stops(network.module), Limits(rows, spare), recipe.compute.timeout)
     try:
         engine.start(device.type, arguments, variables)
-        check_adapters(engine, network.choose_linears(method.targets, method.layers))
+        check_adapters(engine, names)
     except BaseException as error:
         engine.close()
         raise (UsageError(str(error)) if isinstance(error, RunError) else error) from None
