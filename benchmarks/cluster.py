@@ -111,8 +111,8 @@ def traffic(steps: int = 20) -> None:
             before = trainer.crew.bytes
             for _ in range(steps):
                 trainer.step()
-            each = (trainer.crew.bytes - before) / steps
-            print(f"{trainer.model().weights.size:,} parameters: {each:,.0f} bytes a step", flush=True)
+        each = (trainer.crew.bytes - before) / steps
+        print(f"{trainer.model().weights.size:,} parameters: {each:,.0f} bytes a step", flush=True)
 
 
 def driver(crews: list[int], steps: int = 10, seconds: float = 0.25) -> None:

@@ -5,8 +5,9 @@ import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ import covey
 import tiny
 from covey import RunError, UsageError
 from covey.cluster.driver import assembled_on_ray
+from covey.cluster.replica import Job
 from covey.recipe import sources
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
@@ -50,7 +52,7 @@ def inside(crew, function):
     return ray.get([worker.actor.__ray_call__.remote(function) for worker in crew._workers if worker.ready])
 
 
-@pytest.mark.parametrize(("method", "workers"), [("ars", 2), ("ga", 3)])
+@pytest.mark.parametrize(("method", "workers"), [("ars", 2), pytest.param("ga", 3, marks=pytest.mark.slow)])
 def test_workers_give_the_bits_of_one_process(cluster, method, workers):
     tables = recipe("Track", steps=5, method=method)
     shared, alone = train(tables, "shared", on(cluster, workers)), train(tables, "alone")
@@ -86,7 +88,8 @@ def test_a_worker_that_dies_hangs_or_drifts_changes_nothing(cluster, caplog):
 def test_a_new_node_is_sent_the_users_files_and_joins(cluster):
     Path("mine").mkdir()
     shutil.copy(TOYS, "mine/neighbour.py")
-    Path("mine/env.py").write_text("from neighbour import Track\n\n\nclass Own(Track):\n    pass\n")
+    Path("mine/env.py").write_text("from neighbour import Track as Own\n\nopen('unlisted').close()\n")
+    Path("unlisted").touch()
     with twins(recipe("mine/env.py:Own"), on(cluster, 4)) as (crew, step):
         assert step() == 3
         shutil.rmtree("mine")
@@ -95,6 +98,29 @@ def test_a_new_node_is_sent_the_users_files_and_joins(cluster):
             step()
             assert sum(inside(crew, lambda replica: replica._task.files[0].exists())) == 1
         wait_for(lambda: step() == 3)
+
+
+def test_idle_workers_that_are_lost_together_cost_a_job_one_try(cluster):
+    with twins(recipe("Track"), on(cluster, 3)) as (crew, step):
+        step()
+        for pid in inside(crew, lambda _: os.getpid()):
+            os.kill(pid, signal.SIGKILL)
+        assert len(crew.run([Job(range(2))])) == 1
+        step()
+
+
+def test_a_lost_head_stops_the_run_and_its_last_step_is_saved(cluster):
+    tables, log = recipe("Track", steps=10_000, pause=0.002), Path("run/metrics.jsonl")
+    words = [*COVEY, "train", saved(tables, Path("recipe.toml")), "--out", "run"]
+    with ExitStack() as stack:
+        own = type(cluster)(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        with own.head(cores=1):
+            driver = psutil.Popen([*words, f"compute.ray={own.address}"], stderr=subprocess.PIPE, text=True)
+            stack.callback(lambda: driver.poll() is None and driver.kill())
+            wait_for(lambda: log.exists() and log.read_text().count("\n") > 3)
+        said = driver.communicate(timeout=50)[1]
+    assert "head of the Ray cluster" in said and "covey resume" in said
+    assert index("run")["row"]["step"] >= 3
 
 
 def test_a_lost_driver_leaves_nothing_running_and_its_run_goes_on(monkeypatch):

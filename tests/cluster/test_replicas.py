@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tiny
-from covey.cluster.parcels import Snapshot, relocated
+from covey.cluster.parcels import Listing, Snapshot, relocated
 from covey.control.es import EsTrainer
 from covey.recipe import sources
 from covey.recipe.validation import validate
@@ -57,6 +57,20 @@ def test_what_travels_does_not_grow_with_the_policy():
             return len(pickle.dumps((scores, trainer.news)))
 
     assert size([2]) == size([200, 200])
+
+
+def test_a_folder_of_data_is_relocated_with_its_files():
+    listing = Listing({"/a/data/1.csv": ""}, "/a", [])
+    assert listing.paths({"train": "/a/data", "test": "owner/name"}) == {"/a/data", "/a/data/1.csv"}
+
+
+def test_a_rewards_helpers_are_listed_in_a_second_run_too(llama):
+    Path("helper_of_reward.py").write_text("ONE = 1.0\n")
+    Path("r.py").write_text("from helper_of_reward import ONE\n\n\ndef f(completions):\n    return [ONE]\n")
+    Path("d.csv").write_text("prompt\n" + "".join(f"{n}?\n" for n in range(40)))
+    tables = tiny.recipe(llama) | {"task": {"name": "dataset", "train": "d.csv", "reward": "r.py:f"}}
+    for _ in range(2):
+        assert "helper_of_reward.py" in {path.name for path in tiny.opened(tables)[0].files}
 
 
 def test_only_the_users_files_are_relocated():

@@ -170,6 +170,7 @@ def test_which_observations_are_convolved_and_how_they_lie(observations, setting
 
 
 @pytest.mark.parametrize("task", [SPOT, SPOT.replace(":Spot", ":JaxSpot")], ids=["host", "device"])
+@pytest.mark.slow
 def test_it_learns_to_see_a_faint_spot(task):
     changes = {"method.population": 24, "method.sigma": 0.02, "eval.every": 0, "eval.episodes": 16}
     first, *_, last = rows(train(spot_recipe(20), "run", changes | {"task.name": task}))

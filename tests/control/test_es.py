@@ -30,6 +30,7 @@ def test_the_example_environment_learns():
     assert history[-1]["eval/reward"] > history[0]["eval/reward"] / 2
 
 
+@pytest.mark.slow
 def test_hopper_learns_and_plain_gymnasium_agrees_on_the_export(tmp_path):
     run = train("hopper-ars", "run", {"budget.steps": 20, "eval.episodes": 3, "compute.workers": 1})
     api.export(run, tmp_path / "policy.onnx", best=False, step=None, merge=False)

@@ -128,6 +128,7 @@ def test_an_adapters_own_chat_template_is_used_and_exported(tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(export(run, "out")).chat_template == tiny.TEMPLATE
 
 
+@pytest.mark.slow
 def test_the_command_reports_and_suggests_an_export_that_works(llama):
     done = command("train", saved(tiny.recipe(llama, steps=1), Path("r.toml")), "--out", "run")
     assert done.returncode == 0

@@ -90,6 +90,7 @@ def test_any_spaces_train(method, observations, actions):
 
 
 @pytest.mark.parametrize("method", ["ppo", "dqn"])
+@pytest.mark.slow
 def test_it_learns_from_pixels(method):
     changes = {"method.lr": 0.01, "model.conv": [[4, 4, 4]], "model.reference": 16, "eval.episodes": 16}
     assert rows(train(tables(f"{JAX_TOYS}:Lamp", method, 30), "run", changes))[-1]["eval/reward"] == 2

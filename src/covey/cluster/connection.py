@@ -5,23 +5,25 @@ import os
 import secrets
 import site
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple, Self
+from unittest.mock import patch
 
 import loky
 import ray
+from ray._private import ray_constants
 
 from covey import catalog
-from covey.errors import UsageError
+from covey.errors import RunError, UsageError
 from covey.recipe.settings import ComputeSettings, Recipe
 from covey.run import interrupts
-from covey.run.assembly import RAY_ON_LOOPBACK
 from covey.run.variables import variables
 
-_CONNECT_SECONDS = 5
+_CONNECT_SECONDS, _BUSY_HEAD_SECONDS = 5, 15
 _THROWAWAY_TOKEN = secrets.token_hex(32)
 _START_ONE = 'Check compute.ray, start a cluster with `ray start --head`, or use compute.ray = "local".'
 
@@ -32,14 +34,18 @@ def connected(compute: ComputeSettings) -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints there when a worker dies
         stack.callback(ray.shutdown)
         if compute.ray == "local":
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-ray-"))
             cores = compute.workers * compute.cores if compute.workers else loky.cpu_count()
-            settings = discreet(Path(home)) | RAY_ON_LOOPBACK | _token()
+            # It then listens only on this machine, as on a Mac. Ray has read the variable on import.
+            stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            settings = discreet(Path(home)) | _token() | {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
             options = {"num_cpus": cores, "include_dashboard": False}
         else:
-            _knock(str(compute.ray))
+            if compute.ray != "auto" and (cause := _knock(str(compute.ray), _CONNECT_SECONDS)):
+                raise UsageError(f"There is no Ray cluster at {compute.ray}: {cause}. {_START_ONE}")
             settings, options = {"RAY_USAGE_STATS_ENABLED": "0"}, {}
         try:
             with variables(settings), interrupts.kept():
@@ -69,19 +75,27 @@ def _token() -> dict[str, str]:
     return {"RAY_AUTH_TOKEN_PATH": str(own)} if own.is_file() else {"RAY_AUTH_TOKEN": _THROWAWAY_TOKEN}
 
 
-def _knock(address: str) -> None:
-    """Ray itself would try for many minutes, and take no signal meanwhile."""
-    if address == "auto":
-        return
+class HeadLost(RunError):
+    pass
+
+
+def check_head() -> None:
+    """Without it, a call to Ray blocks for a minute and then ends the process, with nothing saved."""
+    address = ray.get_runtime_context().gcs_address
+    if cause := _knock(address, _BUSY_HEAD_SECONDS):
+        raise HeadLost(f"The head of the Ray cluster at {address} is lost: {cause}. Start the cluster again.")
+
+
+def _knock(address: str, seconds: float) -> str | None:
+    """Why no head answers there. Ray itself would try for many minutes, and take no signal meanwhile."""
     host, _, port = address.rpartition(":")
     try:
-        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as line:
+        with socket.create_connection((host.strip("[]"), int(port)), seconds) as line:
             line.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
-            if line.recv(4)[3:] != b"\x04":  # gRPC answers that with a SETTINGS frame
-                raise OSError("something else answers there")
+            settings_frame = line.recv(4)[3:] == b"\x04"  # gRPC's answer to that
+            return None if settings_frame else "something else answers there"
     except (OSError, OverflowError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UsageError(f"There is no Ray cluster at {address}: {cause}. {_START_ONE}") from None
+        return str(getattr(error, "strerror", None) or error)
 
 
 class Needs(NamedTuple):

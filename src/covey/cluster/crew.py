@@ -15,7 +15,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from covey.cluster.connection import Needs
+from covey.cluster.connection import HeadLost, Needs, check_head
 from covey.cluster.ledger import Ledger
 from covey.cluster.parcels import Listing
 from covey.cluster.replica import Drifted, Greeting, Job, Replica
@@ -97,6 +97,10 @@ class Crew:
         self._ledger.record(min(told, default=self._ledger.updates))
 
     def close(self) -> None:
+        try:
+            check_head()
+        except HeadLost:
+            return
         idle = [worker.actor.close.remote() for worker in self._workers if worker.asked is None]
         ray.wait(idle, num_returns=len(idle), timeout=_CLOSE_SECONDS)
         while self._workers:
@@ -120,6 +124,7 @@ class Crew:
                 self._receive(worker, future)
 
     def _review(self) -> None:
+        check_head()
         now = self._reviewed = time.monotonic()
         patience = self._compute.timeout
         for worker in [x for x in self._workers if x.name and x.asked and now - x.asked > patience]:
@@ -212,12 +217,15 @@ class Crew:
         log.warning(f"{message} The run goes on without it.")
 
     def _lose(self, worker: _Worker, cause: str) -> None:
+        check_head()
         self._workers.remove(worker)
         ray.kill(worker.actor)
         self.ready -= worker.ready
-        self._losses[worker.job] += 1
+        self._losses[worker.job] += worker.job is not None or not worker.ready
         if worker.job is not None:
             self._waiting.appendleft(worker.job)
+            while self._free:  # they may have gone with the same node, so each must answer first
+                self._assign(self._free.popleft(), None)
         if self._losses[worker.job] >= _TRIES:
             if worker.job is not None:
                 raise RunError(

@@ -1,8 +1,11 @@
 """What travels to a worker once, and not each step: the user's files, and a copy of the trainer."""
 
+import glob
+import os
 import sys
 import tempfile
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -59,6 +62,15 @@ class Listing(NamedTuple):
         for path, data in files.items():
             Path(root + path).parent.mkdir(parents=True, exist_ok=True)
             Path(root + path).write_bytes(data)
+        for folder, _, _ in list(os.walk(root)):  # and what this node has beside them, such as meshes
+            for entry in glob.iglob(glob.escape(folder.removeprefix(root)) + "/*", include_hidden=True):
+                with suppress(FileExistsError):
+                    os.symlink(entry, root + entry)
+
+    def paths(self, task: Mapping[str, Any]) -> set[str]:
+        """With the folders that the task's data is in, if it names those."""
+        named = (str(task.get(key)) for key in ("train", "test"))
+        return {*self.hashes, *(x for x in named if any(Path(y).is_relative_to(x) for y in self.hashes))}
 
 
 def relocated(value: Any, paths: Collection[str], root: str) -> Any:

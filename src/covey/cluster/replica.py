@@ -62,7 +62,7 @@ class Replica:
                 listing.write(files, root)
             sys.path += [root + entry for entry in listing.imports]
             os.chdir(directory := Path(root + listing.directory))
-            recipe = validate(relocated(tables, listing.hashes, root))
+            recipe = validate(relocated(tables, listing.paths(tables["task"]), root))
             parts = assembled(recipe, directory, start.model(), start.state)
             self._task, self._trainer = self._stack.enter_context(parts)
             self._notes.flush()  # the driver has made the same ones

@@ -71,7 +71,8 @@ class LanguageTask:
             "transformers",
             *self._source.packages,
         )
-        self.files = sorted({*self._source.files, *set(usercode.imported_files()) - known})
+        earlier = (path for file in self._source.files for path in usercode.imported_with(str(file)))
+        self.files = sorted({*self._source.files, *earlier, *set(usercode.imported_files()) - known})
         self.versions = {"device": hardware.device_name(self._device)}
         self.inference_seconds = 0.0
         self.scored = False  # whether an evaluation has given any reward

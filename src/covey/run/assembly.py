@@ -9,19 +9,15 @@ from typing import Any
 from covey import catalog
 from covey.recipe.settings import ComputeSettings, Recipe
 from covey.run.protocols import Arrays, Task
-from covey.run.variables import variables
 
 Assembler = Callable[[Recipe, Path, Any, Arrays | None], AbstractContextManager[tuple[Any, Any]]]
-# Ray reads it on import, and then listens only on this machine, as it does on a Mac.
-RAY_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def assembler(compute: ComputeSettings) -> Assembler:
     if not compute.ray:
         return assembled
     catalog.require("compute.ray needs", "ray", "ray")
-    with variables(RAY_ON_LOOPBACK if compute.ray == "local" else {}):
-        on_ray: Assembler = resolve_name("covey.cluster.driver:assembled_on_ray")
+    on_ray: Assembler = resolve_name("covey.cluster.driver:assembled_on_ray")
     return on_ray
 
 
