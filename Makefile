@@ -42,6 +42,9 @@ bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evo
 	$(BIN)/python benchmarks/language_scores.py
 	$(BIN)/python benchmarks/language_methods.py
 	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/auto_sigma.py
+	$(BIN)/python benchmarks/diagnostics.py
+	$(BIN)/python benchmarks/report_size.py
 	.venv-peers/bin/python benchmarks/dapo_trl.py
 
 .venv/installed: pyproject.toml constraints.txt

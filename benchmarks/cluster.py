@@ -152,7 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--crews", type=int, nargs="+", default=[4, 16, 40])
+    parser.add_argument("--crews", type=int, nargs="+", default=[4, 12, 24])
     options = parser.parse_args()
     print(cpu_name())
     others = {"bits": bits, "bytes": traffic, "driver": lambda: driver(options.crews)}

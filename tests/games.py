@@ -5,6 +5,7 @@ import socket
 import sys
 import time
 import urllib.request
+import zlib
 from pathlib import Path
 
 
@@ -26,6 +27,30 @@ class Vowels:
             total += share
         problem.clear()  # its own copy
         return {"vowels": total / self.turns, "bonus": 0.25}
+
+
+class Lottery(Vowels):
+    def play(self, problem):
+        reply = yield problem["text"]
+        return zlib.crc32(f"{problem} {reply}".encode()) / 2**32
+
+
+class Easy(Vowels):
+    def play(self, problem):
+        (yield problem["text"]).note(exact=True)
+        return 1.0
+
+
+class Hostile(Vowels):
+    """Two turns, whose text and names would do harm if they did not stay text."""
+
+    ATTACK = "</script><script>window.hacked=1</script><img src=x onerror='window.hacked=1'>\x1b[2J"
+
+    def play(self, problem):
+        for turn in range(2):
+            reply = yield self.ATTACK[41:] if turn else self.ATTACK[:41] + problem["text"]
+            reply.note(invalid_word="a" in reply, invalid_repeat=turn)
+        return {self.ATTACK: sum(letter in "aeiou" for letter in reply) / 6}
 
 
 class PromptAlone(Vowels):

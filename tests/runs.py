@@ -54,6 +54,10 @@ def index(run):
     return json.loads((Path(run) / "checkpoints" / "index.json").read_text())
 
 
+def faults(run):
+    return {finding["fault"]: finding for finding in index(run)["findings"]}
+
+
 def leaves(run):
     folder = Path(run) / "checkpoints" / f"step-{index(run)['row']['step']:06d}"
     return {key: array for file in folder.glob("*.safetensors") for key, array in load_file(file).items()}

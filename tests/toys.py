@@ -60,6 +60,49 @@ class Track(Bandit):
         return -((float(action[0]) - 0.2 * (self.now[0] - 3)) ** 2)
 
 
+class Lottery(Bandit):
+    """The reward is noise, which the least change of the action draws afresh."""
+
+    def reward(self, action):
+        return random.Random(f"{action[0]} {self.np_random.random()}").random()
+
+
+class Ledge(Bandit):
+    """The untrained policy earns the most that there is."""
+
+    def reward(self, action):
+        return 1.0 - float(abs(action[0]) > 0.1)
+
+
+class Twofaced(Bandit):
+    """Training rewards the opposite of what evaluation does."""
+
+    def reset(self, *, seed=None, options=None):
+        self.sign = 1 if seed >= 2**30 else -1
+        return super().reset(seed=seed)
+
+    def reward(self, action):
+        return self.sign * float(action[0])
+
+
+class Narrow(Bandit):
+    """A hill of this width, with its top one width away."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.width = width
+
+    def reward(self, action):
+        return float(np.exp(-((float(action[0]) / self.width - 1) ** 2)))
+
+
+class Painted(Bandit):
+    """It gets redder by the step."""
+
+    def render(self):
+        return np.full((5, 7, 3), [20 * self.elapsed, 0, 0], np.uint8)
+
+
 class Afterlife(Bandit):
     """Ends at its third step, and from then on emits 1e6."""
 

@@ -5,20 +5,26 @@ import os
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from covey import catalog
 from covey.errors import RunError, UsageError, nearest
 from covey.recipe import sources
+from covey.recipe.settings import Recipe
 from covey.recipe.validation import validate
 from covey.run import interrupts
 from covey.run.assembly import open_task
 from covey.run.folder import RunFolder
 from covey.run.launch import MOVABLE, changeable, launch, starting_model
 from covey.run.protocols import Evaluation
+from covey.run.targets import check_outside, check_target, deliver, unwritable
+from covey.run.transcripts import as_text
 
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
+
+_FILM = "covey.control.film.video:film"
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +67,49 @@ def evaluate(
     source: sources.Source, overrides: Overrides, best: bool, step: int | None, out: Path | None
 ) -> Evaluation:
     """Score a run's model, or the model that a recipe starts from. `out` keeps that as a run of no steps."""
+    recipe, start, directory = _subject("eval", source, overrides, best, step)
+    if out is not None:
+        if RunFolder(out).pointer_file.exists():
+            raise UsageError(f"{out} already holds a run. Choose a new folder for --out.")
+        *_, row = launch(recipe, out, False, directory).rows()
+        result = Evaluation.from_row(row)
+    else:
+        start = start or starting_model(recipe)
+        with interrupts.held(), closing(open_task(recipe, directory)) as task:
+            result = task.evaluate(task.first_model(start))
+    if result.reward is None:
+        raise RunError("Every evaluation episode failed or gave NaN, so there is no score. Check the task.")
+    return result
+
+
+def watch(
+    run: Path, overrides: Overrides, best: bool, step: int | None, out: Path | None, seconds: float
+) -> str:
+    """Film a policy, or list a language model's transcripts. It returns what to print."""
+    folder = RunFolder(run)
+    chosen = folder.choose(best, step)
+    if out:
+        check_target(out, "video.mp4 or transcripts.txt", [folder])
+    if not folder.transcripts.exists():
+        recipe, policy, directory = _subject("watch", run, overrides, best, step)
+        out = out or folder.path / "video.mp4"
+        log.warning(f"The video shows {resolve_name(_FILM)(recipe, policy, directory, out, seconds)}.")
+        return str(out)
+    if out and out.suffix.lower() in (".mp4", ".gif"):
+        raise UsageError(
+            "A language model has transcripts, and no video. Name a text file, or leave --out out."
+        )
+    saved = [] if overrides else folder.episodes(int(chosen.name.rpartition("-")[2]))
+    text = as_text(saved or evaluate(run, overrides, best, step, None).transcripts)
+    if out:
+        deliver(out, f"{text}\n".encode())
+    return str(out or text)
+
+
+def _subject(
+    command: str, source: sources.Source, overrides: Overrides, best: bool, step: int | None
+) -> tuple[Recipe, Any, Path]:
+    """A recipe of no steps, the model if it is a run's, and the directory to work in."""
     start, directory = None, Path.cwd()
     if isinstance(source, Mapping) or sources.is_recipe(source):
         if best or step is not None:
@@ -76,9 +125,9 @@ def evaluate(
         start, checkpoint = run.model(best, step)
         tables["model"] = {"init": str(checkpoint.resolve())} | sources.read(overrides or {}).get("model", {})
         changed = _only(
-            ("task.", "eval.", "compute.", "model.dtype", "model.chat", "model.quantize"),
+            ("task.", "eval.", "compute.", "log.", "model.dtype", "model.chat", "model.quantize"),
             overrides,
-            "eval",
+            command,
             "For other episodes, set eval.seed.",
         )
         if "task.name" not in changed:
@@ -87,33 +136,18 @@ def evaluate(
         log.warning("The evaluation runs on this machine: compute.ray is for training.")
         own = {key: x for key, x in tables["compute"].items() if key not in ("workers", "device")}
         tables["compute"] = own | sources.read(overrides or {}).get("compute", {}) | {"ray": False}
-    recipe = validate(tables | {"budget": {"steps": 0}})
-
-    if out is not None:
-        if RunFolder(out).pointer_file.exists():
-            raise UsageError(f"{out} already holds a run. Choose a new folder for --out.")
-        *_, row = launch(recipe, out, False, directory).rows()
-        result = Evaluation.from_row(row)
-    else:
-        start = start or starting_model(recipe)
-        with interrupts.held(), closing(open_task(recipe, directory)) as task:
-            result = task.evaluate(task.first_model(start))
-    if result.reward is None:
-        raise RunError("Every evaluation episode failed or gave NaN, so there is no score. Check the task.")
-    return result
+    logged = sources.read(overrides or {}).get("log", {}) if start else tables.get("log", {})
+    return validate(tables | {"budget": {"steps": 0}, "log": logged}), start, directory
 
 
 def export(run: PathLike, out: Path, best: bool, step: int | None, merge: bool) -> None:
     folder = RunFolder(run)
     model, _ = folder.model(best, step)
-    if folder.owns(out):
-        raise UsageError(
-            f"{out} is one of the files inside the run, and would be lost. Choose another --out."
-        )
+    check_outside(out, [folder])
     try:
         model.export(out, merge)
     except OSError as error:
-        raise UsageError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+        raise unwritable(out, error) from None
 
 
 def _only(allowed: tuple[str, ...], overrides: Overrides, command: str, way_out: str) -> set[str]:

@@ -59,7 +59,7 @@ def train(
 def resume(
     run: Run,
     words: Annotated[
-        list[str] | None, _words("[key=value ...]", "New budget, eval, checkpoint or compute settings.")
+        list[str] | None, _words("[key=value ...]", "New budget, eval, checkpoint, compute or log keys.")
     ] = None,
 ) -> None:
     """Continue a run from its latest checkpoint."""
@@ -114,6 +114,70 @@ def export(
     print(printable(str(out)))
 
 
+@app.command()
+def watch(
+    run: Run,
+    words: Annotated[list[str] | None, _words("[key=value ...]", "Other task or eval settings.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="An .mp4 or .gif, or a text file. Default: RUN/video.mp4, or stdout."
+        ),
+    ] = None,
+    best: Best = False,
+    step: Step = None,
+    seconds: Annotated[int, typer.Option(metavar="N", min=1, max=600, help="The longest video.")] = 20,
+) -> None:
+    """Film a policy, with no display, or show a language model's transcripts."""
+    from covey import api
+    from covey.recipe.sources import parse_overrides
+
+    print(printable(api.watch(run, parse_overrides(words or []), best, step, out, seconds)))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], _words("RUN...", "Run folders, or folders of them such as a sweep's.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")] = Path("report.html"),
+) -> None:
+    """Write one offline page that compares runs."""
+    from covey.report import page
+
+    for warning in page.write(runs, out):
+        _tell("note", warning)
+    print(printable(str(out)))
+
+
+@app.command()
+def sweep(
+    words: Annotated[
+        list[str], _words("[RECIPE...] key=a,b,c ...", "Recipes, and the values to try for each setting.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder of the runs.", show_default=False)],
+    zipped: Annotated[
+        bool, typer.Option("--zip", help="Take the values in step, not in every combination.")
+    ] = False,
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Runs at once. Default: what the cores hold.")
+    ] = None,
+) -> None:
+    """Train one run for each combination, or continue the sweep in --out, and rank them."""
+    from covey.sweep.plan import plan
+
+    planned, out = plan(words, zipped), out.expanduser()
+
+    from covey.sweep import results, runner
+
+    failures = runner.run(planned, out, jobs)
+    print(printable(results.results(out, planned.runs, failures)))
+    if len(failures) < len(planned.runs):
+        print(printable(f"\nNext:\n  covey report {shlex.quote(str(out))} --out report.html"))
+    if failures:
+        raise RunError(
+            f"{len(failures)} of {len(planned.runs)} runs failed. The same command tries them again."
+        )
+
+
 @app.command("list")
 def listing() -> None:
     """List the methods, tasks and shipped recipes."""
@@ -132,9 +196,9 @@ def show(name: Annotated[str, _words("NAME", "A method, task, recipe or recipe t
 
 def _split(words: list[str] | None) -> tuple[Any, dict[str, Any]]:
     """The recipe or run, if the first word names one, and the overrides."""
-    from covey.recipe.sources import parse_overrides
+    from covey.recipe.sources import is_source, parse_overrides
 
-    if words and ("=" not in words[0] or os.path.exists(words[0])):
+    if words and is_source(words[0]):
         return words[0], parse_overrides(words[1:])
     return {}, parse_overrides(words or [])
 
@@ -159,6 +223,8 @@ def _conclude(path: Path) -> None:
     lines += [
         "Next:",
         f"  covey eval {name} eval.seed={best.episodes[0] + 1}",
+        f"  covey watch {name}",
+        f"  covey report {name} --out report.html",
         f"  covey export {name} --out {exported}",
         f"  covey resume {name} budget.steps={max(2 * last['step'], 100)}",
     ]

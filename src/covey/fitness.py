@@ -47,6 +47,22 @@ def by_rank(fitness: Fitness, table: Sequence[float]) -> Fitness:
     return weights
 
 
+def agreement(rewards: Any) -> float | None:
+    """The rank correlation of [members, episodes] rewards between two halves of the episodes.
+
+    It is the mean over a few ways to halve them, and None if no way gives two rankings.
+    """
+    xp, count = rewards.__array_namespace__(), rewards.shape[1]
+    order = xp.arange(count)
+    halves = [(order + turn) % count < count // 2 for turn in range(min(count // 2, 4))]
+    correlations = []
+    for half in halves + [order % 2 == 0] * (count > 2):
+        one, other = (centered_ranks(xp.sum(rewards[:, side], axis=1)) for side in (half, ~half))
+        if scale := float(xp.sqrt((one @ one) * (other @ other))):
+            correlations.append(float(one @ other) / scale)
+    return sum(correlations) / len(correlations) if correlations else None
+
+
 def log_weights(top: float) -> list[float]:
     """Weights in proportion to ln(top) - ln(rank), for the ranks 1, 2, ... below `top`. They sum to 1."""
     weights = [math.log(top / rank) for rank in range(1, math.ceil(top))]

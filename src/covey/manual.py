@@ -10,8 +10,8 @@ from typing import Any
 from covey import catalog
 from covey.errors import UsageError, nearest
 from covey.recipe import sources
-from covey.recipe.settings import TABLES, EnvironmentSettings, MethodSettings, Recipe, Settings
-from covey.recipe.validation import spell, validate
+from covey.recipe.settings import AUTO, TABLES, EnvironmentSettings, MethodSettings, Recipe, Settings
+from covey.recipe.validation import automatic, spell, validate
 
 _WIDTH = 100
 
@@ -61,7 +61,7 @@ def show(name: str) -> str:
 def _method(name: str) -> str:
     method, field = catalog.method_class(name), catalog.method_field(name)
     table = method.completed({"name": name}, {})
-    own = _settings("method.", method, table)
+    own = _settings("method.", method, table | dict.fromkeys(automatic(method, {}), AUTO))
     model = _settings("model.", resolve_name(field.model_settings), method.suited_model(table))
     return f"{_summary(method)}\n\n{_columns(own + model)}"
 
@@ -82,9 +82,10 @@ def _table(name: str, cls: type[Settings], values: Mapping[str, Any]) -> str:
 
 def _recipe(recipe: Recipe) -> str:
     rows = [(f"seed = {recipe.seed}", Recipe.meaning("seed"))]
+    auto = dict.fromkeys(recipe.method.probed, AUTO)
     for name in TABLES:
         table = getattr(recipe, name)
-        rows += _settings(f"{name}.", type(table), dict(table))
+        rows += _settings(f"{name}.", type(table), dict(table) | (auto if name == "method" else {}))
     return _columns(rows)
 
 

@@ -23,7 +23,19 @@ from covey.cluster.replica import Job
 from covey.recipe import sources
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
-from runs import COVEY, TOYS, assert_same_state, index, recipe, rows, saved, timeless, train, wait_for
+from runs import (
+    COVEY,
+    TOYS,
+    assert_same_state,
+    command,
+    index,
+    recipe,
+    rows,
+    saved,
+    timeless,
+    train,
+    wait_for,
+)
 
 
 def on(cluster, workers):
@@ -55,6 +67,7 @@ def inside(crew, function):
 @pytest.mark.parametrize(("method", "workers"), [("ars", 2), pytest.param("ga", 3, marks=pytest.mark.slow)])
 def test_workers_give_the_bits_of_one_process(cluster, method, workers):
     tables = recipe("Track", steps=5, method=method)
+    tables["method"]["sigma"] = "auto"
     shared, alone = train(tables, "shared", on(cluster, workers)), train(tables, "alone")
     assert_same_state(shared, alone)
     assert timeless(shared) == timeless(alone)
@@ -214,3 +227,10 @@ def test_an_address_without_a_cluster_is_refused():
 def test_settings_that_cannot_work_are_refused(changes, cause):
     with pytest.raises(UsageError, match=cause):
         train(recipe("Track"), "run", changes)
+
+
+def test_a_sweep_gives_each_run_a_worker(cluster, tmp_path):
+    file = saved(tables := recipe("Track"), tmp_path / "toy.toml")
+    result = command("sweep", file, "seed=0,1", f"compute.ray={cluster.address}", "--out", "sweep")
+    assert result.returncode == 0, result.stderr
+    assert_same_state("sweep/toy,seed=1", train(tables, "alone", {"seed": 1}))

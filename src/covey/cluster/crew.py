@@ -22,7 +22,7 @@ from covey.cluster.replica import Drifted, Greeting, Job, Replica
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import ComputeSettings
 from covey.recipe.sources import Tables
-from covey.run import interrupts
+from covey.run import interrupts, stopwatch
 from covey.run.child import POLL_SECONDS
 
 _TRIES = 3  # of a job, or of starting a worker
@@ -82,6 +82,7 @@ class Crew:
                 ready, since = self.ready, time.monotonic()
         self._started = True
 
+    @stopwatch.part("Ray workers")
     def run(self, jobs: list[Job]) -> list[Any]:
         self._jobs, self._waiting, self._done = [*map(pickle.dumps, jobs)], deque(range(len(jobs))), {}
         self._losses, self._manned = Counter({None: self._losses[None]}), time.monotonic()
@@ -163,7 +164,7 @@ class Crew:
             answer, notes = pickle.loads(message := future.result())
         except RayError as error:
             if not isinstance(error, RayTaskError):
-                self._lose(worker, _gist(error))
+                self._lose(worker, gist(error))
                 return
             answer, notes, message = RunError(f"{type(error.cause).__name__}: {error.cause}"), [], b""
         self.bytes += len(message)
@@ -250,6 +251,6 @@ class Crew:
             log.warning(note)
 
 
-def _gist(error: RayError) -> str:
+def gist(error: RayError) -> str:
     """Ray's message lists identifiers or a traceback first, and ends with the cause."""
     return str(error).strip().rpartition("\n")[2].strip()[:300]

@@ -15,7 +15,7 @@ from covey.recipe.settings import Recipe
 from covey.recipe.sources import method_names
 from covey.run import provenance
 from covey.run.assembly import assembled
-from covey.run.protocols import Arrays, Divisible, DivisibleTask, Evaluation, Row
+from covey.run.protocols import Arrays, Divisible, DivisibleTask, Evaluation, Row, divided
 
 
 class SharedTrainer:
@@ -26,6 +26,15 @@ class SharedTrainer:
     def step(self) -> Row:
         shares = self._trainer.shares(max(self.crew.ready, 1))
         row = self._trainer.apply(*self.crew.run([Job(members) for members in shares]))
+        self.crew.announce()
+        return row
+
+    def probe(self) -> Row:
+        def play(members: range, trial: Any) -> list[Any]:
+            shares = divided(len(members), max(self.crew.ready, 1))
+            return self.crew.run([Job(some, trial=trial) for some in shares])
+
+        row = self._trainer.probe(play)
         self.crew.announce()
         return row
 

@@ -31,6 +31,7 @@ class Job(NamedTuple):
     rows: range  # members, or else an evaluation's episodes
     evaluation: bool = False
     model: Snapshot | None = None  # to evaluate, if not the trainer's
+    trial: Any = None  # of the probe for sigma
 
 
 class Drifted:
@@ -87,7 +88,7 @@ class Replica:
                 return Drifted()
         if job and job.evaluation:
             return self._task.examine(job.model.model() if job.model else trainer.model(), job.rows)
-        return job and trainer.score(job.rows)
+        return job and trainer.score(job.rows, job.trial)
 
     def _answer(self, work: Callable[[], Any]) -> bytes:
         try:

@@ -13,6 +13,7 @@ from covey.control.policy import Policy
 from covey.control.pool import Pool
 from covey.control.process import Worker
 from covey.control.segments import Collect, Collected, Segment, Standing, Transitions
+from covey.run import stopwatch
 from covey.run.protocols import Arrays
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class Collector:
         )
         return Underway(standing, (np.zeros((0, envs, *taken.shape), taken.dtype),))
 
+    @stopwatch.part("episodes")
     def collect(
         self,
         before: Underway,

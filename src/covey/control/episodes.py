@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.control.exploration import Exploration
+from covey.control.moments import Moments
 from covey.control.networks.rowwise import Rowwise
 from covey.control.policy import Policy
 from covey.control.slots import Rewards, Slots
@@ -59,6 +60,10 @@ class Episodes:
     @property
     def whole(self) -> NDArray[np.bool_]:
         return np.isfinite(self.reward)
+
+    def merged_into(self, moments: Moments) -> Moments:
+        whole = self.whole
+        return moments.merged(self.length[whole], self.mean[whole], self.m2[whole])
 
     def summary(self, part_names: tuple[str, ...]) -> dict[str, Any]:
         """Means over the episodes that did not fail, and the count of those that did."""

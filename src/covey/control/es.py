@@ -1,47 +1,52 @@
 """Training a policy with any evolution strategy: score the members, then apply the results."""
 
+import itertools
 import math
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from covey import seeds
-from covey.control import scoring
+from covey.control import checks, scoring
 from covey.control.device.generation import CompiledSearch
 from covey.control.episodes import Episodes
 from covey.control.moments import Moments
+from covey.control.networks.mlp import Mlp
 from covey.control.player import Contest
 from covey.control.policy import Policy
 from covey.control.task import ControlTask
 from covey.evolution.search import Search
 from covey.evolution.strategy import Strategy
+from covey.fitness import agreement
 from covey.recipe.settings import Recipe
-from covey.run.diagnostics import members_failed
-from covey.run.protocols import Arrays, Blocks, Check, Row, divided
+from covey.run import probe, stopwatch
+from covey.run.diagnostics import OPENING
+from covey.run.protocols import Arrays, Blocks, Play, Row, divided
 
+_REACH = 0.25  # for the probe; further than this, a member is another policy and no neighbour
 _ROUNDS = 4  # shares for each worker, so that one with long episodes takes fewer
 _ROBOT_BATCH = 16  # in a smaller one, the Python between two physics steps would show
 
 
+class Trial(NamedTuple):
+    sigma: float
+    moments: Moments
+
+
 class EsTrainer:
-    checks: Mapping[Check, int] = {scoring.flat: 1, members_failed: 1}
+    checks = checks.ES
 
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, Strategy)  # the catalog pairs them
-        self._strategy, self._seed, self._task, self._policy = recipe.method, recipe.seed, task, policy
+        self._recipe, self._task, self._policy = recipe, task, policy
+        self._asked = self._strategy = recipe.method  # before and after any probe
         self._shift = self._strategy.shift_for(task.survival_bonus)
-        fitted = self._strategy.fitted(policy.weights.size, policy.network.matrices)
-        self._search: Search | CompiledSearch = (
-            CompiledSearch(fitted, policy, recipe.seed, task.device, self._shift)
-            if task.device and not recipe.compute.ray
-            else Search(fitted, policy.weights, recipe.seed)
-        )
+        self._search = self._new_search()
         self._step = 0
         self._contests: dict[int, Contest] = {}  # by their number of members
-        self.news: tuple[NDArray[Any], Moments] | None = None
+        self.news: tuple[NDArray[Any], Moments] | float | None = None  # an update, or the probe's sigma
 
     def step(self) -> Row:
         if isinstance(self._search, CompiledSearch):
@@ -52,29 +57,69 @@ class EsTrainer:
         strategy, task = self._strategy, self._task
         if task.device:  # each size of share is compiled, and a device wants a large one
             return divided(strategy.population, workers)
-        each = strategy.episodes_per_step / workers
-        rounds = min(max(int(each / (_ROBOT_BATCH if task.description.threaded else 1)), 1), _ROUNDS)
-        return divided(strategy.population, workers * max(rounds, math.ceil(each / task.pool.at_once)))
+        smallest = workers * (_ROBOT_BATCH if task.description.threaded else 1)
+        rounds = min(max(strategy.episodes_per_step // smallest, 1).bit_length(), _ROUNDS)
+        # Each round has half of what is left, so that the workers end together.
+        ends = [strategy.population - (strategy.population >> done) for done in range(rounds)]
+        shares = []
+        for members in itertools.starmap(range, itertools.pairwise([*ends, strategy.population])):
+            batches = math.ceil(len(members) * strategy.episodes / workers / task.pool.at_once)
+            shares += [members[some.start : some.stop] for some in divided(len(members), workers * batches)]
+        return shares
 
-    def score(self, members: range) -> Episodes:
+    @stopwatch.part("episodes")
+    def score(self, members: range, trial: Trial | None = None) -> Episodes:
         search, starts, observe = self._on_host(), self._starts(), self._policy.architecture.normalize
+        observe = observe or (trial is not None and isinstance(self._policy.network, Mlp))
+        policy = self._policy.trained(self._policy.weights, trial.moments) if trial else self._policy
+
+        def weights(ids: NDArray[np.int64]) -> NDArray[np.float32]:
+            drawn, mean = search.members(ids), policy.weights
+            return mean + (drawn - mean) * np.float32(trial.sigma / self._strategy.sigma) if trial else drawn
+
         if self._task.device:
             if len(members) not in self._contests:
-                contest = self._task.contest(self._policy, len(members), len(starts), observe)
-                self._contests[len(members)] = contest
-            return self._contests[len(members)](self._policy, search.members(np.array(members)), starts)
+                self._contests[len(members)] = self._task.contest(policy, len(members), len(starts), observe)
+            return self._contests[len(members)](policy, weights(np.array(members)), starts)
         players = np.repeat(members, len(starts))
-        return self._task.play(
-            self._policy, np.tile(starts, len(members)), lambda rows: search.members(players[rows]), observe
-        )
+        return self._task.play(policy, np.tile(starts, len(members)), lambda x: weights(players[x]), observe)
+
+    def probe(self, play: Play | None = None) -> Row:
+        strategy, policy, warm_up = self._strategy, self._policy, 0
+        members = range(probe.members(strategy.population))
+        count = probe.STEPS * strategy.population // len(members)
+
+        def played(sigma: float) -> Episodes:
+            trial = Trial(sigma, policy.moments)
+            return Episodes.joined(play(members, trial)) if play else self.score(members, trial)
+
+        def rung(sigma: float) -> probe.Rung:
+            episodes = played(sigma)
+            fitness = scoring.fitness(episodes, len(members), self._shift)
+            saturated = (scoring.reach(policy, sigma) or 0) > _REACH
+            reward = episodes.summary(())["reward"]
+            return probe.Rung.of(sigma, reward, fitness, saturated, int(episodes.length.sum()))
+
+        if not policy.moments.seen and (policy.architecture.normalize or isinstance(policy.network, Mlp)):
+            # What sigma does depends on the observations, and from step 2 on a normaliser rescales them.
+            first = played(strategy.sigma)
+            policy = policy.trained(policy.weights, first.merged_into(policy.moments))
+            count, warm_up = count - 1, int(first.length.sum())
+        rungs, self.news = probe.climb(rung, strategy.sigma, count)
+        self.follow(self.news)
+        return probe.row(rungs, self._strategy, warm_up)
 
     def apply(self, *scores: Episodes) -> Row:
         search, episodes = self._on_host(), Episodes.joined(scores)
         fitness = scoring.fitness(episodes, self._strategy.population, self._shift)
         return self._commit(search.told(fitness), episodes, fitness, search.sigma)
 
-    def follow(self, news: tuple[NDArray[Any], Moments]) -> None:
-        self._advance(self._on_host().told(news[0]), news[1])
+    def follow(self, news: tuple[NDArray[Any], Moments] | float) -> None:
+        if isinstance(news, tuple):
+            self._advance(self._on_host().told(news[0]), news[1])
+        else:
+            self._strategy = self._asked.at_sigma(news)
+            self._search, self._contests = self._new_search(), {}
 
     def adopt(self, model: Policy) -> None:
         self._policy = self._policy.trained(model.weights, model.moments)
@@ -91,9 +136,30 @@ class EsTrainer:
         metrics = scoring.report(episodes, fitness, self._task.description.parts, self._step)
         scoring.check_finite(search.mean, self._step)
         moments, metrics["sigma"] = scoring.observed(self._policy, episodes), sigma
+        before = self._policy.weights
         self._advance(search, moments)
+        if self._step <= OPENING:
+            metrics |= self._evidence(episodes, before, sigma)
         self.news = fitness, moments
         return {"samples": int(episodes.length.sum())} | {f"train/{key}": x for key, x in metrics.items()}
+
+    def _evidence(self, episodes: Episodes, before: NDArray[np.float32], sigma: float) -> Row:
+        """For the diagnostics. It would slow the quickest tasks, so only the first steps have it."""
+        policy, strategy = self._policy, self._strategy
+        rewards = (episodes.reward - self._shift * episodes.length).reshape(strategy.population, -1)
+        figures = {"agreement": agreement(rewards)}
+        if sigma and hasattr(strategy, "lr"):
+            figures["stride"] = math.sqrt(np.square(policy.weights - before, dtype=float).mean()) / sigma
+        if self._step == 1:
+            figures["reach"] = scoring.reach(policy.trained(before, policy.moments), sigma)
+        return {name: x for name, x in figures.items() if x is not None}
+
+    def _new_search(self) -> Search | CompiledSearch:
+        policy, recipe, device = self._policy, self._recipe, self._task.device
+        fitted = self._strategy.fitted(policy.weights.size, policy.network.matrices)
+        if device and not (recipe.compute.ray or self._strategy.probed):
+            return CompiledSearch(fitted, policy, recipe.seed, device, self._shift)
+        return Search(fitted, policy.weights, recipe.seed)
 
     def _advance(self, search: Search | CompiledSearch, moments: Moments) -> None:
         self._search, self._step = search, self._step + 1
@@ -104,16 +170,19 @@ class EsTrainer:
         return self._search
 
     def _starts(self) -> NDArray[np.int64]:
-        return seeds.training_seeds(self._seed, self._step, self._strategy.episodes)
+        return seeds.training_seeds(self._recipe.seed, self._step, self._strategy.episodes)
 
     def model(self) -> Policy:
         return self._policy
 
     def state(self) -> Arrays:
-        return {"step": np.array(self._step), **self._search.arrays()}
+        chosen = {"sigma": np.array(self._strategy.sigma)} if self._strategy is not self._asked else {}
+        return {"step": np.array(self._step), **chosen, **self._search.arrays()}
 
     def blocks(self) -> Blocks:
         return {}
 
     def restore(self, state: Arrays) -> None:
+        if "sigma" in state and self._strategy.probed:
+            self.follow(float(state["sigma"]))
         self._step, self._search = int(state["step"]), self._search.restored(state)

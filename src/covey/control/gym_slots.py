@@ -89,6 +89,9 @@ class GymSlots:
         self._earned.clear()
         return Rewards(ids, reward, np.zeros((0, len(ids))))
 
+    def environment(self, slot: int) -> Env:
+        return self._envs[slot]
+
     def close(self) -> None:
         for slot in list(self._envs):
             self._pulse(slot)

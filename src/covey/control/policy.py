@@ -28,7 +28,7 @@ from covey.control.networks.own import Code, Own
 from covey.control.networks.protocol import Network
 from covey.control.spaces import Space
 from covey.errors import UsageError
-from covey.run.files import Record, read_record, replace
+from covey.run.files import Record, read_record
 
 _CONSTANT = 1e-7  # a feature whose spread is below this is read as 0, as in ARS
 
@@ -182,13 +182,12 @@ class Policy:
 
     def export(self, out: Path, merge: bool) -> None:
         from covey.control.export import to_onnx
+        from covey.run.targets import check_target, deliver
 
         if merge:
             raise UsageError("--merge is for language models, and this is a policy. Leave it out.")
-        if out.exists() and not out.is_file():
-            raise UsageError(f"{out} is a folder or a device. Name a file for --out, such as policy.onnx.")
-        out.parent.mkdir(parents=True, exist_ok=True)
-        replace(out.resolve(), to_onnx(self))
+        check_target(out, "policy.onnx")
+        deliver(out, to_onnx(self))
 
     def __repr__(self) -> str:
         architecture = self.architecture

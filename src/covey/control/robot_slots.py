@@ -44,7 +44,7 @@ class _Group:
 
 class RobotSlots:
     def __init__(self, robot: Robot, size: int, threads: int, pulse: Pulse) -> None:
-        self._robot, self._pulse = robot, pulse
+        self.robot, self._pulse = robot, pulse
         self._limit = robot.max_episode_steps
         _silence_mujoco()
         _check(robot)
@@ -76,13 +76,13 @@ class RobotSlots:
     def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
         outcome = Outcome.blank(len(ids), self.description.observations.features)
         self._restart(ids, seeds)
-        outcome.features[:] = self._robot.observe(self._read(ids))
+        outcome.features[:] = self.robot.observe(self._read(ids))
         return outcome
 
     def step(self, ids: Ids, actions: NDArray[Any]) -> Outcome:
         """The hot loop: with few members, each NumPy call in it costs about half a percent of training."""
         self._pulse(WHOLE_BATCH)
-        robot, group, errors = self._robot, self._group, {}
+        robot, group, errors = self.robot, self._group, {}
         if group is None or group.ids is not ids:
             group = self._regroup(ids)
         self._state.put(group.controls, actions)
@@ -117,7 +117,7 @@ class RobotSlots:
             Data(**{name: np.concatenate([getattr(data, name) for data in steps]) for name in self._fields})
             for steps in (befores, afters)
         )
-        named = self._robot.reward(before, after, np.concatenate(actions))
+        named = self.robot.reward(before, after, np.concatenate(actions))
         parts = np.empty((len(named), len(ids)))
         for row, name in enumerate(self.description.parts):
             parts[row] = named[name]
@@ -126,13 +126,21 @@ class RobotSlots:
         reward[self._diverged.any(axis=1)[ids]] = np.nan
         return Rewards(ids, reward, parts)
 
+    def model(self, slot: int) -> Any:
+        """With whatever the robot's reset has changed in it."""
+        return self._batch.get_model(slot) if self._defaults else self.robot.model
+
+    def data(self, slot: int) -> Any:
+        """A slot's MjData, which holds until the next call."""
+        return self._batch.get_data(slot, self._scratch)
+
     def close(self) -> None:
         del self._batch
 
     def _restart(self, ids: Ids, seeds: NDArray[np.int64]) -> None:
         self._pulse(WHOLE_BATCH)
         self._ungroup()
-        start = self._robot.reset(Random(seeds))
+        start = self.robot.reset(Random(seeds))
         if not isinstance(start, Mapping):
             raise UsageError('The robot\'s reset must return a dict of fields, such as {"qpos": ...}.')
         changes = {name: value for name, value in start.items() if name not in batch.DATA_FIELDS}
@@ -165,10 +173,10 @@ class RobotSlots:
 
     def _post_constraint(self, ids: Ids) -> None:
         copies = [(self._fields[name], getattr(self._scratch, name)) for name in self._late]
-        model = self._robot.model
+        model = self.robot.model
         for slot in ids.tolist():
             if self._defaults:
-                model = self._batch.get_model(slot, None if model is self._robot.model else model)
+                model = self._batch.get_model(slot, None if model is self.robot.model else model)
             mujoco.mj_rnePostConstraint(model, self._batch.get_data(slot, self._scratch))
             for rows, computed in copies:
                 rows[slot] = computed
@@ -199,21 +207,21 @@ class RobotSlots:
 
     def _probe(self) -> Description:
         """Call each of the robot's functions once, so that a wrong shape is named before any training."""
-        model, ids = self._robot.model, np.arange(min(3, self._batch.nsim), dtype=np.int32)
+        model, ids = self.robot.model, np.arange(min(3, self._batch.nsim), dtype=np.int32)
         n = len(ids)
         self._restart(ids, np.arange(n))
         data = self._read(ids)
         for array in vars(data).values():
             array.flags.writeable = False  # an edit in `observe` would reach `reward`, which comes later
-        features = self._robot.observe(data)
+        features = self.robot.observe(data)
         if np.ndim(features) != 2 or len(features) != n:
             raise _wrong_shape("observe", features, n, "features")
-        parts = self._robot.reward(data, data, np.zeros((n, model.nu), np.float32))
+        parts = self.robot.reward(data, data, np.zeros((n, model.nu), np.float32))
         if not (isinstance(parts, Mapping) and parts):
             raise UsageError(
                 'The robot\'s reward must return a dict of named parts, such as {"forward": ...}.'
             )
-        per_episode = {"done": self._robot.done(data)} | {f'reward "{name}"': parts[name] for name in parts}
+        per_episode = {"done": self.robot.done(data)} | {f'reward "{name}"': parts[name] for name in parts}
         for name, value in per_episode.items():
             if np.asarray(value).dtype.kind not in "biuf":
                 raise UsageError(f"The robot's {name} is {value!r}. Return a number for each episode.")
@@ -228,7 +236,7 @@ class RobotSlots:
             Space(kind="Box", shape=(model.nu,), low=low, high=high),
             threaded=True,
             parts=tuple(parts),
-            survival_bonus=float(self._robot.survival_bonus),
+            survival_bonus=float(self.robot.survival_bonus),
         )
 
 

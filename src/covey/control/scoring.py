@@ -1,16 +1,21 @@
 """What a population's episodes, which lie member by member, say of it."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from covey.control.actions import Continuous
 from covey.control.episodes import Episodes
 from covey.control.moments import Moments
+from covey.control.networks.mlp import Mlp
 from covey.control.policy import Policy
 from covey.errors import RunError
 from covey.fitness import is_flat
 from covey.run.protocols import Row
+
+_REACH_WEIGHTS = 2**18  # of noise, drawn for one estimate
 
 
 def by_member(values: NDArray[Any], members: int) -> NDArray[np.float64]:
@@ -51,18 +56,26 @@ def check_finite(mean: NDArray[np.float32], step: int) -> None:
 
 def observed(policy: Policy, episodes: Episodes) -> Moments:
     """The policy's normaliser, once it has seen the episodes that did not fail."""
-    if not policy.architecture.normalize:
-        return policy.moments
-    whole = episodes.whole
-    return policy.moments.merged(episodes.length[whole], episodes.mean[whole], episodes.m2[whole])
+    return episodes.merged_into(policy.moments) if policy.architecture.normalize else policy.moments
 
 
-def flat(row: Row) -> str | None:
-    if not row["train/flat"]:
+def reach(policy: Policy, sigma: float) -> float | None:
+    """How far noise of this sigma moves the actions, as a share of their limit, if that can be told.
+
+    It is estimated on observations drawn from the normaliser, so it costs no episode.
+    """
+    head, moments = policy.head, policy.moments
+    if not (moments.seen and isinstance(policy.network, Mlp) and isinstance(head, Continuous)):
         return None
-    return (
-        f"At step {row['step']} every member had the same fitness (mean reward {row['train/reward']:.6g}), "
-        "so the weights did not move. If that is not the task's best, members act too much alike or the "
-        "reward ignores them: try a larger method.sigma or a denser reward, or method.shift = 0 if the "
-        "reward is only for surviving."
-    )
+    if head.integer or not (head.bounded & (head.scale > 0)).all():
+        return None
+    rng, squares = np.random.default_rng(0), []
+    for _ in range(int(np.clip(_REACH_WEIGHTS // policy.weights.size, 1, 32))):
+        features = rng.normal(moments.mean, moments.std(), (8, len(moments.mean)))
+        member = policy.weights + np.float32(sigma) * rng.standard_normal(policy.weights.size, np.float32)
+        change = policy.respond(policy.layers(member[None]), features) - policy.respond(
+            policy.own_layers, features
+        )
+        squares.append((change.reshape(len(features), -1) / head.scale) ** 2)
+    mean = float(np.mean(squares))
+    return math.sqrt(mean) if math.isfinite(mean) else None

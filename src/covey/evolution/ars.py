@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import LearningRate, Mirrored, Share, Sigma, State, portion
 from covey.fitness import is_flat
@@ -10,6 +12,8 @@ from covey.recipe.es import CONSTANT, LrSchedule, Population
 
 class Ars(Mirrored):
     """Augmented Random Search: step along the best directions, scaled by the spread of their rewards."""
+
+    lr_follows_sigma: ClassVar[bool] = True
 
     population: Population = 32
     sigma: Sigma = 0.03

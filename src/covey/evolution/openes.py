@@ -19,6 +19,7 @@ class OpenEs(Mirrored):
     """OpenAI's ES: Adam on a gradient estimated from the centred ranks of mirrored pairs."""
 
     model_defaults: ClassVar[dict[str, Any]] = {"hidden": (64, 64), "std_floor": 0.1, "obs_clip": 5.0}
+    lr_follows_sigma: ClassVar[bool] = True
 
     population: Population = 64
     sigma: Sigma = 0.02

@@ -13,10 +13,10 @@ from covey import memory
 from covey.errors import UsageError
 from covey.evolution.deferred import jax, jnp
 from covey.fitness import failures_last, is_flat
-from covey.recipe.es import CONSTANT, Population, SigmaSchedule, unpaired
+from covey.recipe.es import CONSTANT, SIGMA, Population, SigmaSchedule, unpaired
 from covey.recipe.settings import AnyCase, MethodSettings, Real, Whole
 
-Sigma = Annotated[Real, Field(gt=0, description="Standard deviation of the noise on each weight.")]
+Sigma = Annotated[Real, Field(gt=0, description=SIGMA)]
 LearningRate = Annotated[Real, Field(ge=0, description="Step size of the update.")]
 Share = Annotated[Real, Field(gt=0, le=1)]
 

@@ -1,8 +1,8 @@
 """What a row of metrics shows to be wrong with a hybrid's run."""
 
-from collections.abc import Mapping
-
-from covey.run.protocols import Check, Row
+from covey.run.diagnostics import lasting
+from covey.run.protocols import Checks, Row
+from covey.run.signs import HELD_OUT
 
 
 def _failed(row: Row) -> str | None:
@@ -33,4 +33,9 @@ def _flat(row: Row) -> str | None:
     )
 
 
-CHECKS: Mapping[Check, int] = {_failed: 1, _diverged: 1, _flat: 3}
+CHECKS: Checks = {
+    "episodes failed": lasting(_failed),
+    "diverged": lasting(_diverged),
+    "flat rewards": lasting(_flat, 3),
+    **HELD_OUT,
+}

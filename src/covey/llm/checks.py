@@ -1,11 +1,20 @@
-"""The signs, in a step's metrics, that a method cannot teach a language model anything."""
+"""The signs, in a run's metrics, that a method cannot teach a language model anything."""
 
-from covey.run.diagnostics import members_failed
-from covey.run.protocols import Check, Row
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from covey.run import signs
+from covey.run.diagnostics import lasting, opening
+from covey.run.protocols import Checks, Row
+
+SCATTERED = 0.9  # of train/scatter
+_TRUNCATED = 0.8
+_WEIGHT = 0.3
 
 
 def _flat(row: Row) -> str | None:
-    if not row["train/flat"] or _too_alike(row) or _scattered(row):
+    if not row["train/flat"] or not row["train/variety"] or _scattered(row):
         return None
     return (
         f"At step {row['step']} the members' replies differed but their rewards did not (mean "
@@ -15,21 +24,93 @@ def _flat(row: Row) -> str | None:
     )
 
 
-def _too_alike(row: Row) -> str | None:
-    if row["train/variety"]:
+def _too_small(rows: Sequence[Row]) -> str | None:
+    if not (first := opening(rows)[1:]) or _at_ceiling([rows[0]]):
+        return None
+    if len(first) == 1 and not first[0]["train/variety"]:
+        return (
+            f"At step {first[0]['step']} all members gave the same replies, so there was nothing to choose "
+            "between. If these are not the task's best, method.sigma is too small: try ten times as much, "
+            'or "auto".'
+        )
+    if len(first) != 3 or not (lengths := signs.values(first, "train/length")):
+        return None
+    # A short reply has few places at which to differ.
+    if (variety := fmean(signs.values(first, "train/variety"))) >= min(0.2, 0.007 * fmean(lengths)):
         return None
     return (
-        f"At step {row['step']} all members gave the same replies, so there was nothing to choose between. "
-        "If these are not the task's best, method.sigma is too small: try ten times as much."
+        f"Up to step {rows[-1]['step']} most members gave the same replies: train/variety is {variety:.2f}, "
+        f"over {fmean(lengths):.0f} tokens. method.sigma = {first[0]['train/sigma']:.3g} is too small: try "
+        'ten times as much, or "auto".'
+    )
+
+
+def _too_large(rows: Sequence[Row]) -> str | None:
+    if scattered := lasting(_scattered, 3)(rows):
+        return scattered
+    if len(young := opening(rows)) != 2:
+        return None
+    model, members, best = young[0]["eval/reward"], young[1]["train/reward"], young[1]["train/max"]
+    if model is None or members is None or model < 5 * young[0]["eval/stderr"]:
+        return None
+    if young[1]["train/scatter"] < 0.5 or model <= 0 or best >= model / 4:
+        return None
+    return (
+        f"At step 1 the members had collapsed: they earned {members:.3g}, and the best {best:.3g}, against "
+        f"the model's {model:.3g}. method.sigma = {young[1]['train/sigma']:.3g} is too large: try a third "
+        'of it, or "auto".'
+    )
+
+
+def _at_ceiling(rows: Sequence[Row]) -> str | None:
+    if len(rows) != 1 or (reward := rows[0].get("eval/reward")) is None or rows[0]["step"]:
+        return None
+    exact = rows[0]["eval/exact"]
+    # Being right is not all, where the reward also asks for a form or a length.
+    if not (0.95 <= reward <= 1 if exact is None else min(reward, exact) >= 0.95):
+        return None
+    return (
+        f"The model is at the task's ceiling already: before training it earns {reward:.3g}"
+        + ("" if exact is None else f", and {exact:.0%} of its replies are right")
+        + ". There is little left to learn: try harder problems, or a smaller model.name."
+    )
+
+
+def _truncated(rows: Sequence[Row]) -> str | None:
+    if (share := (row := rows[-1]).get("eval/truncated") or 0) < _TRUNCATED:
+        return None
+    return (
+        f"At step {row['step']}, {share:.0%} of the held-out replies were truncated, so the reward hardly "
+        "sees how they would end. Try twice the task.max_tokens, or a task.system that asks for brevity."
+    )
+
+
+def _sank(rows: Sequence[Row]) -> str | None:
+    first, now = rows[0], rows[-1]
+    if first["step"] or first["eval/reward"] is None or now.get("eval/reward") is None:
+        return None
+    loss, error = (
+        first["eval/reward"] - now["eval/reward"],
+        math.hypot(first["eval/stderr"], now["eval/stderr"]),
+    )
+    if loss <= max(3 * error, abs(first["eval/reward"]) / 2) or signs.overfitting(rows):
+        return None
+    return (
+        f"By step {now['step']} held-out reward has fallen from {first['eval/reward']:.3g} to "
+        f"{now['eval/reward']:.3g}, at a KL of {now['eval/kl']:.3g}. method.lr is probably too large: try a "
+        "third of it."
     )
 
 
 def _scattered(row: Row) -> str | None:
-    if row["train/scatter"] < 0.9:
+    # A broken model may repeat a few tokens, so less scatter will do where the noise is as large as a weight.
+    drowned = row["train/sigma"] > _WEIGHT and "train/moved" not in row  # codes are in levels
+    if row["train/scatter"] < (0.4 if drowned else SCATTERED):
         return None
     return (
-        f"At step {row['step']} hardly any two members began a reply with the same token. Unless the prompts "
-        "are that open, method.sigma is too large and has broken the model: try a tenth of it."
+        f"At step {row['step']} the members' replies scattered from the first token on (train/scatter is "
+        f"{row['train/scatter']:.2f}). Unless the prompts are that open, method.sigma is too large and has "
+        'broken the model: try a tenth of it, or "auto".'
     )
 
 
@@ -93,6 +174,20 @@ def taken_over(row: Row) -> str | None:
     )
 
 
+MODEL: Checks = {
+    "at the ceiling": _at_ceiling,
+    "replies truncated": _truncated,
+    "reward sank": _sank,
+    **signs.FAILURES,
+    **signs.HELD_OUT,
+}
 # A step has few prompts, so one that is flat or wild is no news once a run is under way.
-ES: dict[Check, int] = dict.fromkeys((_flat, _too_alike, _scattered, _unmoved), 3)
-DAPO: dict[Check, int] = dict.fromkeys((_no_update, _diverged, members_failed), 1)
+ES: Checks = {
+    "sigma too small": _too_small,
+    "sigma too large": _too_large,
+    "lr too large": signs.long_strides,
+    "no signal": lambda rows: signs.no_signal(rows, "prompts"),
+    "flat rewards": lasting(_flat, 3),
+    "no code moved": lasting(_unmoved, 3),
+}
+DAPO: Checks = {"no update": lasting(_no_update), "diverged": lasting(_diverged)}

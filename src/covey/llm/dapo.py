@@ -3,7 +3,6 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping
 from itertools import chain
 from statistics import fmean
 
@@ -22,13 +21,13 @@ from covey.llm.summary import diversity, summarise
 from covey.llm.task import LanguageTask
 from covey.recipe.settings import Recipe
 from covey.run import interrupts
-from covey.run.protocols import Arrays, Blocks, Check, Row
+from covey.run.protocols import Arrays, Blocks, Row
 
 _COUNTS = ("step", "drawn", "barren")
 
 
 class DapoTrainer:
-    checks: Mapping[Check, int] = checks.DAPO
+    checks = checks.MODEL | checks.DAPO
 
     def __init__(
         self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: LoraSpace | None = None

@@ -15,6 +15,7 @@ from covey.llm.objective import Sample
 from covey.llm.spaces import FullSpace, LoraSpace
 from covey.llm.task import LanguageTask
 from covey.llm.tree import Tree
+from covey.run import stopwatch
 from covey.run.protocols import Arrays
 
 # Attention costs the square of a pass, so a longer one is slower.
@@ -32,6 +33,7 @@ class Descent:
         self._moments: Tensors = {}  # of each parameter, both
         self._updates = 0
 
+    @stopwatch.part("gradients")
     def gradient(
         self, batch: Sequence[Sample], check: Callable[[], None]
     ) -> tuple[Tensors, dict[str, float]]:

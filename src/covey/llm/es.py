@@ -3,13 +3,15 @@
 import math
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from covey.errors import RunError
-from covey.llm.checks import ES
+from covey.fitness import agreement
+from covey.llm import checks
 from covey.llm.engine import Members
 from covey.llm.episodes import Episode
 from covey.llm.methods import LanguageEs
@@ -20,24 +22,25 @@ from covey.llm.spaces import Draws, Space
 from covey.llm.summary import diversity, summarise
 from covey.llm.task import LanguageTask
 from covey.recipe.settings import Recipe
-from covey.run.diagnostics import members_failed
-from covey.run.protocols import Arrays, Blocks, Check, Row
+from covey.run import probe
+from covey.run.protocols import Arrays, Blocks, Play, Row
 
 _PATIENCE = 5  # steps in a row whose rewards are all None
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class EsTrainer:
-    checks: Mapping[Check, int] = {**ES, members_failed: 1}
+    checks = checks.MODEL | checks.ES
 
     def __init__(
         self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: Space | None = None
     ) -> None:
         assert isinstance(recipe.method, LanguageEs)  # the catalog pairs them
-        self._method, self._seed, self._task = recipe.method, recipe.seed, task
+        self._asked = self._method = recipe.method  # before and after any probe
+        self._seed, self._task = recipe.seed, task
         self._space = space or self._space_of(model)
         self._step = 0
-        self.news: Draws = []
+        self.news: Draws | float = []  # an update, or the probe's sigma
         self._unscored = 0  # steps in a row
         self._together = 1
         if size := self._space.member_bytes:
@@ -61,21 +64,37 @@ class EsTrainer:
         size = min(self._together, math.ceil(population / workers))
         return [range(start, min(start + size, population)) for start in range(0, population, size)]
 
-    def score(self, members: range) -> list[Episode]:
+    def score(self, members: range, trial: float | None = None) -> list[Episode]:
         problems = self._task.training(self._step, self._method.prompts)
         episodes, seed = [], f"training {self._seed} {self._step}"
         for start in range(0, len(members), self._together):
             some = members[start : start + self._together]
             episodes += self._task.play(
-                self.members(some), len(some), problems, self._method.temperature, seed
+                self.members(some, trial), len(some), problems, self._method.temperature, seed
             )
         return [episode.brief() for episode in episodes]
+
+    def probe(self, play: Play | None = None) -> Row:
+        method = self._method
+        members = range(probe.members(method.population))
+
+        def rung(sigma: float) -> probe.Rung:
+            parts = play(members, sigma) if play else [self.score(members, sigma)]
+            episodes = comparable([episode for some in parts for episode in some], method.prompts)
+            rewards = _rewards(episodes, len(members))
+            fitness = rewards.mean(axis=1).round(12) if rewards.size else np.full(len(members), np.nan)
+            scattered = diversity(episodes, method.prompts)["scatter"] >= checks.SCATTERED
+            reward, samples = summarise(episodes, False)["reward"], sum(one.length for one in episodes)
+            return probe.Rung.of(sigma, reward, fitness, scattered, samples)
+
+        rungs, self.news = probe.climb(rung, method.sigma, probe.STEPS * method.population // len(members))
+        self.follow(self.news)
+        return probe.row(rungs, self._method)
 
     def apply(self, *scores: Sequence[Episode]) -> Row:
         method = self._method
         episodes = comparable([episode for some in scores for episode in some], method.prompts)
-        rewards = np.array([episode.reward for episode in episodes]).reshape(method.population, -1)
-        rewards = rewards[:, ~np.isnan(rewards).all(axis=0)]  # a problem that scores no one ranks no one
+        rewards = _rewards(episodes, method.population)
         unscored = 0 if rewards.size else self._unscored + 1
         # A reward may give None for rows that are not its own, and a step may draw only those.
         patient = all(episode.omitted for episode in episodes) and (self._step or self._task.scored)
@@ -94,15 +113,20 @@ class EsTrainer:
             "flat": int(bool(fitness) and not weights.any()),
             "sigma": self._sigma(),
             "lr": lr,
+            "agreement": agreement(rewards),
         }
         factors = lr / method.population * (weights[::2] - weights[1::2] if method.mirrored else weights)
         draws = [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]
+        metrics["stride"] = math.hypot(*factors) / self._sigma() if draws and self._sigma() else None
         metrics |= self.follow(draws) or {}
         self.news, self._unscored = draws, unscored
         samples = sum(episode.length for episode in episodes)
         return {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}
 
-    def follow(self, news: Draws) -> Row | None:
+    def follow(self, news: Draws | float) -> Row | None:
+        if not isinstance(news, Sequence):
+            self._method = self._asked.at_sigma(news)
+            return None
         metrics = self._space.move(self._step, news, self._sigma()) if news else None
         self._step += 1
         return metrics
@@ -122,19 +146,22 @@ class EsTrainer:
         return self._space.model
 
     def state(self) -> Arrays:
-        return {"step": np.array(self._step)} | self._space.state()
+        chosen = {"sigma": np.array(self._method.sigma)} if self._method is not self._asked else {}
+        return {"step": np.array(self._step)} | chosen | self._space.state()
 
     def blocks(self) -> Blocks:
         return {}
 
     def restore(self, state: Arrays) -> None:
+        if "sigma" in state:
+            self.follow(float(state["sigma"]))
         self._step = int(state["step"])
         self._space.restore(state)
 
-    def members(self, numbers: Sequence[int]) -> Members:
+    def members(self, numbers: Sequence[int], sigma: float | None = None) -> Members:
         """Some of this step's members, as many as can share a batch. They hold until the next call."""
         draws = [(n // 2, (-1.0) ** n) if self._method.mirrored else (n, 1.0) for n in numbers]
-        return self._space.members(self._step, draws, self._sigma())
+        return self._space.members(self._step, draws, sigma or self._sigma())
 
     def _space_of(self, model: LanguageModel) -> Space:
         space: Space = self._method.space_class()(self._method, self._task.engine.network, model, self._seed)
@@ -142,3 +169,8 @@ class EsTrainer:
 
     def _sigma(self) -> float:
         return float(self._method.sigma_schedule.at(self._method.sigma, np.float64(self._step)))
+
+
+def _rewards(episodes: Sequence[Episode], members: int) -> NDArray[np.float64]:
+    rewards = np.array([episode.reward for episode in episodes]).reshape(members, -1)
+    return rewards[:, ~np.isnan(rewards).all(axis=0)]  # a problem that scores no one ranks no one

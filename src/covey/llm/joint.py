@@ -1,6 +1,6 @@
 """ES and DAPO in turn on one adapter, with an account of where each has moved it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -17,14 +17,29 @@ from covey.llm.objective import qualifies
 from covey.llm.spaces import LoraSpace
 from covey.llm.task import LanguageTask
 from covey.recipe.settings import Recipe
-from covey.run.diagnostics import Diagnostics
-from covey.run.protocols import Arrays, Blocks, Check, Row, Trainer
+from covey.run.diagnostics import lasting
+from covey.run.protocols import Arrays, Blocks, Check, Checks, Row, Trainer
 
 _ES, _DAPO = _SIDES = "es", "dapo"
 
 
+def _of_side(role: str, check: Check, rows: Sequence[Row]) -> str | None:
+    """Each side's signs are counted over its own steps."""
+    own = [row for row in rows if row.get("train/es", role == "strategy") == (role == "strategy")]
+    finding = check(own) if own and own[-1] is rows[-1] else None
+    return finding and finding.replace("method.", f"method.{role}.")
+
+
+_CHECKS: Checks = {
+    **checks.MODEL,
+    **{fault: partial(_of_side, "strategy", check) for fault, check in checks.ES.items()},
+    **{fault: partial(_of_side, "learner", check) for fault, check in checks.DAPO.items()},
+    "ES took over": lasting(checks.taken_over),
+}
+
+
 class JointTrainer:
-    checks: Mapping[Check, int] = {checks.taken_over: 1}
+    checks = _CHECKS
 
     def __init__(self, recipe: Recipe, task: LanguageTask, model: LanguageModel) -> None:
         method = recipe.method
@@ -36,11 +51,6 @@ class JointTrainer:
             recipe.model_copy(update={"method": method.learner}), task, model, self._space
         )
         self._trainers: dict[str, Trainer] = {_ES: self._es, _DAPO: self._dapo}
-        # Each side's signs are counted over its own steps.
-        self._signs = {
-            side: Diagnostics({partial(_reworded, role, check): n for check, n in own.items()})
-            for side, role, own in ((_ES, "strategy", self._es.checks), (_DAPO, "learner", self._dapo.checks))
-        }
         # Each side's last update, and the sum of all of them.
         self._moves = {side: self._vector.new_zeros(2, len(self._vector)) for side in _SIDES}
 
@@ -67,7 +77,6 @@ class JointTrainer:
             row |= {key: tried[key] for key in ("train/groups", "train/qualified", "train/entropy")}
             row["samples"] += tried["samples"]
         self._step += 1
-        self._signs[side].examine(row | {"step": self._step})
         last, total = self._moves[side]
         total += torch.sub(self._vector, before, out=last)
         return row | {f"train/{key}": x for key, x in self._account(side).items()}
@@ -106,7 +115,3 @@ class JointTrainer:
 
 def _cosine(one: Tensor, other: Tensor) -> float | None:
     return (one @ other / (one.norm() * other.norm())).item() if one.any() and other.any() else None
-
-
-def _reworded(role: str, check: Callable[[Row], str | None], row: Row) -> str | None:
-    return (finding := check(row)) and finding.replace("method.", f"method.{role}.")

@@ -5,13 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from covey.recipe.es import CONSTANT, LrSchedule, Population, Schedule, SigmaSchedule, unpaired
+from covey.recipe.es import CONSTANT, SIGMA, LrSchedule, Population, Schedule, SigmaSchedule, unpaired
 from covey.recipe.settings import AnyCase, MethodSettings, Real, Whole
 
 Prompts = Annotated[
     Whole, Field(ge=1, le=100_000, description="Problems in each step. Every member plays all of them.")
 ]
-Sigma = Annotated[Real, Field(gt=0, le=1000, description="Standard deviation of the noise on each weight.")]
+Sigma = Annotated[Real, Field(gt=0, le=1000, description=SIGMA)]
 LearningRate = Annotated[
     Real, Field(ge=0, le=1000, description="The update is lr times the mean of shaped fitness times noise.")
 ]
@@ -78,6 +78,7 @@ class Adapted(LanguageMethod):
 class LanguageEs(LanguageMethod):
     trainer: ClassVar[str] = "covey.llm.es:EsTrainer"
     divisible: ClassVar[bool] = True
+    lr_follows_sigma: ClassVar[bool] = True
 
     population: Population
     prompts: Prompts

@@ -32,6 +32,7 @@ from covey.llm.summary import summarise, transcript
 from covey.llm.tasks.protocol import LanguageTaskSettings, Message, Problem
 from covey.llm.vllm_engine import VllmEngine
 from covey.recipe.settings import Recipe
+from covey.run import stopwatch
 from covey.run.protocols import Evaluation
 
 log = logging.getLogger(__name__)
@@ -120,6 +121,7 @@ class LanguageTask:
         except TaskFailed as failure:
             raise RunError(f"The task failed to make a problem.\n{failure}") from None
 
+    @stopwatch.part("generation")
     def play(
         self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
     ) -> list[Episode]:

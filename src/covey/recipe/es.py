@@ -54,6 +54,8 @@ CONSTANT = Schedule.model_construct(shape="constant")
 
 _SCHEDULE = 'over the run: a shape such as "cosine", or a table of shape, final and steps.'
 
+SIGMA = 'Standard deviation of the noise on each weight. Outside a hybrid, "auto" has a probe choose it.'
+
 Population = Annotated[
     Whole, Field(ge=2, le=MOST_MEMBERS, description="Members in each step. A mirrored pair is two.")
 ]

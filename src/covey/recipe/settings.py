@@ -27,6 +27,7 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+AUTO = "auto"
 HOST_ONLY = "This task runs on the CPU. Leave compute.device out, or use a jax:, mjx: or playground: task."
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
@@ -144,9 +145,29 @@ class MethodSettings(Settings):
     updates_on_device: ClassVar[bool] = False  # even if the task runs on the host
     divisible: ClassVar[bool] = False  # whether its trainer is `Divisible`
     changeable: ClassVar[tuple[str, ...]] = ()  # its keys that change no step that has been taken
+    probes_by_default: ClassVar[bool] = False  # for sigma, where it is `divisible`
+    lr_follows_sigma: ClassVar[bool] = False  # whether lr is a distance, as sigma is
 
     name: str = catalog.CONTROL.default_method
     """One of the methods in `covey list`. A language task's default is lora-es."""
+
+    _probed: tuple[str, ...] = ()
+
+    @property
+    def probed(self) -> tuple[str, ...]:
+        """The settings that are "auto". Until the probe has chosen, they hold their defaults."""
+        return self._probed
+
+    def probing(self, *keys: str) -> Self:
+        method = self.model_copy()
+        method._probed = keys
+        return method
+
+    def at_sigma(self, sigma: float) -> Self:
+        """With the settings that are "auto" scaled to suit that."""
+        own = dict(self)
+        scaled = {key: float(f"{own[key] * sigma / own['sigma']:.3g}") for key in self._probed}
+        return self.model_copy(update=scaled | {"sigma": sigma}).probing()
 
     @classmethod
     def guarded(cls) -> Any:
@@ -221,6 +242,20 @@ class CheckpointSettings(Settings):
     """Also keep every step that is a multiple of this. 0 keeps none."""
 
 
+class LogSettings(Settings):
+    """Where the metrics go besides the run folder."""
+
+    tensorboard: bool = False
+    """Write them for TensorBoard, in the run folder. It needs the tensorboard extra."""
+    wandb: str | None = Field(None, min_length=1)
+    """Send them, and the recipe, to this Weights & Biases project. It needs the wandb extra."""
+
+    @field_validator("wandb", mode="before")
+    @classmethod
+    def _switched(cls, project: Any) -> Any:
+        return ("covey" if project else None) if isinstance(project, bool) else project
+
+
 class ComputeSettings(Settings):
     """Where the work is done. These change a result by rounding at most."""
 
@@ -276,6 +311,7 @@ class Recipe(Settings):
     eval: EvalSettings
     checkpoint: CheckpointSettings
     compute: ComputeSettings
+    log: LogSettings
 
     @model_validator(mode="after")
     def _can_end(self) -> Self:
@@ -317,6 +353,7 @@ class Recipe(Settings):
     def tables(self) -> dict[str, Any]:
         """The recipe as plain TOML data, with every default filled in."""
         tables = self.model_dump(exclude_none=True)
+        tables["method"] |= dict.fromkeys(self.method.probed, AUTO)
         if self.model.init:  # what was left unset belongs to that model, not to the defaults
             tables["model"] = self.model.model_dump(exclude_unset=True)
         return tables
@@ -331,4 +368,5 @@ TABLES: dict[str, type[Settings]] = {
     "eval": EvalSettings,
     "checkpoint": CheckpointSettings,
     "compute": ComputeSettings,
+    "log": LogSettings,
 }

@@ -10,7 +10,7 @@ from typing import Any
 
 from covey import catalog
 from covey.errors import UsageError, nearest
-from covey.recipe.settings import TABLES
+from covey.recipe.settings import AUTO, TABLES
 
 Tables = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -36,6 +36,11 @@ def is_recipe(name: str | os.PathLike[str]) -> bool:
         or name.lower().endswith(".toml")
         or name.startswith(catalog.CONTROL_PREFIXES)
     )
+
+
+def is_source(word: str) -> bool:
+    """Whether a word of a command names a recipe or a run, and is no override."""
+    return "=" not in word or os.path.exists(word)
 
 
 def read(source: Source) -> Tables:
@@ -75,6 +80,7 @@ def override(tables: Tables, overrides: Mapping[str, Any]) -> Tables:
     """`tables` with `overrides` laid on top.
 
     A budget key or another method replaces its whole table, and so does a task with other settings.
+    A sigma of "auto" drops the lr that went with the old one.
     """
     changes = read(overrides)
     merged = dict(tables)
@@ -83,6 +89,9 @@ def override(tables: Tables, overrides: Mapping[str, Any]) -> Tables:
     old, new = method_name(tables), _name(changes, "method")
     if new not in ("", old) and not moved(old, new) and ("task" in tables or _name(tables, "method")):
         merged.pop("method", None)
+    probes = [str(some.get("method", {}).get("sigma")).lower() == AUTO for some in (merged, changes)]
+    if probes == [False, True] and old in catalog.METHODS and catalog.method_class(old).lr_follows_sigma:
+        merged["method"] = {key: x for key, x in merged.get("method", {}).items() if key != "lr"}
     if (new or old) in ("pbt", "pbt-cso"):
         merged, changes = _with_one_part(merged), _with_one_part(changes)
     for part in PARTS:

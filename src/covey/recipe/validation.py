@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from covey import catalog
 from covey.errors import UsageError, nearest
 from covey.recipe.es import Schedule
-from covey.recipe.settings import TABLES, Recipe, Settings
+from covey.recipe.settings import AUTO, TABLES, MethodSettings, Recipe, Settings
 from covey.recipe.sources import PARTS, Tables, flatten, method_name
 
 S = TypeVar("S", bound=Settings)
@@ -36,7 +36,9 @@ def validate(tables: Tables) -> Recipe:
     if task:
         classes["task"] = catalog.task_settings(task, field)
     raw = {name: tables.get(name, {}) for name in TABLES}
-    raw["method"] = method_class.completed(raw["method"] | {"name": method}, raw["model"])
+    auto = automatic(method_class, raw["method"])
+    given = {key: x for key, x in raw["method"].items() if key not in auto}
+    raw["method"] = method_class.completed(given | {"name": method}, raw["model"])
     if not raw["model"].get("init"):
         raw["model"] = method_class.suited_model(raw["method"]) | raw["model"]
 
@@ -52,12 +54,29 @@ def validate(tables: Tables) -> Recipe:
     check_known(flatten(tables), known, {"method": method, "task": task, "model": f"a {field.name} model"})
     defaults = build(method_class, raw["method"], "method.").run_defaults()
     raw |= {"budget": raw["budget"] or defaults["budget"], "eval": defaults["eval"] | raw["eval"]}
-    built = {name: build(classes[name], raw[name], f"{name}.") for name in TABLES}
+    built: dict[str, Any] = {name: build(classes[name], raw[name], f"{name}.") for name in TABLES}
+    built["method"] = _probing(built["method"], auto, raw["model"])
     recipe = build(Recipe, tables | built, "")
     for key, value in flatten(recipe.tables()).items():
         if isinstance(value, dict):
             _check_storable(key, value)
     return recipe
+
+
+def automatic(cls: type[MethodSettings], table: Tables) -> list[str]:
+    """Which of sigma and lr are "auto". An lr that is set goes with the usual sigma."""
+    said = {key: str(table[key]).lower() for key in ("sigma", "lr") if key in table}
+    by_default = cls.probes_by_default and said.get("lr", AUTO) == AUTO
+    sigma = cls.divisible and said.get("sigma", AUTO * by_default) == AUTO
+    lr = cls.lr_follows_sigma and said.get("lr", AUTO * sigma) == AUTO
+    return ["sigma"] * sigma + ["lr"] * lr
+
+
+def _probing(method: MethodSettings, auto: list[str], model: Tables) -> MethodSettings:
+    if auto != ["lr"]:
+        return method.probing(*auto)
+    usual = method.completed({}, model).get("sigma", type(method).model_fields["sigma"].default)
+    return method.model_copy(update={"sigma": usual}).probing("lr").at_sigma(dict(method)["sigma"])
 
 
 def check_known(values: Tables, known: list[str], owners: dict[str, str]) -> None:

@@ -1,12 +1,13 @@
 """What a recipe or a row of metrics shows to be wrong with an RL run."""
 
 import logging
-from collections.abc import Mapping
 
 from covey.recipe.settings import BudgetSettings
 from covey.rl.learner import Learner
 from covey.rl.rounds import first_update
-from covey.run.protocols import Check, Row
+from covey.run.diagnostics import lasting
+from covey.run.protocols import Checks, Row
+from covey.run.signs import HELD_OUT
 
 log = logging.getLogger(__name__)
 
@@ -54,4 +55,9 @@ def _stopped(row: Row) -> str | None:
     )
 
 
-CHECKS: Mapping[Check, int] = dict.fromkeys((_flat, _failed, _stopped), 1)
+CHECKS: Checks = {
+    "flat rewards": lasting(_flat),
+    "episodes failed": lasting(_failed),
+    "lr is 0": lasting(_stopped),
+    **HELD_OUT,
+}

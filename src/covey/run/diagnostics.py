@@ -1,31 +1,55 @@
 """Saying early, and once, when a run's metrics show that it cannot learn."""
 
 import logging
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 
-from covey.run.protocols import Check, Row
+from covey.run.files import Record
+from covey.run.protocols import Check, Checks, Row
+
+OPENING = 10  # the steps in which settings are judged; later, a run that has converged would look ill
+_REMEMBERED = 256  # rows
 
 log = logging.getLogger(__name__)
 
 
-def members_failed(row: Row) -> str | None:
-    if not row.get("train/failed"):
-        return None
-    return (
-        f"At step {row['step']}, {row['train/failed']} of the episodes failed or gave NaN. "
-        "Their members rank last, and train/failed counts them."
-    )
+class Finding(Record):
+    step: int
+    fault: str
+    text: str
 
 
 class Diagnostics:
-    def __init__(self, checks: Mapping[Check, int]) -> None:
-        self._patience = checks
-        self._streaks = dict.fromkeys(self._patience, 0)
+    def __init__(self, checks: Checks, findings: Iterable[Finding], earlier: Iterable[Row]) -> None:
+        self.findings = list(findings)
+        found = {finding.fault for finding in self.findings}
+        self._checks = {fault: check for fault, check in checks.items() if fault not in found}
+        self._rows = deque(earlier, _REMEMBERED)
 
-    def examine(self, row: Row) -> None:
-        for check in list(self._streaks):
-            finding = check(row)
-            self._streaks[check] = self._streaks[check] + 1 if finding else 0
-            if self._streaks[check] >= min(row["step"], self._patience[check]):
-                log.warning(finding)
-                del self._streaks[check]
+    def examine(self, row: Row) -> bool:
+        """Whether it shows anything new."""
+        if self._rows and self._rows[-1]["step"] == row["step"]:
+            self._rows.pop()
+        self._rows.append(row)
+        found = {fault: text for fault, check in self._checks.items() if (text := check(self._rows))}
+        for fault, text in found.items():
+            log.warning(text)
+            self.findings.append(Finding(step=row["step"], fault=fault, text=text))
+            del self._checks[fault]
+        return bool(found)
+
+
+def lasting(check: Callable[[Row], str | None], steps: int = 1) -> Check:
+    """What holds for that many steps in a row, or for all so far."""
+
+    def examine(rows: Sequence[Row]) -> str | None:
+        recent = (row for row in islice(reversed(rows), steps) if row["step"])
+        return check(rows[-1]) if rows[-1]["step"] and all(map(check, recent)) else None
+
+    return examine
+
+
+def opening(rows: Sequence[Row]) -> list[Row]:
+    """The rows from step 0 on, while the run is young and has trained. Otherwise none."""
+    return list(rows) if 0 < rows[-1]["step"] <= OPENING else []

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from covey import catalog
 from covey.errors import UsageError
@@ -16,6 +16,7 @@ from covey.recipe import sources
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import validate
 from covey.run import checkpoint, files
+from covey.run.diagnostics import Finding
 from covey.run.protocols import Row
 from covey.run.provenance import FORMAT, Provenance, Versioned
 
@@ -36,6 +37,8 @@ class Pointer(files.Record):
     metrics_bytes: int  # the length of metrics.jsonl before that row
     best: Best
     kept: list[int]
+    findings: list[Finding] = Field(default=[])
+    seconds: dict[str, float] = Field(default={})  # by activity, over all resumes
 
     @field_validator("row")
     @classmethod
@@ -104,12 +107,31 @@ class RunFolder:
                     raise files.damaged(self.metrics_file, "has a line that is not JSON") from None
             yield pointer.row
 
+    def logged(self) -> list[Row]:
+        """Every whole line of the metrics, even past the latest checkpoint."""
+        *lines, _ = self.metrics_file.read_bytes().split(b"\n") if self.metrics_file.is_file() else [b""]
+        try:
+            rows: list[Row] = json.loads(b"[%b]" % b",".join(line for line in lines if line.strip()))
+        except ValueError:
+            raise files.damaged(self.metrics_file, "has a line that is not JSON") from None
+        return rows
+
+    def episodes(self, step: int) -> list[Row]:
+        """The transcripts of a step's evaluation, if it has any."""
+        try:
+            with self.transcript(step).open("rb") as file:
+                return [*map(json.loads, file)]
+        except FileNotFoundError:
+            return []
+        except ValueError:
+            raise files.damaged(self.transcript(step), "has a line that is not JSON") from None
+
     def methods(self) -> dict[str, str]:
-        return sources.method_names(self._tables())
+        return sources.method_names(self.tables())
 
     def recipe(self, stand_ins: Mapping[str, str] | None = None) -> Recipe:
         """`stand_ins` name methods to take the place of the user's own, whose files are then not imported."""
-        tables = self._tables()
+        tables = self.tables()
         if any(map(catalog.split_file_name, self.methods().values())):  # a fault may be that file's
             return validate(sources.override(tables, stand_ins or {}))
         with self._reading_recipe():
@@ -151,7 +173,8 @@ class RunFolder:
                 if self.choose(best, step) == folder:  # else a running trainer has just replaced it
                     raise
 
-    def _tables(self) -> sources.Tables:
+    def tables(self) -> sources.Tables:
+        """The recipe as it is written. Nothing that it names is imported."""
         self.provenance()
         if not self.recipe_file.is_file():
             raise files.damaged(self.recipe_file, "is missing")

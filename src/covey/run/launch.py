@@ -16,18 +16,19 @@ from covey.errors import RunError, UsageError
 from covey.recipe.settings import Recipe
 from covey.recipe.sources import METHOD_KEYS, method_names, moved
 from covey.recipe.validation import differences, spell
-from covey.run import checkpoint, files, interrupts, provenance
+from covey.run import checkpoint, files, interrupts, outputs, provenance
 from covey.run.assembly import assembler
 from covey.run.folder import RunFolder
-from covey.run.loop import Loop, spent
+from covey.run.loop import Loop, finished
 from covey.run.progress import Progress
 from covey.run.writer import LOCK, RunWriter, locked
 
+CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "log.", "task.timeout", "task.on_error")
 MOVABLE = ("task.name", *METHOD_KEYS, "model.network")  # the user's files, which may be found elsewhere
 
 _HARMLESS = (
     LOCK,
-    f"run.json{files.PARTIAL}",
+    f"*.json{files.PARTIAL}",
     ".DS_Store",
     "lost+found",
     "*.log",
@@ -41,12 +42,14 @@ log = logging.getLogger(__name__)
 
 def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | None = None) -> RunFolder:
     """Train to the end of the budget. Nothing is written until the recipe is known to work."""
+    started = time.perf_counter()
+    outputs.require(recipe.log)
     with interrupts.held(), ExitStack() as stack:
         writer = _claim(RunFolder(out), recipe, stack) if out is not None and _occupied(out) else None
         if writer and writer.pointer:
             start, state = writer.run.model()[0], checkpoint.load_state(writer.run.choose())
             directory, row = writer.run.directory(), writer.pointer.row
-            if spent(recipe.budget, row) >= 1 and "eval/reward" in row:
+            if finished(recipe.budget, row):
                 with _explained(writer):
                     writer.write_row(row)
                 log.warning(
@@ -67,14 +70,15 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
             methods = method_names(recipe.tables()).values()
             writer.begin(recipe, provenance.surroundings(task, methods), str(directory))
             display.say(f"{recipe.method.name} on {recipe.task.name}, in {writer.run.path}")
-            Loop(recipe, task, trainer, writer).run(display)
+            output = stack.enter_context(outputs.opened(recipe, writer.run))
+            Loop(recipe, task, trainer, writer, time.perf_counter() - started).run(display, output)
         return writer.run
 
 
 def changeable(recipe: Recipe) -> tuple[str, ...]:
     """None of these changes what a step that has been taken would have done."""
     own = (f"method.{key}" for key in recipe.method.changeable)
-    return "budget.", "eval.", "checkpoint.", "compute.", "task.timeout", "task.on_error", *own
+    return *CHANGEABLE, *own
 
 
 def starting_model(recipe: Recipe) -> Any | None:
@@ -104,9 +108,17 @@ def _occupied(out: Path) -> bool:
     try:
         if RunFolder(out).is_run():
             return True
+    except OSError as error:
+        raise unusable(out, error) from None
+    check_empty(out)
+    return False
+
+
+def check_empty(out: Path) -> None:
+    try:
         names = {path.name for path in out.iterdir()} if out.exists() else set()
     except OSError as error:
-        raise _unusable(out, error) from None
+        raise unusable(out, error) from None
     # A job script may send its own log there.
     others = [name for name in sorted(names) if not any(fnmatch(name, pattern) for pattern in _HARMLESS)]
     if others:
@@ -114,7 +126,6 @@ def _occupied(out: Path) -> bool:
             f"{out} holds files that are not a run's, such as {others[0]}. "
             "Choose a new or empty folder for --out."
         )
-    return False
 
 
 def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
@@ -124,23 +135,28 @@ def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
         run.path.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(run))
     except OSError as error:
-        raise _unusable(run.path, error) from None
+        raise unusable(run.path, error) from None
     writer = RunWriter(run)
     if writer.pointer:  # a run that never got that far has nothing to lose
-        # The methods' names first: their settings can be read only with their files, which may be gone.
-        before, now = run.methods(), method_names(recipe.tables())
-        names = {key: (before.get(key), name) for key, name in now.items()}
-        others = {key: pair for key, pair in names.items() if pair[0] != pair[1] and not moved(*pair)}
-        changes = others or differences(run.recipe(now), recipe)
-        for key, (old, new) in changes.items():
-            relocated = key in (*MOVABLE, "model.init") and moved(old, new)
-            if not (relocated or key.startswith(changeable(recipe))):
-                raise UsageError(
-                    f"{run.path} holds a run of another recipe: its {key} is {spell(old)}, "
-                    f"not {spell(new)}. Choose another --out; "
-                    f"model.init={shlex.quote(str(run.path))} starts from this run's model."
-                )
+        check_same(run, recipe)
     return writer
+
+
+def check_same(run: RunFolder, recipe: Recipe) -> None:
+    """Refuse a recipe that cannot continue this run."""
+    # The methods' names first: their settings can be read only with their files, which may be gone.
+    before, now = run.methods(), method_names(recipe.tables())
+    names = {key: (before.get(key), name) for key, name in now.items()}
+    others = {key: pair for key, pair in names.items() if pair[0] != pair[1] and not moved(*pair)}
+    changes = others or differences(run.recipe(now), recipe)
+    for key, (old, new) in changes.items():
+        relocated = key in (*MOVABLE, "model.init") and moved(old, new)
+        if not (relocated or key.startswith(changeable(recipe))):
+            raise UsageError(
+                f"{run.path} holds a run of another recipe: its {key} is {spell(old)}, "
+                f"not {spell(new)}. Choose another --out; "
+                f"model.init={shlex.quote(str(run.path))} starts from this run's model."
+            )
 
 
 def _new_folder(recipe: Recipe) -> Path:
@@ -155,11 +171,11 @@ def _new_folder(recipe: Recipe) -> Path:
                 path.mkdir()
                 break
         except OSError as error:
-            raise _unusable(path, error) from None
+            raise unusable(path, error) from None
     return path
 
 
-def _unusable(out: Path, error: OSError) -> UsageError:
+def unusable(out: Path, error: OSError) -> UsageError:
     return UsageError(f"Cannot use {out} as a run folder: {error.strerror}. Choose another --out.")
 
 

@@ -3,13 +3,16 @@
 import logging
 import math
 import time
+from typing import cast
 
 from covey.recipe.settings import BudgetSettings, Recipe
 from covey.run import checkpoint, interrupts
 from covey.run.diagnostics import Diagnostics
 from covey.run.folder import Best
+from covey.run.outputs import Output
 from covey.run.progress import Progress
-from covey.run.protocols import Row, Task, Trainer
+from covey.run.protocols import Divisible, Row, Task, Trainer
+from covey.run.stopwatch import Stopwatch
 from covey.run.writer import RunWriter
 
 log = logging.getLogger(__name__)
@@ -28,41 +31,59 @@ def spent(budget: BudgetSettings, row: Row) -> float:
     return max((used / limit if limit else 1.0 for used, limit in uses if limit is not None), default=0.0)
 
 
+def finished(budget: BudgetSettings, row: Row) -> bool:
+    return spent(budget, row) >= 1 and "eval/reward" in row
+
+
 class Loop:
-    def __init__(self, recipe: Recipe, task: Task, trainer: Trainer, writer: RunWriter) -> None:
+    def __init__(
+        self, recipe: Recipe, task: Task, trainer: Trainer, writer: RunWriter, start_up: float = 0.0
+    ) -> None:
         self.recipe, self.task, self.trainer, self.writer = recipe, task, trainer, writer
         pointer = writer.pointer
         # Between any two statements that can fail, `row` describes the trainer's present state.
         self.row: Row = pointer.row if pointer else {"step": 0, "seconds": 0.0, "samples": 0}
         self.best = pointer.best if pointer else None
         self._saved_at = time.monotonic()
+        self._diagnostics = Diagnostics(
+            trainer.checks, pointer.findings if pointer else (), writer.run.rows()
+        )
+        self._watch = Stopwatch(pointer.seconds if pointer else {})
+        self._watch.seconds["start-up"] += start_up
 
-    def run(self, progress: Progress) -> None:
-        diagnostics = Diagnostics(self.trainer.checks)
+    def run(self, progress: Progress, output: Output = lambda _: None) -> None:
+        resumed = self.row if self.writer.pointer else None
         try:
             self._rescore_best()
             while True:
                 self._record()
+                if self.row is not resumed:
+                    output(self.row)
                 progress.show(self.row, spent(self.recipe.budget, self.row))
                 if self._over():
                     return
                 interrupts.check()
-                self._step()
-                diagnostics.examine(self.row)
+                self._step(progress)
         except OSError:
             raise  # the disk failed, so the last commit stands
         except BaseException:
             self._save()
             raise
 
-    def _step(self) -> None:
-        started = time.perf_counter()
-        metrics = self.trainer.step()
+    def _step(self, progress: Progress) -> None:
+        started, probe = time.perf_counter(), {}
+        if self.recipe.method.probed and not self.row["step"]:
+            with self._watch.timing("probe"):
+                probe = cast(Divisible, self.trainer).probe()
+            progress.show_probe(probe)
+        with self._watch.timing("training"):
+            metrics = self.trainer.step()
         self.row = {
             "step": self.row["step"] + 1,
             "seconds": self.row["seconds"] + time.perf_counter() - started,
-            "samples": self.row["samples"] + metrics.pop("samples"),
+            "samples": self.row["samples"] + metrics.pop("samples") + probe.get("probe/samples", 0),
             **metrics,
+            **probe,
         }
 
     def _record(self) -> None:
@@ -70,21 +91,26 @@ class Loop:
         due = self._over() or _multiple(step, self.recipe.eval.every)
         improved = False
         if due and "eval/reward" not in self.row:
-            evaluation = self.task.evaluate(self.trainer.model())
+            with self._watch.timing("evaluation"):
+                evaluation = self.task.evaluate(self.trainer.model())
             self.writer.write_transcripts(step, evaluation.transcripts)
             self.row = self.row | evaluation.row()
             score = self._score(step, self.row)
             if improved := self.best is None or _merit(score) > _merit(self.best):
                 self.best = score
+        # A finding is saved at once, so that a report of the running run has it.
+        found = self.recipe.budget.steps != 0 and self._diagnostics.examine(self.row)
         overdue = time.monotonic() - self._saved_at >= 60 * self.recipe.checkpoint.minutes
-        if improved or overdue or self._keeps() or self._over():
+        if improved or found or overdue or self._keeps() or self._over():
             self._save()
         else:
             self.writer.write_row(self.row)
 
     def _save(self) -> None:
         if self.best:  # before the first evaluation there is nothing to lose
-            self.writer.commit(self.trainer, self.row, self.best, self._keeps())
+            account = {"findings": self._diagnostics.findings, "seconds": self._watch.seconds}
+            with self._watch.timing("saving"):
+                self.writer.commit(self.trainer, self.row, self.best, self._keeps(), **account)
             self._saved_at = time.monotonic()
 
     def _rescore_best(self) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Self
 
 from covey.errors import printable
+from covey.run import probe
 from covey.run.protocols import Row
 
 _QUIET_SECONDS = 30  # the longest that a log file goes without a line
@@ -66,6 +67,12 @@ class Progress:
             self.say(f"{line:<55}  eval {score(row)}")
         elif self._bar.disable and time.monotonic() - self._printed_at > _QUIET_SECONDS:
             self.say(line)
+
+    def show_probe(self, row: Row) -> None:
+        lines, conclusion = probe.table(row)
+        self.say(
+            "\n".join(["{:>9} {:>10} {:>10}  {}".format(*line).rstrip() for line in lines] + [conclusion])
+        )
 
     def say(self, line: str) -> None:
         self._printed_at = time.monotonic()

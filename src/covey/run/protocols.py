@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 Row = dict[str, Any]  # one line of metrics.jsonl
 Arrays = dict[str, "NDArray[Any]"]
 Blocks = Mapping[str, Callable[[], Arrays]]
-Check = Callable[[Row], str | None]  # what a row shows to be wrong with a run, if anything
+Check = Callable[[Sequence[Row]], str | None]  # what the latest rows show to be wrong with a run, if anything
+Checks = dict[str, Check]  # by the fault's name
+Play = Callable[[range, Any], list[Any]]  # the scores of some members in a trial, in parts
 
 
 class Model(Protocol):
@@ -32,7 +34,7 @@ class Model(Protocol):
 class Trainer(Protocol):
     """A method at work on a task. Its constructor takes the recipe, the task and the model to go on from."""
 
-    checks: Mapping[Check, int]  # each with the steps in a row that it must hold for, once under way
+    checks: Checks
 
     def step(self) -> Row:
         """One update, returning its metrics and its own `samples`. If it raises, it has changed nothing."""
@@ -57,8 +59,11 @@ class Divisible(Trainer, Protocol):
     def shares(self, workers: int) -> list[range]:
         """The population, in order, cut into what a worker should take at once."""
 
-    def score(self, members: range) -> Any:
-        """The episodes of some of this step's members. It changes nothing."""
+    def score(self, members: range, trial: Any = None) -> Any:
+        """The episodes of some of this step's members, or of a probe's. It changes nothing."""
+
+    def probe(self, play: Play | None = None) -> Row:
+        """Choose sigma, before the first step. That is news too. `play` stands in for `score`."""
 
     def apply(self, *scores: Any) -> Row:
         """Update from the whole population's, in order."""

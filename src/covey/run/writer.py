@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from covey.errors import UsageError
 from covey.recipe.settings import Recipe
@@ -80,8 +81,11 @@ class RunWriter:
             lines = "".join(json.dumps(one, allow_nan=False) + "\n" for one in transcripts)
             files.replace(self.run.transcript(step), lines.encode())
 
-    def commit(self, trainer: Trainer, row: Row, best: Best, keep: bool) -> None:
-        """Make the trainer's present state, whose metrics are `row`, the latest checkpoint."""
+    def commit(self, trainer: Trainer, row: Row, best: Best, keep: bool, **account: Any) -> None:
+        """Make the trainer's present state, whose metrics are `row`, the latest checkpoint.
+
+        `account` is the pointer's findings and seconds.
+        """
         step, old = row["step"], self.pointer
         self.write_row(row)
         files.sync(self.run.metrics_file)
@@ -89,7 +93,7 @@ class RunWriter:
             previous = self.run.checkpoint(old.latest) if old else None
             checkpoint.write(self.run.checkpoint(step), trainer, previous)
         kept = {*(old.kept if old else []), *([step] if keep else [])}
-        pointer = Pointer(row=row, metrics_bytes=self._start, best=best, kept=sorted(kept))
+        pointer = Pointer(row=row, metrics_bytes=self._start, best=best, kept=sorted(kept), **account)
         files.write_record(self.run.pointer_file, pointer)
         self.pointer = pointer
         for dropped in old.steps - pointer.steps if old else ():

@@ -33,3 +33,7 @@ class JaxEnv(ABC):
 
         The reward is a number, or a dict of named parts, which are summed and each logged.
         """
+
+    def render(self, state: Any) -> Any:
+        """For `covey watch`, a [height, width, 3] array of bytes. It is not compiled."""
+        raise NotImplementedError

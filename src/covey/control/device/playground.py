@@ -2,6 +2,7 @@
 
 import subprocess
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from gymnasium.spaces import Box
 from mujoco_playground import registry
 
 from covey.control.device.environment import JaxEnv
+from covey.control.film.camera import Camera
 from covey.errors import UsageError, suggest
 from covey.recipe.validation import spell
 
@@ -29,7 +31,8 @@ class Playground(JaxEnv):
             ) from None
         # Jitted so that each is traced once, and so that `step` edits its own copy of the state's dicts.
         self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
-        self._repeats = config.action_repeat
+        self._repeats, self._model = config.action_repeat, env.mj_model
+        self.dt = env.dt * self._repeats
         self.max_episode_steps = -(-config.episode_length // self._repeats)
         seen = jax.eval_shape(lambda: self.observe(self.reset(jax.random.key(0))))
         self.observation_space = Box(-np.inf, np.inf, seen.shape)
@@ -49,6 +52,13 @@ class Playground(JaxEnv):
             return (state, total + jnp.where(done, 0, state.reward), done | (state.done != 0)), None
 
         return jax.lax.scan(repeat, (state, jnp.float32(0), jnp.bool(False)), length=self._repeats)[0]
+
+    def render(self, state: Any) -> Any:
+        return self._camera.picture(state.data)
+
+    @cached_property
+    def _camera(self) -> Camera:
+        return Camera(self._model)
 
 
 def configured(name: str, args: Mapping[str, Any]) -> Any:

@@ -17,6 +17,7 @@ MaxTokens = Annotated[Whole, Field(ge=1, le=1_000_000, description="The most tok
 
 _COVEYS_OWN = {"reward", "stderr", "episodes", "failed", "length", "truncated", "turns", "kl"}
 _COVEYS_OWN |= {"max", "std", "flat", "lr", "inference", "variety", "scatter", "sigma", "moved"}
+_COVEYS_OWN |= {"agreement", "stride"}
 _COVEYS_OWN |= {"groups", "qualified", "entropy", "loss", "clipped", "grad_norm", "updates", "diverged"}
 _COVEYS_OWN |= {"es", "update_norm", "es_distance", "dapo_distance", "cosine", "total_cosine"}
 

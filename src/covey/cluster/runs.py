@@ -1,0 +1,75 @@
+"""Whole runs on Ray's workers, for a sweep. They write to a folder that the nodes share."""
+
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import ray
+from ray.exceptions import RayError
+
+from covey.cluster.connection import HeadLost, Needs, check_head, connected
+from covey.cluster.crew import gist
+from covey.recipe.settings import Recipe
+from covey.recipe.sources import Tables
+from covey.run.attempt import SAVING_SECONDS, Attempt, Underway
+from covey.run.child import POLL_SECONDS
+
+_RETRIES = 2  # after a node is lost, from the run's last checkpoint
+_REVIEW_SECONDS = 1.0
+
+
+@contextmanager
+def on_ray(recipes: list[Recipe]) -> Iterator[tuple[Callable[[Recipe, Path], Underway], int]]:
+    """How to start a run, and how many there is room for at once."""
+    with connected(recipes[0].compute):
+        kinds = {(x.task.name, x.field, x.compute): x for x in recipes}
+        needs = {kind: Needs.of(recipe) for kind, recipe in kinds.items()}
+        room = recipes[0].compute.workers or max(one.places() for one in needs.values())
+        yield lambda x, out: _Remote(x, out, needs[x.task.name, x.field, x.compute]), room
+
+
+class _Remote:
+    _reviewed = 0.0
+
+    def __init__(self, recipe: Recipe, out: Path, needs: Needs) -> None:
+        tables = recipe.tables()
+        tables["compute"] |= {"ray": False, "workers": needs.cores}
+        train = ray.remote(num_cpus=needs.cores, num_gpus=int(needs.gpu), max_retries=_RETRIES)(_train)
+        self._call = train.remote(tables, out, Path.cwd(), needs.variables)
+
+    def outcome(self) -> str | None:
+        if time.monotonic() - _Remote._reviewed > _REVIEW_SECONDS:
+            check_head()
+            _Remote._reviewed = time.monotonic()
+        try:
+            return str(ray.get(self._call)) if ray.wait([self._call], timeout=0)[0] else None
+        except RayError as error:
+            return f"Its Ray worker failed. {gist(error)}"
+
+    def interrupt(self) -> None:
+        with suppress(HeadLost):
+            check_head()
+            ray.cancel(self._call)
+
+    def close(self) -> None:
+        with suppress(HeadLost):
+            check_head()
+            ray.wait([self._call], timeout=SAVING_SECONDS)
+
+
+def _train(tables: Tables, out: Path, directory: Path, variables: dict[str, str]) -> str:
+    if missing := [path for path in (out.parent, directory) if not path.is_dir()]:
+        return (
+            f"{socket.gethostname()} has no folder {missing[0]}. A sweep on Ray needs --out, the working "
+            "directory and your files on a file system that the nodes share."
+        )
+    attempt = Attempt(tables, out, directory, variables)
+    try:
+        while (outcome := attempt.outcome()) is None:
+            time.sleep(POLL_SECONDS)
+    except KeyboardInterrupt:  # how Ray cancels
+        attempt.close()
+        raise
+    return outcome

@@ -1,0 +1,1 @@
+"""A video of a policy, made with no display."""

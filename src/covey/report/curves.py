@@ -1,0 +1,87 @@
+"""A metric against steps, samples or time, with the seeds of a group pooled."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from covey.report.charts import Chart, Trace, chart, colour, numbers, text
+from covey.report.groups import Group
+from covey.report.intervals import widening
+from covey.report.runs import Column
+
+AXES = {"step": "steps", "samples": "samples", "seconds": "wall clock of training, s"}
+_POINTS, _POINTS_IN_ALL = 200, 3000  # of a line, and of a chart
+
+
+def curve(title: str, groups: Sequence[Group], key: str, against: str = "step") -> Chart | None:
+    points = int(np.clip(_POINTS_IN_ALL // len(groups), 10, _POINTS))
+    lines, levels, seen = [], [], []
+    for place, group in enumerate(groups):
+        series = [_thinned(*run.series(key, against), points) for run in group.runs]
+        if not (series := [(x, y) for x, y in series if len(x)]):
+            continue
+        seen += [bound(y) for _, y in series for bound in (min, max)]
+        if group.runs[0].trains:
+            x, mean, margin = _pooled(series, points)
+            if len(series) == 1 and key == "eval/reward":
+                run = next(run for run in group.runs if run.evaluations)
+                counts = run.evaluations[-1].get("eval/episodes", 1)
+                errors = run.series("eval/stderr", against)
+                margin = np.interp(x, *errors) * widening(counts) if len(errors[0]) else margin
+            lines += _line(group, place, x, mean, margin)
+        else:
+            levels.append((group, place, series[0][1][-1]))
+    if not seen:
+        return None
+    ends = np.array([0, max((max(line["x"]) for line in lines), default=1)])
+    for group, place, level in levels:
+        lines += _line(group, place, ends, np.full(2, level), np.full(2, np.nan), "dash")
+    # Two seeds have an interval that would flatten every line.
+    pad = (max(seen) - min(seen)) / 5 or 1
+    return chart(title, lines, AXES[against], yaxis={"range": numbers([min(seen) - pad, max(seen) + pad])})
+
+
+def _thinned(x: Column, y: Column, points: int) -> tuple[Column, Column]:
+    """Means over neighbours, with both ends kept as they are."""
+    if len(x) <= points:
+        return x, y
+    starts = np.append(0, np.linspace(1, len(x) - 1, points - 1).astype(int))
+    sizes = np.diff(starts, append=len(x))
+    return np.add.reduceat(x, starts) / sizes, np.add.reduceat(y, starts) / sizes
+
+
+def _pooled(series: list[tuple[Column, Column]], points: int) -> tuple[Column, Column, Column]:
+    """Each place has the seeds that span it."""
+    places = np.unique(np.concatenate([x for x, _ in series]))
+    places = places[np.unique(np.linspace(0, len(places) - 1, points).round().astype(int))]
+    # Seeds end at slightly different samples and times, which should not thin the line's last point.
+    slack = (places[-1] - places[0]) / 20
+    values = np.ma.masked_invalid(
+        [
+            np.where(
+                (places > x[0] - slack - 1e-9) & (places <= x[-1] + slack), np.interp(places, x, y), np.nan
+            )
+            for x, y in series
+        ]
+    )
+    counts = values.count(axis=0)
+    margin = (values.std(axis=0, ddof=1) / np.sqrt(counts)).filled(np.nan) * widening(counts)
+    return places, values.mean(axis=0).filled(np.nan), margin
+
+
+def _line(
+    group: Group, place: int, x: Column, mean: Column, margin: Column, dash: str = "solid"
+) -> list[Trace]:
+    line = {
+        "name": text(group.label),
+        "meta": place,
+        "x": numbers(x),
+        "y": numbers(mean),
+        "mode": "lines" if len(x) > 12 or dash != "solid" else "lines+markers",
+        "line": {"color": colour(place), "width": 2, "dash": dash},
+    }
+    if not (known := np.isfinite(margin)).any():
+        return [line]
+    x, low, high = x[known], (mean - margin)[known], (mean + margin)[known]
+    band = {"x": numbers([*x, *x[::-1]]), "y": numbers([*low, *high[::-1]]), "meta": place, "mode": "none"}
+    return [band | {"fill": "toself", "fillcolor": f"{colour(place)}22", "hoverinfo": "skip"}, line]

@@ -1,0 +1,160 @@
+"""Runs that differ only in their seed, ranked against each other, task by task."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+
+from covey.recipe.validation import spell
+from covey.report.intervals import Estimate
+from covey.report.runs import Run
+
+_IDLE = ("seed", "checkpoint.", "log.", "eval.every", "task.timeout", "compute.timeout")  # change no score
+_TELLING = ("method.name", "model.name", "model.init")  # the first choices for a label
+_SCORING = ("task.", "eval.")
+_PATHS = ("task.name", "task.train", "task.test", "task.reward", "method.name", "model.name", "model.network")
+
+
+@dataclass(eq=False)
+class Group:
+    runs: list[Run]
+    settings: dict[str, str]  # spelt out
+    label: str = ""
+
+    @cached_property
+    def scored(self) -> list[Run]:
+        """Those that count: a run that has stopped short is left out, if another has finished."""
+        evaluated = [run for run in self.runs if run.evaluations]
+        return [run for run in evaluated if run.finished] or evaluated
+
+    @property
+    def finished(self) -> bool:
+        return any(run.finished for run in self.scored)
+
+    @cached_property
+    def seeds(self) -> int:
+        return len({run.settings.get("seed") for run in self.scored})
+
+    @cached_property
+    def score(self) -> Estimate | None:
+        """Of the last evaluation: over the seeds, or for one seed over its episodes."""
+        lasts = [run.evaluations[-1] for run in self.scored]
+        if self.seeds > 1 and self.runs[0].trains:
+            return Estimate.of([row["eval/reward"] for row in lasts])
+        if not lasts:
+            return None
+        count = lasts[0].get("eval/episodes", 1) - lasts[0].get("eval/failed", 0)
+        return Estimate(lasts[0]["eval/reward"], lasts[0].get("eval/stderr") or 0.0, count)
+
+    def mean(self, key: str, evaluation: int = -1) -> float | None:
+        values = [x for run in self.scored if (x := run.evaluations[evaluation].get(key)) is not None]
+        return fmean(values) if values else None
+
+    def remarks(self) -> list[str]:
+        short = sum(not run.finished for run in self.runs)
+        faults = dict.fromkeys(finding.fault for run in self.runs for finding in run.findings)
+        return [f"{short} unfinished"] * bool(short) + [*faults]
+
+
+class Comparison:
+    """The groups on one task, best first. Those with no finished run come last."""
+
+    def __init__(self, task: str, runs: Iterable[Run]) -> None:
+        alike: dict[frozenset[tuple[str, str]], Group] = {}
+        for run in runs:
+            settings = {key: _spelt(x) for key, x in run.settings.items() if not key.startswith(_IDLE)}
+            alike.setdefault(frozenset(settings.items()), Group([], settings)).runs.append(run)
+        self.task, groups = task, list(alike.values())
+        self.axes = _distinguishing([group for group in groups if group.runs[0].trains])
+        for group in groups:
+            group.label = _label(group, self.axes)
+        self.groups = sorted(
+            groups, key=lambda one: (not one.finished, -one.score.mean if one.score else math.inf)
+        )
+        self.differing = _differing(self.groups)
+
+    def verdict(self) -> str:
+        scores = [(group, group.score) for group in self.groups if group.score and group.finished]
+        if len(scores) < 2:
+            return ""
+        (best, top), rivals = scores[0], len(scores) - 1
+        close = [group.label for group, score in scores[1:] if not top.beats(score, rivals)]
+        if len(close) == rivals:
+            verdict = "The differences are within noise, so this ranking may be chance."
+        elif close:
+            listed = "; ".join(close[:5]) + f"; and {len(close) - 5} more" * (len(close) > 5)
+            verdict = f"The lead of {best.label} is within noise over: {listed}. It beats the rest."
+        else:
+            verdict = f"{best.label} is clearly ahead of all the others."
+        if any(group.seeds == 1 and group.runs[0].trains for group, _ in scores):
+            verdict += (
+                " With one seed, an interval covers only the evaluation's episodes, and another seed may "
+                "rank otherwise: try seed=0,1,2."
+            )
+        return verdict
+
+    def warnings(self) -> list[str]:
+        """Whatever makes the comparison unfair."""
+        causes = [
+            f"{key} ({', '.join(dict.fromkeys(group.settings.get(key, 'unset') for group in self.groups))})"
+            for key in self.differing
+            if key.startswith(_SCORING) and key != "task.on_error"
+        ]
+        runs = [run for group in self.groups for run in group.runs]
+        hashes = defaultdict(set)
+        for run in runs:
+            for path, digest in run.files.items():
+                hashes[path].add(digest)
+        causes += [f"the contents of {path}" for path, digests in hashes.items() if len(digests) > 1]
+        if not causes and len({row.get("eval/episodes") for run in runs for row in run.evaluations}) > 1:
+            causes.append("the number of evaluation episodes")
+        opening = "The comparison is unfair: the runs differ in their task or evaluation rows, by"
+        return [f"{opening} {'; '.join(causes)}."] if causes else []
+
+
+def compare(runs: Iterable[Run]) -> list[Comparison]:
+    tasks = defaultdict(list)
+    for run in runs:
+        # A file of the user's may lie elsewhere for each run. That is a difference, and not another task.
+        tasks[_short("task.name", str(run.settings.get("task.name")))].append(run)
+    return [Comparison(task, some) for task, some in tasks.items()]
+
+
+def _spelt(value: object) -> str:
+    return value if isinstance(value, str) else spell(value)
+
+
+def _short(key: str, value: str) -> str:
+    return Path(value).name if key in (*_PATHS, "model.init") and value.startswith("/") else value
+
+
+def _differing(groups: Sequence[Group]) -> list[str]:
+    keys = dict.fromkeys(key for group in groups for key in group.settings)
+    return [key for key in keys if len({group.settings.get(key) for group in groups}) > 1]
+
+
+def _distinguishing(groups: Sequence[Group]) -> list[str]:
+    """A few settings that tell the groups apart."""
+    chosen: list[str] = []
+
+    def kinds(keys: list[str]) -> int:
+        return len({tuple(map(group.settings.get, keys)) for group in groups})
+
+    for key in sorted(_differing(groups), key=lambda key: key not in _TELLING):
+        if kinds([*chosen, key]) > kinds(chosen):
+            chosen.append(key)
+    return chosen
+
+
+def _label(group: Group, axes: list[str]) -> str:
+    if not group.runs[0].trains:
+        return f"{group.runs[0].name} (evaluation)"
+    words = [
+        f"{key.removeprefix('method.')}=" * (key != "method.name") + _short(key, group.settings[key])
+        for key in axes
+        if key in group.settings
+    ]
+    return " ".join(words) or _short("method.name", group.settings.get("method.name", group.runs[0].name))

@@ -1,0 +1,84 @@
+"""Finding runs, and reading what a comparison needs of each."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.errors import UsageError
+from covey.recipe.settings import BudgetSettings
+from covey.recipe.validation import build
+from covey.run import files
+from covey.run.folder import RunFolder
+from covey.run.loop import finished
+from covey.run.protocols import Row
+
+COUNTERS = ("step", "samples", "seconds")
+
+Column = NDArray[np.float64]  # NaN where a row has no value
+
+
+class Run:
+    """It may be under way, or have been killed."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.folder, self.name = RunFolder(path), name
+        tables, pointer = self.folder.tables(), self.folder.pointer()
+        self.settings = dict(_leaves(tables))
+        self.files = self.folder.provenance().files
+        self.findings, self.seconds = (pointer.findings, pointer.seconds) if pointer else ([], {})
+        rows = self.folder.logged() or ([pointer.row] if pointer else [])
+        try:
+            self.evaluations = [row for row in rows if row.get("eval/reward") is not None]
+            self._columns = {"train": _columns(rows, "train/"), "eval": _columns(self.evaluations, "eval/")}
+            self.selections = [row for row in rows if "member/0/parent" in row]
+            self.probe = next((row for row in rows[:2] if "probe/sigma" in row), None)
+            self.last: Row = rows[-1] if rows else dict.fromkeys(COUNTERS, 0)
+            self.finished = finished(build(BudgetSettings, tables.get("budget", {}), "budget."), self.last)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise files.damaged(self.folder.metrics_file, "has a line that is not a row of metrics") from None
+
+    @property
+    def trains(self) -> bool:
+        return self.settings.get("budget.steps") != 0
+
+    def metrics(self) -> set[str]:
+        return {key for table in self._columns.values() for key, x in table.items() if np.isfinite(x).any()}
+
+    def series(self, key: str, against: str) -> tuple[Column, Column]:
+        table = self._columns[key.partition("/")[0]]
+        known = np.isfinite(values := table.get(key, np.full(len(table[against]), np.nan)))
+        return table[against][known], values[known]
+
+
+def read(paths: Iterable[Path]) -> list[Run]:
+    """Each path is a run, or a folder of runs such as a sweep's."""
+    found = {path.resolve(): path for given in paths for path in _within(given.expanduser())}
+    names = Counter(real.name for real in found)
+    return [Run(path, real.name if names[real.name] == 1 else str(path)) for real, path in found.items()]
+
+
+def _within(path: Path) -> list[Path]:
+    try:
+        if not RunFolder(path).is_run() and path.is_dir():
+            # A run that is starting has run.json a moment before its recipe.
+            inside = [RunFolder(path / name) for name in sorted(os.listdir(path))]
+            return [run.path for run in inside if run.is_run() and run.recipe_file.exists()] or [path]
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    return [path]
+
+
+def _columns(rows: list[Row], prefix: str) -> dict[str, Column]:
+    keys = [key for key in set().union(*rows) if key.startswith(prefix)]
+    counters = {key: np.array([row[key] for row in rows], float) for key in COUNTERS}
+    return counters | {key: np.array([row.get(key) for row in rows], float) for key in keys}
+
+
+def _leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

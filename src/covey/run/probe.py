@@ -1,0 +1,98 @@
+"""method.sigma = "auto": trying a ladder of sigmas before the first step, and picking one."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from covey.run.protocols import Row
+
+STEPS = 4  # whose episodes the probe may play; broken members reply at length, so it can cost five
+_COARSE = (0, -2, 2, -4, 4)  # the first rungs, in doublings of the method's default
+_BEYOND = 3  # doublings past an end of the ladder
+_FEWEST_MEMBERS = 4
+
+
+class Rung(NamedTuple):
+    sigma: float
+    reward: float | None  # None if every episode failed
+    mean: float  # of fitness, over the members
+    std: float
+    collapsed: bool
+    samples: int
+
+    @classmethod
+    def of(cls, sigma: float, reward: float | None, fitness: Any, collapsed: bool, samples: int) -> "Rung":
+        """`fitness` is a NumPy array, with NaN for a member that failed."""
+        whole = fitness[fitness == fitness]
+        if 2 * len(whole) < len(fitness):
+            return cls(sigma, reward, -math.inf, 0.0, True, samples)
+        std = float(whole.std()) if whole.max() > whole.min() else 0.0
+        return cls(sigma, reward, float(whole.mean()), std, collapsed, samples)
+
+
+def members(population: int) -> int:
+    """Of each rung: half of a large population, in whole pairs."""
+    return min(population, max(_FEWEST_MEMBERS, population // 4 * 2))
+
+
+def climb(play: Callable[[float], Rung], default: float, count: int) -> tuple[list[Rung], float]:
+    """Up to `count` rungs, in order, and the sigma to use. After a coarse pass they close in on the best."""
+    rungs: dict[float, Rung] = {}
+    while len(rungs) < count:
+        height = _COARSE[len(rungs)] if len(rungs) < len(_COARSE) else _next(rungs)
+        rungs[height] = play(float(f"{default * 2**height:.3g}"))
+        # The least noise stands for the model. Where even good members fall short of it, there is too much.
+        model = rungs[min(rungs)].mean
+        rungs |= {at: x._replace(collapsed=True) for at, x in rungs.items() if x.mean + x.std < model}
+    best = _best(rungs)
+    return sorted(rungs.values()), default if best is None else rungs[best].sigma
+
+
+def _best(rungs: dict[float, Rung]) -> float | None:
+    """The most noise that sound members bear: it explores most, and its lr is the largest."""
+    differing = {height: rung for height, rung in rungs.items() if rung.std}
+    if not (sound := {height: rung.std for height, rung in differing.items() if not rung.collapsed}):
+        return min(differing, default=None)
+    return max(height for height, std in sound.items() if std >= max(sound.values()) / 2)
+
+
+def _next(rungs: dict[float, Rung]) -> float:
+    if (best := _best(rungs)) is None or rungs[best].collapsed:
+        above = min((height for height, rung in rungs.items() if rung.collapsed), default=math.inf)
+        below = max((height for height in rungs if height < above), default=-math.inf)
+    else:
+        below, above = best, min((height for height in rungs if height > best), default=math.inf)
+    if math.isinf(above - below):
+        return above - _BEYOND if math.isinf(below) else below + _BEYOND
+    return (below + above) / 2
+
+
+def row(rungs: list[Rung], method: Any, extra_samples: int = 0) -> Row:
+    """What the first step's row says of the probe. `method` has been given the choice."""
+    figures = {"sigma": method.sigma, "samples": extra_samples + sum(rung.samples for rung in rungs)}
+    figures |= {"lr": method.lr} if hasattr(method, "lr") else {}
+    for number, rung in enumerate(rungs):
+        shown = {
+            "sigma": rung.sigma,
+            "reward": rung.reward,
+            "std": rung.std,
+            "collapsed": int(rung.collapsed),
+        }
+        figures |= {f"{number}/{name}": x for name, x in shown.items()}
+    return {f"probe/{key}": x for key, x in figures.items()}
+
+
+def table(row: Row) -> tuple[list[tuple[str, ...]], str]:
+    """The lines of a row's probe, under their heading, and its conclusion."""
+    lines: list[tuple[str, ...]] = [("sigma", "reward", "spread", "")]
+    while f"{(prefix := f'probe/{len(lines) - 1}/')}sigma" in row:
+        sigma, reward, std, collapsed = (row[prefix + key] for key in ("sigma", "reward", "std", "collapsed"))
+        chosen = "chosen" * (sigma == row["probe/sigma"])
+        verdict = chosen if std and chosen else "collapsed" if collapsed else "" if std else "all alike"
+        lines.append((f"{sigma:.3g}", "none" if reward is None else f"{reward:.4g}", f"{std:.3g}", verdict))
+    found = any(line[-1] == "chosen" for line in lines)
+    settings = ", ".join(
+        f"method.{key} = {row[f'probe/{key}']:.3g}" for key in ("sigma", "lr") if f"probe/{key}" in row
+    )
+    verb = "chose" if found else "found no sigma at which members differ, and kept"
+    return lines, f"The probe {verb} {settings}, for {row['probe/samples']:,} samples."

@@ -1,0 +1,85 @@
+"""The faults that look the same in a policy's metrics as in a language model's."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from covey.run.diagnostics import OPENING, lasting, opening
+from covey.run.protocols import Checks, Row
+
+_LONG_STRIDE, _WILD_STRIDE = 2, 5  # the shipped recipes take 0.2 to 1.5
+_AGREEMENT = 0.1
+
+
+def _members_failed(row: Row) -> str | None:
+    if not row.get("train/failed"):
+        return None
+    return (
+        f"At step {row['step']}, {row['train/failed']} of the episodes failed or gave NaN. "
+        "Their members rank last, and train/failed counts them."
+    )
+
+
+def values(rows: Sequence[Row], key: str) -> list[float]:
+    return [row[key] for row in rows if row.get(key) is not None]
+
+
+def no_signal(rows: Sequence[Row], unit: str) -> str | None:
+    """`unit` is the setting that says how much each member plays."""
+    agreements = values(opening(rows), "train/agreement")
+    # One step's figure is noisy, so before the last chance the evidence must be stronger.
+    if len(agreements) < 5 or fmean(agreements) > _AGREEMENT - 0.04 * (OPENING - rows[-1]["step"]):
+        return None
+    return (
+        f"Up to step {rows[-1]['step']} there is no signal: the members' ranking on one half of the {unit} "
+        f"disagrees with that on the other (correlation {fmean(agreements):.2f} over {len(agreements)} "
+        f"steps), so the updates are mostly noise. Try four times as many method.{unit}, or a larger "
+        "method.sigma, and check that the reward depends on what the model does."
+    )
+
+
+def long_strides(rows: Sequence[Row]) -> str | None:
+    young = opening(rows)
+    strides, rewards = values(young, "train/stride"), values(young, "train/reward")
+    if not strides or (stride := fmean(strides)) < _LONG_STRIDE:
+        return None
+    fell = len(rewards) > 3 and max(rewards[-3:]) < rewards[0] - values(young, "train/std")[0]
+    if not (fell or stride > _WILD_STRIDE):
+        return None
+    return (
+        f"At step {rows[-1]['step']} method.lr is too large: an update moves the weights {stride:.3g} times "
+        "as far as the members lie from them"
+        + f", and their reward has fallen from {rewards[0]:.3g} to {rewards[-1]:.3g}" * fell
+        + f'. Divide it by {2 * stride:.2g}, or try method.lr = "auto".'
+    )
+
+
+def overfitting(rows: Sequence[Row]) -> str | None:
+    now = rows[-1]
+    if now.get("eval/reward") is None:
+        return None
+    kept = list(rows)
+    scored = [place for place, row in enumerate(kept[:-1]) if row.get("eval/reward") is not None]
+    if not scored:
+        return None
+    place = max(scored, key=lambda place: kept[place]["eval/reward"])
+    then, trained = kept[place], values(kept[place + 1 :], "train/reward")
+    if then["eval/reward"] - now["eval/reward"] <= 3 * math.hypot(then["eval/stderr"], now["eval/stderr"]):
+        return None
+    if (half := len(trained) // 2) < 2:
+        return None
+    early, late = trained[:half], trained[-half:]
+    error = math.hypot(stdev(early), stdev(late)) / math.sqrt(half)
+    # Exploration keeps training's reward under the model's, so a rise below that may be only less of it.
+    if fmean(late) - fmean(early) <= 2 * error or fmean(late) <= then["eval/reward"]:
+        return None
+    return (
+        f"From step {then['step']} to step {now['step']}, training reward rose from {fmean(early):.3g} to "
+        f"{fmean(late):.3g} while held-out reward fell from {then['eval/reward']:.3g} to "
+        f"{now['eval/reward']:.3g}. The model is overfitting what it trains on: try more varied training "
+        "problems (task.train), or a smaller budget.steps. --best selects the earlier model."
+    )
+
+
+FAILURES: Checks = {"episodes failed": lasting(_members_failed)}
+HELD_OUT: Checks = {"held-out reward falls": overfitting}

@@ -1,0 +1,23 @@
+"""What a sweep prints at its end."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from covey.report import runs, tables
+from covey.report.groups import compare
+from covey.run.folder import RunFolder
+
+
+def results(out: Path, names: Iterable[str], failures: Mapping[str, str]) -> str:
+    found = runs.read(out / name for name in names if RunFolder(out / name).pointer_file.exists())
+    blocks = []
+    for comparison in compare(found):
+        lines = [comparison.task, *_aligned(tables.ranking(comparison))]
+        blocks.append("\n".join(filter(None, [*lines, comparison.verdict(), *comparison.warnings()])))
+    blocks += [f"{name} failed: {cause}" for name, cause in failures.items()]
+    return "\n\n".join(blocks)
+
+
+def _aligned(rows: tables.Table) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
