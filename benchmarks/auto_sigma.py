@@ -18,7 +18,7 @@ from covey.report.groups import compare
 
 CONTROL = "0.003,0.01,0.03,0.1,0.3"
 CASES = {
-    "hopper": ("hopper-ars budget.steps=100", CONTROL),
+    "hopper": ("hopper-ars budget.steps=50", CONTROL),
     "halfcheetah": ("halfcheetah-ars budget.steps=30 method.population=16", CONTROL),
     "swimmer": ("swimmer-ars budget.steps=20", "0.01,0.03,0.1,0.3,1"),
     "concision": ("concision-lora-es budget.steps=10", "0.0055,0.011,0.022,0.044,0.088"),
@@ -35,14 +35,11 @@ def measure(case: str, seeds: int, out: Path) -> None:
     gains = {sigma: x.mean("eval/reward") - x.mean("eval/reward", 0) for sigma, x in groups.items()}
     print(f"{case}: " + ", ".join(f"{sigma} gains {gain:.4g}" for sigma, gain in gains.items()))
     auto, probes = gains.pop("auto"), [run.probe for run in groups["auto"].runs]
-    step = statistics.fmean(
-        (x.last["samples"] - x.probe["probe/samples"]) / x.last["step"] for x in groups["auto"].runs
-    )
-    cost = statistics.fmean(probe["probe/samples"] for probe in probes) / step
+    cost = statistics.fmean(x["probe/samples"] / (x["samples"] - x["probe/samples"]) for x in probes)
     print(
         f"  auto chose {[probe['probe/sigma'] for probe in probes]}, and gained "
         f"{auto / max(gains.values()):.0%} of the best (target 80%), "
-        f"for the samples of {cost:.1f} mean steps (target 5)",
+        f"for the samples of {cost:.1f} first steps (target 5)",
         flush=True,
     )
 

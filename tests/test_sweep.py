@@ -88,6 +88,12 @@ def test_an_interrupted_sweep_saves_its_runs_and_goes_on(tmp_path):
     assert [rows(run)[-1]["step"] for run in runs] == [steps, steps]
 
 
+def test_a_sweep_that_cannot_start_is_a_mistake_and_leaves_its_folder_free():
+    for typo in ("CartPol-v1", "KartPole-v1"):
+        result = command("sweep", f"task.name=gym:{typo}", "--out", "sweep")
+        assert result.returncode == 2 and 'Did you mean "CartPole-v1"' in result.stderr
+
+
 def test_the_rank_sweep_example_is_sound():
     words = (ROOT / "examples/rank_sweep.sh").read_text().partition("covey sweep")[2].partition("--out")[0]
     recipes = plan(words.replace("\\", "").split(), False).runs.values()

@@ -170,8 +170,9 @@ def sweep(
 
     failures = runner.run(planned, out, jobs)
     print(printable(results.results(out, planned.runs, failures)))
-    if len(failures) < len(planned.runs):
-        print(printable(f"\nNext:\n  covey report {shlex.quote(str(out))} --out report.html"))
+    if not results.begun(out, planned.runs):
+        raise UsageError(f"No run of the sweep could start. {next(iter(failures.values()))}")
+    print(printable(f"\nNext:\n  covey report {shlex.quote(str(out))} --out report.html"))
     if failures:
         raise RunError(
             f"{len(failures)} of {len(planned.runs)} runs failed. The same command tries them again."

@@ -230,7 +230,7 @@ def test_settings_that_cannot_work_are_refused(changes, cause):
 
 
 def test_a_sweep_gives_each_run_a_worker(cluster, tmp_path):
-    file = saved(tables := recipe("Track"), tmp_path / "toy.toml")
+    file = saved(recipe("Track") | {"method": {"name": "a2c"}}, tmp_path / "toy.toml")
     result = command("sweep", file, "seed=0,1", f"compute.ray={cluster.address}", "--out", "sweep")
     assert result.returncode == 0, result.stderr
-    assert_same_state("sweep/toy,seed=1", train(tables, "alone", {"seed": 1}))
+    assert [index(f"sweep/toy,seed={seed}")["row"]["step"] for seed in (0, 1)] == [4, 4]

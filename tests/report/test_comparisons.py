@@ -74,6 +74,30 @@ def test_an_evaluation_under_other_settings_is_unfair(run, change):
     assert "unfair" in warning and next(iter(change)) in warning
 
 
+def test_a_repeat_is_no_new_seed_and_other_workers_are_no_new_setting(run):
+    for name, seed, workers in ("a", 0, 1), ("b", 1, 2):
+        variant(run, name, seed, seed=seed, workers=workers)
+    (group,) = compared("many").groups
+    assert (group.seeds, group.score.mean) == (2, 0.5)
+    (group,) = compared("many/a", run).groups
+    assert group.seeds == 1
+
+
+def test_a_failed_last_evaluation_ranks_last(run):
+    broken = variant(run, "broken", None, sigma=0.2)
+    log = broken / "metrics.jsonl"
+    log.write_text('"eval/failed": 4'.join(log.read_text().rsplit('"eval/failed": 0', 1)))
+    variant(run, "poor", -1000)
+    assert [x.remarks() for x in compared("many").groups] == [[], ["last evaluation had failures"]]
+
+
+def test_a_folder_of_sweeps_is_read_and_the_rest_is_named(run, caplog):
+    variant(run, "sweep/a", 0)
+    Path("many/photos").mkdir()
+    assert [one.name for one in runs.read([Path("many")])] == ["a"]
+    assert "many/photos" in caplog.text
+
+
 def test_a_run_that_was_killed_mid_line_or_at_its_start_reports(run):
     killed, unborn = variant(run, "killed", 9, sigma=0.2), variant(run, "unborn", 9, sigma=0.3)
     (killed / "metrics.jsonl").write_bytes((killed / "metrics.jsonl").read_bytes()[:-30])

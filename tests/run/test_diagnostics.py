@@ -52,6 +52,10 @@ def test_a_language_fault_is_named(llama, game, changes, fault):
     assert fault in faults(train(tiny.recipe(llama, game), "run", TEN | changes))
 
 
+def test_a_floor_is_no_ceiling():
+    assert "at the ceiling" not in faults(train(recipe("gym:Taxi-v4", 1), "run"))
+
+
 def test_a_resumed_run_finds_the_same_and_says_it_once(caplog):
     straight = faults(train(recipe("Twofaced"), "straight", TEN))
     train(recipe("Twofaced"), "run", TEN | {"budget.steps": 3})

@@ -51,7 +51,10 @@ class Scripted:
 
 
 def play(script, **tables):
-    recipe, run = validate(sources.read({"task.name": "gym:None"} | tables)), RunFolder("run")
+    recipe, run = (
+        validate(sources.read({"task.name": "gym:None", "method.sigma": 0.1} | tables)),
+        RunFolder("run"),
+    )
     run.path.mkdir(exist_ok=True)
     writer = RunWriter(run)
     writer.begin(recipe, Surroundings(versions={}, hardware={}, files={}), ".")

@@ -63,11 +63,8 @@ def _at_ceiling(rows: Sequence[Row]) -> str | None:
         return None
     model, members = start
     level = not model["eval/stderr"] and members["train/max"] == model["eval/reward"]
-    # Members that fall below it tell a ceiling from a floor, such as that of a goal never reached.
-    if (
-        not (level and (members["train/std"] or model["eval/reward"] > 0))
-        or members.get("train/reach", 1) < _STILL
-    ):
+    # A level reward of 0 or less is as likely that of a goal never reached.
+    if not (level and model["eval/reward"] > 0) or members.get("train/reach", 1) < _STILL:
         return None
     return (
         f"The model seems to be at the task's ceiling already: every evaluation episode earned "

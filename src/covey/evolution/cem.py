@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Self
+
 from pydantic import Field
 
 from covey.evolution.deferred import jax, jnp
@@ -22,6 +24,12 @@ class Cem(Separable):
     """What the floor decays to, if it starts higher."""
     floor_decay: Real = Field(0.95, ge=0, le=1)
     """The share of the way from final_floor to the floor that is left after each step."""
+
+    def at_sigma(self, sigma: float) -> Self:
+        """The floors are variances, and would undo a small sigma."""
+        scale = (sigma / self.sigma) ** 2
+        floors = {"floor": scale * self.floor, "final_floor": scale * self.final_floor}
+        return super().at_sigma(sigma).model_copy(update=floors)
 
     @property
     def elites(self) -> int:

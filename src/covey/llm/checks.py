@@ -8,7 +8,6 @@ from covey.run import signs
 from covey.run.diagnostics import lasting, opening
 from covey.run.protocols import Checks, Row
 
-SCATTERED = 0.9  # of train/scatter
 _TRUNCATED = 0.8
 _WEIGHT = 0.3
 
@@ -102,10 +101,13 @@ def _sank(rows: Sequence[Row]) -> str | None:
     )
 
 
+def is_scattered(scatter: float, sigma: float, in_levels: bool) -> bool:
+    # A broken model may repeat a few tokens, so less will do where the noise is as large as a weight.
+    return scatter >= (0.4 if sigma > _WEIGHT and not in_levels else 0.9)
+
+
 def _scattered(row: Row) -> str | None:
-    # A broken model may repeat a few tokens, so less scatter will do where the noise is as large as a weight.
-    drowned = row["train/sigma"] > _WEIGHT and "train/moved" not in row  # codes are in levels
-    if row["train/scatter"] < (0.4 if drowned else SCATTERED):
+    if not is_scattered(row["train/scatter"], row["train/sigma"], "train/moved" in row):
         return None
     return (
         f"At step {row['step']} the members' replies scattered from the first token on (train/scatter is "

@@ -83,11 +83,14 @@ class EsTrainer:
             episodes = comparable([episode for some in parts for episode in some], method.prompts)
             rewards = _rewards(episodes, len(members))
             fitness = rewards.mean(axis=1).round(12) if rewards.size else np.full(len(members), np.nan)
-            scattered = diversity(episodes, method.prompts)["scatter"] >= checks.SCATTERED
+            scatter = diversity(episodes, method.prompts)["scatter"]
+            scattered = checks.is_scattered(scatter, sigma, self._space.needs == "codes")
             reward, samples = summarise(episodes, False)["reward"], sum(one.length for one in episodes)
             return probe.Rung.of(sigma, reward, fitness, scattered, samples)
 
-        rungs, self.news = probe.climb(rung, method.sigma, probe.STEPS * method.population // len(members))
+        # A model that bears some noise once does not bear it step after step, so keep to half of that.
+        count = probe.STEPS * method.population // len(members)
+        rungs, self.news = probe.climb(rung, method.sigma, count, margin=1)
         self.follow(self.news)
         return probe.row(rungs, self._method)
 

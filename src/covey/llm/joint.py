@@ -27,7 +27,7 @@ def _of_side(role: str, check: Check, rows: Sequence[Row]) -> str | None:
     """Each side's signs are counted over its own steps."""
     own = [row for row in rows if row.get("train/es", role == "strategy") == (role == "strategy")]
     finding = check(own) if own and own[-1] is rows[-1] else None
-    return finding and finding.replace("method.", f"method.{role}.")
+    return finding and finding.replace("method.", f"method.{role}.").replace(', or "auto"', "")
 
 
 _CHECKS: Checks = {

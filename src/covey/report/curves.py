@@ -7,7 +7,7 @@ import numpy as np
 from covey.report.charts import Chart, Trace, chart, colour, numbers, text
 from covey.report.groups import Group
 from covey.report.intervals import widening
-from covey.report.runs import Column
+from covey.report.runs import Column, Run
 
 AXES = {"step": "steps", "samples": "samples", "seconds": "wall clock of training, s"}
 _POINTS, _POINTS_IN_ALL = 200, 3000  # of a line, and of a chart
@@ -17,7 +17,7 @@ def curve(title: str, groups: Sequence[Group], key: str, against: str = "step") 
     points = int(np.clip(_POINTS_IN_ALL // len(groups), 10, _POINTS))
     lines, levels, seen = [], [], []
     for place, group in enumerate(groups):
-        series = [_thinned(*run.series(key, against), points) for run in group.runs]
+        series = [_thinned(*run.series(key, against), points) for run in _by_seed(group)]
         if not (series := [(x, y) for x, y in series if len(x)]):
             continue
         seen += [bound(y) for _, y in series for bound in (min, max)]
@@ -39,6 +39,10 @@ def curve(title: str, groups: Sequence[Group], key: str, against: str = "step") 
     # Two seeds have an interval that would flatten every line.
     pad = (max(seen) - min(seen)) / 5 or 1
     return chart(title, lines, AXES[against], yaxis={"range": numbers([min(seen) - pad, max(seen) + pad])})
+
+
+def _by_seed(group: Group) -> list[Run]:
+    return [*{run.settings.get("seed"): run for run in [*group.runs, *group.scored]}.values()]
 
 
 def _thinned(x: Column, y: Column, points: int) -> tuple[Column, Column]:

@@ -1,7 +1,7 @@
 """Runs that differ only in their seed, ranked against each other, task by task."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +13,7 @@ from covey.report.intervals import Estimate
 from covey.report.runs import Run
 
 _IDLE = ("seed", "checkpoint.", "log.", "eval.every", "task.timeout", "compute.timeout")  # change no score
+_PLACING = ("compute.workers", "compute.ray", "compute.cores")  # a continued sweep may change them
 _TELLING = ("method.name", "model.name", "model.init")  # the first choices for a label
 _SCORING = ("task.", "eval.")
 _PATHS = ("task.name", "task.train", "task.test", "task.reward", "method.name", "model.name", "model.network")
@@ -28,7 +29,14 @@ class Group:
     def scored(self) -> list[Run]:
         """Those that count: a run that has stopped short is left out, if another has finished."""
         evaluated = [run for run in self.runs if run.evaluations]
-        return [run for run in evaluated if run.finished] or evaluated
+        counted = [run for run in evaluated if run.finished] or evaluated
+        # A repeat of a seed is no new evidence.
+        return [*{run.settings.get("seed"): run for run in counted}.values()]
+
+    @property
+    def failed(self) -> bool:
+        """Whether episodes of a last evaluation did. A mean over the rest flatters it."""
+        return any(run.failed for run in self.runs)
 
     @property
     def finished(self) -> bool:
@@ -36,7 +44,7 @@ class Group:
 
     @cached_property
     def seeds(self) -> int:
-        return len({run.settings.get("seed") for run in self.scored})
+        return len(self.scored)
 
     @cached_property
     def score(self) -> Estimate | None:
@@ -56,28 +64,47 @@ class Group:
     def remarks(self) -> list[str]:
         short = sum(not run.finished for run in self.runs)
         faults = dict.fromkeys(finding.fault for run in self.runs for finding in run.findings)
-        return [f"{short} unfinished"] * bool(short) + [*faults]
+        return (
+            [f"{short} unfinished"] * bool(short) + ["last evaluation had failures"] * self.failed + [*faults]
+        )
 
 
 class Comparison:
-    """The groups on one task, best first. Those with no finished run come last."""
+    """The groups on one task, best first. Those that failed or have no finished run come last."""
 
     def __init__(self, task: str, runs: Iterable[Run]) -> None:
         alike: dict[frozenset[tuple[str, str]], Group] = {}
-        for run in runs:
-            settings = {key: _spelt(x) for key, x in run.settings.items() if not key.startswith(_IDLE)}
+        described = {
+            run: {key: _spelt(x) for key, x in run.settings.items() if not key.startswith(_IDLE)}
+            for run in runs
+        }
+        unplaced = {
+            run: {key: x for key, x in own.items() if key not in _PLACING} for run, own in described.items()
+        }
+        # The placing tells runs apart only where nothing else does, as in a sweep of it.
+        swept = len({(run.settings.get("seed"), *own.items()) for run, own in unplaced.items()}) < len(
+            unplaced
+        )
+        for run, settings in (described if swept else unplaced).items():
             alike.setdefault(frozenset(settings.items()), Group([], settings)).runs.append(run)
         self.task, groups = task, list(alike.values())
         self.axes = _distinguishing([group for group in groups if group.runs[0].trains])
         for group in groups:
             group.label = _label(group, self.axes)
+        labels = Counter(group.label for group in groups)
+        for group in groups:  # paths are cut to their last part
+            group.label += f" ({group.runs[0].name})" * (labels[group.label] > 1)
         self.groups = sorted(
-            groups, key=lambda one: (not one.finished, -one.score.mean if one.score else math.inf)
+            groups, key=lambda one: (not one.finished, one.failed, -one.score.mean if one.score else math.inf)
         )
         self.differing = _differing(self.groups)
 
     def verdict(self) -> str:
-        scores = [(group, group.score) for group in self.groups if group.score and group.finished]
+        scores = [
+            (group, group.score)
+            for group in self.groups
+            if group.score and group.finished and not group.failed
+        ]
         if len(scores) < 2:
             return ""
         (best, top), rivals = scores[0], len(scores) - 1

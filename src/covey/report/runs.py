@@ -1,6 +1,6 @@
 """Finding runs, and reading what a comparison needs of each."""
 
-import os
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,6 +19,8 @@ from covey.run.protocols import Row
 
 COUNTERS = ("step", "samples", "seconds")
 
+log = logging.getLogger(__name__)
+
 Column = NDArray[np.float64]  # NaN where a row has no value
 
 
@@ -35,6 +37,7 @@ class Run:
         try:
             self.evaluations = [row for row in rows if row.get("eval/reward") is not None]
             self._columns = {"train": _columns(rows, "train/"), "eval": _columns(self.evaluations, "eval/")}
+            self.failed = next((x.get("eval/failed", 0) for x in reversed(rows) if "eval/reward" in x), 0)
             self.selections = [row for row in rows if "member/0/parent" in row]
             self.probe = next((row for row in rows[:2] if "probe/sigma" in row), None)
             self.last: Row = rows[-1] if rows else dict.fromkeys(COUNTERS, 0)
@@ -62,15 +65,20 @@ def read(paths: Iterable[Path]) -> list[Run]:
     return [Run(path, real.name if names[real.name] == 1 else str(path)) for real, path in found.items()]
 
 
-def _within(path: Path) -> list[Path]:
+def _within(path: Path, depth: int = 2) -> list[Path]:
+    """Two levels, for a folder that holds sweeps. If it holds no run, then itself, to be named as none."""
     try:
-        if not RunFolder(path).is_run() and path.is_dir():
-            # A run that is starting has run.json a moment before its recipe.
-            inside = [RunFolder(path / name) for name in sorted(os.listdir(path))]
-            return [run.path for run in inside if run.is_run() and run.recipe_file.exists()] or [path]
+        if not depth or RunFolder(path).is_run() or not path.is_dir():
+            return [path]
+        folders = sorted(inner for inner in path.iterdir() if inner.is_dir())
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    return [path]
+    inside = [RunFolder(found) for folder in folders for found in _within(folder, depth - 1)]
+    # A run that is starting has run.json a moment before its recipe.
+    whole = [run.path for run in inside if run.is_run() and run.recipe_file.exists()]
+    if whole and (others := [str(run.path) for run in inside if run.path not in whole]):
+        log.warning(f"These are not runs, and are left out: {', '.join(others)}")
+    return whole or [path]
 
 
 def _columns(rows: list[Row], prefix: str) -> dict[str, Column]:

@@ -1,13 +1,14 @@
 """A run in a process of its own, so that its crash or its memory is nobody else's."""
 
 import signal
+import sys
 import time
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Protocol
 
-from covey.errors import RunError, UsageError
+from covey.errors import RunError, UsageError, printable
 from covey.recipe.sources import Tables
 from covey.recipe.validation import validate
 from covey.run.child import POLL_SECONDS, Child
@@ -61,6 +62,7 @@ def work(connection: Connection) -> None:
     try:
         launch(validate(tables), out, progress=True)
     except (UsageError, RunError) as error:
+        print(printable(f"error: {error}"), file=sys.stderr)
         connection.send(str(error))
     else:
         connection.send("")

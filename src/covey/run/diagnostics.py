@@ -10,6 +10,7 @@ from covey.run.protocols import Check, Checks, Row
 
 OPENING = 10  # the steps in which settings are judged; later, a run that has converged would look ill
 _REMEMBERED = 256  # rows
+_RESCORED = "evaluation changed"
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,13 @@ class Diagnostics:
         found = {finding.fault for finding in self.findings}
         self._checks = {fault: check for fault, check in checks.items() if fault not in found}
         self._rows = deque(earlier, _REMEMBERED)
+
+    def rescored(self, step: int) -> None:
+        """Earlier evaluations were of other episodes, so they are no evidence."""
+        self._rows = deque((row | {"eval/reward": None} for row in self._rows), _REMEMBERED)
+        if not any(finding.fault == _RESCORED for finding in self.findings):
+            text = f"After step {step} the evaluation episodes changed, so the scores do not pair."
+            self.findings.append(Finding(step=step, fault=_RESCORED, text=text))
 
     def examine(self, row: Row) -> bool:
         """Whether it shows anything new."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import Field, field_validator
+from pydantic_core import from_json
 
 from covey import catalog
 from covey.errors import UsageError
@@ -111,7 +112,7 @@ class RunFolder:
         """Every whole line of the metrics, even past the latest checkpoint."""
         *lines, _ = self.metrics_file.read_bytes().split(b"\n") if self.metrics_file.is_file() else [b""]
         try:
-            rows: list[Row] = json.loads(b"[%b]" % b",".join(line for line in lines if line.strip()))
+            rows: list[Row] = from_json(b"[%b]" % b",".join(line for line in lines if line.strip()))
         except ValueError:
             raise files.damaged(self.metrics_file, "has a line that is not JSON") from None
         return rows

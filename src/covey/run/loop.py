@@ -122,6 +122,7 @@ class Loop:
             log.warning(
                 "The evaluation episodes have changed, so later scores do not pair with earlier ones."
             )
+            self._diagnostics.rescored(self.row["step"])
             model = checkpoint.load_model(self.writer.run.checkpoint(self.best.step))
             self.best = self._score(self.best.step, self.task.evaluate(model).row())
 

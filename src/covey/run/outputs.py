@@ -78,7 +78,7 @@ def _wandb(recipe: Recipe, run: RunFolder) -> Iterator[Output]:
                 )
         except wandb.Error as error:
             raise UsageError(
-                f"log.wandb cannot start: {error}\nRun `wandb login`, set WANDB_MODE=offline, or set "
+                f"log.wandb cannot start: {error}\nCheck the project's name and `wandb login`, or set "
                 "log.wandb = false."
             ) from None
         with remote:

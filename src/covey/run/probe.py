@@ -35,17 +35,25 @@ def members(population: int) -> int:
     return min(population, max(_FEWEST_MEMBERS, population // 4 * 2))
 
 
-def climb(play: Callable[[float], Rung], default: float, count: int) -> tuple[list[Rung], float]:
-    """Up to `count` rungs, in order, and the sigma to use. After a coarse pass they close in on the best."""
+def climb(
+    play: Callable[[float], Rung], default: float, count: int, margin: int = 0
+) -> tuple[list[Rung], float]:
+    """Up to `count` rungs, in order, and the sigma to use. After a coarse pass they close in on the best.
+
+    The choice lies `margin` doublings under that, as nearly as a sound rung does.
+    """
     rungs: dict[float, Rung] = {}
     while len(rungs) < count:
         height = _COARSE[len(rungs)] if len(rungs) < len(_COARSE) else _next(rungs)
         rungs[height] = play(float(f"{default * 2**height:.3g}"))
         # The least noise stands for the model. Where even good members fall short of it, there is too much.
         model = rungs[min(rungs)].mean
-        rungs |= {at: x._replace(collapsed=True) for at, x in rungs.items() if x.mean + x.std < model}
-    best = _best(rungs)
-    return sorted(rungs.values()), default if best is None else rungs[best].sigma
+        edge = min((at for at, x in rungs.items() if x.collapsed or x.mean + x.std < model), default=math.inf)
+        rungs |= {at: x._replace(collapsed=True) for at, x in rungs.items() if at >= edge}
+    if (best := _best(rungs)) is None:
+        return sorted(rungs.values()), default
+    usable = [height for height, rung in rungs.items() if rung.std and not rung.collapsed] or [best]
+    return sorted(rungs.values()), rungs[min(usable, key=lambda at: abs(at + margin - best))].sigma
 
 
 def _best(rungs: dict[float, Rung]) -> float | None:

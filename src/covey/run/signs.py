@@ -50,7 +50,7 @@ def long_strides(rows: Sequence[Row]) -> str | None:
         f"At step {rows[-1]['step']} method.lr is too large: an update moves the weights {stride:.3g} times "
         "as far as the members lie from them"
         + f", and their reward has fallen from {rewards[0]:.3g} to {rewards[-1]:.3g}" * fell
-        + f'. Divide it by {2 * stride:.2g}, or try method.lr = "auto".'
+        + f". Divide it by {float(f'{2 * stride:.2g}'):g}."
     )
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from covey.errors import UsageError
 from covey.recipe import sources
-from covey.recipe.settings import Recipe
-from covey.recipe.validation import spell, validate
+from covey.recipe.settings import ComputeSettings, Recipe
+from covey.recipe.validation import build, spell, validate
 from covey.run.files import Record
 from covey.run.launch import CHANGEABLE
 
@@ -60,7 +60,7 @@ def plan(words: Sequence[str], zipped: bool) -> Plan:
                 f"{key}={chosen[key]}" for key in sorted(chosen, key="seed".__eq__)
             ]
             try:
-                recipe = validate(sources.override(tables, _parsed(fixed | chosen)))
+                recipe = _checked(sources.override(tables, _parsed(fixed | chosen)))
             except UsageError as error:
                 raise UsageError(f"With {' '.join(settings)}: {error}" if settings else str(error)) from None
             if (folder := _folder(settings)) in runs:
@@ -100,6 +100,14 @@ def _axes(words: Sequence[str]) -> dict[str, list[str]]:
             raise UsageError(f"{key} is given twice. Write its values once, as {key}=a,b,c.")
         axes[key] = values
     return axes
+
+
+def _checked(tables: sources.Tables) -> Recipe:
+    """On Ray a run goes whole to one worker, so any method can be there."""
+    compute = tables.get("compute", {})
+    cluster = build(ComputeSettings, compute, "compute.")
+    alone = compute | {"ray": False} | ({"workers": cluster.cores} if cluster.ray else {})
+    return validate(tables | {"compute": alone}).model_copy(update={"compute": cluster})
 
 
 def _parsed(settings: dict[str, str]) -> dict[str, Any]:

@@ -8,8 +8,12 @@ from covey.report.groups import compare
 from covey.run.folder import RunFolder
 
 
+def begun(out: Path, names: Iterable[str]) -> list[Path]:
+    return [out / name for name in names if RunFolder(out / name).pointer_file.exists()]
+
+
 def results(out: Path, names: Iterable[str], failures: Mapping[str, str]) -> str:
-    found = runs.read(out / name for name in names if RunFolder(out / name).pointer_file.exists())
+    found = runs.read(begun(out, names))
     blocks = []
     for comparison in compare(found):
         lines = [comparison.task, *_aligned(tables.ranking(comparison))]

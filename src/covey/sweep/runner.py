@@ -120,6 +120,8 @@ def _check_folder(outline: Outline, out: Path) -> None:
     if not (out / OUTLINE).is_file():
         check_empty(out)
         return
+    if not any(RunFolder(path).pointer_file.exists() for path in out.iterdir()):
+        return  # as after a mistake that every run met
     for (what, was), (_, now) in zip(files.read_record(out / OUTLINE, Outline), outline, strict=True):
         if was != now:
             raise UsageError(
