@@ -224,7 +224,7 @@ def _conclude(path: Path) -> None:
     lines += [
         "Next:",
         f"  covey eval {name} eval.seed={best.episodes[0] + 1}",
-        f"  covey watch {name}",
+        *[f"  covey watch {name}"] * (".py:" not in run.tables()["task"]["name"]),  # that may draw nothing
         f"  covey report {name} --out report.html",
         f"  covey export {name} --out {exported}",
         f"  covey resume {name} budget.steps={max(2 * last['step'], 100)}",

@@ -54,7 +54,7 @@ class Cluster:
                 process.wait()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def cluster():
     """Two nodes, with room for three workers."""
     with ExitStack() as stack:

@@ -98,6 +98,7 @@ def test_a_worker_that_dies_hangs_or_drifts_changes_nothing(cluster, caplog):
         assert "drifted" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_new_node_is_sent_the_users_files_and_joins(cluster):
     Path("mine").mkdir()
     shutil.copy(TOYS, "mine/neighbour.py")
@@ -113,6 +114,7 @@ def test_a_new_node_is_sent_the_users_files_and_joins(cluster):
         wait_for(lambda: step() == 3)
 
 
+@pytest.mark.slow
 def test_idle_workers_that_are_lost_together_cost_a_job_one_try(cluster):
     with twins(recipe("Track"), on(cluster, 3)) as (crew, step):
         step()
@@ -122,6 +124,7 @@ def test_idle_workers_that_are_lost_together_cost_a_job_one_try(cluster):
         step()
 
 
+@pytest.mark.slow
 def test_a_lost_head_stops_the_run_and_its_last_step_is_saved(cluster):
     tables, log = recipe("Track", steps=10_000, pause=0.002), Path("run/metrics.jsonl")
     words = [*COVEY, "train", saved(tables, Path("recipe.toml")), "--out", "run"]
@@ -136,6 +139,7 @@ def test_a_lost_head_stops_the_run_and_its_last_step_is_saved(cluster):
     assert index("run")["row"]["step"] >= 3
 
 
+@pytest.mark.slow
 def test_a_lost_driver_leaves_nothing_running_and_its_run_goes_on(monkeypatch):
     tables, log = recipe("Track", steps=40, pause=0.002), Path("run/metrics.jsonl")
     words = [*COVEY, "train", saved(tables, Path("recipe.toml")), "compute.ray=local", "--out", "run"]
@@ -156,6 +160,7 @@ def test_a_lost_driver_leaves_nothing_running_and_its_run_goes_on(monkeypatch):
     assert_same_state(covey.resume("run", {"compute.ray": False}, progress=False), train(tables, "alone"))
 
 
+@pytest.mark.slow
 def test_a_language_model_earns_the_same_rewards(cluster, llama):
     tables, changes = tiny.recipe(llama, turns=2), {"compute.chunk": 2, "method.temperature": 0.5}
     shared, alone = train(tables, "shared", changes | on(cluster, 2)), train(tables, "alone", changes)
@@ -164,6 +169,7 @@ def test_a_language_model_earns_the_same_rewards(cluster, llama):
     assert rows(shared)[-1]["eval/kl"] > 0
 
 
+@pytest.mark.slow
 def test_a_compiled_run_goes_on_over_ray(cluster):
     tables = recipe("jax:Pendulum-v1", method="openes", steps=2)
     alone = train(tables, "alone", {"budget.steps": 4})

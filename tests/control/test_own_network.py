@@ -49,6 +49,7 @@ def orphan(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_its_file_is_recorded():
     tables = {"task.name": "gym:CartPole-v1", "model.network": f"{EXAMPLE}:Gated", "compute.workers": 1}
     run = train(tables | {"budget": {"steps": 20, "reward": 300}, "eval": {"every": 2, "episodes": 4}}, "run")

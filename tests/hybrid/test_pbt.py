@@ -52,6 +52,7 @@ def test_a_copy_takes_the_whole_training_state_and_nothing_is_compiled_twice(cap
     assert len(learner) > 10 and all((x == x[parents]).all() for x in learner)
 
 
+@pytest.mark.slow
 def test_members_train_alike_in_chunks_and_on_several_devices():
     one = train(tables(TARGET, "pbt", 2), "one")
     other = train(tables(TARGET, "pbt", 2), "other", {"compute.workers": 2, "compute.chunk": 2})
@@ -82,6 +83,7 @@ def test_selection_never_plays_an_episode_of_the_evaluation(monkeypatch):
     assert len(set(played)) == 6 and not set(played) & set(seeds.evaluation_seeds(0, 100_000))
 
 
+@pytest.mark.slow
 def test_a_member_that_diverges_is_replaced_and_counted(caplog):
     made = tables(TARGET, "pbt", 4, selection=False, learner=TD3 | {"envs": 2, "rollout": 8})
     run = train(made, "run", {"method.search.lr": [1e-30, 1e30]})
@@ -113,6 +115,7 @@ def test_failures_are_no_divergence_and_stop_the_run_only_if_they_last(caplog):
     assert "before the first selection" in caplog.text and "method.learner.hold = 999" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_rule_of_ones_own_is_one_function():
     example = ROOT / "examples/follow_the_leader.py"
     row = rows(train(tables(TARGET, f"{example}:FollowTheLeader", 2), "run"))[-1]

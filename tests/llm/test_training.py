@@ -261,6 +261,7 @@ def test_a_task_that_breaks_the_protocol_is_told_how(llama, game, cause):
         train(tiny.recipe(llama, game), "run", {"eval.episodes": 1})
 
 
+@pytest.mark.slow
 def test_a_signal_breaks_into_a_hung_reward_and_the_run_goes_on(llama):
     tables = tiny.recipe(llama, "Faulty", steps=2, fault="hang", armed=True)
     run = train(tables, "run")

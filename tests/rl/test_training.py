@@ -130,6 +130,7 @@ def test_a_loss_that_turns_nan_stops_the_run_on_its_last_good_step():
     assert_same_state("run", train(made, "good", {"budget.steps": 1}))
 
 
+@pytest.mark.slow
 def test_failures_are_counted_and_left_out_until_nothing_else_is_left(caplog):
     run = train(tables(f"{JAX_TOYS}:Target", "ppo", nan_above=0.9), "some")
     assert sum(row["train/failed"] for row in rows(run)[1:]) > 5 and "never sees the actions" in caplog.text

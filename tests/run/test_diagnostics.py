@@ -30,7 +30,7 @@ def test_a_control_fault_is_named_and_no_other(caplog, toy, changes, fault, way_
     assert caplog.messages == [found[fault]["text"]]
 
 
-@pytest.mark.parametrize("method", ["ars", "openes"])
+@pytest.mark.parametrize("method", ["ars", pytest.param("openes", marks=pytest.mark.slow)])
 def test_a_healthy_run_is_quiet(caplog, method):
     changes = TEN | {"method.episodes": 4, "budget.steps": 60}
     assert not faults(train(recipe("Track", method=method), "run", changes))

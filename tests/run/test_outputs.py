@@ -21,6 +21,7 @@ def test_tensorboard_has_each_step_once_across_a_resume():
     assert logged == [(row["step"], pytest.approx(row["train/reward"])) for row in rows("run")[1:]]
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_metrics_under_one_id(tmp_path):
     offline = os.environ | {"WANDB_MODE": "offline", "HOME": str(tmp_path)}
     file = saved(recipe("Track", 2) | {"log": {"wandb": "mine"}}, tmp_path / "recipe.toml")

@@ -126,6 +126,7 @@ def assert_stops_cleanly(tables, limit):
     assert "Traceback" not in stopped.stderr
 
 
+@pytest.mark.slow
 def test_a_log_that_cannot_grow_stops_the_run_mid_line():
     tables = recipe("Track", steps=30)
     assert_stops_cleanly(tables, limit=3_000)
@@ -133,6 +134,7 @@ def test_a_log_that_cannot_grow_stops_the_run_mid_line():
     assert_same_run(train(tables, "run"), train(tables, "whole"))
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_loses_nothing(run, monkeypatch):
     changes = {"budget.steps": 8, "checkpoint.minutes": 0, "eval.every": 0}
     whole, sync = covey.resume(shutil.copytree(run, "whole"), changes, progress=False), os.fsync
@@ -195,6 +197,7 @@ def test_a_project_that_has_moved_goes_on(tmp_path, caplog):
     assert not caplog.messages
 
 
+@pytest.mark.slow
 def test_training_outlives_the_reader_of_its_progress():
     with training(SLOW, past_step=1) as process:
         process.stderr.close()

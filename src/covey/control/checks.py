@@ -64,7 +64,10 @@ def _at_ceiling(rows: Sequence[Row]) -> str | None:
     model, members = start
     level = not model["eval/stderr"] and members["train/max"] == model["eval/reward"]
     # A level reward of 0 or less is as likely that of a goal never reached.
-    if not (level and model["eval/reward"] > 0) or members.get("train/reach", 1) < _STILL:
+    if (
+        not (level and model["eval/reward"] > 0 < members["train/std"])
+        or members.get("train/reach", 1) < _STILL
+    ):
         return None
     return (
         f"The model seems to be at the task's ceiling already: every evaluation episode earned "
@@ -78,9 +81,9 @@ def _flat(row: Row) -> str | None:
         return None
     return (
         f"At step {row['step']} every member had the same fitness (mean reward {row['train/reward']:.6g}), "
-        "so the weights did not move. If that is not the task's best, members act too much alike or the "
-        "reward ignores them: try a larger method.sigma or a denser reward, or method.shift = 0 if the "
-        "reward is only for surviving."
+        "so the weights did not move. If that is not the task's ceiling, members act too much alike or "
+        "the reward ignores them: try a larger method.sigma or a denser reward, or method.shift = 0 if "
+        "the reward is only for surviving."
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from covey.report.charts import Chart, Trace, chart, colour, numbers, text
 from covey.report.groups import Group
 from covey.report.intervals import widening
-from covey.report.runs import Column, Run
+from covey.report.runs import Column
 
 AXES = {"step": "steps", "samples": "samples", "seconds": "wall clock of training, s"}
 _POINTS, _POINTS_IN_ALL = 200, 3000  # of a line, and of a chart
@@ -17,14 +17,14 @@ def curve(title: str, groups: Sequence[Group], key: str, against: str = "step") 
     points = int(np.clip(_POINTS_IN_ALL // len(groups), 10, _POINTS))
     lines, levels, seen = [], [], []
     for place, group in enumerate(groups):
-        series = [_thinned(*run.series(key, against), points) for run in _by_seed(group)]
+        series = [_thinned(*run.series(key, against), points) for run in group.scored or group.runs]
         if not (series := [(x, y) for x, y in series if len(x)]):
             continue
         seen += [bound(y) for _, y in series for bound in (min, max)]
         if group.runs[0].trains:
             x, mean, margin = _pooled(series, points)
             if len(series) == 1 and key == "eval/reward":
-                run = next(run for run in group.runs if run.evaluations)
+                run = group.scored[0]
                 counts = run.evaluations[-1].get("eval/episodes", 1)
                 errors = run.series("eval/stderr", against)
                 margin = np.interp(x, *errors) * widening(counts) if len(errors[0]) else margin
@@ -41,10 +41,6 @@ def curve(title: str, groups: Sequence[Group], key: str, against: str = "step") 
     return chart(title, lines, AXES[against], yaxis={"range": numbers([min(seen) - pad, max(seen) + pad])})
 
 
-def _by_seed(group: Group) -> list[Run]:
-    return [*{run.settings.get("seed"): run for run in [*group.runs, *group.scored]}.values()]
-
-
 def _thinned(x: Column, y: Column, points: int) -> tuple[Column, Column]:
     """Means over neighbours, with both ends kept as they are."""
     if len(x) <= points:
@@ -55,22 +51,13 @@ def _thinned(x: Column, y: Column, points: int) -> tuple[Column, Column]:
 
 
 def _pooled(series: list[tuple[Column, Column]], points: int) -> tuple[Column, Column, Column]:
-    """Each place has the seeds that span it."""
+    """A seed that has ended keeps its last value, or the line would jump to those that went on longest."""
     places = np.unique(np.concatenate([x for x, _ in series]))
     places = places[np.unique(np.linspace(0, len(places) - 1, points).round().astype(int))]
-    # Seeds end at slightly different samples and times, which should not thin the line's last point.
-    slack = (places[-1] - places[0]) / 20
-    values = np.ma.masked_invalid(
-        [
-            np.where(
-                (places > x[0] - slack - 1e-9) & (places <= x[-1] + slack), np.interp(places, x, y), np.nan
-            )
-            for x, y in series
-        ]
-    )
-    counts = values.count(axis=0)
-    margin = (values.std(axis=0, ddof=1) / np.sqrt(counts)).filled(np.nan) * widening(counts)
-    return places, values.mean(axis=0).filled(np.nan), margin
+    values = np.array([np.interp(places, x, y) for x, y in series])
+    count = len(series)
+    margin = values.std(axis=0, ddof=1) / np.sqrt(count) * widening(count) if count > 1 else places * np.nan
+    return places, values.mean(axis=0), margin
 
 
 def _line(

@@ -26,10 +26,11 @@ def ranking(comparison: Comparison) -> Table:
 
 
 def settings(comparison: Comparison) -> Table:
-    """A row for each group, since a sweep has many groups and few keys."""
+    """Whichever there are more of, groups or keys, run down the page."""
     keys = comparison.differing
     rows = [[group.label, *(group.settings.get(key, "") for key in keys)] for group in comparison.groups]
-    return [["", *keys], *rows] if keys else []
+    table = [["", *keys], *rows] if keys else []
+    return [*map(list, zip(*table, strict=True))] if len(keys) > len(rows) else table
 
 
 def behaviour(comparison: Comparison) -> Table:

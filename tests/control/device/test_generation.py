@@ -215,6 +215,7 @@ def test_memory_does_not_grow_with_population_times_weights():
     assert working_bytes(8192) < 1.2 * working_bytes(512) < 512 * 256 * 256
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing_and_each_core_is_a_device(tmp_path):
     variables = {key: value for key, value in os.environ.items() if not key.startswith("JAX_")}
     variables |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}

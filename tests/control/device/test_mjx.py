@@ -111,6 +111,7 @@ def test_hopper_follows_gymnasium_until_it_falls():
     assert touched > 10
 
 
+@pytest.mark.slow
 def test_rotations_contacts_and_changed_masses_follow_the_host():
     model = mujoco.MjModel.from_xml_string(TUMBLER)
     start = {

@@ -152,6 +152,7 @@ def test_checking_runs_none_of_the_users_code(tmp_path):
         open_environment(task)
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_logs_its_parts():
     task = {"name": f"{ROOT}/examples/hover.py:Hover"}
     first, *_, last = rows(train({"task": task, "budget": {"steps": 40}, "compute": {"workers": 1}}, "run"))

@@ -195,6 +195,7 @@ def classic(model, name="vowels-classic", **task):
 @pytest.mark.parametrize(
     ("turns", "test"), [pytest.param(1, True, marks=pytest.mark.slow), pytest.param(3, False)]
 )
+@pytest.mark.slow
 def test_the_classic_api_is_served_where_the_library_has_it(model, turns, test):
     done = classic(model, args={"turns": turns, "test": test})
     assert done.returncode == 0, done.stderr

@@ -31,8 +31,7 @@ class Playground(JaxEnv):
             ) from None
         # Jitted so that each is traced once, and so that `step` edits its own copy of the state's dicts.
         self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
-        self._repeats, self._model = config.action_repeat, env.mj_model
-        self.dt = env.dt * self._repeats
+        self._repeats, self._env = config.action_repeat, env
         self.max_episode_steps = -(-config.episode_length // self._repeats)
         seen = jax.eval_shape(lambda: self.observe(self.reset(jax.random.key(0))))
         self.observation_space = Box(-np.inf, np.inf, seen.shape)
@@ -53,12 +52,16 @@ class Playground(JaxEnv):
 
         return jax.lax.scan(repeat, (state, jnp.float32(0), jnp.bool(False)), length=self._repeats)[0]
 
+    @property
+    def dt(self) -> float:
+        return float(self._env.dt * self._repeats)
+
     def render(self, state: Any) -> Any:
         return self._camera.picture(state.data)
 
     @cached_property
     def _camera(self) -> Camera:
-        return Camera(self._model)
+        return Camera(self._env.mj_model)
 
 
 def configured(name: str, args: Mapping[str, Any]) -> Any:

@@ -118,7 +118,7 @@ def _mp4(frames: Iterable[Image.Image], rate: float) -> bytes:
 
 def _gif(frames: Iterable[Image.Image], rate: float) -> bytes:
     first, *rest = (
-        frame.quantize(64, Image.Quantize.MEDIANCUT, dither=Image.Dither.NONE) for frame in frames
+        frame.quantize(64, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE) for frame in frames
     )
     first.save(buffer := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=1000 / rate, loop=0)
     return buffer.getvalue()
