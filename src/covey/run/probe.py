@@ -47,7 +47,7 @@ def climb(
         height = _COARSE[len(rungs)] if len(rungs) < len(_COARSE) else _next(rungs)
         rungs[height] = play(float(f"{default * 2**height:.3g}"))
         # The least noise stands for the model. Where even good members fall short of it, there is too much.
-        model = rungs[min(rungs)].mean
+        model = rungs[min(rungs)].mean - rungs[min(rungs)].std
         edge = min((at for at, x in rungs.items() if x.collapsed or x.mean + x.std < model), default=math.inf)
         rungs |= {at: x._replace(collapsed=True) for at, x in rungs.items() if at >= edge}
     if (best := _best(rungs)) is None:
@@ -61,7 +61,7 @@ def _best(rungs: dict[float, Rung]) -> float | None:
     differing = {height: rung for height, rung in rungs.items() if rung.std}
     if not (sound := {height: rung.std for height, rung in differing.items() if not rung.collapsed}):
         return min(differing, default=None)
-    return max(height for height, std in sound.items() if std >= max(sound.values()) / 2)
+    return max(height for height, std in sound.items() if std >= max(sound.values()) / 3)
 
 
 def _next(rungs: dict[float, Rung]) -> float:
