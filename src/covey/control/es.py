@@ -97,8 +97,8 @@ class EsTrainer:
             episodes = played(sigma)
             fitness = scoring.fitness(episodes, len(members), self._shift)
             saturated = (scoring.reach(policy, sigma) or 0) > _REACH
-            reward = episodes.summary(())["reward"]
-            return probe.Rung.of(sigma, reward, fitness, saturated, int(episodes.length.sum()))
+            rewards = scoring.by_member(episodes.reward, len(members))
+            return probe.Rung.of(sigma, rewards, fitness, saturated, int(episodes.length.sum()))
 
         if not policy.moments.seen and (policy.architecture.normalize or isinstance(policy.network, Mlp)):
             # What sigma does depends on the observations, and from step 2 on a normaliser rescales them.

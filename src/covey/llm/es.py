@@ -85,8 +85,8 @@ class EsTrainer:
             fitness = rewards.mean(axis=1).round(12) if rewards.size else np.full(len(members), np.nan)
             scatter = diversity(episodes, method.prompts)["scatter"]
             scattered = checks.is_scattered(scatter, sigma, self._space.needs == "codes")
-            reward, samples = summarise(episodes, False)["reward"], sum(one.length for one in episodes)
-            return probe.Rung.of(sigma, reward, fitness, scattered, samples)
+            samples = sum(one.length for one in episodes)
+            return probe.Rung.of(sigma, fitness, fitness, scattered, samples)
 
         # A model that bears some noise once does not bear it step after step, so keep to half of that.
         count = probe.STEPS * method.population // len(members)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from statistics import median
 from typing import Any, NamedTuple
 
 from covey.run.protocols import Row
@@ -14,20 +15,26 @@ _FEWEST_MEMBERS = 4
 
 class Rung(NamedTuple):
     sigma: float
-    reward: float | None  # None if every episode failed
+    reward: float | None  # the median member's; None if most of them failed
     mean: float  # of fitness, over the members
     std: float
     collapsed: bool
     samples: int
 
     @classmethod
-    def of(cls, sigma: float, reward: float | None, fitness: Any, collapsed: bool, samples: int) -> "Rung":
-        """`fitness` is a NumPy array, with NaN for a member that failed."""
-        whole = fitness[fitness == fitness]
+    def of(cls, sigma: float, rewards: Any, fitness: Any, collapsed: bool, samples: int) -> "Rung":
+        """From NumPy arrays by member, with NaN for one that failed."""
+        whole = fitness[sound := fitness == fitness]
         if 2 * len(whole) < len(fitness):
-            return cls(sigma, reward, -math.inf, 0.0, True, samples)
+            return cls(sigma, None, -math.inf, 0.0, True, samples)
         std = float(whole.std()) if whole.max() > whole.min() else 0.0
-        return cls(sigma, reward, float(whole.mean()), std, collapsed, samples)
+        return cls(sigma, median(rewards[sound].tolist()), float(whole.mean()), std, collapsed, samples)
+
+    def has_collapsed(self, lowest: "Rung") -> bool:
+        """The rung with the least noise stands for the model."""
+        if self.collapsed or self.reward is None or lowest.reward is None:
+            return True
+        return self.mean + self.std < lowest.mean - lowest.std or self.reward < lowest.reward / 10 > 0
 
 
 def members(population: int) -> int:
@@ -46,9 +53,8 @@ def climb(
     while len(rungs) < count:
         height = _COARSE[len(rungs)] if len(rungs) < len(_COARSE) else _next(rungs)
         rungs[height] = play(float(f"{default * 2**height:.3g}"))
-        # The least noise stands for the model. Where even good members fall short of it, there is too much.
-        model = rungs[min(rungs)].mean - rungs[min(rungs)].std
-        edge = min((at for at, x in rungs.items() if x.collapsed or x.mean + x.std < model), default=math.inf)
+        lowest = rungs[min(rungs)]
+        edge = min((at for at, rung in rungs.items() if rung.has_collapsed(lowest)), default=math.inf)
         rungs |= {at: x._replace(collapsed=True) for at, x in rungs.items() if at >= edge}
     if (best := _best(rungs)) is None:
         return sorted(rungs.values()), default
@@ -92,7 +98,7 @@ def row(rungs: list[Rung], method: Any, extra_samples: int = 0) -> Row:
 
 def table(row: Row) -> tuple[list[tuple[str, ...]], str]:
     """The lines of a row's probe, under their heading, and its conclusion."""
-    lines: list[tuple[str, ...]] = [("sigma", "reward", "spread", "")]
+    lines: list[tuple[str, ...]] = [("sigma", "median", "spread", "")]
     while f"{(prefix := f'probe/{len(lines) - 1}/')}sigma" in row:
         sigma, reward, std, collapsed = (row[prefix + key] for key in ("sigma", "reward", "std", "collapsed"))
         chosen = "chosen" * (sigma == row["probe/sigma"])
