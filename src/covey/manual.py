@@ -11,7 +11,7 @@ from covey import catalog
 from covey.errors import UsageError, nearest
 from covey.recipe import sources
 from covey.recipe.settings import AUTO, TABLES, EnvironmentSettings, MethodSettings, Recipe, Settings
-from covey.recipe.validation import automatic, spell, validate
+from covey.recipe.validation import spell, validate
 
 _WIDTH = 100
 
@@ -61,7 +61,7 @@ def show(name: str) -> str:
 def _method(name: str) -> str:
     method, field = catalog.method_class(name), catalog.method_field(name)
     table = method.completed({"name": name}, {})
-    own = _settings("method.", method, table | dict.fromkeys(automatic(method, {}), AUTO))
+    own = _settings("method.", method, table)
     model = _settings("model.", resolve_name(field.model_settings), method.suited_model(table))
     return f"{_summary(method)}\n\n{_columns(own + model)}"
 
