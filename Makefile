@@ -7,7 +7,7 @@ CLASSIC := verifiers==0.3.1 mcp==1.30.0 openai-agents==0.28.0 aiolimiter griffel
 # The large extras are compiled as they are imported, which takes a fraction of compiling them whole.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-llm test test-all bench
+.PHONY: demo demo-llm test test-all docs bench scores
 
 demo: .venv/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" covey train hopper-ars budget.minutes=2 budget.reward=3000
@@ -25,27 +25,33 @@ test test-all: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(SELECT)
 
+docs: .venv/installed
+	$(BIN)/python docs/reference.py
+
 bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evorl/installed
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/device_speed.py --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/rl_speed.py
+	$(BIN)/python benchmarks/hybrid_speed.py
+	$(BIN)/python benchmarks/language_speed.py
+	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/report_size.py
+	.venv-peers/bin/python benchmarks/dapo_trl.py
+
+scores: .venv/installed-dev .venv-peers/installed
+	$(BIN)/python benchmarks/results.py
 	$(BIN)/python benchmarks/scores.py
 	$(BIN)/python benchmarks/cma_evaluations.py
-	$(BIN)/python benchmarks/device_speed.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/mjx_robots.py
 	$(BIN)/python benchmarks/mjx_transfer.py
 	$(BIN)/python benchmarks/properties.py
-	$(BIN)/python benchmarks/rl_speed.py
 	$(BIN)/python benchmarks/rl_scores.py
-	$(BIN)/python benchmarks/hybrid_speed.py
 	$(BIN)/python benchmarks/hybrid_scores.py
-	$(BIN)/python benchmarks/language_speed.py
 	$(BIN)/python benchmarks/language_scores.py
 	$(BIN)/python benchmarks/language_methods.py
-	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/auto_sigma.py
 	$(BIN)/python benchmarks/diagnostics.py
-	$(BIN)/python benchmarks/report_size.py
-	.venv-peers/bin/python benchmarks/dapo_trl.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -19,14 +19,14 @@ _WIDTH = 100
 def listing() -> str:
     tuned = {f"gym:{name}": "On the tuned MuJoCo path." for name in catalog.STOCK_ROBOTS}
     sections = {
-        "Methods": {name: _summary(catalog.method_class(name)) for name in catalog.METHODS},
+        "Methods": {name: summary(catalog.method_class(name)) for name in catalog.METHODS},
         "Tasks": tuned
         | catalog.TASK_FORMS
-        | {name: _summary(resolve_name(cls)) for name, cls in catalog.LANGUAGE_TASKS.items()},
+        | {name: summary(resolve_name(cls)) for name, cls in catalog.LANGUAGE_TASKS.items()},
         "Recipes": {
             name: _first_comment(path.read_text("utf-8")) for name, path in sources.shipped().items()
         },
-        "Tables": {name: _summary(cls) for name, cls in TABLES.items()},
+        "Tables": {name: summary(cls) for name, cls in TABLES.items()},
     }
     blocks = [f"{title}\n{_columns(rows.items())}" for title, rows in sections.items()]
     return "\n\n".join([*blocks, "`covey show NAME` gives the settings of any of these."])
@@ -61,9 +61,9 @@ def show(name: str) -> str:
 def _method(name: str) -> str:
     method, field = catalog.method_class(name), catalog.method_field(name)
     table = method.completed({"name": name}, {})
-    own = _settings("method.", method, table)
-    model = _settings("model.", resolve_name(field.model_settings), method.suited_model(table))
-    return f"{_summary(method)}\n\n{_columns(own + model)}"
+    own = setting_rows("method.", method, table)
+    model = setting_rows("model.", resolve_name(field.model_settings), method.suited_model(table))
+    return f"{summary(method)}\n\n{_columns(own + model)}"
 
 
 def _task(name: str) -> str:
@@ -73,11 +73,11 @@ def _task(name: str) -> str:
         prefix = next((one for one in catalog.CONTROL_PREFIXES if name.startswith(one)), "")
         own = catalog.split_file_name(name.removeprefix(prefix))
         form = f"{prefix}file.py:Name" if own else next(f for f in catalog.TASK_FORMS if f.startswith(prefix))
-    return f"{catalog.TASK_FORMS[form]}\n\n{_columns(_settings('task.', TABLES['task'], {'name': name}))}"
+    return f"{catalog.TASK_FORMS[form]}\n\n{_columns(setting_rows('task.', TABLES['task'], {'name': name}))}"
 
 
 def _table(name: str, cls: type[Settings], values: Mapping[str, Any]) -> str:
-    return f"{_summary(cls)}\n\n{_columns(_settings(f'{name}.', cls, values))}"
+    return f"{summary(cls)}\n\n{_columns(setting_rows(f'{name}.', cls, values))}"
 
 
 def _recipe(recipe: Recipe) -> str:
@@ -85,24 +85,24 @@ def _recipe(recipe: Recipe) -> str:
     auto = dict.fromkeys(recipe.method.probed, AUTO)
     for name in TABLES:
         table = getattr(recipe, name)
-        rows += _settings(f"{name}.", type(table), dict(table) | (auto if name == "method" else {}))
+        rows += setting_rows(f"{name}.", type(table), dict(table) | (auto if name == "method" else {}))
     return _columns(rows)
 
 
 def _robot(name: str) -> str:
     fields = dataclasses.fields(resolve_name(catalog.STOCK_ROBOTS[name]))
     arguments = "\n".join(f"  task.args.{field.name} = {spell(field.default)}" for field in fields)
-    table = _columns(_settings("task.", TABLES["task"], {"name": f"gym:{name}"}))
+    table = _columns(setting_rows("task.", TABLES["task"], {"name": f"gym:{name}"}))
     return f"{table}\n\nThese arguments mean what they do in Gymnasium, and keep the tuned path:\n{arguments}"
 
 
-def _settings(
+def setting_rows(
     prefix: str, cls: type[Settings], values: Mapping[str, Any], only: Container[str] | None = None
 ) -> list[tuple[str, str]]:
     rows, parts = [], []
     for key, field in cls.model_fields.items():
         if isinstance(part := values.get(key), MethodSettings):
-            inner = _settings(f"{prefix}{key}.", type(part), dict(part), part.model_fields_set)
+            inner = setting_rows(f"{prefix}{key}.", type(part), dict(part), part.model_fields_set)
             parts += [(inner[0][0], cls.meaning(key)), *inner[1:]]
         elif only is None or key in only:
             required = field.is_required() and key not in values
@@ -126,7 +126,7 @@ def _columns(rows: Iterable[tuple[str, str]]) -> str:
     )
 
 
-def _summary(cls: type) -> str:
+def summary(cls: type) -> str:
     return inspect.cleandoc(cls.__doc__ or "")
 
 
