@@ -8,7 +8,7 @@ from covey.run.diagnostics import lasting, opening
 from covey.run.protocols import Checks, Row
 
 _SATURATED = 0.9  # of train/reach; the shipped recipes have 0.05 to 0.7
-_STILL = 0.003
+_STILL = 0.015
 
 
 def _start(rows: Sequence[Row]) -> tuple[Row, Row] | None:
@@ -36,7 +36,7 @@ def _too_small(rows: Sequence[Row]) -> str | None:
         return None
     return (
         f"At step 1 the members acted almost alike: {evidence}. method.sigma = {members['train/sigma']:.3g} "
-        'is too small: try a hundred times as much, or "auto".'
+        'is too small: try ten times as much, or "auto".'
     )
 
 

@@ -25,7 +25,7 @@ from covey.run import probe, stopwatch
 from covey.run.diagnostics import OPENING
 from covey.run.protocols import Arrays, Blocks, Play, Row, divided
 
-_REACH = 0.25  # for the probe; further than this, a member is another policy and no neighbour
+_REACH = 0.2  # for the probe; further than this, a member is another policy and no neighbour
 _ROUNDS = 4  # shares for each worker, so that one with long episodes takes fewer
 _ROBOT_BATCH = 16  # in a smaller one, the Python between two physics steps would show
 
@@ -105,7 +105,9 @@ class EsTrainer:
             first = played(strategy.sigma)
             policy = policy.trained(policy.weights, first.merged_into(policy.moments))
             count, warm_up = count - 1, int(first.length.sum())
-        rungs, self.news = probe.climb(rung, strategy.sigma, count)
+        # An untrained policy has nothing to lose, though any move may cost it a little. Its reach decides.
+        blank = not self._recipe.model.init and scoring.reach(policy, strategy.sigma) is not None
+        rungs, self.news = probe.climb(rung, strategy.sigma, count, by_reward=not blank)
         self.follow(self.news)
         return probe.row(rungs, self._strategy, warm_up)
 

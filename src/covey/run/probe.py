@@ -30,9 +30,9 @@ class Rung(NamedTuple):
         std = float(whole.std()) if whole.max() > whole.min() else 0.0
         return cls(sigma, median(rewards[sound].tolist()), float(whole.mean()), std, collapsed, samples)
 
-    def has_collapsed(self, lowest: "Rung") -> bool:
+    def has_lost(self, lowest: "Rung") -> bool:
         """The rung with the least noise stands for the model."""
-        if self.collapsed or self.reward is None or lowest.reward is None:
+        if self.reward is None or lowest.reward is None:
             return True
         return self.mean + self.std < lowest.mean - lowest.std or self.reward < lowest.reward / 10 > 0
 
@@ -43,18 +43,20 @@ def members(population: int) -> int:
 
 
 def climb(
-    play: Callable[[float], Rung], default: float, count: int, margin: int = 0
+    play: Callable[[float], Rung], default: float, count: int, margin: int = 0, by_reward: bool = True
 ) -> tuple[list[Rung], float]:
     """Up to `count` rungs, in order, and the sigma to use. After a coarse pass they close in on the best.
 
-    The choice lies `margin` doublings under that, as nearly as a sound rung does.
+    The choice lies `margin` doublings under that, as nearly as a sound rung does. With `by_reward`, a
+    rung that has lost reward has collapsed.
     """
     rungs: dict[float, Rung] = {}
     while len(rungs) < count:
         height = _COARSE[len(rungs)] if len(rungs) < len(_COARSE) else _next(rungs)
         rungs[height] = play(float(f"{default * 2**height:.3g}"))
         lowest = rungs[min(rungs)]
-        edge = min((at for at, rung in rungs.items() if rung.has_collapsed(lowest)), default=math.inf)
+        fallen = (at for at, x in rungs.items() if x.collapsed or (by_reward and x.has_lost(lowest)))
+        edge = min(fallen, default=math.inf)
         rungs |= {at: x._replace(collapsed=True) for at, x in rungs.items() if at >= edge}
     if (best := _best(rungs)) is None:
         return sorted(rungs.values()), default
