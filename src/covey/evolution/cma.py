@@ -9,8 +9,9 @@ import math
 from abc import abstractmethod
 from typing import NamedTuple
 
+from covey.evolution.blockwise import blockwise
 from covey.evolution.deferred import jax, jnp
-from covey.evolution.strategy import State, Strategy, blockwise
+from covey.evolution.strategy import State, Strategy
 from covey.fitness import by_rank, log_weights
 
 
@@ -89,9 +90,8 @@ class Cma(Strategy):
 
     def member(self, state: State, member_id: jax.Array) -> jax.Array:
         shape: Shape = state.own
-        return state.mean + shape.sigma * self.shaped(
-            shape.root, self.noise(state, member_id)
-        )  # (38) to (40)
+        noise = self.noise(state, member_id)  # (38)
+        return state.mean + shape.sigma * self.shaped(shape.root, noise)  # (39), (40)
 
     def spread(self, state: State) -> jax.Array:
         shape: Shape = state.own

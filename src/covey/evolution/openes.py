@@ -8,8 +8,9 @@ from pydantic import Field
 
 from covey.errors import UsageError
 from covey.evolution import lowrank
+from covey.evolution.blockwise import blockwise
 from covey.evolution.deferred import jax, jnp, optax
-from covey.evolution.strategy import LearningRate, Matrices, Mirrored, Sigma, State, blockwise
+from covey.evolution.strategy import LearningRate, Matrices, Mirrored, Sigma, State, signed
 from covey.fitness import centered_ranks
 from covey.recipe.es import CONSTANT, LrSchedule, Population
 from covey.recipe.settings import Real, Whole
@@ -58,8 +59,7 @@ class OpenEs(Mirrored):
 
     def factors(self, state: State, member_id: jax.Array) -> lowrank.Factors:
         """A low-rank member's distance from the mean, for those who need not multiply it out."""
-        sigma = self.spread(state)
-        return self._drawn(state, member_id // 2, jnp.where(member_id % 2 == 0, sigma, -sigma))
+        return self._drawn(state, member_id // 2, signed(member_id, self.spread(state)))
 
     def noise(self, state: State, direction: jax.Array) -> jax.Array:
         return (

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 
 from covey.evolution.deferred import jax, jnp
 from covey.evolution.separable import Separable
-from covey.evolution.strategy import LearningRate, State, whole_pairs
+from covey.evolution.strategy import LearningRate, State, signed, whole_pairs
 from covey.fitness import centered_ranks
 from covey.recipe.es import CONSTANT, LrSchedule
 from covey.recipe.settings import Real
@@ -29,7 +29,7 @@ class Pgpe(Separable):
 
     def member(self, state: State, member_id: jax.Array) -> jax.Array:
         offset = state.own * self.noise(state, member_id // 2)
-        return state.mean + jnp.where(member_id % 2 == 0, offset, -offset)
+        return state.mean + signed(member_id, offset)
 
     def update(self, state: State, fitness: jax.Array) -> State:
         plus, minus = centered_ranks(fitness).reshape(-1, 2).T / self.population

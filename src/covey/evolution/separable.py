@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from covey.evolution.blockwise import blockwise
 from covey.evolution.deferred import jax, jnp
-from covey.evolution.strategy import State, Strategy, blockwise
+from covey.evolution.strategy import State, Strategy
 
 
 class Separable(Strategy):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from pydantic import Field, field_validator
 
 from covey import memory
 from covey.errors import UsageError
+from covey.evolution.blockwise import blockwise
 from covey.evolution.deferred import jax, jnp
 from covey.fitness import failures_last, is_flat
 from covey.recipe.es import CONSTANT, SIGMA, Population, SigmaSchedule, unpaired
@@ -22,13 +23,16 @@ Share = Annotated[Real, Field(gt=0, le=1)]
 
 Matrices = Sequence[tuple[int, int]]  # the shapes that the flat weights are made of, in order
 
-_BLOCK_WEIGHTS = 2**18  # of noise, drawn at once: enough for a vector unit, and few enough to stay cached
-
 
 def whole_pairs(population: int) -> int:
     if population % 2:
         raise ValueError(unpaired(population))
     return population
+
+
+def signed(member_id: jax.Array, offset: jax.Array) -> jax.Array:
+    """`offset` for the first member of a mirrored pair, and its opposite for the second."""
+    return jnp.where(member_id % 2 == 0, offset, -offset)
 
 
 def portion(share: float, count: int) -> int:
@@ -64,8 +68,8 @@ class Strategy(MethodSettings):
     shift: Annotated[Real | Literal["auto"], AnyCase] = "auto"
     """Taken off each step's reward when members are compared. "auto" is a robot's survival bonus, or 0."""
 
-    _axis: str | None = None
-    _replaced: Any = None
+    _axis: str | None = None  # set by `shared_over`
+    _replaced: Any = None  # set by `tell`, for the length of one update
 
     def __hash__(self) -> int:
         # So that any strategy can be a static argument of jit, even one with a list among its settings.
@@ -162,7 +166,7 @@ class Mirrored(Scheduled):
 
     def member(self, state: State, member_id: jax.Array) -> jax.Array:
         offset = self.spread(state) * self.noise(state, member_id // 2)
-        return state.mean + jnp.where(member_id % 2 == 0, offset, -offset)
+        return state.mean + signed(member_id, offset)
 
     def pair(self, state: State, direction: jax.Array) -> jax.Array:
         """Both members along a direction, [2, weights], for the price of one draw."""
@@ -175,31 +179,3 @@ def shared_over(strategy: Strategy, axis: str) -> Strategy:
     shared = strategy.model_copy()
     shared._axis = axis
     return shared
-
-
-def blockwise(
-    term: Callable[[jax.Array, jax.Array], Any],
-    directions: jax.Array,
-    weights: jax.Array,
-    size: int,
-    axis: str | None = None,
-) -> Any:
-    """The sum of `term(directions, weights)` over blocks of directions, so that memory is one block's.
-
-    `size` is the numbers that a direction takes. The last block is filled up with weights of zero.
-    The devices of `axis` share the blocks, if there is enough work to pay for their meeting.
-    """
-    devices = jax.lax.axis_size(axis) if axis and len(directions) * size > _BLOCK_WEIGHTS // 8 else 1
-    blocks = devices * -(-len(directions) // (devices * max(1, _BLOCK_WEIGHTS // size)))
-    rows = -(-len(directions) // blocks)
-
-    def split(x: jax.Array) -> jax.Array:
-        padded = jnp.pad(x, [(0, blocks * rows - len(x))] + [(0, 0)] * (x.ndim - 1))
-        return padded.reshape(devices, -1, rows, *x.shape[1:])[jax.lax.axis_index(axis) if devices > 1 else 0]
-
-    def add(total: Any, block: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, term(*block)), None
-
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, directions[:rows], weights[:rows]))
-    total = jax.lax.scan(add, zeros, (split(directions), split(weights)))[0]
-    return jax.lax.psum(total, axis) if devices > 1 else total

@@ -83,7 +83,7 @@ def by_hand(env, policy, weights, seed):
     ],
 )
 def test_a_generation_is_the_one_taken_by_hand(name, method, compute, model, monkeypatch):
-    monkeypatch.setattr("covey.evolution.strategy._BLOCK_WEIGHTS", 64)  # so that devices share the update
+    monkeypatch.setattr("covey.evolution.blockwise._BLOCK_WEIGHTS", 64)  # so that devices share the update
     tables = toy(method=name) | {"compute": compute, "model": model}
     checked, trainer = trainer_for(tables, population=6, **method)
     policy, observed = trainer.model(), []
@@ -109,7 +109,7 @@ def test_a_generation_is_the_one_taken_by_hand(name, method, compute, model, mon
 
 
 def test_an_own_strategy_may_sum_noise_in_its_members_on_any_devices(monkeypatch):
-    monkeypatch.setattr("covey.evolution.strategy._BLOCK_WEIGHTS", 8)
+    monkeypatch.setattr("covey.evolution.blockwise._BLOCK_WEIGHTS", 8)
     plain, summed = (
         "self.noise(state, member_id)",
         "self.weighted_noise(state, member_id + jnp.arange(2), jnp.ones(2))",
