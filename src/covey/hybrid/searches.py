@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from covey import seeds
 from covey.control import scoring
 from covey.control.device.generation import Generation
-from covey.control.device.hardware import Program
+from covey.control.device.program import Program
 from covey.control.device.rollout import Tally
 from covey.control.episodes import Episodes
 from covey.control.policy import Policy

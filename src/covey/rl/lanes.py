@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import seeds
-from covey.control.device.hardware import Program, memory_of
+from covey.control.device.hardware import memory_of
+from covey.control.device.program import Program
 from covey.rl.replay import Replay
 from covey.rl.rounds import Occasion
 

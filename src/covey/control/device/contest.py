@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from covey.control.device import rollout, segments
 from covey.control.device.environment import JaxEnv
-from covey.control.device.hardware import Program
+from covey.control.device.program import Program
 from covey.control.episodes import Episodes
 from covey.control.exploration import Exploration, Noise
 from covey.control.policy import Policy

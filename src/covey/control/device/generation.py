@@ -11,8 +11,8 @@ from jax import Array
 from numpy.typing import NDArray
 
 from covey.control.device import rollout
-from covey.control.device.hardware import AXIS, Program, one_kernel
 from covey.control.device.player import SHARED_BATCH, DevicePlayer
+from covey.control.device.program import AXIS, Program, one_kernel
 from covey.control.device.rollout import Tally
 from covey.control.episodes import Episodes
 from covey.control.networks.conv import Conv

@@ -1,26 +1,16 @@
-"""The devices that the compiled path runs on, and compiling for them."""
+"""The devices that the compiled path runs on."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import jax
 import loky
-import numpy as np
-import platformdirs
-from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from covey import memory
-from covey.errors import RunError, UsageError
+from covey.errors import UsageError
 from covey.recipe.settings import ComputeSettings
-from covey.run import interrupts
 
-AXIS = "members"
-_CACHE_SECONDS = 0.2  # a quicker compilation is not worth a file
-_ADVICE = "Use a smaller compute.chunk, method.population, method.episodes or model.hidden."
 XLA_FLAGS = {
     # Or XLA kills the process when one core's episodes take a minute longer than another's.
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds": "1000000",
@@ -60,89 +50,5 @@ def _split_cpu(cores: int) -> None:
             config.update("jax_num_cpu_devices", cores)
 
 
-class Program:
-    """A function that every device runs on the same arguments, compiled once for their shapes.
-
-    It tells the devices apart by `AXIS`, and must return the same on each. Or else `split` marks arguments,
-    as a pytree of booleans: the devices share their first axis, and that of all results.
-    """
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        devices: list[Any],
-        *arguments: Any,
-        advice: str = _ADVICE,
-        split: Any = False,
-    ) -> None:
-        mesh, self._advice = Mesh(np.array(devices), (AXIS,)), advice
-        given, made = (jax.tree.map(_spec, marks) for marks in (split, bool(split)))
-        inputs, self.sharding = jax.tree.map(partial(NamedSharding, mesh), (given, made))
-        self.whole = NamedSharding(mesh, _spec(False))
-        mapped = jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)
-        with interrupts.immediate(), _persistent_cache():
-            jitted = jax.jit(mapped, in_shardings=inputs, out_shardings=self.sharding)
-            self._compiled = jitted.lower(*arguments).compile()
-        _check_memory(self._compiled.memory_analysis(), devices, advice)
-
-    def __call__(self, *arguments: Any) -> Any:
-        try:
-            with interrupts.immediate():
-                return jax.block_until_ready(self._compiled(*arguments))
-        except (KeyboardInterrupt, SystemExit):
-            interrupts.left_running.set()
-            raise
-        except jax.errors.JaxRuntimeError as error:
-            interrupts.check()  # inside an environment's callback, a signal comes out as such an error
-            hint = self._advice if "RESOURCE_EXHAUSTED" in str(error) else "Check the environment."
-            raise RunError(f"The device failed: {str(error)[:2000]}\n{hint}") from None
-
-
-def _spec(split: bool) -> PartitionSpec:
-    return PartitionSpec(*[AXIS] * split)
-
-
-def one_kernel(function: Callable[..., Any], device: Any, *arguments: Any) -> bool:
-    """Whether XLA compiles the loop in `function` whole, as it does small ones on a CPU given `XLA_FLAGS`."""
-    with interrupts.immediate(), _persistent_cache(), jax.default_device(device):
-        text = jax.jit(function).lower(*arguments).compile().as_text() or ""
-    main = text.partition("\nENTRY ")[2]
-    return "xla_cpu_small_call" in main and " while(" not in main
-
-
-@contextmanager
-def _persistent_cache() -> Iterator[None]:
-    """Only while Covey compiles, and only if the user has chosen no cache of their own."""
-    config: Any = jax.config
-    folder = platformdirs.user_cache_path("covey") / "jax"
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if config.jax_compilation_cache_dir is not None or not os.access(folder, os.W_OK):
-        yield
-        return
-    seconds = config.jax_persistent_cache_min_compile_time_secs
-    try:
-        _use_cache(str(folder), _CACHE_SECONDS)
-        yield
-    finally:
-        _use_cache(None, seconds)
-
-
-def _use_cache(folder: str | None, seconds: float) -> None:
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", seconds)
-    compilation_cache.reset_cache()
-
-
 def memory_of(device: Any) -> int:
     return memory.total() if device.platform == "cpu" else int(device.memory_stats()["bytes_limit"])
-
-
-def _check_memory(use: Any, devices: list[Any], advice: str) -> None:
-    needed = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
-    needed *= len(devices) if devices[0].platform == "cpu" else 1
-    if needed > (total := memory_of(devices[0])):
-        raise UsageError(
-            f"A step needs {needed / 2**30:,.1f} GiB of memory, and the device has {total / 2**30:.1f} GiB. "
-            f"{advice}"
-        )

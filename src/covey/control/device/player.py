@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from covey.control.device import rollout
 from covey.control.device.contest import Entrants, Recording, Scoring
-from covey.control.device.hardware import Program, find_devices
+from covey.control.device.hardware import find_devices
+from covey.control.device.program import Program
 from covey.control.device.sources import open_environment
 from covey.control.episodes import Episodes
 from covey.control.exploration import Exploration

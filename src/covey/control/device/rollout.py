@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from covey.control.device.environment import JaxEnv
-from covey.control.device.hardware import AXIS
+from covey.control.device.program import AXIS
 from covey.control.episodes import Episodes
 from covey.control.slots import Description
 from covey.control.spaces import Space
