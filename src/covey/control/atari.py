@@ -11,7 +11,8 @@ import gymnasium
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from pydantic import Field, ValidationError
 
-from covey.errors import UsageError, nearest, suggest
+from covey.control import arguments
+from covey.errors import UsageError, nearest
 from covey.recipe.settings import Settings, Whole
 from covey.recipe.validation import spell
 
@@ -48,9 +49,7 @@ def check(env_id: str, args: dict[str, Any]) -> None:
         hint = f'Did you mean "{games[match]}"?' if match else 'A name looks like "ALE/Pong-v5".'
         raise UsageError(f'There is no Atari game "{env_id}". {hint}')
     known = [*Preprocessing.model_fields, *inspect.signature(import_module("ale_py").AtariEnv).parameters]
-    for key in args:
-        if key not in known:
-            raise UsageError(f"task.args.{key} is not an argument of {env_id}. {suggest(key, known)}")
+    arguments.check_known(env_id, args, known)
     if _preprocessing(args).obs_type == "ram" and (unused := sorted(args.keys() & _SCREEN_ONLY)):
         raise UsageError(f'task.args.{unused[0]} is for screens, not for obs_type = "ram". Leave it out.')
 

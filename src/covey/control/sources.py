@@ -10,19 +10,17 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from pydantic import TypeAdapter, ValidationError
 
 from covey import catalog, usercode
-from covey.control import atari
+from covey.control import arguments, atari
 from covey.control.device.environment import JaxEnv
 from covey.control.slots import OnDevice, Pulse, Slots
-from covey.errors import UsageError, nearest, suggest
+from covey.errors import UsageError, nearest
 from covey.recipe.settings import EnvironmentSettings
-from covey.recipe.validation import spell
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +35,23 @@ class Source:
     robot: str | None = None  # a stock robot that stands in for the registered environment
     survival_bonus: float | None = None
 
+    @classmethod
+    def of(cls, task: EnvironmentSettings) -> Self:
+        """The task as it was named, with its time limit taken out of the arguments."""
+        args = dict(task.args)
+        limit = args.pop("max_episode_steps", None)
+        if limit is not None and not (type(limit) in (int, float) and limit >= 1 and limit % 1 == 0):
+            raise UsageError(f"task.args.max_episode_steps = {limit!r} must be a whole number, 1 or more.")
+        return cls(task.name, args, limit and int(limit))
+
     def open(self, size: int, threads: int, pulse: Pulse) -> tuple[Slots, list[Path]]:
         """Slots for `size` episodes at once, and the user's files that they come from."""
         from covey.control.gym_slots import GymSlots
 
         limit = self.limit
         if parts := catalog.split_file_name(self.name):
-            make = partial(usercode.load(*parts), **self.args)
-            if limit and "max_episode_steps" in inspect.signature(make).parameters:
-                make = partial(make, max_episode_steps=limit)
+            own = usercode.load(*parts)
+            make = partial(own, **arguments.with_limit(own, self.args, limit))
         elif self.name.startswith(atari.PREFIX):
             make = partial(atari.make, self.name.removeprefix("gym:"), self.args)
         elif self.robot:
@@ -78,11 +84,7 @@ class Source:
 
 
 def find(task: EnvironmentSettings) -> Source:
-    args = dict(task.args)
-    limit = args.pop("max_episode_steps", None)
-    if limit is not None and not (type(limit) in (int, float) and limit >= 1 and limit % 1 == 0):
-        raise UsageError(f"task.args.max_episode_steps = {limit!r} must be a whole number, 1 or more.")
-    source = Source(task.name, args, limit and int(limit))
+    source = Source.of(task)
     if parts := catalog.split_file_name(task.name):
         if not Path(parts[0]).is_file():
             raise UsageError(
@@ -93,8 +95,8 @@ def find(task: EnvironmentSettings) -> Source:
         return source
     if task.name.startswith(atari.PREFIX):
         env_id = task.name.removeprefix("gym:")
-        atari.check(env_id, args)
-        return dataclasses.replace(source, limit=source.limit or atari.limit(env_id, args))
+        atari.check(env_id, source.args)
+        return dataclasses.replace(source, limit=source.limit or atari.limit(env_id, source.args))
     if task.name.count(":") > 1:
         return source
     spec = _registered(task.name.removeprefix("gym:"))
@@ -115,7 +117,7 @@ def _tuned(source: Source) -> Source:
         return source
     robot, args = resolve_name(stock), spec.kwargs | source.args
     known = {
-        field.name: typed(field, args[field.name])
+        field.name: arguments.typed(field, args[field.name])
         for field in dataclasses.fields(robot)
         if field.name in args
     }
@@ -126,25 +128,11 @@ def _tuned(source: Source) -> Source:
     return dataclasses.replace(source, robot=stock, args=known, limit=source.limit or spec.max_episode_steps)
 
 
-def typed(field: dataclasses.Field[Any], value: Any) -> Any:
-    # Strictly, or the word "no" would pass for a boolean, and Gymnasium would read it as true.
-    try:
-        kind: Any = field.type
-        return TypeAdapter(kind).validate_python(value, strict=isinstance(value, str))
-    except ValidationError:
-        raise UsageError(
-            f"task.args.{field.name} = {spell(value)} is of the wrong kind. Write it like its default, "
-            f"{spell(field.default)}."
-        ) from None
-
-
 def _check_spelling(spec: EnvSpec, keys: list[str]) -> None:
     """Gymnasium would blame a misspelt argument on a base class, after Covey had spoken of another path."""
     takers = [gymnasium.make, *resolve_name(str(spec.entry_point)).__mro__[:2]]
     known = [name for taker in takers for name in inspect.signature(taker).parameters if name != "kwargs"]
-    for key in keys:
-        if key not in known:
-            raise UsageError(f"task.args.{key} is not an argument of {spec.id}. {suggest(key, known)}")
+    arguments.check_known(spec.id, keys, known)
 
 
 def _registered(env_id: str) -> EnvSpec:

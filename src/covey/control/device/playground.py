@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from mujoco_playground import registry
 
+from covey.control import arguments
 from covey.control.device.environment import JaxEnv
 from covey.control.film.camera import Camera
 from covey.errors import UsageError, suggest
@@ -78,10 +79,7 @@ def configured(name: str, args: Mapping[str, Any]) -> Any:
         try:
             config.update_from_flattened_dict({key: value})
         except TypeError:
-            raise UsageError(
-                f"task.args.{key} = {spell(value)} is of the wrong kind. Write it like its default, "
-                f"{spell(defaults[key])}."
-            ) from None
+            raise arguments.wrong_kind(key, value, defaults[key]) from None
     for key in ("episode_length", "action_repeat"):
         if config[key] < 1:
             raise UsageError(f"task.args.{key} = {config[key]} must be 1 or more.")

@@ -12,7 +12,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from covey import catalog, usercode
-from covey.control import sources
+from covey.control import arguments, sources
 from covey.control.device.classic import CLASSIC
 from covey.control.device.environment import JaxEnv
 from covey.control.device.probe import explain, probe
@@ -45,10 +45,7 @@ def _make(name: str, source: sources.Source) -> tuple[JaxEnv, str | None]:
     kind, _, key = name.partition(":")
     if parts := catalog.split_file_name(source.name):
         make = usercode.load(*parts)
-        args = _arguments(parts[1], make, source.args)
-        if source.limit and "max_episode_steps" in inspect.signature(make).parameters:
-            args["max_episode_steps"] = source.limit
-        made = make(**args)
+        made = make(**arguments.with_limit(make, _checked(parts[1], make, source.args), source.limit))
     elif kind == "playground":
         with redirect_stdout(sys.stderr):  # it reports its downloads there, where only results belong
             return _quietly("playground:Playground")(key, source.args), None
@@ -77,8 +74,7 @@ def _find(task: EnvironmentSettings) -> sources.Source:
             f'task.name = "{task.name}" is not a task. Write "file.py:Name" for your own covey.JaxEnv, '
             'and "mjx:file.py:Name" for your own covey.Robot.'
         )
-    # Given a module's form, `find` looks at nothing but the time limit.
-    source = sources.find(task.model_copy(update={"name": f"gym:{task.name}"}))
+    source = sources.Source.of(task)
     if kind == "playground":
         if not find_spec("mujoco_playground"):
             raise UsageError(
@@ -87,7 +83,7 @@ def _find(task: EnvironmentSettings) -> sources.Source:
             )
         _quietly("playground:configured")(key, source.args)
         return source
-    return dataclasses.replace(source, args=_arguments(task.name, _stock(kind, key), source.args, every=True))
+    return dataclasses.replace(source, args=_checked(task.name, _stock(kind, key), source.args, every=True))
 
 
 def _stock(kind: str, key: str) -> Any:
@@ -101,19 +97,16 @@ def _stock(kind: str, key: str) -> Any:
     raise UsageError(f'There is no {kind}: environment "{key}". {hint}')
 
 
-def _arguments(
+def _checked(
     name: str, make: Callable[..., Any], args: dict[str, Any], every: bool = False
 ) -> dict[str, Any]:
     """`args`, if `make` takes them. Unless `every`, a type is checked only where it is a plain one."""
     parameters = inspect.signature(make).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for key in args:
-            if key not in parameters:
-                hint = suggest(key, dict.fromkeys([*parameters, "max_episode_steps"]))
-                raise UsageError(f"task.args.{key} is not an argument of {name}. {hint}")
+        arguments.check_known(name, args, dict.fromkeys([*parameters, "max_episode_steps"]))
     fields = dataclasses.fields(make) if dataclasses.is_dataclass(make) else ()
     return args | {
-        field.name: sources.typed(field, args[field.name])
+        field.name: arguments.typed(field, args[field.name])
         for field in fields
         if field.name in args and (every or field.type is type(field.default) in (bool, int, float, str))
     }
