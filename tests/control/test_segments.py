@@ -53,7 +53,7 @@ def test_segments_are_gymnasiums_episodes_and_any_workers_can_take_them_up(name,
     assert abs(whole[1]).max() > 1 and whole[4].any() and whole[3].any() == (name == "Hopper-v5")
 
     saved = Underway.of(results[1][0].arrays())
-    assert saved.standing.age.any() and len(saved.history[0]) == saved.standing.age.max()
+    assert saved.positions.age.any() and len(saved.history[0]) == saved.positions.age.max()
     (again,) = collected(f"gym:{name}", {"max_episode_steps": limit}, start=(2, saved), workers=2)
     np.testing.assert_equal(again[1], results[2][1])
 

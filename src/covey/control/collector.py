@@ -12,7 +12,7 @@ from covey.control.exploration import Exploration, Noise
 from covey.control.policy import Policy
 from covey.control.pool import Pool
 from covey.control.process import Worker
-from covey.control.segments import Collect, Collected, Segment, Standing, Transitions
+from covey.control.segments import Collect, Collected, Positions, Segment, Transitions
 from covey.run import stopwatch
 from covey.run.protocols import Arrays
 
@@ -22,17 +22,17 @@ log = logging.getLogger(__name__)
 class Underway(NamedTuple):
     """The episodes in progress."""
 
-    standing: Standing
+    positions: Positions
     history: tuple[NDArray[Any], ...]  # the actions of the latest segments, back to the oldest one's start
 
     def arrays(self) -> Arrays:
-        named = {**self.standing._asdict(), "actions": np.concatenate(self.history)}
+        named = {**self.positions._asdict(), "actions": np.concatenate(self.history)}
         return {f"episodes.{name}": array for name, array in named.items()}
 
     @classmethod
     def of(cls, arrays: Arrays) -> "Underway":
-        standing = Standing(*(arrays[f"episodes.{name}"] for name in Standing._fields))
-        return cls(standing, (arrays["episodes.actions"],))
+        positions = Positions(*(arrays[f"episodes.{name}"] for name in Positions._fields))
+        return cls(positions, (arrays["episodes.actions"],))
 
 
 class Collector:
@@ -47,10 +47,10 @@ class Collector:
             self._pool.description.actions,
             self._shape[1],
         )
-        standing = Standing(
+        positions = Positions(
             np.zeros(envs, np.int64), np.zeros(envs, np.int64), np.zeros((envs, seen.features), seen.dtype)
         )
-        return Underway(standing, (np.zeros((0, envs, *taken.shape), taken.dtype),))
+        return Underway(positions, (np.zeros((0, envs, *taken.shape), taken.dtype),))
 
     @stopwatch.part("episodes")
     def collect(
@@ -70,10 +70,10 @@ class Collector:
 
         def job(share: int, worker: Worker, tries: int) -> Collect:
             rows, used[share] = self._shares[share], worker
-            standing, history = Standing(*(x[rows] for x in before.standing)), None
+            positions, history = Positions(*(x[rows] for x in before.positions)), None
             if tries:  # past any episode that the lost worker could have begun
-                episode = standing.episode + tries * (self._shape[0] + 1)
-                standing, abandoned[rows] = standing._replace(episode=episode, age=0 * standing.age), True
+                episode = positions.episode + tries * (self._shape[0] + 1)
+                positions, abandoned[rows] = positions._replace(episode=episode, age=0 * positions.age), True
             if reached.get(worker) is not before:
                 history = np.concatenate([actions[:, rows] for actions in before.history])
             ids = self._pool.standing_ids[: len(rows)]
@@ -81,7 +81,7 @@ class Collector:
             acting, weights, tolerant = exploration, None, self._pool.tolerant
             if members is not None:
                 acting, weights = _taken((exploration, members), rows * len(members) // self._shape[1])
-            return Collect(policy, acting, own, self._seed, rows, ids, standing, history, tolerant, weights)
+            return Collect(policy, acting, own, self._seed, rows, ids, positions, history, tolerant, weights)
 
         replies: list[Collected] = self._pool.deal(len(self._shares), job)
         if any(reply.strayed for reply in replies):
@@ -89,10 +89,10 @@ class Collector:
                 "An episode in progress went differently when it was replayed from its seed and actions, so "
                 "the run will not go on exactly as it would have. Draw all randomness from self.np_random."
             )
-        standing = Standing(*map(np.concatenate, zip(*(reply.standing for reply in replies), strict=True)))
+        positions = Positions(*map(np.concatenate, zip(*(reply.positions for reply in replies), strict=True)))
         columns = zip(*((r.played, r.segment.parts, *r.segment.transitions) for r in replies), strict=True)
         played, parts, *fields = (np.concatenate(column, axis=1) for column in columns)
-        after = Underway(standing, _latest((*before.history, played), int(standing.age.max())))
+        after = Underway(positions, _latest((*before.history, played), int(positions.age.max())))
         self._reached = dict.fromkeys(used.values(), after)
         return after, Segment(Transitions(*fields), parts), abandoned
 

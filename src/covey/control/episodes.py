@@ -45,12 +45,12 @@ class Episodes:
         return cls(np.where(sound, reward, np.nan), length, parts, origin + shift, m2)
 
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
+    def joined(cls, batches: Sequence[Self]) -> Self:
         """Without their steps."""
-        if len(parts) == 1:
-            return parts[0]
+        if len(batches) == 1:
+            return batches[0]
         names = [field.name for field in fields(cls) if field.name != "steps"]
-        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
+        return cls(*(np.concatenate([getattr(batch, name) for batch in batches]) for name in names))
 
     def __setitem__(self, rows: Any, other: Self) -> None:
         for field in fields(self):

@@ -55,7 +55,7 @@ class Pool:
         self._source, self._task, self._directory = source, task, directory
         self._size = min(compute.chunk or _ROBOT_CHUNK, most)
         self.standing_ids = self._size + np.arange(standing, dtype=np.int32)
-        self.tolerant, self._told = task.on_error == "rank-last", False
+        self.tolerant, self._warned = task.on_error == "rank-last", False
         cores = min(compute.workers or loky.cpu_count(), most)
         shares = [
             len(share) for share in np.array_split(range(cores), math.ceil(cores / THREADS_PER_PROCESS))
@@ -207,8 +207,8 @@ class Pool:
         return [np.delete(rows, slot)]
 
     def _tolerate(self, cause: str | None) -> None:
-        if cause and not self._told:
-            self._told = True
+        if cause and not self._warned:
+            self._warned = True
             log.warning(
                 f"The environment {cause}\nThat episode counts as failed, and so will others like it."
             )

@@ -71,7 +71,7 @@ class RobotSlots:
         self._oldest = 0  # no slot has taken more steps, so the time limit need not be checked until then
         self._group: _Group | None = None
         self._unrewarded: list[tuple[Ids, Data, Data, NDArray[Any]]] = []
-        self.description = self._probe()
+        self.description = self._rehearse()
 
     def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
         outcome = Outcome.blank(len(ids), self.description.observations.features)
@@ -205,7 +205,7 @@ class RobotSlots:
         rows: NDArray[Any] = self._batch.bind(name) if name in batch.DATA_FIELDS else self._batch.expand(name)
         return rows
 
-    def _probe(self) -> Description:
+    def _rehearse(self) -> Description:
         """Call each of the robot's functions once, so that a wrong shape is named before any training."""
         model, ids = self.robot.model, np.arange(min(3, self._batch.nsim), dtype=np.int32)
         n = len(ids)

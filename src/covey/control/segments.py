@@ -35,7 +35,7 @@ class Segment(NamedTuple):
     parts: Any  # [steps, environments, parts]
 
 
-class Standing(NamedTuple):
+class Positions(NamedTuple):
     """Where some environments are, a row each."""
 
     episode: NDArray[np.int64]  # counted from 0. With the environment's number, it decides the seed.
@@ -51,7 +51,7 @@ class Collect:
     seed: int
     numbers: NDArray[np.int64]  # of the environments
     ids: Ids  # their slots
-    standing: Standing
+    positions: Positions
     history: NDArray[Any] | None  # if the slots are not there yet: the latest actions, to replay
     tolerant: bool
     weights: NDArray[np.float32] | None = None  # a row for each environment, in place of the policy's own
@@ -61,7 +61,7 @@ class Collect:
 class Collected:
     segment: Segment
     played: NDArray[Any]  # the actions as the environment took them
-    standing: Standing
+    positions: Positions
     strayed: bool  # a replay did not lead to the same place
     tolerated: str | None
 
@@ -73,7 +73,7 @@ def collect(slots: Slots, job: Collect) -> Collected:
 class _Collection:
     def __init__(self, slots: Slots, job: Collect) -> None:
         self._slots, self._job = slots, job
-        self._episode, self._age, self._features = (x.copy() for x in job.standing)
+        self._episode, self._age, self._features = (x.copy() for x in job.positions)
         self._tolerated: str | None = None
 
     def run(self) -> Collected:
@@ -111,8 +111,8 @@ class _Collection:
         reward[failed | ~(abs(reward) < LARGEST)] = np.nan
         transitions = Transitions(seen, np.stack(actions), reward, terminated, truncated, following)
         segment = Segment(transitions, parts.reshape(*shape, parts.shape[1]))
-        standing = Standing(self._episode, self._age, features)
-        return Collected(segment, np.stack(played), standing, strayed, self._tolerated)
+        positions = Positions(self._episode, self._age, features)
+        return Collected(segment, np.stack(played), positions, strayed, self._tolerated)
 
     def _reset(self, rows: NDArray[np.intp]) -> None:
         """An episode that fails at its start is passed over."""
@@ -130,9 +130,9 @@ class _Collection:
 
     def _replay(self, history: NDArray[Any]) -> bool:
         """Take each episode through its actions again. Returns whether any ended up somewhere else."""
-        job, ages = self._job, self._job.standing.age
+        job, ages = self._job, self._job.positions.age
         self._reset(np.arange(len(ages)))
-        lost = self._episode != job.standing.episode
+        lost = self._episode != job.positions.episode
         for t in range(ages.max()):
             (rows,) = ((t < ages) & ~lost).nonzero()
             if len(rows):
@@ -143,7 +143,7 @@ class _Collection:
                 self._age[rows] += 1
         self._episode += lost
         self._reset(*lost.nonzero())
-        return bool(((self._features != job.standing.features).any(axis=1) & (ages > 0)).any())
+        return bool(((self._features != job.positions.features).any(axis=1) & (ages > 0)).any())
 
     def _failures(self, ids: Ids, outcome: Outcome) -> NDArray[np.bool_]:
         """What follows a termination is never read, so it may be anything."""

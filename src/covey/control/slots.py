@@ -49,7 +49,7 @@ class Description:
     parts: tuple[str, ...] = ()
     survival_bonus: float = 0.0
     imposed_limit: int | None = None  # a time limit that is Covey's, because the environment has none
-    even: bool = False  # whether every episode is known to run to the time limit
+    fixed_length: bool = False  # whether every episode is known to run to the time limit
 
 
 class Slots(Protocol):

@@ -68,7 +68,7 @@ class Generation:
         )
         self._chunk = player.chunk(strategy.episodes, self._numbers, SHARED_BATCH if rank else 0)
         # A tiny policy keeps a core busy only in a large batch, which costs nothing if no episode ends early.
-        wide = player.description.even and self._numbers <= _TINY_POLICY
+        wide = player.description.fixed_length and self._numbers <= _TINY_POLICY
         if wide and self._small_on_cpu():
             self._chunk = player.chunk(strategy.episodes, self._numbers, _WIDE_BATCH)
         self._in_turn = self._dense and not wide and self._small_on_cpu() and self._fits_one_kernel()

@@ -50,7 +50,7 @@ class DevicePlayer:
     def play(
         self, policy: Policy, seeds: NDArray[np.int64], weights: Weights | None = None, observe: bool = False
     ) -> Episodes:
-        assert not (weights or observe), "members are made and played inside a CompiledSearch"
+        assert not (weights or observe), "members play in a contest or a CompiledSearch"
 
         def episodes(weights: Array, standardizer: Any, seeds: Array) -> rollout.Tally:
             layers = policy.network.layers(weights[None])
@@ -72,10 +72,10 @@ class DevicePlayer:
     def contest(
         self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
     ) -> Contest:
-        field = Entrants(self.env, self.description, policy, members, episodes, observe)
+        entrants = Entrants(self.env, self.description, policy, members, episodes, observe)
         if record is None:
-            return Scoring(field, self.devices, self.chunk(episodes, policy.weights.size))
-        return Recording(field, self.devices[0], record)
+            return Scoring(entrants, self.devices, self.chunk(episodes, policy.weights.size))
+        return Recording(entrants, self.devices[0], record)
 
     def sample(self, count: int, seed: int) -> NDArray[Any]:
         """Features under random actions: of each of `count` episodes, those at a random step of its life."""

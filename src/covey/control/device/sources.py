@@ -15,7 +15,7 @@ from covey import catalog, usercode
 from covey.control import arguments, sources
 from covey.control.device.classic import CLASSIC
 from covey.control.device.environment import JaxEnv
-from covey.control.device.probe import explain, probe
+from covey.control.device.rehearsal import explain, rehearse
 from covey.control.slots import Description
 from covey.errors import UsageError, suggest
 from covey.recipe.settings import EnvironmentSettings
@@ -33,7 +33,7 @@ def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, Description, li
         env, xml = _make(task.name, source)
         if source.limit:
             env.max_episode_steps = source.limit
-        description = probe(env)
+        description = rehearse(env)
     except Exception as error:
         raise UsageError(f"Could not make {task.name}. {explain(error)}") from error
     parts = catalog.split_file_name(source.name)

@@ -5,13 +5,13 @@ from numpy.typing import NDArray
 
 from covey.control.networks.own import BATCH, FEATURES, OUTPUTS, WEIGHTS, Code, Own
 
-_ROWS = 7  # of the probe
+_ROWS = 7  # of features
 _TOLERANCE = 1e-3  # of the largest output
 
 
 def trace(code: Code) -> bytes:
     """A graph from features [batch, inputs] and the flat weights to the outputs."""
-    weights, x = _probe(code)
+    weights, x = _inputs(code)
     code(weights, x)  # in NumPy first, where a plain mistake gets a plain message
 
     import ndonnx  # only now: it takes a second
@@ -33,16 +33,16 @@ def trace(code: Code) -> bytes:
 
 def agrees(network: Own) -> bool:
     """Whether the code computes what the graph does."""
-    weights, x = _probe(network.code)
+    weights, x = _inputs(network.code)
     if weights.size != network.size:
         return False
-    with np.errstate(all="ignore"):  # the probe may lie outside what the network is meant for
+    with np.errstate(all="ignore"):  # the inputs may lie outside what the network is meant for
         traced, plain = network(network.layers(weights[None]), x), network.code(weights, x)
     largest = abs(plain[np.isfinite(plain)]).max(initial=0)
     return traced.shape == plain.shape and np.allclose(traced, plain, 0, _TOLERANCE * largest, equal_nan=True)
 
 
-def _probe(code: Code) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+def _inputs(code: Code) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     """Weights and features. The weights have noise, since a last layer of zeros would hide any difference."""
     rng = np.random.default_rng(0)
     weights = code.init(rng)

@@ -47,15 +47,14 @@ def explain(error: Exception) -> str:
     return usercode.describe(error)
 
 
-def probe(env: JaxEnv) -> Description:
+def rehearse(env: JaxEnv) -> Description:
     _check_attributes(env)
     observations, actions = observation_space(env.observation_space), action_space(env.action_space)
     parts: list[str] = []  # noted while tracing, since JAX would hand a dict back sorted
-
-    even = False
+    fixed_length = False
 
     def episode(key: Any, action: Any) -> None:
-        nonlocal even
+        nonlocal fixed_length
         first = _arrays("reset", env.reset(key))
         _check_observation("observe", env.observe(first), observations)
         result = env.step(_arrays("reset", first), action)  # a copy, since it may edit a dict in place
@@ -65,7 +64,7 @@ def probe(env: JaxEnv) -> Description:
         state, reward, done = result
         _check_unchanged(first, _arrays("step", state))
         parts.extend(_check_reward(reward))
-        even = done is False
+        fixed_length = done is False
         if not _fits(done, (), "b"):
             raise UsageError(f"Its step's done is {_sketch(done)}. Return one boolean.")
 
@@ -78,7 +77,11 @@ def probe(env: JaxEnv) -> Description:
                 "Keep what changes in the state, and make constants in __init__."
             )
     return Description(
-        observations, actions, parts=tuple(parts), survival_bonus=float(env.survival_bonus), even=even
+        observations,
+        actions,
+        parts=tuple(parts),
+        survival_bonus=float(env.survival_bonus),
+        fixed_length=fixed_length,
     )
 
 
