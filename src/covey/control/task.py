@@ -16,7 +16,7 @@ from covey.control.player import Player, Weights
 from covey.control.policy import Policy
 from covey.control.pool import Pool
 from covey.control.slots import OnDevice
-from covey.control.start import Start
+from covey.control.start import checked_policy, new_policy
 from covey.errors import UsageError
 from covey.recipe.settings import HOST_ONLY, EnvironmentSettings, Recipe
 from covey.run.protocols import Evaluation, divided
@@ -55,8 +55,8 @@ class ControlTask:
             sources.find(settings)
 
     def first_model(self, start: Policy | None) -> Policy:
-        maker = Start(self._recipe, self._player)
-        policy = maker.new() if start is None else maker.fitting(start)
+        recipe, player = self._recipe, self._player
+        policy = new_policy(recipe, player) if start is None else checked_policy(recipe, player, start)
         if code := policy.architecture.code():
             self.files = sorted({*self.files, *usercode.imported_with(str(code.file))})
             self.packages += ("onnxruntime",)
