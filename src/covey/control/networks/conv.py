@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from covey.control.networks.mlp import fill
 from covey.control.networks.rowwise import Rowwise
 from covey.control.spaces import Image
 from covey.errors import UsageError
@@ -22,7 +23,6 @@ Filters = tuple[tuple[int, int, int], ...]  # of each convolution: filters, kern
 Layer = tuple[Any, Any]  # a matrix [inputs, outputs] and a bias
 
 EPSILON = 1e-5  # added to each variance
-_OUTPUT_GAIN = 0.01
 _CACHED = 2**18  # numbers that fit a core's cache
 
 
@@ -114,11 +114,9 @@ class Conv(Rowwise):
         )
 
     def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
-        """Columns of norm 1 and a small last layer, as in the MLP."""
         weights = np.zeros(self.size, np.float32)
         for matrix, _, gain in self._split(weights):
-            matrix[:] = rng.standard_normal(matrix.shape, np.float32)
-            matrix *= (_OUTPUT_GAIN if gain is None else 1) / np.linalg.norm(matrix, axis=0)
+            fill(matrix, rng, last=gain is None)
         return weights
 
     def layers(self, weights: Any) -> list[list[Layer]]:

@@ -12,6 +12,12 @@ Layer = tuple[Any, Any | None]  # matrices [..., inputs, outputs] and biases [..
 _OUTPUT_GAIN = 0.01
 
 
+def fill(matrix: NDArray[np.float32], rng: np.random.Generator, last: bool) -> None:
+    """With random columns of norm 1, or far smaller ones in the last layer."""
+    matrix[:] = rng.standard_normal(matrix.shape, np.float32)
+    matrix *= (_OUTPUT_GAIN if last else 1) / np.linalg.norm(matrix, axis=0)
+
+
 class Mlp:
     """Its weights lie layer by layer: the [inputs, outputs] matrix, then the bias as one more row."""
 
@@ -21,12 +27,11 @@ class Mlp:
         self.size = sum(rows * columns for rows, columns in self.matrices)
 
     def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
-        """A linear map starts at zero. A deeper one has columns of norm 1, and a small last layer."""
+        """A linear map starts at zero."""
         weights = np.zeros(self.size, np.float32)
         layers = self.layers(weights) if len(self.matrices) > 1 else []
         for depth, (matrix, _) in enumerate(layers, start=1):
-            matrix[:] = rng.standard_normal(matrix.shape, np.float32)
-            matrix *= (_OUTPUT_GAIN if depth == len(layers) else 1) / np.linalg.norm(matrix, axis=0)
+            fill(matrix, rng, last=depth == len(layers))
         return weights
 
     def layers(self, weights: Any) -> list[Layer]:
