@@ -42,11 +42,8 @@ class Collector:
         self._reached: dict[Worker, Underway] = {}
 
     def first(self) -> Underway:
-        seen, taken, envs = (
-            self._pool.description.observations,
-            self._pool.description.actions,
-            self._shape[1],
-        )
+        description, envs = self._pool.description, self._shape[1]
+        seen, taken = description.observations, description.actions
         positions = Positions(
             np.zeros(envs, np.int64), np.zeros(envs, np.int64), np.zeros((envs, seen.features), seen.dtype)
         )

@@ -73,9 +73,8 @@ def reach(policy: Policy, sigma: float) -> float | None:
     for _ in range(int(np.clip(_REACH_WEIGHTS // policy.weights.size, 1, 32))):
         features = rng.normal(moments.mean, moments.std(), (8, len(moments.mean)))
         member = policy.weights + np.float32(sigma) * rng.standard_normal(policy.weights.size, np.float32)
-        change = policy.respond(policy.layers(member[None]), features) - policy.respond(
-            policy.own_layers, features
-        )
+        moved = policy.respond(policy.layers(member[None]), features)
+        change = moved - policy.respond(policy.own_layers, features)
         squares.append((change.reshape(len(features), -1) / head.scale) ** 2)
     mean = float(np.mean(squares))
     return math.sqrt(mean) if math.isfinite(mean) else None

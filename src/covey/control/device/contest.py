@@ -22,6 +22,8 @@ _STRETCH = 250  # steps between two looks at whether all have ended
 
 
 class Entrants(NamedTuple):
+    """What a contest is compiled for. Only the weights, the normaliser and the seeds change afterwards."""
+
     env: JaxEnv
     description: Description
     policy: Policy
@@ -55,10 +57,8 @@ class Scoring:
 
         def everyone(weights: Array, standardizer: Any, seeds: Array) -> rollout.Tally:
             def some(ids: Array) -> rollout.Tally:
-                forward, states = (
-                    entrants.forward(weights[ids], standardizer),
-                    entrants.start(seeds, len(ids)),
-                )
+                forward = entrants.forward(weights[ids], standardizer)
+                states = entrants.start(seeds, len(ids))
                 return rollout.play(env, description, states, lambda x: policy.head(forward(x)[0]), observe)
 
             return rollout.in_chunks(some, members, chunk)

@@ -85,7 +85,7 @@ def play(
         return time + 1, live & ~done & jnp.isfinite(reward), states, tally
 
     def going(carry: tuple[Array, Array, Any, Tally]) -> Array:
-        return (carry[0] < min(env.max_episode_steps, 2**31 - 1)) & carry[1].any()
+        return (carry[0] < env.max_episode_steps) & carry[1].any()
 
     columns = description.observations.features if observe else 0
     origin = features(env, description.observations, states)[:, :columns]
@@ -112,9 +112,8 @@ def in_chunks(work: Callable[[Array], Tally], count: int, chunk: int) -> Tally:
     # As one matrix, since the devices must meet for each array that they exchange.
     rows = rounds * mine.reward.shape[1]
     columns = [jax.lax.bitcast_convert_type(x, jnp.int32).reshape(rows, x.size // rows) for x in mine]
-    every = jax.lax.all_gather(jnp.concatenate(columns, axis=1), AXIS, tiled=True)[
-        : count * rows // (rounds * size)
-    ]
+    every = jax.lax.all_gather(jnp.concatenate(columns, axis=1), AXIS, tiled=True)
+    every = every[: count * rows // (rounds * size)]  # without the filling
     pieces = jnp.split(every, np.cumsum([x.shape[1] for x in columns[:-1]]), axis=1)
     return Tally(
         *(

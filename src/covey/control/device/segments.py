@@ -39,7 +39,7 @@ def collect(
         states, reward, parts, terminated = rollout.step(env, description, underway.states, played)
         following, age = rollout.features(env, space, states), underway.age + 1
         sound = _sound(seen) & _sound(reward[:, None]) & (terminated | _sound(following))
-        truncated = (age >= min(env.max_episode_steps, 2**31 - 1)) | (~sound & ~terminated)
+        truncated = (age >= env.max_episode_steps) | (~sound & ~terminated)
         over = terminated | truncated
 
         def restart(old: Underway) -> Underway:
@@ -54,9 +54,8 @@ def collect(
             seen, action, jnp.where(sound, reward, jnp.nan), terminated, truncated, following
         )
         # A robot's reset costs as much as a step, and few steps need one.
-        return jax.lax.cond(over.any(), restart, lambda old: old, Underway(states, age)), Segment(
-            transitions, parts
-        )
+        underway = jax.lax.cond(over.any(), restart, lambda old: old, Underway(states, age))
+        return underway, Segment(transitions, parts)
 
     normal, uniform, resets = jax.random.split(key, 3)
     noise = Noise(
