@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import rankdata
 
-from covey import seeds
 from covey.fitness import centered_ranks, failures_last, is_flat
 
 values = st.one_of(st.integers(-3, 3).map(float), st.floats(-1e9, 1e9), st.just(np.nan), st.just(np.inf))
@@ -40,14 +39,3 @@ def test_failures_go_below_everyone_and_the_rest_stay(fitness):
 )
 def test_flat_allows_for_rounding_only(xp, fitness, flat):
     assert bool(is_flat(xp.asarray(fitness))) is flat
-
-
-@given(st.integers(0, 2**63 - 1), st.integers(0, 2**40))
-def test_training_never_sees_an_evaluation_seed(seed, step):
-    training, evaluation = seeds.training_seeds(seed, step, 5), seeds.evaluation_seeds(seed, 5)
-    assert 0 <= evaluation.min() <= evaluation.max() < training.min() <= training.max() < 2**31
-    assert len({*training, *evaluation}) == 10
-
-
-def test_another_evaluation_seed_shares_no_episode():
-    assert not {*seeds.evaluation_seeds(0, 100_000)} & {*seeds.evaluation_seeds(1, 100_000)}

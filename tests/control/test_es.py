@@ -171,6 +171,13 @@ def test_a_policy_too_large_for_memory_is_refused(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_full_cma_of_a_deep_policy_is_refused_with_its_size_and_an_alternative(tmp_path, monkeypatch):
+    monkeypatch.setattr("covey.memory.total", lambda: 64 * 2**30)
+    with pytest.raises(UsageError, match=r'66,817 x 66,817 covariance matrix \(33.3 GiB.*Use "sep-cma-es"'):
+        train(recipe("Bandit", method="cma-es"), "run", {"model.hidden": [256, 256], "model.bias": True})
+    assert not (tmp_path / "run").exists()
+
+
 def test_init_starts_from_another_runs_model_even_with_another_method(run):
     child = train(recipe("Track", method="openes"), "child", {"model.init": run})
     assert rows(child)[0]["eval/reward"] == rows(run)[-1]["eval/reward"]

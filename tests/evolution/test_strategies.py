@@ -170,6 +170,25 @@ def test_a_restored_search_goes_on_alike_in_float32(name):
     np.testing.assert_equal(twin.arrays(), search.arrays())
 
 
+@every_strategy
+def test_counters_rise_past_two_to_the_31(name):
+    arrays = small(name).told(RISING).arrays()
+    counters = {
+        key: np.asarray(2**31 - 10, x.dtype)
+        for key, x in arrays.items()
+        if key.endswith(("step", "updates", "count"))
+    }
+    search, means = small(name).restored(arrays | counters), set()
+    for _ in range(20):
+        search = search.told(RISING)
+        means.add(search.mean.tobytes())
+    assert search.arrays()["search.step"] == 2**31 + 10
+    # Adam's own count stops at 2**31 - 1, long after its correction has reached 1.
+    assert all(search.arrays()[key] >= 2**31 - 1 for key in counters)
+    assert np.isfinite(members(search)).all()
+    assert len(means) == 20
+
+
 @pytest.mark.parametrize("name", sorted(set(STRATEGIES) - {"cma-es", "ga"}))
 def test_an_update_never_holds_the_population(name):
     method = strategy(name, 100_000, population=4096)
