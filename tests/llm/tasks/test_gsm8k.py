@@ -87,6 +87,14 @@ def test_units_are_allowed_but_hedges_and_unfinished_thoughts_are_not(text, rewa
     assert episode(text).reward == reward
 
 
+@pytest.mark.parametrize(
+    ("answer", "reward"),
+    [("17=18", 0), ("18 = 17", 0), ("x = 17 = 18", 0), ("9 + 9 = 18", 1), ("18.0 = 18", 1)],
+)
+def test_an_equation_may_not_offer_two_numbers(answer, reward):
+    assert episode(rf"\boxed{{{answer}}}").reward == episode(f"#### {answer}").reward == reward
+
+
 @pytest.mark.parametrize("marked", [True, False])
 @pytest.mark.parametrize("form", ["{}", r"\boxed{{{}}}", "#### {}"])
 @pytest.mark.parametrize("gap", [" ", ", "])

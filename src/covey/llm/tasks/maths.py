@@ -66,6 +66,8 @@ def equal(expected: str, answer: str | None) -> bool:
     if ours is not None and theirs is None:
         if _NO_UNIT.search(answer):  # math-verify would skip these inside \text{}
             return False
+        if len({number(side) for side in answer.split("=")} - {None}) > 1:  # it would read "17=18" as 18
+            return False
         theirs = number(re.sub(r"(?: +[A-Za-z]+){0,5}\.?$", "", answer.replace("**", "")))
     if ours is not None and theirs is not None:
         return round(ours, 6) == round(theirs, 6)  # as math-verify rounds
