@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from covey.errors import UsageError
-from covey.llm.tasks import maths, tables
+from covey.llm.tasks import symbolic, tables
 from covey.llm.tasks.gsm8k import Gsm8k
 from covey.llm.tasks.protocol import Problem
 from dialogue import played
@@ -52,7 +52,7 @@ def fetched(monkeypatch):
     ],
 )
 def test_plain_numbers_are_graded_without_math_verify(text, answer, monkeypatch):
-    monkeypatch.delattr(maths, "_verified")
+    monkeypatch.delattr(symbolic, "equal")
     result = episode(text, answer)
     assert r"\boxed" in result.prompts[0]
     assert (result.parts, result.replies[0].figures) == ({"correct": 1}, {"exact": 1, "format": 1})

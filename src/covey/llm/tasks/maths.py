@@ -1,29 +1,17 @@
 """Finding the answer that a reply marks, and comparing it with the gold one.
 
-Plain numbers are compared here. Anything else goes to math-verify in a child process (this module, run as
-a program): its own timeout works only in a main thread, and a thread that computes 9^9^9 cannot be stopped.
+Plain numbers are compared here. Anything else goes to math-verify, through `symbolic`.
 """
 
-import atexit
-import json
-import logging
-import os
 import re
-import signal
-import subprocess
-import sys
-import threading
 from collections.abc import Iterable
-from contextlib import suppress
 from fractions import Fraction
-from functools import cache, lru_cache
-from typing import Any
 
-from covey.errors import RunError, UsageError, printable
+from covey.errors import UsageError, printable
+from covey.llm.tasks import symbolic
 
 PACKAGES = ("math-verify", "sympy")
 DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-CPU_SECONDS = 3.0  # for one comparison; not wall time, or a busy machine would change a reward
 _LONGEST = 500  # characters in an answer
 _CHECKED = 20  # symbolic gold answers parsed at the start, at 10 ms or more each
 _PLAIN = re.compile(rf"\$?(-?)(?:\\?\$)?({DIGITS})\$?\.?", re.ASCII)
@@ -73,93 +61,15 @@ def equal(expected: str, answer: str | None) -> bool:
         return round(ours, 6) == round(theirs, 6)  # as math-verify rounds
     if theirs is None and re.fullmatch(r"\d+(\s+\d+)+", answer):  # math-verify would add them up
         return False
-    return _verified(expected, answer)
+    return symbolic.equal(expected, answer)
 
 
 def check(answers: Iterable[tuple[str, str]]) -> None:
     """Refuse gold answers, each given after its label, that cannot be graded."""
-    symbolic = [(label, answer) for label, answer in answers if number(answer) is None]
-    for index, (label, answer) in enumerate(symbolic):
-        if not 0 < len(answer) <= _LONGEST or (index < _CHECKED and not _verified(answer, answer)):
+    others = [(label, answer) for label, answer in answers if number(answer) is None]
+    for index, (label, answer) in enumerate(others):
+        if not 0 < len(answer) <= _LONGEST or (index < _CHECKED and not symbolic.equal(answer, answer)):
             raise UsageError(
                 f'In {label}, the answer "{printable(answer[:80])}" cannot be read as mathematics. '
                 r"Write a number or LaTeX, alone, inside \boxed{} or after ####."
             )
-
-
-@lru_cache(maxsize=4096)  # members often agree
-def _verified(expected: str, answer: str) -> bool:
-    return _verifier(os.getpid()).ask(expected, answer)
-
-
-class _Verifier:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._child: subprocess.Popen[bytes] | None = None
-        atexit.register(self._stop)
-
-    def ask(self, expected: str, answer: str) -> bool:
-        with self._lock:
-            verdict = b""
-            try:
-                if self._child is None or self._child.poll() is not None:
-                    self._start()
-                verdict = self._exchange([expected, answer])
-            finally:
-                if not verdict:  # out of time, or interrupted with an answer still to come
-                    self._stop()
-            return verdict == b"1"
-
-    def _start(self) -> None:
-        self._stop()
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(CPU_SECONDS)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            start_new_session=True,  # out of Ctrl-C's reach; it ends when its input does
-        )
-        if self._exchange(["1/2", "0.5"]) != b"1":
-            raise RunError(
-                "math-verify does not work. Reinstall it: pip install --force-reinstall math-verify."
-            )
-
-    def _exchange(self, pair: list[str]) -> bytes:
-        assert self._child and self._child.stdin and self._child.stdout
-        with suppress(BrokenPipeError):
-            os.write(self._child.stdin.fileno(), json.dumps(pair).encode() + b"\n")
-        return os.read(self._child.stdout.fileno(), 1)
-
-    def _stop(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            with child:
-                child.kill()
-
-
-@cache
-def _verifier(process: int) -> _Verifier:
-    """One for each process, so that a fork does not share its parent's pipes."""
-    return _Verifier()
-
-
-def _serve(seconds: float) -> None:
-    from math_verify import LatexExtractionConfig, parse, verify
-
-    def parsed(answer: str) -> Any:
-        # LaTeX only: math-verify's other reader hands the text to eval.
-        latex = [LatexExtractionConfig(boxed_match_priority=0)]
-        return parse(rf"\boxed{{{answer}}}", latex, "no_fallback", "first_match", parsing_timeout=None)
-
-    logging.disable()
-    sys.stdout = sys.stderr
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside C code
-    for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        same = verify(*map(parsed, json.loads(line)), timeout_seconds=None)
-        with suppress(BrokenPipeError):
-            os.write(1, b"1" if same else b"0")
-
-
-if __name__ == "__main__":
-    _serve(float(sys.argv[1]))
