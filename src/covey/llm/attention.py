@@ -19,6 +19,10 @@ def padded(length: int) -> int:
     return -(-length // _GROWTH) * _GROWTH
 
 
+def _additive(hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
 class Cache:
     """Keys and values, [2, slots, heads, positions, width] a layer. Live rows fill the first slots."""
 
@@ -77,7 +81,7 @@ class Routing:
                 length, device=self.positions.device
             )
             hidden = (behind < 0) | (behind >= (window or length))
-            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self._masks[window] = _additive(hidden, dtype)
         return self._masks[window]
 
 
@@ -103,7 +107,7 @@ class Ancestry:
             order = torch.arange(len(self.last), device=self.last.device)
             hidden = (order[:, None] < order) | (order[:, None] > self.last)
             hidden |= self.positions[:, None] - self.positions >= (window or len(order))
-            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self._masks[window] = _additive(hidden, dtype)
         return self._masks[window]
 
 

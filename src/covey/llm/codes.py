@@ -23,18 +23,14 @@ class CodeSpace(WeightSpace):
     def __init__(self, settings: QuantizedEs, network: Network, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
         self._decay = settings.decay
-        self._member = {x: torch.empty_like(network.base(x)) for x in self._searched(settings, network)}
+        self._member = {x: torch.empty_like(network.base(x)) for x in self._matrices(settings, network)}
         self._residuals: dict[str, Tensor] = {}
         self._rounded = lru_cache(1)(self._noise.rounded)
-
-    @staticmethod
-    def _searched(settings: LanguageMethod, network: Network) -> list[str]:
-        return [f"{name}.weight" for name in network.choose_linears(settings.targets, settings.layers)]
 
     @classmethod
     def bytes(cls, settings: LanguageMethod, network: Network) -> int:
         """The model's codes, a member's, and the residual in float16."""
-        return 4 * sum(network.parameters[name].numel() for name in cls._searched(settings, network))
+        return 4 * sum(network.parameters[name].numel() for name in cls._matrices(settings, network))
 
     def members(self, step: int, draws: Draws, sigma: float) -> Members:
         ((direction, sign),) = draws

@@ -160,6 +160,11 @@ class WeightSpace(Space):
         super().__init__(settings, network, model.merged(network), seed)
         self._owned: set[str] = set()
 
+    @staticmethod
+    def _matrices(settings: LanguageMethod, network: Network) -> list[str]:
+        """The names of the weights of the linear modules that the recipe chooses."""
+        return [f"{name}.weight" for name in network.choose_linears(settings.targets, settings.layers)]
+
     def _own(self, names: Iterable[str]) -> dict[str, Tensor]:
         """These weights, to be changed in place. They are copied at the first step, so step 0 saves none."""
         weights = dict(self.model.weights)
@@ -182,9 +187,8 @@ class LowRankSpace(WeightSpace):
     @classmethod
     def bytes(cls, settings: LanguageMethod, network: Network) -> int:
         assert isinstance(settings, LowRankEs)
-        factors = _Factors(settings, network)
-        weights = sum(network.parameters[f"{name}.weight"].numel() for name in factors.names)
-        return 4 * (weights + min(cls._AT_ONCE, settings.population) * factors.size)
+        weights = sum(network.parameters[name].numel() for name in cls._matrices(settings, network))
+        return 4 * (weights + min(cls._AT_ONCE, settings.population) * _Factors(settings, network).size)
 
     def members(self, step: int, draws: Draws, sigma: float) -> Members:
         factors = self._draw(step, draws, self._factors.batch(len(draws)))
@@ -235,10 +239,10 @@ class FullSpace(WeightSpace):
     def model_of(self, parameters: dict[str, Tensor]) -> LanguageModel:
         return replace(self.model, weights={**self.model.weights, **parameters})
 
-    @staticmethod
-    def _searched(settings: LanguageMethod, network: Network) -> list[str]:
+    @classmethod
+    def _searched(cls, settings: LanguageMethod, network: Network) -> list[str]:
         if settings.targets:
-            return [f"{name}.weight" for name in network.choose_linears(settings.targets, settings.layers)]
+            return cls._matrices(settings, network)
         layers = network.choose_layers(settings.layers)
         return [
             name for name in network.parameters if not settings.layers or network.layer_of(name) in layers

@@ -55,13 +55,8 @@ class AlphabetSort(Generated):
 
     @model_validator(mode="after")
     def _can_be_drawn(self) -> Self:
-        ranges = {"turns": (self.min_turns, self.max_turns), "names": (self.min_names, self.max_names)}
-        for what, (fewest, most) in ranges.items():
-            if fewest > most:
-                raise ValueError(
-                    f"task.min_{what} = {fewest} is more than task.max_{what} = {most}. "
-                    "Lower the first or raise the second."
-                )
+        self._check_order("min_turns", "max_turns")
+        self._check_order("min_names", "max_names")
         longest = self.max_turns * self.max_names
         both = f"task.max_turns = {self.max_turns} and task.max_names = {self.max_names}"
         if longest == 1:

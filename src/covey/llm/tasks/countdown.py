@@ -41,11 +41,7 @@ class Countdown(Generated):
 
     @model_validator(mode="after")
     def _target_is_in_reach(self) -> Self:
-        if self.max_number > self.max_target:
-            raise ValueError(
-                f"task.max_number = {self.max_number} is more than task.max_target = {self.max_target}. "
-                "Lower the first or raise the second."
-            )
+        self._check_order("max_number", "max_target")
         return self
 
     def problem(self, random: Random) -> Puzzle:

@@ -67,3 +67,11 @@ class Generated(LanguageTaskSettings):
 
     def open(self) -> Source:
         return Source(Drawn(self.problem), self.play)
+
+    def _check_order(self, lower: str, upper: str) -> None:
+        """For a validator: refuse the setting named `lower` if it is above the one named `upper`."""
+        if (low := getattr(self, lower)) > (high := getattr(self, upper)):
+            raise ValueError(
+                f"task.{lower} = {low} is more than task.{upper} = {high}. "
+                "Lower the first or raise the second."
+            )

@@ -29,11 +29,7 @@ class ReverseText(Generated):
 
     @model_validator(mode="after")
     def _has_a_range(self) -> Self:
-        if self.min_words > self.max_words:
-            raise ValueError(
-                f"task.min_words = {self.min_words} is more than task.max_words = {self.max_words}. "
-                "Lower the first or raise the second."
-            )
+        self._check_order("min_words", "max_words")
         return self
 
     def problem(self, random: Random) -> str:
