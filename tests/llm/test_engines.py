@@ -125,7 +125,7 @@ def test_sampling_follows_the_softmax_whatever_the_model_ships(engine, base):
     drawn = Counter(completion.tokens[0] for completion in done)
     expected = (base(torch.tensor([prompt])).logits[0, -1] / 0.7).softmax(-1).tolist()
     assert [drawn[token] / 4000 for token in range(tiny.VOCABULARY)] == pytest.approx(expected, abs=0.025)
-    assert done[0].sampled == chances(base, prompt, done[0].tokens, 0.7)
+    assert done[0].sampled_log_probs == chances(base, prompt, done[0].tokens, 0.7)
 
 
 def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_batch(engine):

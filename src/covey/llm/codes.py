@@ -14,7 +14,7 @@ from covey.llm.quantization import RANGES, SCALE
 from covey.llm.spaces import Draws, WeightSpace
 from covey.run.protocols import Arrays, Row
 
-_LARGEST_RESIDUAL = 1.5
+_LARGEST_RESIDUAL = 1.5  # or what a code at the end of its range is owed could grow without bound
 
 
 class CodeSpace(WeightSpace):

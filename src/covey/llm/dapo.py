@@ -38,7 +38,9 @@ class DapoTrainer:
             self._method, task.engine.network, model, recipe.seed
         )
         self._descent = Descent(self._method, task, self._space)
-        self._step = self._drawn = self._barren = 0  # the problems so far; steps in a row that taught nothing
+        self._step = 0
+        self._drawn = 0  # problems so far
+        self._barren = 0  # steps in a row without an update
 
     @staticmethod
     def bytes(method: Dapo, outline: Network) -> int:
@@ -69,11 +71,11 @@ class DapoTrainer:
         return groups
 
     def apply(self, groups: list[Group], patience: float = math.inf) -> Row:
-        method, row = self._method, _described(groups)
+        method, row = self._method, _sampling_metrics(groups)
         lr = float(method.lr_schedule.at(method.lr, np.float64(self._step)))
         qualified = list(filter(qualifies, groups))
         kept = qualified if method.dynamic or not qualified else groups
-        count, updates, skipped = min(method.minibatches, len(kept)), 0, 0
+        count, updates, diverged = min(method.minibatches, len(kept)), 0, 0
         columns = defaultdict(list)
         for part in list(range(count)) * method.epochs:
             if not (batch := objective.samples(kept[part::count], method, self._task.max_tokens)):
@@ -81,14 +83,14 @@ class DapoTrainer:
             # Once the weights have moved, a signal waits for the end of the step.
             gradient, terms = self._descent.gradient(batch, (lambda: None) if updates else interrupts.check)
             if (norm := self._descent.apply(gradient, lr)) is None:
-                skipped += 1
+                diverged += 1
                 continue
             del gradient
             updates += 1
             for name, value in (terms | {"grad_norm": norm}).items():
                 columns[name].append(value)
         own = {name: fmean(values) for name, values in columns.items()}
-        own |= {"lr": lr, "updates": updates, "diverged": skipped}
+        own |= {"lr": lr, "updates": updates, "diverged": diverged}
         row |= {f"train/{key}": x for key, x in own.items()}
         if (barren := 0 if updates else self._barren + 1) >= patience:
             raise RunError(
@@ -113,11 +115,11 @@ class DapoTrainer:
         self._descent.restore(state)
 
 
-def _described(groups: list[Group]) -> Row:
+def _sampling_metrics(groups: list[Group]) -> Row:
     episodes = list(chain(*zip(*groups, strict=True)))
     replies = [turn.completion for episode in episodes for turn in episode.turns]
     # An unbiased estimate that needs no pass of its own, so it is there when no group qualifies.
-    surprises = [-x for reply in replies if not reply.failed for x in reply.sampled]
+    surprises = [-x for reply in replies if not reply.failed for x in reply.sampled_log_probs]
     metrics = summarise(episodes, by_turn=False) | {
         "variety": diversity(episodes, len(groups))["variety"],
         "groups": len(groups),

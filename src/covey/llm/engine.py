@@ -32,7 +32,7 @@ class Members(NamedTuple):
 class Completion:
     tokens: list[int] = field(default_factory=list)  # with the stop token
     log_probs: list[float] = field(default_factory=list)  # at temperature 1; vLLM may leave them out
-    sampled: list[float] = field(default_factory=list)  # likewise, at the temperature that they were drawn at
+    sampled_log_probs: list[float] = field(default_factory=list)  # at the temperature of the draw
     truncated: bool = False
     failed: bool = False  # the logits were not finite
 
@@ -51,7 +51,7 @@ class Request:
     seed: str = ""
 
 
-More = Callable[[], Iterable[Request]]
+More = Callable[[], Iterable[Request]]  # asked when the batch has run dry; `tuple` gives none
 
 
 @dataclass
@@ -72,8 +72,8 @@ def check_prompt(prompt: Sequence[int], network: Network, what: str) -> None:
         )
 
 
-class _Reply:
-    """A request in progress."""
+class _Draft:
+    """A request, and its completion so far."""
 
     def __init__(self, request: Request, context: int) -> None:
         self.request, self.completion = request, Completion()
@@ -89,9 +89,9 @@ class Engine:
         """Answer the requests, those that follow from the answers, and whenever none is left, `more`."""
         self.network.wear(members.weights)
         decoder = Decoder(self.network, members.adapters)
-        waiting = deque(_Reply(request, self.network.context) for request in requests)
-        live: dict[Row, _Reply] = {}
-        idle = 0
+        waiting = deque(_Draft(request, self.network.context) for request in requests)
+        live: dict[Row, _Draft] = {}
+        idle = 0  # passes that new prompts have sat out, summed over them
         with decoder.attached():
             while waiting or live:
                 interrupts.check()
@@ -107,7 +107,7 @@ class Engine:
                 ended = self._extend(*decoder.advance(rows, width), live)
                 self._release(ended, decoder, waiting, live)
                 if not (waiting or live):
-                    waiting += (_Reply(request, self.network.context) for request in more())
+                    waiting += (_Draft(request, self.network.context) for request in more())
 
     def log_probs(
         self, members: Members, turns: Sequence[tuple[Sequence[int], Sequence[int]]]
@@ -138,15 +138,15 @@ class Engine:
     def _capacity(self, length: int) -> int:
         return max(min(self.limits.rows, self.limits.memory // self.network.row_bytes(padded(length))), 1)
 
-    def _admit(self, waiting: deque[_Reply], live: dict[Row, _Reply]) -> None:
-        longest = max((reply.end for reply in live.values()), default=0) if waiting else 0
+    def _admit(self, waiting: deque[_Draft], live: dict[Row, _Draft]) -> None:
+        longest = max((draft.end for draft in live.values()), default=0) if waiting else 0
         while waiting and len(live) < self._capacity(longest := max(longest, waiting[0].end)):
             request = waiting[0].request
             row = Row(request.member, list(request.prompt), len(request.prompt) - 1, slot=len(live))
             live[row] = waiting.popleft()
 
     def _extend(
-        self, logits: Tensor, wanted: list[tuple[Row, int]], which: Tensor, live: dict[Row, _Reply]
+        self, logits: Tensor, wanted: list[tuple[Row, int]], which: Tensor, live: dict[Row, _Draft]
     ) -> list[Row]:
         """Give each wanted row its next token, and return the rows whose reply that ends."""
         if not wanted:
@@ -156,36 +156,36 @@ class Engine:
         for (row, _), token, log_prob, chance in zip(
             wanted, tokens.tolist(), _log_probs(logits, which, tokens), chances.tolist(), strict=True
         ):
-            reply = live[row]
+            draft = live[row]
             row.tokens.append(token)
-            reply.completion.tokens.append(token)
-            reply.completion.log_probs.append(log_prob)
-            reply.completion.sampled.append(chance)
-            reply.completion.failed = not math.isfinite(log_prob)
-            reply.completion.truncated = token not in self.stops and len(row.tokens) >= reply.end
-            if token in self.stops or reply.completion.truncated or reply.completion.failed:
+            draft.completion.tokens.append(token)
+            draft.completion.log_probs.append(log_prob)
+            draft.completion.sampled_log_probs.append(chance)
+            draft.completion.failed = not math.isfinite(log_prob)
+            draft.completion.truncated = token not in self.stops and len(row.tokens) >= draft.end
+            if token in self.stops or draft.completion.truncated or draft.completion.failed:
                 ended.append(row)
         return ended
 
     def _release(
-        self, ended: list[Row], decoder: Decoder, waiting: deque[_Reply], live: dict[Row, _Reply]
+        self, ended: list[Row], decoder: Decoder, waiting: deque[_Draft], live: dict[Row, _Draft]
     ) -> None:
         """Start each row's next turn in its own slot, or close the gap that it leaves."""
         freed = []
         for row in ended:
             done = live[row]
             request = done.request.then(done.completion)
-            reply = request and _Reply(request, self.network.context)
-            if reply and not done.completion.failed and len(live) <= self._capacity(reply.end):
+            draft = request and _Draft(request, self.network.context)
+            if draft and not done.completion.failed and len(live) <= self._capacity(draft.end):
                 # The template may have rewritten earlier turns, so the cache holds only as far as they agree.
-                prompt = list(reply.request.prompt)
+                prompt = list(draft.request.prompt)
                 kept = min(len(row.history), len(prompt) - 1)
                 kept = next((at for at in range(kept) if row.tokens[at] != prompt[at]), kept)
                 row.tokens, row.history, row.wanted = prompt, row.history[:kept], len(prompt) - 1
-                live[row] = reply
+                live[row] = draft
                 continue
-            if reply:
-                waiting.appendleft(reply)
+            if draft:
+                waiting.appendleft(draft)
             if done.completion.failed:
                 decoder.cache.wipe(row.slot)
             freed.append(row.slot)
@@ -198,14 +198,14 @@ class Engine:
                 row.slot = gap
 
 
-def _sample(logits: Tensor, which: Tensor, replies: list[_Reply]) -> tuple[Tensor, Tensor]:
+def _sample(logits: Tensor, which: Tensor, drafts: list[_Draft]) -> tuple[Tensor, Tensor]:
     """Tokens with their log chances. Each reply draws from its own stream, whatever the batch holds."""
     tokens = logits.argmax(-1)[which]
     chances = torch.zeros_like(tokens, dtype=torch.float32)
     draws = [
-        (i, reply.request.temperature, reply.random.random())
-        for i, reply in enumerate(replies)
-        if reply.random
+        (i, draft.request.temperature, draft.random.random())
+        for i, draft in enumerate(drafts)
+        if draft.random
     ]
     if draws:
         rows, temperatures, uniforms = zip(*draws, strict=True)

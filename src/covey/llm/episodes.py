@@ -16,7 +16,7 @@ from covey.llm.guard import Guard, TaskFailed
 from covey.llm.network import Network
 from covey.llm.tasks.protocol import Alive, Conversation, Later, Message, Problem, Reply, Reward
 
-MAX_TURNS = 1000
+_MAX_TURNS = 1000
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Episode:
         """Only what ES and its metrics need: no text, prompts or probabilities."""
         turns = []
         for turn in self.turns:
-            turns.append(Turn([], replace(turn.completion, log_probs=[], sampled=[]), Reply("")))
+            turns.append(Turn([], replace(turn.completion, log_probs=[], sampled_log_probs=[]), Reply("")))
             turns[-1].reply.figures = turn.reply.figures
         return replace(self, messages=[], turns=turns)
 
@@ -78,12 +78,15 @@ def next_requests(rules: Rules, unstarted: deque["Player"], most: int) -> list[R
 
 
 class Player:
+    """Drives one episode: what its task says becomes a `Request`, whose reply goes back to the task."""
+
     def __init__(self, rules: Rules, problem: Problem, member: int, seed: str) -> None:
         self.episode = Episode()
         self._rules, self._problem, self._member, self._seed = rules, problem, member, seed
         self._play: Generator[Any, Any, Reward] | None = None
 
     def go_on(self) -> Request | None:
+        """Start, or wake from `Later`. None if the episode has ended or has paused again."""
         return self._advance(None)
 
     def _answered(self, prompt: list[int], completion: Completion) -> Request | None:
@@ -136,9 +139,10 @@ class Player:
             ) from None
 
     def _send(self, reply: Reply | None) -> bool | None:
+        """As `_ask`, but None if the task said only that it is `Alive`."""
         with self._rules.guard():
-            if len(self.episode.turns) > MAX_TURNS:
-                raise RuntimeError(f"play has not returned after {MAX_TURNS:,} turns")
+            if len(self.episode.turns) > _MAX_TURNS:
+                raise RuntimeError(f"play has not returned after {_MAX_TURNS:,} turns")
             try:
                 said = self._first() if self._play is None else self._play.send(reply)
             except StopIteration as end:

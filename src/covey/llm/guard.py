@@ -28,6 +28,8 @@ def _alarm(*_: object) -> None:
 
 @dataclass(frozen=True)
 class Guard:
+    """A context for the task's code. What it raises, or a hang past `timeout`, becomes `TaskFailed`."""
+
     directory: Path
     timeout: float | None
 

@@ -49,7 +49,7 @@ class Network:
             for part in module.modules():
                 if type(part) is torch.nn.Linear and not quantization.is_quantized(part.weight):
                     part.forward = MethodType(_weight_first, part)  # type: ignore[method-assign]
-        # So not a vision tower.
+        # Only the weights that text passes through, and so not a vision tower's.
         used = set(map(id, [*decoder.parameters(), *module.get_output_embeddings().parameters()]))
         self.parameters: dict[str, Tensor] = {}
         for name, weight in module.named_parameters():

@@ -64,7 +64,7 @@ def samples(groups: Sequence[Group], method: Dapo, max_tokens: int) -> list[Samp
 
 def terms(log_probs: Tensor, base: Tensor | None, some: Sequence[Sample], method: Dapo) -> dict[str, Tensor]:
     """These samples' parts of the loss of equation 12, and of what is logged beside it."""
-    rows = [(x, one.advantage, one.weight) for one in some for x in one.turn.completion.sampled]
+    rows = [(x, one.advantage, one.weight) for one in some for x in one.turn.completion.sampled_log_probs]
     old, advantage, weight = log_probs.new_tensor(rows).T
     ratio = (log_probs - old).exp()
     plain, clipped = ratio * advantage, ratio.clamp(1 - method.clip, 1 + method.clip_high) * advantage

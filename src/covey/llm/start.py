@@ -14,7 +14,8 @@ from covey.llm.tasks.protocol import LanguageTaskSettings
 from covey.recipe.settings import Recipe
 
 
-def described(recipe: Recipe, start: LanguageModel | None, device: torch.device) -> LanguageModel:
+def model_for(recipe: Recipe, start: LanguageModel | None, device: torch.device) -> LanguageModel:
+    """`start` is that of model.init or of a checkpoint. Without one, the model is model.name's."""
     settings, task = recipe.model, recipe.task
     assert isinstance(settings, LanguageModelSettings) and isinstance(task, LanguageTaskSettings)
     model = start or LanguageModel.named(settings, device)
@@ -28,24 +29,26 @@ def described(recipe: Recipe, start: LanguageModel | None, device: torch.device)
     changes |= settings.model_dump(include={"chat"}, exclude_unset=True)
     model = replace(model, description=model.description.model_copy(update=changes))
     form = _format(recipe, settings.quantize, model.description.quantize)
-    if form and _searched(recipe) == "codes" and model.adapter and not model.description.quantize:
+    if form and _needs(recipe) == "codes" and model.adapter and not model.description.quantize:
         model = model.merged(model.load_network(torch.device("cpu")))  # so that it is rounded only once
     return model.converted(form)
 
 
-def _searched(recipe: Recipe) -> str | None:
+def _needs(recipe: Recipe) -> str | None:
+    """What the method must find in the linear modules: "floats", "codes", or None if either will do."""
     return recipe.method.space_class().needs if isinstance(recipe.method, LanguageMethod) else None
 
 
 def _format(recipe: Recipe, asked: Format | Literal["none"] | None, present: Format | None) -> Format | None:
-    needs = _searched(recipe) if recipe.budget.steps != 0 else None  # any model can be scored
+    """The format to run in, None for floats. `asked` is model.quantize, and `present` the model's own."""
+    needs = _needs(recipe) if recipe.budget.steps != 0 else None  # any model can be scored
     if asked is None:
         if (needs, present) == ("codes", "int4"):
             raise UsageError(
                 'The model to start from is in int4. Set model.quantize = "int4" too: the defaults of '
                 "method.sigma and method.lr follow it."
             )
-        return None if needs == "floats" else present or ("int8" if _searched(recipe) == "codes" else None)
+        return None if needs == "floats" else present or ("int8" if _needs(recipe) == "codes" else None)
     if needs and (needs == "floats") != (asked == "none"):
         others = 'quantized-es or a LoRA adapter, or model.quantize = "none"'
         raise UsageError(

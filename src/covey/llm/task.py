@@ -27,7 +27,7 @@ from covey.llm.kl import kl_to_base
 from covey.llm.methods import LanguageMethod
 from covey.llm.model import LanguageModel
 from covey.llm.network import Network
-from covey.llm.start import described
+from covey.llm.start import model_for
 from covey.llm.summary import summarise, transcript
 from covey.llm.tasks.protocol import LanguageTaskSettings, Message, Problem
 from covey.llm.vllm_engine import VllmEngine
@@ -43,7 +43,9 @@ _TEMPLATE_TOKENS = 512  # more than a chat template adds to a prompt
 
 
 class LanguageTask:
+    # `first_model` sets both.
     engine: Engine | VllmEngine
+    spare: int  # bytes for a batch, which a trainer may share out between its members and the engine
 
     def __init__(self, recipe: Recipe, directory: Path) -> None:
         assert isinstance(recipe.task, LanguageTaskSettings)  # the catalog pairs them
@@ -54,16 +56,16 @@ class LanguageTask:
         if recipe.compute.engine == "vllm":
             catalog.require('compute.engine = "vllm" needs', "vllm", "vllm")
         self._device = hardware.find_device(recipe.compute.device)
-        self._guard, self._unhurried = Guard(directory, recipe.task.timeout), Guard(directory, None)
+        self._guard, self._untimed_guard = Guard(directory, recipe.task.timeout), Guard(directory, None)
         known = set(usercode.imported_files())
         with ExitStack() as stack:
-            self._source = self._opened(self._settings.open)
+            self._source = self._while_opening(self._settings.open)
             stack.callback(self._source.close)
-            self._held_out = self._opened(
+            self._held_out = self._while_opening(
                 lambda: self._source.problems.evaluation(recipe.eval.seed, recipe.eval.episodes)
             )
             if trains:
-                self._opened(lambda: self._source.problems.training(recipe.seed, 0, 1))
+                self._while_opening(lambda: self._source.problems.training(recipe.seed, 0, 1))
             self._resources = stack.pop_all()
         self.packages: tuple[str, ...] = (
             "numpy",
@@ -82,12 +84,10 @@ class LanguageTask:
 
     def first_model(self, start: LanguageModel | None) -> LanguageModel:
         """Load the model, after every check that can be made without its weights."""
-        model = described(self._recipe, start, self._device)
+        model = model_for(self._recipe, start, self._device)
         base = model.description
-        outline, self._chat = (
-            hub.outline(base.name, base.revision, base.dtype, base.quantize),
-            model.load_chat(),
-        )
+        outline = hub.outline(base.name, base.revision, base.dtype, base.quantize)
+        self._chat = model.load_chat()
         taken = outline.bytes() + sum(weight.nbytes for weight in model.weights.values())
         if method := self._method:
             taken = max(taken, outline.bytes() + resolve_name(method.trainer).bytes(method, outline))
@@ -104,10 +104,8 @@ class LanguageTask:
             self.engine = self._resources.enter_context(closing(engine))
             self.packages += ("vllm",)
         else:
-            network, limits = (
-                model.load_network(self._device),
-                Limits(rows, hardware.spare(self._device, taken)),
-            )
+            network = model.load_network(self._device)
+            limits = Limits(rows, hardware.spare(self._device, taken))
             self.engine = Engine(network, self._chat.stops(network.module), limits)
         self.spare = self.engine.limits.memory
         self.versions |= {base.name: base.revision} if base.revision else {}
@@ -156,6 +154,7 @@ class LanguageTask:
         self._resources.close()
 
     def within_memory(self, rows: int, work: Callable[[], T]) -> T:
+        """Do `work` on so many rows. Whenever memory runs out, halve the batch for good and start over."""
         while True:
             try:
                 return work()
@@ -170,9 +169,9 @@ class LanguageTask:
             log.warning(f"The device ran out of memory, so the batch is cut to {rows} rows.")
             self.engine.limits.rows = rows
 
-    def _opened(self, call: Callable[[], T]) -> T:
+    def _while_opening(self, call: Callable[[], T]) -> T:
         try:
-            with self._unhurried():
+            with self._untimed_guard():
                 return call()
         except TaskFailed as failure:
             raise UsageError(f"Cannot open the task {self._settings.name}.\n{failure}") from None

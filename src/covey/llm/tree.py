@@ -31,7 +31,7 @@ class Tree:
 
     @classmethod
     def forest(cls, turns: Sequence[tuple[Tokens, Tokens]], nodes: int, most: int) -> Iterator["Tree"]:
-        """Trees of these (prompt, reply), each of at most `most` and, if they allow it, `nodes` tokens."""
+        """Trees of these (prompt, reply), of up to `most` turns and `nodes` tokens. No turn is split."""
         lines = [[*prompt, *reply[:-1]] for prompt, reply in turns]
         tree = cls()
         for number in sorted(range(len(lines)), key=lines.__getitem__):

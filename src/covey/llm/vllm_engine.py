@@ -113,7 +113,7 @@ class VllmEngine:
         return Completion(
             tokens,
             log_probs=chances if request.temperature in (0, 1) else [],
-            sampled=chances if request.temperature else [0.0] * len(tokens),
+            sampled_log_probs=chances if request.temperature else [0.0] * len(tokens),
             truncated=tokens[-1] not in self.stops,
             failed=len(chances) < len(tokens) or not all(map(math.isfinite, chances)),
         )

@@ -13,7 +13,7 @@ from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problem, Source
 _PATIENCE = 1000  # draws in a row that bring nothing new
 
 
-def held_out(text: str, one_in: int = 5) -> bool:
+def is_held_out(text: str, one_in: int = 5) -> bool:
     """Decided by the content alone, so no seed and no order of rows moves a problem across."""
     return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8]) % one_in == 0
 
@@ -45,7 +45,7 @@ class Drawn:
                 raise UsageError(
                     f"A problem must be plain data (numbers, strings, lists and dicts), but: {error}."
                 ) from None
-            if text in found or held_out(text) != evaluation:
+            if text in found or is_held_out(text) != evaluation:
                 misses += 1
             else:
                 found[text], misses = Problem(f"the problem {text[:300]}", data), 0

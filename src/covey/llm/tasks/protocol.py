@@ -15,11 +15,12 @@ Prompt = str | list[Message]  # a string is one message from the user
 Reward = float | Mapping[str, float | None] | None  # parts are summed; None is "does not apply"
 MaxTokens = Annotated[Whole, Field(ge=1, le=1_000_000, description="The most tokens in one reply.")]
 
-_COVEYS_OWN = {"reward", "stderr", "episodes", "failed", "length", "truncated", "turns", "kl"}
-_COVEYS_OWN |= {"max", "std", "flat", "lr", "inference", "variety", "scatter", "sigma", "moved"}
-_COVEYS_OWN |= {"agreement", "stride"}
-_COVEYS_OWN |= {"groups", "qualified", "entropy", "loss", "clipped", "grad_norm", "updates", "diverged"}
-_COVEYS_OWN |= {"es", "update_norm", "es_distance", "dapo_distance", "cosine", "total_cosine"}
+# The metrics that evaluations and trainers log themselves, beside a task's figures.
+_RESERVED = {"reward", "stderr", "episodes", "failed", "length", "truncated", "turns", "kl"}
+_RESERVED |= {"max", "std", "flat", "lr", "inference", "variety", "scatter", "sigma", "moved"}
+_RESERVED |= {"agreement", "stride"}
+_RESERVED |= {"groups", "qualified", "entropy", "loss", "clipped", "grad_norm", "updates", "diverged"}
+_RESERVED |= {"es", "update_norm", "es_distance", "dapo_distance", "cosine", "total_cosine"}
 
 
 class Reply(str):
@@ -39,7 +40,7 @@ class Reply(str):
 
         An episode's `exact` is the last one noted. Any other figure is averaged over its turns.
         """
-        if taken := sorted(figures.keys() & _COVEYS_OWN):
+        if taken := sorted(figures.keys() & _RESERVED):
             raise ValueError(f'"{taken[0]}" is one of Covey\'s own metrics. Note it under another name.')
         self.figures |= {name: float(value) for name, value in figures.items()}
 

@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from covey.errors import UsageError
-from covey.llm.tasks.generated import held_out
+from covey.llm.tasks.generated import is_held_out
 from covey.llm.tasks.protocol import Problem
 
 
@@ -49,7 +49,7 @@ def divide(train: list[Problem], test: list[Problem] | None, column: str) -> Row
                 "task.train has only one distinct prompt, so none can be kept for evaluation. "
                 "Add rows, or set task.test."
             )
-        held = held_apart(distinct)
+        held = held_out_tenth(distinct)
         test = [row for row, prompt in zip(train, prompts, strict=True) if prompt in held]
     else:
         held = {_content(row, column) for row in test}
@@ -61,9 +61,9 @@ def divide(train: list[Problem], test: list[Problem] | None, column: str) -> Row
     return Rows([row for row, prompt in zip(train, prompts, strict=True) if prompt not in held], test)
 
 
-def held_apart(distinct: set[str]) -> set[str]:
+def held_out_tenth(distinct: set[str]) -> set[str]:
     """About a tenth of two or more texts, and never none or all."""
-    held = {text for text in distinct if held_out(text, one_in=10)}
+    held = {text for text in distinct if is_held_out(text, one_in=10)}
     return held if held and held != distinct else {min(distinct)}
 
 

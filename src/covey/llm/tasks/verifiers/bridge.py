@@ -73,7 +73,7 @@ class Line:
         return "".join(part["text"] for part in content)
 
 
-line: ContextVar[Line] = ContextVar("line")  # of the episode whose code is running
+current_line: ContextVar[Line] = ContextVar("line")  # of the episode whose code is running
 
 
 class Bridge:
@@ -83,10 +83,8 @@ class Bridge:
         self._loop, self._held = asyncio.new_event_loop(), AsyncExitStack()
         self._episodes: set[Any] = set()
         self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()  # for the thread that plays
-        self._player, self._thread = (
-            threading.current_thread(),
-            threading.Thread(target=self._run, daemon=True),
-        )
+        self._player = threading.current_thread()
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         return self
 
@@ -122,7 +120,7 @@ class Bridge:
         own, reply = Line(self._events), None
 
         async def connected() -> Outcome:
-            line.set(own)
+            current_line.set(own)
             self._episodes.add(task := asyncio.current_task())
             try:
                 return await episode()

@@ -11,7 +11,7 @@ from verifiers.clients import Client
 from verifiers.types import Response, ResponseMessage, Usage
 
 from covey.errors import UsageError
-from covey.llm.tasks.verifiers.bridge import NO_TOOLS, Bridge, EpisodeFailed, Opened, Outcome, line
+from covey.llm.tasks.verifiers.bridge import NO_TOOLS, Bridge, EpisodeFailed, Opened, Outcome, current_line
 from covey.llm.tasks.verifiers.settings import Verifiers
 
 
@@ -27,7 +27,7 @@ class _Client(Client):  # type: ignore[misc]
             {"role": "user" if x.role == "text" else x.role, **x.model_dump(include={"content"})}
             for x in prompt
         ]
-        reply = await line.get().ask(said, tools)
+        reply = await current_line.get().ask(said, tools)
         count, reason = len(reply.token_ids), "length" if reply.truncated else "stop"
         usage = Usage(prompt_tokens=0, reasoning_tokens=0, completion_tokens=count, total_tokens=count)
         message = ResponseMessage(content=str(reply), finish_reason=reason, is_truncated=reply.truncated)
@@ -38,8 +38,9 @@ class _RewardErrors(logging.Handler):
     """A rubric logs what a reward function raises, and scores it 0."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (own := line.get(None)) and record.getMessage().startswith("Error calling reward function"):
-            own.faulted(EpisodeFailed(record.getMessage()))
+        own, message = current_line.get(None), record.getMessage()
+        if own and message.startswith("Error calling reward function"):
+            own.faulted(EpisodeFailed(message))
 
 
 @asynccontextmanager

@@ -14,10 +14,10 @@ from typing import Any
 
 from covey.errors import UsageError
 from covey.llm.tasks.protocol import Problem, Reward, Source
-from covey.llm.tasks.rows import Rows, held_apart
+from covey.llm.tasks.rows import Rows, held_out_tenth
 from covey.llm.tasks.verifiers.bridge import Bridge, Opened, Outcome
 from covey.llm.tasks.verifiers.endpoint import HOSTED, Endpoint
-from covey.llm.tasks.verifiers.guards import guarded
+from covey.llm.tasks.verifiers.patches import patched
 from covey.llm.tasks.verifiers.settings import Verifiers
 from covey.run import interrupts
 
@@ -31,7 +31,7 @@ def open_source(settings: Verifiers) -> Source:
     with ExitStack() as stack:
         bridge, endpoint = stack.enter_context(Bridge()), Endpoint()
         bridge.hold(endpoint.serving())
-        stack.enter_context(guarded(settings, bridge, endpoint))
+        stack.enter_context(patched(settings, bridge, endpoint))
         sys.path += {os.getcwd()} - set(sys.path)
         with interrupts.kept():
             opened = _opened(settings, bridge, endpoint)
@@ -106,7 +106,7 @@ def _divided(settings: Verifiers, opened: Opened) -> Rows:
             f"{settings.name} has under two different tasks, so none can be kept for evaluation."
         )
     else:
-        held = held_apart(set(keys))
+        held = held_out_tenth(set(keys))
         test = [problem for problem, key in zip(train, keys, strict=True) if key in held]
         log.warning(
             f"{settings.name} brings no separate tasks for evaluation, so {len(test):,} of its {len(keys):,} "

@@ -14,9 +14,9 @@ from verifiers.v1.utils.generic import deep_merge
 
 from covey.errors import UsageError
 from covey.llm.tasks.verifiers import harness
-from covey.llm.tasks.verifiers.bridge import NO_TOOLS, Bridge, EpisodeFailed, Opened, Outcome, line
+from covey.llm.tasks.verifiers.bridge import NO_TOOLS, Bridge, EpisodeFailed, Opened, Outcome, current_line
 from covey.llm.tasks.verifiers.endpoint import HOSTED, Endpoint
-from covey.llm.tasks.verifiers.guards import EXECUTES, chosen
+from covey.llm.tasks.verifiers.patches import EXECUTES, is_allowed
 from covey.llm.tasks.verifiers.settings import ENDLESS_TASKS, MOST_TASKS, Verifiers
 
 
@@ -32,7 +32,7 @@ def open_environment(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) ->
     client = vf.EvalClientConfig(base_url=f"{endpoint.url}/v1", api_key_var="COVEY_NO_KEY")
 
     async def episode(task: Any) -> Outcome:
-        with endpoint.model(line.get()) as name:
+        with endpoint.model(current_line.get()) as name:
             played = await env.run_episode(task, vf.ModelContext(name, client))
         traces = [trace for trace in played.traces if trace.agent.name == seat]
         if not (played.ok and traces):  # its reward would be 0
@@ -57,7 +57,7 @@ def _config(settings: Verifiers, changes: Mapping[str, Any]) -> Any:
         if isinstance(seat, dict) and isinstance(seat.get("client"), dict):
             seat["client"].setdefault("type", "eval")
     config = loaders.resolve_env_config(tables)
-    if not all(chosen(judge.base_url, settings) for judge in config.taskset.task.judges):
+    if not all(is_allowed(judge.base_url, settings) for judge in config.taskset.task.judges):
         raise UsageError(HOSTED)
     return config
 

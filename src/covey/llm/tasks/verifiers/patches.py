@@ -16,7 +16,7 @@ from math_verify import errors, grader, parser, utils
 from verifiers.v1.runtimes.subprocess import SubprocessRuntime
 
 from covey.errors import UsageError
-from covey.llm.tasks.verifiers.bridge import Bridge, line
+from covey.llm.tasks.verifiers.bridge import Bridge, current_line
 from covey.llm.tasks.verifiers.endpoint import Endpoint
 from covey.llm.tasks.verifiers.settings import Verifiers
 from covey.run.variables import variables
@@ -28,7 +28,7 @@ EXECUTES = (
 
 
 @contextmanager
-def guarded(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) -> Iterator[None]:
+def patched(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) -> Iterator[None]:
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
     with ExitStack() as stack:
         stack.enter_context(variables({"no_proxy": f"{exempt},127.0.0.1"}))  # both ends are Covey's
@@ -42,7 +42,7 @@ def guarded(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) -> Iterator
         yield
 
 
-def chosen(url: str, settings: Verifiers) -> bool:
+def is_allowed(url: str, settings: Verifiers) -> bool:
     """Whether this server is on this machine, or one that the user has named."""
     named = [settings.model_dump(), *map(os.environ.get, ("OPENAI_BASE_URL", "PRIME_INFERENCE_URL"))]
     here = urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
@@ -52,7 +52,7 @@ def chosen(url: str, settings: Verifiers) -> bool:
 def _diverted(client: Any, init: Any, settings: Verifiers, endpoint: Endpoint, /, **options: Any) -> None:
     """Every judge asks through such a client, whose default is a hosted service."""
     init(client, **options)
-    if not chosen(str(client.base_url), settings):
+    if not is_allowed(str(client.base_url), settings):
         client.base_url = f"{endpoint.url}/hosted"
 
 
@@ -74,7 +74,7 @@ def _sealed() -> dict[str, Any]:
     write = SubprocessRuntime.write
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
-        own, error = line.get(None), UsageError(EXECUTES)
+        own, error = current_line.get(None), UsageError(EXECUTES)
         raise own.faulted(error) if own else error
 
     def write_inside(runtime: Any, path: str, data: bytes) -> Any:
