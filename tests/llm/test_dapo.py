@@ -161,6 +161,7 @@ def test_groups_are_drawn_until_enough_qualify_or_the_cap(llama):
 @pytest.mark.parametrize(
     ("game", "changes", "cause"),
     [
+        ("Easy", {}, "replies differ, but its rewards do not"),
         ("PromptAlone", {}, "replies differ, but its rewards do not"),
         ("PromptAlone", {"method.preset": "grpo"}, "replies differ, but its rewards do not"),
         ("Vowels", {"method.temperature": 0.01, "task.max_tokens": 1}, r"all the same \(entropy"),
@@ -173,7 +174,7 @@ def test_no_variance_within_groups_is_said_at_once_and_then_stops_the_run(
         train(tiny.recipe(llama, game, "dapo", 50), "run", changes | {"method.patience": 3})
     row = index("run")["row"]
     assert "At step 1 the weights did not move. None of" in caplog.text and row["train/entropy"] >= 0
-    assert row["train/qualified"] == 0 and covey.load("run").is_base() == (game == "PromptAlone")
+    assert row["train/qualified"] == 0 and covey.load("run").is_base() == (game != "Vowels")
     more = {"method.patience": 9, "budget.steps": row["step"] + 2}
     assert rows(covey.resume("run", more, progress=False))[-1]["step"] == row["step"] + 2
 

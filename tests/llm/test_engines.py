@@ -78,6 +78,15 @@ def test_a_long_prompt_is_never_answered_from_an_earlier_members_cache(engine, b
         assert completion.log_probs == chances(own, prompt, completion.tokens)
 
 
+def test_two_members_that_pass_through_one_slot_each_match_a_fresh_run(engine, base):
+    engine.limits = replace(engine.limits, rows=1)
+    (prompt,), two, order = prompts([200]), population(engine.network, 2), (0, 1, 0)
+    completions = answer(engine, two, [(member, prompt, 4) for member in order])
+    for member, completion in zip(order, completions, strict=True):
+        assert completion.log_probs == chances(merged(base, two, member), prompt, completion.tokens)
+    assert completions[0].log_probs != pytest.approx(completions[1].log_probs, abs=0.01)
+
+
 @pytest.mark.parametrize("slots", [1, 3, 100])
 @pytest.mark.parametrize("rewrites", [False, True])
 def test_later_turns_match_a_fresh_run(engine, base, slots, rewrites):

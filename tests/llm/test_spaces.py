@@ -46,6 +46,21 @@ def member_tensors(members, model, network):
 
 
 @every_method
+def test_a_members_noise_is_unrelated_across_tensors_and_across_swapped_seeds_and_steps(llama, method):
+    noises = []
+    for seed, step in ((0, 1), (1, 0)):
+        changes = {"seed": seed} | ({} if method == "full-es" else {"method.rank": 16})
+        task, trainer = tiny.opened(tiny.recipe(llama, method=method), changes)
+        trainer.restore({"step": np.array(step)})
+        model, network = trainer.model(), task.engine.network
+        mean, member = searched(model, network), member_tensors(trainer.members([0]), model, network)
+        for name in ("model.layers.0.mlp.up_proj", "model.layers.1.mlp.up_proj"):
+            key = (name, 1) if model.adapter else f"{name}.weight"
+            noises.append((member[key] - mean[key]).flatten())
+    assert (torch.corrcoef(torch.stack(noises)) - torch.eye(4)).abs().max() < 0.15
+
+
+@every_method
 @pytest.mark.parametrize(("layout", "mirrored"), [("llama", True), ("gpt2", False)])
 def test_the_update_is_lr_times_the_mean_of_z_scores_times_noise(tmp_path, method, layout, mirrored):
     changes = {

@@ -3,6 +3,7 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import covey
 import tiny
 from covey import RunError, UsageError, api
 from covey.llm import hardware
-from covey.llm.engine import Engine
+from covey.llm.engine import Engine, Members
 from runs import COVEY, ROOT, index, rows, saved, train, wait_for
 
 every_method = pytest.mark.parametrize("method", ["lora-es", "lowrank-es", "full-es"])
@@ -154,6 +155,18 @@ def test_evaluations_record_their_figures_and_transcripts(llama):
     assert api.evaluate(run, {"eval.temperature": 5}, False, None, None).transcripts != talks
 
 
+def test_a_reply_that_ends_on_the_models_second_stop_token_is_not_truncated(tmp_path):
+    def turn(stops):
+        model = tiny.save(tmp_path / str(len(stops)), generation={"eos_token_id": stops})
+        task, _ = tiny.opened(tiny.recipe(model), {"task.max_tokens": 1})
+        (episode,) = task.play(Members({}), 1, task.training(0, 1), 0.0, "")
+        return episode.turns[0].reply
+
+    cut = turn([tiny.EOS])
+    stopped = turn([tiny.EOS, *cut.token_ids])
+    assert (cut.truncated, stopped.truncated, stopped.token_ids) == (True, False, cut.token_ids)
+
+
 @every_method
 def test_kl_is_the_estimate_from_transformers_logits(llama, method):
     run = train(tiny.recipe(llama, method=method), "run")
@@ -175,8 +188,8 @@ def test_kl_is_the_estimate_from_transformers_logits(llama, method):
 @pytest.mark.parametrize(
     ("game", "sigma", "note"),
     [
-        ("Vowels", 1e-9, "sigma is too small"),
-        ("Vowels", 1, "sigma is too large"),
+        ("Vowels", 1e-9, "sigma is too small: try ten times as much"),
+        ("Vowels", 1, "sigma is too large and has broken the model: try a tenth"),
         ("PromptAlone", 0.05, "reward ignores"),
     ],
 )
@@ -280,17 +293,20 @@ def test_a_signal_breaks_into_a_hung_reward_and_the_run_goes_on(llama):
     assert hashes(train(file, run)) == hashes(train(file, "whole"))
 
 
-def test_nothing_piles_up_over_200_steps(llama):
+def test_nothing_piles_up_over_200_steps(llama, monkeypatch):
     task, trainer = tiny.opened(tiny.recipe(llama), {"method.population": 2, "task.max_tokens": 1})
 
-    def objects_after(steps):
+    monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
+
+    def objects_and_bytes_after(steps):
         for _ in range(steps):
             trainer.step()
         gc.collect()
-        return len(gc.get_objects())
+        objects = gc.get_objects()
+        return len(objects), sum(x.nbytes for x in objects if type(x) is torch.Tensor)
 
-    early = objects_after(20)
-    assert objects_after(180) - early < 100
+    early, late = objects_and_bytes_after(20), objects_and_bytes_after(180)
+    assert late[0] - early[0] < 100 and late[1] <= early[1]
     assert not any(module._forward_hooks for module in task.engine.network.module.modules())
     assert not os.listdir()
 

@@ -79,6 +79,14 @@ def test_math(answer, text, reward, marked):
     assert result.replies[0].figures == {"exact": reward, "format": marked}
 
 
+@pytest.mark.parametrize(("reward", "form"), [("exact", "{}"), ("math", r"\boxed{{{}}}")])
+@pytest.mark.parametrize("answer", [1, "18", 100])
+def test_a_list_of_numbers_earns_nothing(reward, form, answer):
+    row = {"prompt": "Q", "answer": answer}
+    assert episode(row, form.format(answer), reward=reward).reward == 1
+    assert episode(row, form.format(", ".join(map(str, range(1, 101)))), reward=reward).reward == 0
+
+
 @pytest.mark.parametrize(
     ("row", "settings", "message"),
     [
