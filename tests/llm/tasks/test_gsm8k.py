@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from covey.errors import UsageError
-from covey.llm.tasks import maths, tables
+from covey.llm.tasks import symbolic, tables
 from covey.llm.tasks.gsm8k import Gsm8k
 from covey.llm.tasks.protocol import Problem
 from dialogue import played
@@ -52,7 +52,7 @@ def fetched(monkeypatch):
     ],
 )
 def test_plain_numbers_are_graded_without_math_verify(text, answer, monkeypatch):
-    monkeypatch.delattr(maths, "_verified")
+    monkeypatch.delattr(symbolic, "equal")
     result = episode(text, answer)
     assert r"\boxed" in result.prompts[0]
     assert (result.parts, result.replies[0].figures) == ({"correct": 1}, {"exact": 1, "format": 1})
@@ -85,6 +85,14 @@ def test_an_unmarked_or_wrong_answer_earns_nothing(text):
 )
 def test_units_are_allowed_but_hedges_and_unfinished_thoughts_are_not(text, reward):
     assert episode(text).reward == reward
+
+
+@pytest.mark.parametrize(
+    ("answer", "reward"),
+    [("17=18", 0), ("18 = 17", 0), ("x = 17 = 18", 0), ("9 + 9 = 18", 1), ("18.0 = 18", 1)],
+)
+def test_an_equation_may_not_offer_two_numbers(answer, reward):
+    assert episode(rf"\boxed{{{answer}}}").reward == episode(f"#### {answer}").reward == reward
 
 
 @pytest.mark.parametrize("marked", [True, False])
