@@ -7,16 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.control.policy import Policy
-from covey.control.segments import Transitions
 from covey.control.task import ControlTask
 from covey.errors import RunError
 from covey.evolution import leaves
 from covey.hybrid.members import Advance, Settings, copier
 from covey.rl import drivers, rounds
 from covey.rl.lanes import Lanes
-from covey.rl.learner import Learner
+from covey.rl.learner import Learner, flattened
 from covey.rl.ledger import Ledger
 from covey.rl.networks import Actor
+from covey.rl.rounds import Occasion
 from covey.rl.trainer import MOST_BARREN, observed
 from covey.run.protocols import Arrays, Blocks
 from covey.seeds import Stream
@@ -39,7 +39,7 @@ class Learners:
         self._keys, keys = lanes.keys(seed, Stream.NOISE), lanes.keys(seed, Stream.WEIGHTS)
         one = self._learner, policy.weights, keys[0]
         begin, like = lanes.program(rounds.first_state, *one), jax.eval_shape(rounds.first_state, *one)
-        occasion = self._occasion(policy, 0)._replace(key=self._keys[0])
+        occasion = Occasion.of(0, self._keys[0], policy)
         self._driver, self._archive = drivers.prepare(task, lanes, seed, self._learner, like, occasion)
         state = begin(
             self._stacked.model_copy(update=settings), np.tile(policy.weights, (len(keys), 1)), keys
@@ -51,7 +51,7 @@ class Learners:
         )
 
     def advanced(self, stage: Stage, settings: Settings, policy: Policy, weights: Any, step: int) -> Advance:
-        learners, occasion = self._stacked.model_copy(update=settings), self._occasion(policy, step)
+        learners, occasion = self._stacked.model_copy(update=settings), Occasion.of(step, self._keys, policy)
         replay = self._archive.replay if self._archive else None
         done = self._driver.run(learners, stage.state, replay, stage.underway, occasion, policy, weights)
         reward, over, parts = (
@@ -87,11 +87,7 @@ class Learners:
 
     def keep(self, advance: Advance) -> None:
         if self._archive:
-            self._archive.extend(Transitions(*(x.reshape(-1, *x.shape[2:]) for x in advance.fresh)))
-
-    def _occasion(self, policy: Policy, step: int) -> rounds.Occasion:
-        arrays: Any = np.uint32(step % 2**32), self._keys, policy.standardizer
-        return rounds.Occasion(*arrays)
+            self._archive.extend(flattened(advance.fresh))
 
     def arrays(self, stage: Stage) -> Arrays:
         own = leaves.named(stage.state, "learner") | leaves.named(stage.ledger, "ledger")

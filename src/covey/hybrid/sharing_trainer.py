@@ -178,8 +178,7 @@ class SharingTrainer:
             self._archive.extend(Transitions(*map(np.concatenate, zip(*whole, strict=True))))
 
     def _occasion(self) -> Occasion:
-        arrays: Any = np.uint32(self._counts.step), self._key, self._policy.standardizer
-        return Occasion(*arrays)
+        return Occasion.of(self._counts.step, self._key, self._policy)
 
     def model(self) -> Policy:
         return self._policy

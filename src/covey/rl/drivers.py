@@ -42,6 +42,7 @@ class Driver(Protocol):
     """It holds no episodes: they go in and come out, so a round that raises has changed nothing.
 
     For a population, all but the buffer and the policy have a first axis of members, and so do the results.
+    `members` is then their flat weights, for the workers to act with.
     """
 
     place: Any  # where a learner and its state belong
@@ -87,7 +88,7 @@ def blank_samples(learner: Learner, state: Any, occasion: Occasion, count: int) 
 def prepare(
     task: ControlTask, lanes: Lanes, seed: int, learner: Learner, state: Any, occasion: Occasion
 ) -> tuple[Driver, Archive | None]:
-    """Compiled now, so that a run's clock counts only training. The last three are of one member."""
+    """Compiled now, so that a run's clock counts only training. The last three arguments are one member's."""
     fresh = blank_samples(learner, state, occasion, learner.samples_per_step * (lanes.members or 1))
     capacity = learner.buffer if isinstance(learner, ReplayLearner) else 0
     check_memory(fresh, capacity, lanes.memory)
@@ -160,9 +161,7 @@ class OnDevice:
         occasion: Occasion,
     ) -> None:
         def start(key: Array) -> segments.Underway:
-            return segments.first(
-                player.env, learner.envs, jax.random.wrap_key_data(key, impl="threefry2x32")
-            )
+            return segments.first(player.env, learner.envs, rounds.as_key(key))
 
         self.first = lanes.program(start, occasion.key)(lanes.keys(seed, Stream.EPISODES))
         underway, whole = jax.eval_shape(start, occasion.key), partial(_whole_round, player)

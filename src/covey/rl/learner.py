@@ -136,6 +136,12 @@ class Learner(MethodSettings):
         return Trained(jax.tree.map(lambda x, dx: x - lr * dx, trained.parameters, change), moments)
 
 
+def flattened(segment: Transitions) -> Transitions:
+    """With its first two axes as one: a segment as a batch."""
+    batch: Transitions = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), segment)
+    return batch
+
+
 def clipped(gradient: Any, limit: Any) -> Any:
     scale = jnp.minimum(1, limit / (optax.tree.norm(gradient) + 1e-6))
     return jax.tree.map(lambda x: scale * x, gradient)

@@ -10,7 +10,7 @@ from pydantic import Field
 from covey.evolution.deferred import jax, jnp
 from covey.recipe.settings import Real
 from covey.rl.advantages import RewardScale, advantages
-from covey.rl.learner import GradientLimit, Layers, Learner, Metrics, Trained, clipped
+from covey.rl.learner import GradientLimit, Layers, Learner, Metrics, Trained, clipped, flattened
 
 if TYPE_CHECKING:
     from covey.control.segments import Transitions
@@ -68,7 +68,7 @@ class OnPolicy(Learner):
         if self.scale_rewards:
             state = state._replace(scale=state.scale.updated(segment, self.discount))
             segment = segment._replace(reward=state.scale.scaled(segment.reward))
-        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), segment)
+        flat = flattened(segment)
         value, next_value = (
             self.value(state.critic.parameters, x).reshape(segment.reward.shape)
             for x in (flat.observation, flat.next_observation)

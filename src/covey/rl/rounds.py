@@ -1,23 +1,25 @@
 """One round of any learner as pure functions: how it acts, and what it makes of a segment."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from covey.control.device import segments
 from covey.control.device.environment import JaxEnv
 from covey.control.exploration import Exploration, Noise, Randomised
+from covey.control.policy import Policy
 from covey.control.segments import Segment, Transitions
 from covey.control.slots import Description
 from covey.errors import UsageError
-from covey.rl.learner import Learner, Metrics
+from covey.rl.learner import Learner, Metrics, flattened
 from covey.rl.off_policy import ReplayLearner
 from covey.rl.replay import Replay
 
-_LOGGED = {"episodes", "failed", "flat", "length", "lr", "reward"}
+_LOGGED = {"episodes", "failed", "flat", "length", "lr", "reward"}  # by the trainer, so by no learner
 
 
 class Occasion(NamedTuple):
@@ -27,10 +29,14 @@ class Occasion(NamedTuple):
     key: Array  # uint32[2], the same for the whole run
     standardizer: Any  # the same for acting and for the loss
 
+    @classmethod
+    def of(cls, step: int, key: Any, policy: Policy) -> Self:
+        count: Any = np.uint32(step % 2**32)
+        return cls(count, key, policy.standardizer)
+
     def keys(self) -> Array:
         """For collecting and for learning."""
-        key = jax.random.wrap_key_data(self.key, impl="threefry2x32")
-        return jax.random.split(jax.random.fold_in(key, self.step))
+        return jax.random.split(jax.random.fold_in(as_key(self.key), self.step))
 
 
 class Learnt(NamedTuple):
@@ -42,8 +48,14 @@ class Learnt(NamedTuple):
     moments: Array | None  # of the observations, if they are normalised: an origin, the mean from it, and m2
 
 
+def as_key(words: Array) -> Array:
+    """The generator is named, so that JAX's default cannot change a run."""
+    key: Array = jax.random.wrap_key_data(words, impl="threefry2x32")
+    return key
+
+
 def first_state(learner: Learner, weights: Array, key: Array) -> Any:
-    return learner.init(learner.actor.parameters(weights), jax.random.wrap_key_data(key, impl="threefry2x32"))
+    return learner.init(learner.actor.parameters(weights), as_key(key))
 
 
 def exploration(learner: Learner, state: Any, step: Array) -> Exploration:
@@ -81,7 +93,7 @@ def learn(
     learner: Learner, state: Any, replay: Replay | None, segment: Transitions, occasion: Occasion
 ) -> Learnt:
     learner, segment, key = learner.at(occasion.step), mended(segment), occasion.keys()[1]
-    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), segment)
+    flat = flattened(segment)
     if isinstance(learner, ReplayLearner):
         assert replay is not None
         state, metrics = _replayed(learner, state, replay, flat, occasion, key)
@@ -89,12 +101,12 @@ def learn(
         state, metrics = updated(learner, learner.update, occasion, state, segment, key, occasion.step)
     metrics = averaged(metrics | {"lr": learner.lr})
     return Learnt(
-        state,
-        learner.actor.weights(state.actor.parameters),
-        metrics,
-        finite((state, metrics)),
-        None if replay is None else flat,
-        _moments(flat.observation) if learner.actor.policy.architecture.normalize else None,
+        state=state,
+        weights=learner.actor.weights(state.actor.parameters),
+        metrics=metrics,
+        sound=finite((state, metrics)),
+        fresh=None if replay is None else flat,
+        moments=_moments(flat.observation) if learner.actor.policy.architecture.normalize else None,
     )
 
 

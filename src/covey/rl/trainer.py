@@ -92,8 +92,7 @@ class RlTrainer:
         return {name: float(x) for name, x in learnt.metrics.items()} if updated else {}
 
     def _occasion(self) -> rounds.Occasion:
-        arrays: Any = np.uint32(self._step % 2**32), self._key, self._policy.standardizer
-        return rounds.Occasion(*arrays)
+        return rounds.Occasion.of(self._step, self._key, self._policy)
 
     def model(self) -> Policy:
         return self._policy
