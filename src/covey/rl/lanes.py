@@ -13,7 +13,6 @@ from covey.rl.replay import Replay
 from covey.rl.rounds import Occasion
 
 _ADVICE = "Use a smaller method.envs, method.rollout, method.batch or model.hidden."
-_OWN = Occasion(step=False, key=True, standardizer=False)  # type: ignore[arg-type]  # what is each member's
 
 
 class Lanes(NamedTuple):
@@ -60,13 +59,18 @@ class Lanes(NamedTuple):
             own = jax.tree.map(lambda on, x: x if on else None, split, arguments)
             return self.mapped(one, own)
 
-        split = tuple(
-            _OWN if isinstance(x, Occasion) else not isinstance(x, Replay | None) for x in arguments
-        )
+        split = tuple(map(_by_member, arguments))
         shapes = jax.eval_shape(lambda *given: given, *arguments)
         shapes = jax.tree.map(lambda on, x: jax.tree.map(stacked, x) if on else x, split, shapes)
         advice = _ADVICE.replace("smaller", "smaller method.population, compute.chunk,")
         return Program(everyone, self.devices, *shapes, advice=advice, split=split)
+
+
+def _by_member(argument: Any) -> Any:
+    """Whether each member has its own: for the whole argument, or for each of its parts."""
+    if isinstance(argument, Occasion):
+        return Occasion(step=False, key=True, standardizer=False)  # type: ignore[arg-type]
+    return not isinstance(argument, Replay | None)
 
 
 def _largest_divisor(number: int, most: int) -> int:

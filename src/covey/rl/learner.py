@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field
@@ -13,6 +12,7 @@ from covey.evolution.deferred import jax, jnp, optax
 from covey.evolution.strategy import LearningRate
 from covey.recipe.es import CONSTANT, LrSchedule
 from covey.recipe.settings import MethodSettings, Real, Whole, Width
+from covey.rl import pytree
 
 if TYPE_CHECKING:
     from covey.control.exploration import Exploration
@@ -70,7 +70,7 @@ class Learner(MethodSettings):
     """Samples for which the policy stays as it is at first, while any critic learns."""
 
     _actor: Any = None
-    _moving: Any = True
+    _moving: Any = True  # whether `hold` is over
 
     @property
     def episodes_per_step(self) -> int:
@@ -99,7 +99,7 @@ class Learner(MethodSettings):
 
     def fitted(self, actor: Actor) -> Self:
         """This learner, ready for a policy. It raises UsageError if it cannot train that one."""
-        _register(type(self))
+        pytree.register(type(self))
         fitted = self.model_copy()
         fitted._actor = actor
         return fitted
@@ -145,36 +145,3 @@ def flattened(segment: Transitions) -> Transitions:
 def clipped(gradient: Any, limit: Any) -> Any:
     scale = jnp.minimum(1, limit / (optax.tree.norm(gradient) + 1e-6))
     return jax.tree.map(lambda x: scale * x, gradient)
-
-
-class _Static:
-    """All of a learner but its leaves."""
-
-    def __init__(self, learner: Learner) -> None:
-        self.learner = learner.model_copy(update=dict.fromkeys(_leaves(type(learner))))
-
-    def __eq__(self, other: object) -> bool:
-        same = isinstance(other, _Static) and self.learner.actor is other.learner.actor
-        return same and vars(self.learner) == vars(other.learner)  # type: ignore[attr-defined]
-
-    def __hash__(self) -> int:
-        return id(self.learner.actor)
-
-
-@cache
-def _leaves(cls: type[Learner]) -> list[str]:
-    return [name for name, field in cls.model_fields.items() if field.annotation is float]
-
-
-@cache
-def _register(cls: type[Learner]) -> None:
-    """Not when the class is made, or checking a recipe would import JAX."""
-    names = _leaves(cls)
-    jax.tree_util.register_pytree_with_keys(
-        cls,
-        lambda learner: (
-            [(jax.tree_util.GetAttrKey(x), getattr(learner, x)) for x in names],
-            _Static(learner),
-        ),
-        lambda static, leaves: static.learner.model_copy(update=dict(zip(names, leaves, strict=True))),
-    )
