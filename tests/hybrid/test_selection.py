@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.hybrid.pbt import Roster
-from covey.hybrid.space import DEFAULTS, Space
+from covey.hybrid.pbt_space import DEFAULTS, Space
 from hybrids import method_of
 
 WIDE = {"lr": [1e-9, 1.0], "discount": [0.01, 1 - 1e-9]}

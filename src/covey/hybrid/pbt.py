@@ -10,7 +10,7 @@ from pydantic import Field
 from covey.evolution.deferred import np
 from covey.evolution.openes import OpenEs
 from covey.evolution.strategy import portion
-from covey.hybrid.space import Space, checked, default
+from covey.hybrid.pbt_space import Space, checked, default
 from covey.recipe.es import Population
 from covey.recipe.parts import Hybrid, built, part_class
 from covey.recipe.settings import MethodSettings, Real, Whole

@@ -14,10 +14,10 @@ from covey.control.task import ControlTask
 from covey.errors import RunError, UsageError
 from covey.hybrid import rows
 from covey.hybrid.checks import CHECKS
-from covey.hybrid.learners import Learners
-from covey.hybrid.members import Members, Settings
 from covey.hybrid.pbt import Breeding, Roster
-from covey.hybrid.searches import Searches
+from covey.hybrid.pbt_learners import Learners
+from covey.hybrid.pbt_members import Members, Settings
+from covey.hybrid.pbt_searches import Searches
 from covey.recipe.own import blamed
 from covey.recipe.settings import Recipe
 from covey.rl.checks import steps_in, warn_if_idle

@@ -10,7 +10,7 @@ from covey.control.policy import Policy
 from covey.control.task import ControlTask
 from covey.errors import RunError
 from covey.evolution import leaves
-from covey.hybrid.members import Advance, Settings, copier
+from covey.hybrid.pbt_members import Advance, Settings, copier
 from covey.rl import drivers, rounds
 from covey.rl.lanes import Lanes
 from covey.rl.learner import Learner, flattened

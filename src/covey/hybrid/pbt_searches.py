@@ -18,7 +18,7 @@ from covey.control.policy import Policy
 from covey.control.task import ControlTask
 from covey.evolution import leaves
 from covey.evolution.strategy import State, Strategy
-from covey.hybrid.members import Advance, Settings, copier
+from covey.hybrid.pbt_members import Advance, Settings, copier
 from covey.rl.lanes import Lanes
 from covey.run.protocols import Arrays, Blocks
 
