@@ -84,6 +84,5 @@ class CemRl(Sharing):
         source = jnp.where(sound, jnp.arange(self.places), sound.argmax())
         shares = jax.tree.map(lambda x: x[rows[source].ravel()], batch)
         state, metrics = learner.critic_step(state, shares, actions[source].reshape(shares.action.shape))
-        return learner.when_due(
-            count, jax.vmap(learner.actor_step, (_EACH, None), _EACH), state, batch
-        ), metrics
+        actor_steps = jax.vmap(learner.actor_step, (_EACH, None), _EACH)
+        return learner.when_due(count, actor_steps, state, batch), metrics

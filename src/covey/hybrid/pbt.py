@@ -17,7 +17,8 @@ from covey.recipe.settings import MethodSettings, Real, Whole
 from covey.recipe.sources import Tables
 from covey.rl.learner import Learner
 
-_SELECTIONS, _ES_INTERVAL = 20, 5  # in a learner's default budget; in generations
+_SELECTIONS = 20  # in a learner's default budget
+_ES_INTERVAL = 5  # generations
 
 
 class Roster(NamedTuple):
@@ -90,8 +91,6 @@ class Pbt(Breeding):
         worst, best = order[:count], rng.choice(order[-count:], count)
         worst, best = (x[fitness[worst] < fitness[best]] for x in (worst, best))  # a tie is no reason
         factors = 1 + self.perturbation * rng.uniform(-1, 1, roster.settings[best].shape)
-        roster.parents[worst], roster.settings[worst] = (
-            best,
-            self.space.multiplied(roster.settings[best], factors),
-        )
+        roster.parents[worst] = best
+        roster.settings[worst] = self.space.multiplied(roster.settings[best], factors)
         return roster

@@ -72,14 +72,14 @@ class Learners:
             state = jax.device_put(state, self._driver.place)
         seen, fresh = jax.tree.map(lambda x: x[learnt.sound & ~idle], (learnt.moments, learnt.fresh))
         return Advance(
-            Stage(state, done.underway, ledger, barren),
-            moved,
-            learnt.sound | idle,
-            reward.size,
-            observed(policy.moments, self._learner, step, seen),
-            metrics,
-            learnt.metrics if step >= rounds.first_update(self._learner) else {},
-            fresh,
+            stage=Stage(state, done.underway, ledger, barren),
+            weights=moved,
+            sound=learnt.sound | idle,
+            samples=reward.size,
+            moments=observed(policy.moments, self._learner, step, seen),
+            metrics=metrics,
+            own=learnt.metrics if step >= rounds.first_update(self._learner) else {},
+            fresh=fresh,
         )
 
     def copied(self, stage: Stage, parents: NDArray[np.int64]) -> Stage:

@@ -34,20 +34,15 @@ class Searches:
         seed: int,
     ) -> None:
         strategy = self._strategy = strategy.fitted(policy.weights.size, policy.network.matrices)
-        self._seed, self._parts, self._keys = (
-            seed,
-            task.description.parts,
-            lanes.keys(seed, seeds.Stream.NOISE),
-        )
-        self._shift, self._count = (
-            strategy.shift_for(task.survival_bonus),
-            lanes.members * strategy.population,
-        )
+        self._seed, self._parts = seed, task.description.parts
+        self._keys = lanes.keys(seed, seeds.Stream.NOISE)
+        self._shift = strategy.shift_for(task.survival_bonus)
+        self._count = lanes.members * strategy.population
         state = jax.jit(jax.vmap(strategy.init, (None, 0)))(policy.weights, self._keys)
-        self._whole: Program | None = None
+        self._on_device: Program | None = None
         if task.device:
-            self._whole = self._compiled(task, policy, state, settings, lanes)
-            self._place = self._whole.sharding
+            self._on_device = self._compiled(task, policy, state, settings, lanes)
+            self._place = self._on_device.sharding
         else:
             one, observe = jax.tree.map(lambda x: x[0], (state, settings)), policy.architecture.normalize
             self._members = lanes.program(self._population, *one)
@@ -86,20 +81,20 @@ class Searches:
         state, episodes, fitness = self._generation(stage, settings, policy, starts)
         weights = np.asarray(state.mean)
         return Advance(
-            state,
-            weights,
-            np.isfinite(weights).all(axis=1),
-            int(episodes.length.sum()),
-            scoring.observed(policy, episodes),
-            scoring.report(episodes, fitness.ravel(), self._parts, step),
-            {},
+            stage=state,
+            weights=weights,
+            sound=np.isfinite(weights).all(axis=1),
+            samples=int(episodes.length.sum()),
+            moments=scoring.observed(policy, episodes),
+            metrics=scoring.report(episodes, fitness.ravel(), self._parts, step),
+            own={},
         )
 
     def _generation(
         self, state: State, settings: Settings, policy: Policy, starts: NDArray[np.int64]
     ) -> tuple[State, Episodes, NDArray[Any]]:
-        if self._whole:
-            state, tally, fitness = self._whole(
+        if self._on_device:
+            state, tally, fitness = self._on_device(
                 state, settings, policy.standardizer, starts.astype(np.uint32)
             )
             joined: Tally = jax.tree.map(lambda x: np.concatenate(np.asarray(x)), tally)

@@ -39,23 +39,21 @@ class PbtTrainer:
         self._step, self._best = 0, 0
         self._settings = self._space.drawn(method.population, self._rng(0))
         self._velocity, self._fitness = np.zeros_like(self._settings), np.zeros(method.population)
-        self._selected(np.arange(method.population, dtype=float))  # so that a mistake in it shows now
+        self._selected(np.arange(method.population, dtype=float))  # so that a faulty `select` shows now
 
         inner: Any = method.learner
+        learns = isinstance(inner, Learner)
         devices = find_devices(recipe.compute)
         chunk = method.population
         if recipe.compute.chunk:
             chunk = max(1, recipe.compute.chunk // inner.episodes_per_step)
-        lanes, kind = (
-            Lanes.of(method.population, devices, chunk),
-            Learners if isinstance(inner, Learner) else Searches,
-        )
+        lanes = Lanes.of(method.population, devices, chunk)
+        kind = Learners if learns else Searches
         with method.explained(tracing=True):
-            self._members: Members = kind(inner, self._named(), task, policy, lanes, recipe.seed)
+            self._members: Members = kind(inner, self._settings_by_name(), task, policy, lanes, recipe.seed)
         self._stage, self._weights = self._members.first, np.tile(policy.weights, (method.population, 1))
         self._score = task.contest(policy, method.population, method.episodes, False)
 
-        learns = isinstance(inner, Learner)
         steps = steps_in(recipe.budget, method.population * (inner.samples_per_step if learns else 1))
         if learns:
             warn_if_idle(inner, steps, "method.learner")
@@ -71,7 +69,9 @@ class PbtTrainer:
 
     def _stepped(self) -> Row:
         method, everyone = self._method, np.arange(self._method.population)
-        done = self._members.advanced(self._stage, self._named(), self._policy, self._weights, self._step)
+        done = self._members.advanced(
+            self._stage, self._settings_by_name(), self._policy, self._weights, self._step
+        )
         if not done.sound.any():
             raise RunError(
                 f"At step {self._step + 1} every member's loss or weights became NaN or infinite. "
@@ -105,12 +105,8 @@ class PbtTrainer:
         self._members.keep(done)
         self._settings = np.where(lost[:, None], self._settings[best], roster.settings)
         self._velocity, self._fitness = np.where(lost[:, None], 0, roster.velocity), ranked[parents]
-        self._stage, self._weights, self._step, self._best = (
-            stage,
-            done.weights[parents],
-            self._step + 1,
-            best,
-        )
+        self._stage, self._weights = stage, done.weights[parents]
+        self._step, self._best = self._step + 1, best
         self._policy = policy.trained(done.weights[best], done.moments)
         return row
 
@@ -128,7 +124,7 @@ class PbtTrainer:
             raise UsageError(f"{name} must return its roster, with members as parents and finite settings.")
         return Roster(np.asarray(roster.parents, int), self._space.clipped(roster.settings), roster.velocity)
 
-    def _named(self) -> Settings:
+    def _settings_by_name(self) -> Settings:
         return dict(zip(self._space.names, self._settings.T.astype(np.float32), strict=True))
 
     def _rng(self, step: int) -> np.random.Generator:
@@ -150,11 +146,8 @@ class PbtTrainer:
         return self._members.blocks()
 
     def restore(self, state: Arrays) -> None:
-        self._step, self._best, self._stage = (
-            int(state["step"]),
-            int(state["best"]),
-            self._members.restored(state),
-        )
+        self._step, self._best = int(state["step"]), int(state["best"])
+        self._stage = self._members.restored(state)
         self._settings, self._velocity, self._weights, self._fitness = (state[f"members.{x}"] for x in _SAVED)
 
 

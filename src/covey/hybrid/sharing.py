@@ -29,13 +29,13 @@ _UNUSED = {
     "rollout": "members play whole episodes",
     "updates": "method.updates counts them",
 }
+_NOISY = dict.fromkeys(("noise", "random_warmup"), "members add no noise")
 
 
 class Sharing(Hybrid):
     trainer: ClassVar[str] = "covey.hybrid.sharing_trainer:SharingTrainer"
     learner_kind: ClassVar[tuple[type[ReplayLearner], str]]  # the learners that fit, and their names
-    # The first is the default.
-    strategy_defaults: ClassVar[dict[str, Tables]]
+    strategy_defaults: ClassVar[dict[str, Tables]]  # by name. The first is the default strategy.
     explores: ClassVar[bool]  # whether the learner's own actor plays an episode too, with noise
 
     population: Population = 10
@@ -49,9 +49,7 @@ class Sharing(Hybrid):
     @classmethod
     def completed(cls, table: Tables, model: Tables) -> Tables:
         kind, names = cls.learner_kind
-        unused = _UNUSED | (
-            {} if cls.explores else dict.fromkeys(("noise", "random_warmup"), "members add no noise")
-        )
+        unused = _UNUSED if cls.explores else _UNUSED | _NOISY
         learner, given = part_class(table, "learner", "td3", lambda x: issubclass(x, kind), names)
         parts = {"learner": built(learner, "learner", given, learner.completed({}, model), unused)}
 

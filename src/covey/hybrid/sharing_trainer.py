@@ -48,6 +48,8 @@ class Counts(NamedTuple):
 
 
 class Taught(NamedTuple):
+    """The RL side after a generation's updates."""
+
     state: Any
     offered: Any  # [places, weights]
     exploration: Any
@@ -69,11 +71,8 @@ class SharingTrainer:
 
     def _prepare(self, task: ControlTask, lanes: Lanes) -> None:
         method, policy, size = self._method, self._policy, self._policy.weights.size
-        what, way_out = (
-            f"{method.population:,} members of {size:,} weights",
-            "Use a smaller method.population.",
-        )
-        require_memory(f'"{method.name}" holds {what}', method.population * size, 3, way_out)
+        what = f'"{method.name}" holds {method.population:,} members of {size:,} weights'
+        require_memory(what, method.population * size, 3, "Use a smaller method.population.")
         # With one sample a round, whatever the learner counts in samples follows those of the run.
         self._learner = method.learner.model_copy(update={"envs": 1, "rollout": 1}).fitted(Actor(policy))
         self._key = lanes.keys(self._seed, seeds.Stream.NOISE)
@@ -106,7 +105,7 @@ class SharingTrainer:
         taught = self._taught(members[places], updates)
         diverged = ~np.isfinite(taught.offered).all(axis=1) | ~taught.sound
         if spoilt := bool(diverged.all()):
-            self._check_hope()
+            self._check_spoilt()
             taught, updates = self._taught(members[places], 0), 0
         joined = ~diverged & (updates > 0 and method.offers(counts.step))
         members[places[joined]] = taught.offered[joined]
@@ -135,22 +134,21 @@ class SharingTrainer:
         )
         self._search, self._state = search, taught.state
         self._counts = Counts(
-            counts.step + 1,
-            counts.updates + updates,
-            samples,
-            (counts.spoilt + 1) * spoilt,
-            offered,
-            counts.elites + elites,
+            step=counts.step + 1,
+            updates=counts.updates + updates,
+            latest=samples,
+            spoilt=counts.spoilt + 1 if spoilt else 0,
+            offered=offered,
+            elites=counts.elites + elites,
         )
         return rows.row(samples, metrics, {name: float(x) for name, x in taught.metrics.items() if updates})
 
     def _updates(self) -> int:
         if self._archive.total < max(self._learner.warmup, 1):
             return 0
-        fixed = self._method.updates
-        return (
-            max(self._counts.latest // self._learner.samples_per_update, 1) if fixed == "dynamic" else fixed
-        )
+        if self._method.updates != "dynamic":
+            return self._method.updates
+        return max(self._counts.latest // self._learner.samples_per_update, 1)
 
     def _taught(self, members: NDArray[np.float32], updates: int) -> Taught:
         numbers = updates, self._counts.updates % 2**32, min(self._archive.total, 2**31)
@@ -158,7 +156,7 @@ class SharingTrainer:
         state, *rest = self._teach(*given, *np.array(numbers, np.uint32))
         return Taught(state, *jax.tree.map(np.asarray, rest))
 
-    def _check_hope(self) -> None:
+    def _check_spoilt(self) -> None:
         if self._counts.spoilt + 1 >= _MOST_SPOILT:
             raise RunError(
                 f"For {_MOST_SPOILT} steps up to step {self._counts.step + 1}, RL's loss or weights "
@@ -208,7 +206,10 @@ def _teach(
     done: Array,
     samples: Array,
 ) -> Taught:
-    """The number of updates is an argument like any other, so this is compiled once."""
+    """The number of updates is an argument like any other, so this is compiled once.
+
+    `done` and `samples` are the run's updates and samples so far.
+    """
 
     def repeat(update: Any, state: Any) -> tuple[Any, Metrics]:
         def once(number: Array, state: Any) -> tuple[Any, Metrics]:
