@@ -1,4 +1,4 @@
-"""Starting Ray or joining a cluster, and finding what each worker can have there."""
+"""Starting Ray or joining a cluster, and telling what has gone wrong with it."""
 
 import logging
 import os
@@ -7,19 +7,18 @@ import site
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import NamedTuple, Self
 from unittest.mock import patch
 
 import loky
 import ray
 from ray._private import ray_constants
+from ray.exceptions import RayError
 
-from covey import catalog
 from covey.errors import RunError, UsageError
-from covey.recipe.settings import ComputeSettings, Recipe
+from covey.recipe.settings import ComputeSettings
 from covey.run import interrupts
 from covey.run.variables import variables
 
@@ -86,6 +85,11 @@ def check_head() -> None:
         raise HeadLost(f"The head of the Ray cluster at {address} is lost: {cause}. Start the cluster again.")
 
 
+def gist(error: RayError) -> str:
+    """Ray's message lists identifiers or a traceback first, and ends with the cause."""
+    return str(error).strip().rpartition("\n")[2].strip()[:300]
+
+
 def _knock(address: str, seconds: float) -> str | None:
     """Why no head answers there. Ray itself would try for many minutes, and take no signal meanwhile."""
     host, _, port = address.rpartition(":")
@@ -96,36 +100,3 @@ def _knock(address: str, seconds: float) -> str | None:
             return None if settings_frame else "something else answers there"
     except (OSError, OverflowError, UnicodeError) as error:
         return str(getattr(error, "strerror", None) or error)
-
-
-class Needs(NamedTuple):
-    """Of one worker."""
-
-    cores: int
-    gpu: bool
-    variables: dict[str, str]
-
-    @classmethod
-    def of(cls, recipe: Recipe) -> Self:
-        compute, on_device = recipe.compute, recipe.task.name.startswith(catalog.DEVICE_PREFIXES)
-        offered = bool(ray.cluster_resources().get("GPU")) and (on_device or recipe.field == catalog.LANGUAGE)
-        gpu = compute.device == "cuda" or (compute.device == "auto" and offered)
-        own = {} if gpu else {"JAX_PLATFORMS": "cpu"}
-        own |= {"HOME": os.path.expanduser("~")} if compute.ray == "local" else {}
-        needs = cls(compute.cores, gpu, own)
-        if not needs.places():
-            raise UsageError(
-                f"No node of the Ray cluster has {needs}, which each worker needs. Add such a node, or "
-                + ('set compute.device = "cpu".' if gpu else "lower compute.cores.")
-            )
-        return needs
-
-    def places(self) -> int:
-        return sum(self.room(node["Resources"]) for node in ray.nodes() if node["Alive"])
-
-    def room(self, resources: Mapping[str, float]) -> int:
-        by_cores = int(resources.get("CPU", 0)) // self.cores
-        return min(by_cores, int(resources.get("GPU", 0))) if self.gpu else by_cores
-
-    def __str__(self) -> str:
-        return "a GPU and " * self.gpu + ("1 core" if self.cores == 1 else f"{self.cores} cores")

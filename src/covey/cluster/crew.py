@@ -15,8 +15,9 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from covey.cluster.connection import HeadLost, Needs, check_head
+from covey.cluster.connection import HeadLost, check_head, gist
 from covey.cluster.ledger import Ledger
+from covey.cluster.needs import Needs
 from covey.cluster.parcels import Listing
 from covey.cluster.replica import Drifted, Greeting, Job, Replica
 from covey.errors import RunError, UsageError
@@ -69,7 +70,7 @@ class Crew:
         self._started = False
         self._reviewed = self._hire_after = 0.0
         self._manned = time.monotonic()  # when a worker was last seen
-        self.ready = 0
+        self.ready = 0  # workers that can take a job
         self.bytes = 0  # of all jobs, news and answers
 
     def start(self) -> None:
@@ -222,7 +223,8 @@ class Crew:
         self._workers.remove(worker)
         ray.kill(worker.actor)
         self.ready -= worker.ready
-        self._losses[worker.job] += worker.job is not None or not worker.ready
+        if worker.job is not None or not worker.ready:  # else neither a job nor its start is to blame
+            self._losses[worker.job] += 1
         if worker.job is not None:
             self._waiting.appendleft(worker.job)
             while self._free:  # they may have gone with the same node, so each must answer first
@@ -249,8 +251,3 @@ class Crew:
         if note not in self._said:
             self._said.add(note)
             log.warning(note)
-
-
-def gist(error: RayError) -> str:
-    """Ray's message lists identifiers or a traceback first, and ends with the cause."""
-    return str(error).strip().rpartition("\n")[2].strip()[:300]

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from covey import catalog
-from covey.cluster.connection import Needs, connected
+from covey.cluster.connection import connected
 from covey.cluster.crew import Crew
 from covey.cluster.ledger import Ledger
+from covey.cluster.needs import Needs
 from covey.cluster.parcels import Listing, Snapshot
 from covey.cluster.replica import Job
 from covey.recipe.settings import Recipe
@@ -18,7 +19,7 @@ from covey.run.assembly import assembled
 from covey.run.protocols import Arrays, Divisible, DivisibleTask, Evaluation, Row, divided
 
 
-class SharedTrainer:
+class RayTrainer:
     def __init__(self, trainer: Divisible, crew: Crew) -> None:
         self._trainer, self.crew, self.checks = trainer, crew, trainer.checks
         self.model, self.state, self.blocks = trainer.model, trainer.state, trainer.blocks
@@ -39,7 +40,7 @@ class SharedTrainer:
         return row
 
 
-class SharedTask:
+class RayTask:
     def __init__(self, task: DivisibleTask, trainer: Divisible, crew: Crew) -> None:
         self._task, self._trainer, self._crew = task, trainer, crew
         self.packages, self.files, self.versions = (*task.packages, "ray"), task.files, task.versions
@@ -53,29 +54,27 @@ class SharedTask:
 @contextmanager
 def assembled_on_ray(
     recipe: Recipe, directory: Path, start: Any, state: Arrays | None
-) -> Iterator[tuple[SharedTask, SharedTrainer]]:
+) -> Iterator[tuple[RayTask, RayTrainer]]:
     with connected(recipe.compute):
         needs = Needs.of(recipe)
-        if (
-            needs.gpu
-            and recipe.field == catalog.LANGUAGE
-            and not start
-            and dict(recipe.model)["dtype"] == "auto"
-        ):
-            recipe = recipe.model_copy(
-                update={"model": recipe.model.model_copy(update={"dtype": "bfloat16"})}
-            )
+        if needs.gpu and recipe.field == catalog.LANGUAGE and not start:
+            recipe = _with_gpu_dtype(recipe)
         # The driver only updates, and leaves every GPU to the workers.
-        with assembled(_placed(recipe, device="cpu", engine="torch"), directory, start, state) as (
-            task,
-            trainer,
-        ):
+        own = _placed(recipe, device="cpu", engine="torch")
+        with assembled(own, directory, start, state) as (task, trainer):
             tables = _placed(recipe, device="cuda" if needs.gpu else "cpu").tables()
             listing = _listing(recipe, task, trainer, directory)
             most = dict(recipe.method)["population"]
             with closing(Crew(tables, recipe.compute, needs, listing, Ledger(trainer), most)) as crew:
                 crew.start()
-                yield SharedTask(task, trainer, crew), SharedTrainer(trainer, crew)
+                yield RayTask(task, trainer, crew), RayTrainer(trainer, crew)
+
+
+def _with_gpu_dtype(recipe: Recipe) -> Recipe:
+    """The driver makes the model on its CPU, where "auto" would not be what the workers' GPUs want."""
+    if dict(recipe.model)["dtype"] != "auto":
+        return recipe
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"dtype": "bfloat16"})})
 
 
 def _placed(recipe: Recipe, **settings: str) -> Recipe:

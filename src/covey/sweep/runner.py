@@ -100,7 +100,7 @@ def _outcomes(
 def _place(recipes: list[Recipe], jobs: int | None) -> Iterator[tuple[Starter, int]]:
     if recipes[0].compute.ray:
         catalog.require("compute.ray needs", "ray", "ray")
-        with resolve_name("covey.cluster.runs:on_ray")(recipes) as cluster:
+        with resolve_name("covey.cluster.sweep:on_ray")(recipes) as cluster:
             yield cluster
         return
     cores = loky.cpu_count()

@@ -9,8 +9,8 @@ from pathlib import Path
 import ray
 from ray.exceptions import RayError
 
-from covey.cluster.connection import HeadLost, Needs, check_head, connected
-from covey.cluster.crew import gist
+from covey.cluster.connection import HeadLost, check_head, connected, gist
+from covey.cluster.needs import Needs
 from covey.recipe.settings import Recipe
 from covey.recipe.sources import Tables
 from covey.run.attempt import SAVING_SECONDS, Attempt, Underway
@@ -31,7 +31,7 @@ def on_ray(recipes: list[Recipe]) -> Iterator[tuple[Callable[[Recipe, Path], Und
 
 
 class _Remote:
-    _reviewed = 0.0
+    _reviewed = 0.0  # when the head was last checked, by any of them
 
     def __init__(self, recipe: Recipe, out: Path, needs: Needs) -> None:
         tables = recipe.tables()
