@@ -106,6 +106,7 @@ def _activities(run: Run) -> dict[str, float]:
 
 
 def _ends(comparison: Comparison) -> Iterator[tuple[int, Group, int, str]]:
+    """Each group's first evaluation (0), if it has trained, and its last (-1), with their titles."""
     for place, group in enumerate(comparison.groups):
         if group.mean("step"):
             yield place, group, 0, f"{group.label}, before"

@@ -73,21 +73,7 @@ class Comparison:
     """The groups on one task, best first. Those that failed or have no finished run come last."""
 
     def __init__(self, task: str, runs: Iterable[Run]) -> None:
-        alike: dict[frozenset[tuple[str, str]], Group] = {}
-        described = {
-            run: {key: _spelt(x) for key, x in run.settings.items() if not key.startswith(_IDLE)}
-            for run in runs
-        }
-        unplaced = {
-            run: {key: x for key, x in own.items() if key not in _PLACING} for run, own in described.items()
-        }
-        # The placing tells runs apart only where nothing else does, as in a sweep of it.
-        swept = len({(run.settings.get("seed"), *own.items()) for run, own in unplaced.items()}) < len(
-            unplaced
-        )
-        for run, settings in (described if swept else unplaced).items():
-            alike.setdefault(frozenset(settings.items()), Group([], settings)).runs.append(run)
-        self.task, groups = task, list(alike.values())
+        self.task, groups = task, _grouped(runs)
         self.axes = _distinguishing([group for group in groups if group.runs[0].trains])
         for group in groups:
             group.label = _label(group, self.axes)
@@ -148,6 +134,21 @@ def compare(runs: Iterable[Run]) -> list[Comparison]:
         # A file of the user's may lie elsewhere for each run. That is a difference, and not another task.
         tasks[_short("task.name", str(run.settings.get("task.name")))].append(run)
     return [Comparison(task, some) for task, some in tasks.items()]
+
+
+def _grouped(runs: Iterable[Run]) -> list[Group]:
+    described = {
+        run: {key: _spelt(x) for key, x in run.settings.items() if not key.startswith(_IDLE)} for run in runs
+    }
+    unplaced = {
+        run: {key: x for key, x in own.items() if key not in _PLACING} for run, own in described.items()
+    }
+    # The placing tells runs apart only where nothing else does, as in a sweep of it.
+    distinct = {(run.settings.get("seed"), *own.items()) for run, own in unplaced.items()}
+    alike: dict[frozenset[tuple[str, str]], Group] = {}
+    for run, settings in (described if len(distinct) < len(unplaced) else unplaced).items():
+        alike.setdefault(frozenset(settings.items()), Group([], settings)).runs.append(run)
+    return list(alike.values())
 
 
 def _spelt(value: object) -> str:

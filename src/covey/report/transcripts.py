@@ -45,9 +45,8 @@ class Transcripts:
         pairs = [(after, before) for before, after in self._ends if before]
         pairs += [(self._ends[0][1], after) for _, after in self._ends[1:]]
         heading = ["this", "less this", "paired difference, 95% interval", "better", "same", "worse"]
-        return [heading, *([one.title, other.title, *_paired(one, other)] for one, other in pairs)] * bool(
-            pairs
-        )
+        rows = [[one.title, other.title, *_paired(one, other)] for one, other in pairs]
+        return [heading, *rows] if rows else []
 
     def side_by_side(self) -> list[tuple[str, list[Shown]]]:
         """By the problem's prompt. Groups that started from the same model share their first column."""

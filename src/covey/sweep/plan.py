@@ -55,10 +55,9 @@ def plan(words: Sequence[str], zipped: bool) -> Plan:
     runs = {}
     for values in zip(*columns, strict=True) if zipped and varied else itertools.product(*columns):
         chosen = dict(zip(varied, values, strict=True))
+        spelt = [f"{key}={chosen[key]}" for key in sorted(chosen, key=lambda key: key == "seed")]
         for stem, tables in recipes.items():
-            settings = [stem] * bool(stem) + [
-                f"{key}={chosen[key]}" for key in sorted(chosen, key="seed".__eq__)
-            ]
+            settings = [stem, *spelt] if stem else spelt
             try:
                 recipe = _checked(sources.override(tables, _parsed(fixed | chosen)))
             except UsageError as error:
