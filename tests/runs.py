@@ -47,7 +47,9 @@ def rows(run):
 
 
 def timeless(run):
-    return [{key: value for key, value in row.items() if key != "seconds"} for row in rows(run)]
+    return [
+        {key: x for key, x in row.items() if key not in ("seconds", "train/inference")} for row in rows(run)
+    ]
 
 
 def index(run):

@@ -30,6 +30,8 @@ LAYOUTS = (
     "qwen3",
     "smollm3",
 )
+# A model's config may name code of its own, or an attention kernel to fetch from the hub.
+_NO_CODE: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": "eager"}
 
 
 def fetch(name: str, revision: str | None, file: str) -> Path | None:
@@ -93,7 +95,7 @@ def outline(name: str, revision: str | None, dtype: str, form: Format | None = N
             )
         with torch.device("meta"):
             plain = Network(
-                transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+                transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype), **_NO_CODE)
             )
         if not form:
             return plain
@@ -123,8 +125,8 @@ def load_network(
             revision=revision,
             dtype=getattr(torch, dtype),
             device_map=device,
-            trust_remote_code=False,
             output_loading_info=True,
+            **_NO_CODE,
             **options,
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill these with random numbers

@@ -1,0 +1,55 @@
+"""Run folders of format 1 open whole. Never write these again: a new format gets a folder of its own."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import covey
+from covey import api
+from covey.report import page
+from covey.run import checkpoint
+from covey.run.assembly import assembled
+from covey.run.folder import RunFolder
+from covey.sweep import runner
+from covey.sweep.plan import plan
+from projects import FAMILIES
+from runs import rows
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_run_keeps_its_state_and_its_score(project, family):
+    run = RunFolder(project / family)
+    state = checkpoint.load_state(run.choose())
+    with assembled(run.recipe(), project, covey.load(run.path), dict(state)) as (task, trainer):
+        blocks = {key: x for arrays in trainer.blocks().values() for key, x in arrays().items()}
+        np.testing.assert_equal(trainer.state() | blocks, state)
+        for row in rows(run.path)[::2]:
+            score = task.evaluate(covey.load(run.path, step=row["step"]))
+            assert score.reward == pytest.approx(row["eval/reward"], rel=1e-4)
+    api.export(run.path, Path("exported"), best=True, step=None, merge=False)
+    assert Path("exported").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_run_goes_on(project, family):
+    before = rows(project / family)
+    *kept, new = rows(covey.resume(project / family, {"budget.steps": 3}, progress=False))
+    assert kept == before
+    assert new["samples"] > before[-1]["samples"]
+
+
+def test_every_run_is_reported(project):
+    page.write([project], Path("report.html"))
+    text = Path("report.html").read_text()
+    assert all(
+        RunFolder(project / family).tables()["method"]["name"].split(":")[-1] in text for family in FAMILIES
+    )
+
+
+def test_a_sweep_is_known_to_be_done(project):
+    before = {path: path.stat().st_mtime_ns for path in (project / "sweep").rglob("*")}
+    again = plan([str(project / "es/recipe.toml"), "seed=1,2", "budget.steps=1"], zipped=False)
+    assert runner.run(again, project / "sweep", jobs=1) == {}
+    assert {path: path.stat().st_mtime_ns for path in (project / "sweep").rglob("*")} == before

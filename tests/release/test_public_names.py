@@ -1,0 +1,80 @@
+"""Every name that a user's program or recipe can hold. Lines of public.txt are added, and never removed."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+from pkgutil import resolve_name
+
+import typer.main
+
+import covey
+from covey import catalog, cli
+from covey.recipe import es, sources
+from covey.recipe.settings import TABLES
+
+PINNED = Path(__file__).with_name("public.txt")
+# What the docs give of each class. The rest of it is Covey's own.
+MEMBERS = {
+    "covey:JaxEnv": "reset observe step max_episode_steps survival_bonus",
+    "covey:Learner": "explore update init optimizer trainable descend",
+    "covey:Optimizer": "__init__ ask tell result",
+    "covey:Pbt": "select space",
+    "covey:Robot": "model reset observe reward done fields frame_skip max_episode_steps survival_bonus dt xp",
+    "covey:Strategy": "member update init spread fitted noise weighted_noise key",
+    "covey.control.policy:Policy": "act",
+    "covey.llm.model:LanguageModel": "generate",
+    "covey.llm.tasks.protocol:Reply": "note",
+}
+
+
+def arguments(name, function):
+    """A line for each, so that one more argument only adds a line."""
+    for place, argument in enumerate(inspect.signature(function).parameters.values()):
+        where = place if argument.kind is argument.POSITIONAL_OR_KEYWORD else argument.kind.description
+        yield f"{name}({where}: {argument.replace(annotation=argument.empty)})"
+
+
+def python():
+    for name in covey.__all__:
+        yield f"covey.{name}"
+        if inspect.isfunction(value := getattr(covey, name)):
+            yield from arguments(f"covey.{name}", value)
+    for path, members in MEMBERS.items():
+        for member in members.split():
+            yield (name := f"{path.rpartition(':')[2]}.{member}")
+            if inspect.isfunction(value := getattr(resolve_name(path), member)):
+                yield from arguments(name, value)
+
+
+def commands():
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        yield f"covey {name}"
+        yield from (f"covey {name} {flag}" for one in command.params for flag in one.opts if flag[0] == "-")
+
+
+def recipes():
+    yield from (f"recipe {name}" for name in sources.shipped())
+    yield from (f"task {name}" for name in catalog.TASK_FORMS)
+    owners = TABLES | {
+        "model (language)": resolve_name(catalog.LANGUAGE.model_settings),
+        "schedule": es.Schedule,
+        "task verifiers": catalog.task_settings(catalog.VERIFIERS, catalog.LANGUAGE),
+        **{f"task {name}": resolve_name(cls) for name, cls in catalog.LANGUAGE_TASKS.items()},
+        **{f"method {name}": catalog.method_class(name) for name in catalog.METHODS},
+    }
+    for owner, cls in owners.items():
+        yield from (f"{owner}: {key}" for key in cls.model_fields)
+    for name, cls in catalog.STOCK_ROBOTS.items():
+        yield from (f"task gym:{name}: args.{field.name}" for field in dataclasses.fields(resolve_name(cls)))
+
+
+def present():
+    return {*python(), *commands(), *recipes()}
+
+
+def test_no_public_name_is_gone():
+    assert not set(PINNED.read_text().splitlines()) - present()
+
+
+def test_a_new_public_name_is_pinned():
+    assert not present() - set(PINNED.read_text().splitlines())

@@ -1,0 +1,61 @@
+"""Opening someone else's run folder for `report`, `export` or `load` runs none of their code."""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import covey
+from covey import UsageError, api
+from covey.report import page
+from projects import FAMILIES
+
+
+@pytest.fixture
+def trace(project, tmp_path):
+    """The file that their code makes if it runs."""
+    trace = tmp_path / "it-ran"
+    for file in (project / "mine.py", project / "model/theirs.py"):
+        file.write_text(f"open({str(trace)!r}, 'w')")
+    return trace
+
+
+def export(run):
+    api.export(run, Path(f"{run.name}.out"), best=False, step=None, merge=False)
+
+
+def test_their_task_method_network_and_reward_are_not_imported(project, trace):
+    page.write([project], Path("report.html"))
+    for family in FAMILIES:
+        export(project / family)
+    assert covey.load(project / "own").act([0.5]).shape == (1,)
+    assert not trace.exists()
+    with pytest.raises(UsageError):
+        api.evaluate(project / "own", {}, False, None, None)
+    assert trace.exists()  # so the rest could have failed
+
+
+def test_code_that_their_base_model_names_is_not_run(project, trace):
+    names = {"AutoConfig": "theirs.Config", "AutoModelForCausalLM": "theirs.Model"}
+    for name, changes in {
+        "config.json": {"auto_map": names, "attn_implementation": "theirs/kernel"},
+        "tokenizer_config.json": {"auto_map": {"AutoTokenizer": [None, "theirs.Tokenizer"]}},
+    }.items():
+        file = project / "model" / name
+        file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    export(project / "full-es")
+    assert not trace.exists()
+
+
+def test_a_pickle_in_place_of_their_base_weights_is_not_run(project, trace):
+    class Weights:
+        def __reduce__(self):
+            return open, (str(trace), "w")
+
+    (project / "model/model.safetensors").unlink()
+    torch.save(Weights(), project / "model/pytorch_model.bin", pickle_module=pickle)
+    with pytest.raises(UsageError, match="Cannot load"):
+        export(project / "full-es")
+    assert not trace.exists()
