@@ -35,7 +35,7 @@ from covey.run.assembly import open_task
 from covey.run.provenance import cpu_name
 
 # A whole number of tokens, as TRL needs.
-SAME = {"method.dynamic": False, "method.overlong": 0.25}
+SAME = {"method.dynamic_sampling": False, "method.overlong": 0.25}
 
 
 def opened(overrides: dict) -> tuple:

@@ -26,7 +26,7 @@ CASES = {
     "full-es": "method.name=full-es budget.steps=8 eval.every=0",
     "alphabet-sort": "task.name=alphabet-sort task.tags=false task.max_turns=2 task.max_names=1 "
     "task.sort_by=first task.max_tokens=14 method.sigma=0.032 method.lr=0.045 budget.steps=18 eval.every=0",
-    "gsm8k": "task.name=gsm8k task.max_steps=2 task.marked=false task.max_tokens=128 method.population=12 "
+    "gsm8k": "task.name=gsm8k task.max_lines=2 task.marked=false task.max_tokens=128 method.population=12 "
     "method.sigma=0.015 method.lr=0.015 budget.steps=12 eval.every=0 eval.episodes=128",
 }
 

@@ -4,14 +4,14 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from covey import catalog
-from covey.manual import setting_rows, summary
+from covey.manual import method_defaults, setting_rows, summary
 from covey.recipe.settings import TABLES, Recipe, TaskSettings
 from covey.recipe.validation import spell
 
 OPENING = f"""# Recipe reference
 
-Every key, with its default. [Recipes and commands](recipes.md) gives the syntax, and `covey show NAME` prints any
-one part. `make docs` writes this page from the settings in the source.
+Every key, with its default. [Recipes and commands](recipes.md) gives the syntax, and `covey show NAME`
+prints any one part. `make docs` writes this page from the settings in the source.
 
 `seed = 0` stands outside the tables. {Recipe.meaning("seed")}
 """
@@ -35,7 +35,7 @@ def tables():
 def methods():
     for name in catalog.METHODS:
         cls = catalog.method_class(name)
-        table = cls.completed({"name": name}, {})
+        table = method_defaults(name)
         model = ", ".join(f"`model.{key} = {spell(x)}`" for key, x in cls.suited_model(table).items())
         closing = f"\nIts own defaults for the model: {model}.\n" if model else ""
         yield section(name, cls, setting_rows("method.", cls, table)[1:], closing)

@@ -98,3 +98,8 @@ def test_the_rank_sweep_example_is_sound():
     words = (ROOT / "examples/rank_sweep.sh").read_text().partition("covey sweep")[2].partition("--out")[0]
     recipes = plan(words.replace("\\", "").split(), False).runs.values()
     assert len({(x.method.rank, x.seed) for x in recipes}) == len(recipes) > 4
+
+
+def test_a_sweep_may_go_on_with_whatever_resume_may_change():
+    first, second = (plan(["concision-dapo", "seed=0,1", f"method.patience={x}"], False) for x in (5, 9))
+    assert first.outline == second.outline

@@ -159,7 +159,7 @@ def require(who_needs: str, extra: str, *packages: str) -> None:
     if missing := [package for package in packages if not find_spec(package)]:
         raise UsageError(
             f"{who_needs} Covey's {extra} extra, and {missing[0]} is not installed. "
-            f"In Covey's folder, run: pip install '.[{extra}]'"
+            f"Run: pip install 'covey[{extra}]'"
         )
 
 

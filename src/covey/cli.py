@@ -223,7 +223,7 @@ def _conclude(path: Path) -> None:
     exported = "model" if run.transcripts.exists() else "policy.onnx"
     lines += [
         "Next:",
-        f"  covey eval {name} eval.seed={best.episodes[0] + 1}",
+        f"  covey eval {name} eval.seed={best.eval.seed + 1}",
         *[f"  covey watch {name}"] * (".py:" not in run.tables()["task"]["name"]),  # that may draw nothing
         f"  covey report {name} --out report.html",
         f"  covey export {name} --out {exported}",

@@ -11,7 +11,7 @@ from covey import catalog
 from covey.errors import UsageError, nearest
 from covey.recipe import sources
 from covey.recipe.settings import AUTO, TABLES, EnvironmentSettings, MethodSettings, Recipe, Settings
-from covey.recipe.validation import spell, validate
+from covey.recipe.validation import automatic, spell, validate
 
 _WIDTH = 100
 
@@ -58,9 +58,15 @@ def show(name: str) -> str:
     raise UsageError(f'"{name}" is not a method, task, recipe or table. {hint}')
 
 
+def method_defaults(name: str) -> dict[str, Any]:
+    """Those that its fields do not give."""
+    method = catalog.method_class(name)
+    return {**method.completed({"name": name}, {}), **dict.fromkeys(automatic(method, {}), AUTO)}
+
+
 def _method(name: str) -> str:
     method, field = catalog.method_class(name), catalog.method_field(name)
-    table = method.completed({"name": name}, {})
+    table = method_defaults(name)
     own = setting_rows("method.", method, table)
     model = setting_rows("model.", resolve_name(field.model_settings), method.suited_model(table))
     return f"{summary(method)}\n\n{_columns(own + model)}"

@@ -9,7 +9,7 @@ import pytest
 
 import covey
 from covey import UsageError, api
-from covey.control import atari, sources
+from covey.control import sources
 from covey.recipe.settings import EnvironmentSettings
 from runs import ROOT, rows, train
 
@@ -88,6 +88,6 @@ def test_mistakes_are_named(name, args, message):
 
 
 def test_a_missing_extra_gives_its_command(monkeypatch):
-    monkeypatch.setattr(atari, "find_spec", lambda package: package != "cv2")
-    with pytest.raises(UsageError, match=re.escape("pip install '.[atari]'")):
+    monkeypatch.setattr("covey.catalog.find_spec", lambda package: package != "cv2")
+    with pytest.raises(UsageError, match=re.escape("pip install 'covey[atari]'")):
         find()

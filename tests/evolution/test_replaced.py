@@ -41,7 +41,9 @@ def test_relative_mutation_touches_a_tenth_in_proportion_to_their_size():
 
 
 def test_crossover_keeps_neurons_whole():
-    ga = strategy("ga", 12, crossover=1, unit="neuron", sigma=1e-9, tournament=1).fitted(12, [(3, 4)])
+    ga = strategy("ga", 12, crossover=1, crossover_unit="neuron", sigma=1e-9, tournament=1).fitted(
+        12, [(3, 4)]
+    )
     parents = np.repeat(np.arange(1.0, POPULATION + 1, dtype="f")[:, None], 12, axis=1)
     search = Search(ga, np.zeros(12, np.float32), 0, replacing=True).told(FITNESS, parents)
     children = members(search).round().reshape(-1, 3, 4)

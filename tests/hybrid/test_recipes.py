@@ -14,8 +14,8 @@ from runs import train
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("cem-rl", {"learners": 11}, "learners = 11 is too many.*at most 10"),
-        ("cem-rl", {"learners": 10, "strategy": "ga"}, "the GA keeps 1 as they are. Use at most 9"),
+        ("cem-rl", {"rl_members": 11}, "rl_members = 11 is too many.*at most 10"),
+        ("cem-rl", {"rl_members": 10, "strategy": "ga"}, "the GA keeps 1 as they are. Use at most 9"),
         ("cem-rl", {"strategy.elite_fraction": 1.1}, "method.strategy.elite_fraction = 1.1"),
         ("cem-rl", {"strategy": "openes", "population": 5}, "pairs.*4 or 6"),
         ("cem-rl", {"learner": "sac"}, 'cannot be part of cem-rl. Use "td3" or "ddpg"'),

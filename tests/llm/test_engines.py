@@ -232,5 +232,5 @@ def test_what_vllm_cannot_serve_is_refused_before_it_starts(llama, method, chang
 
 @pytest.mark.skipif(find_spec("vllm") is not None, reason="vLLM is installed")
 def test_without_vllm_the_extra_is_named(llama):
-    with pytest.raises(UsageError, match=r"pip install '.\[vllm\]'"):
+    with pytest.raises(UsageError, match=r"pip install 'covey\[vllm\]'"):
         train(tiny.recipe(llama), "run", {"compute.engine": "vllm"})

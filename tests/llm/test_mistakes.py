@@ -162,7 +162,7 @@ def test_no_network_is_explained(own_hub, monkeypatch):
 
 def test_a_missing_extra_gives_the_command_that_installs_it(llama, monkeypatch):
     monkeypatch.setattr(catalog, "find_spec", lambda name: name != "peft")
-    refused(tiny.recipe(llama), {}, r"peft is not installed.*pip install '\.\[llm\]'")
+    refused(tiny.recipe(llama), {}, r"peft is not installed.*pip install 'covey\[llm\]'")
 
 
 def resolved(tables, **overrides):

@@ -35,6 +35,6 @@ def test_wandb_gets_the_metrics_under_one_id(tmp_path):
 
 def test_a_missing_extra_is_named_before_any_work(monkeypatch):
     monkeypatch.setattr(catalog, "find_spec", lambda name: None)
-    with pytest.raises(UsageError, match=r"pip install '.\[wandb\]'"):
+    with pytest.raises(UsageError, match=r"pip install 'covey\[wandb\]'"):
         train(recipe("Track"), "run", {"log.wandb": True})
     assert not os.path.exists("run")

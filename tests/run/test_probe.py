@@ -79,6 +79,11 @@ def test_lr_follows_sigma_unless_it_is_set_beside_it():
     assert method("hopper-ars", {"method.sigma": 0.3, "method.lr": "auto"})["lr"] == 0.2
 
 
+def test_it_is_the_default_of_ars_unless_lr_is_set():
+    bare = {"task.name": "gym:Hopper-v5"}
+    assert (method(bare, {})["sigma"], method(bare, {"method.lr": 0.01})["sigma"]) == ("auto", 0.03)
+
+
 def test_a_hybrid_refuses_it():
     with pytest.raises(UsageError, match="Outside a hybrid"):
         method("pendulum-cem-rl", {"method.strategy.sigma": "auto"})

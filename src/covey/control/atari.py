@@ -11,6 +11,7 @@ import gymnasium
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from pydantic import Field, ValidationError
 
+from covey import catalog
 from covey.control import arguments
 from covey.errors import UsageError, nearest
 from covey.recipe.settings import Settings, Whole
@@ -38,11 +39,7 @@ class Preprocessing(Settings):
 
 
 def check(env_id: str, args: dict[str, Any]) -> None:
-    if missing := [package for package in ("ale_py", "cv2") if not find_spec(package)]:
-        raise UsageError(
-            f"Atari needs Covey's atari extra, and {missing[0]} is not installed. "
-            "In Covey's folder, run: pip install '.[atari]'"
-        )
+    catalog.require("Atari needs", "atari", "ale_py", "cv2")
     games = _games()
     if env_id not in games.values():
         match = nearest(_game(env_id), games)

@@ -8,7 +8,7 @@ from covey.run.diagnostics import lasting, opening
 from covey.run.protocols import Checks, Row
 
 _SATURATED = 0.9  # of train/reach; the shipped recipes have 0.05 to 0.7
-_STILL = 0.015
+_STILL = 0.015  # about a tenth of what published settings have
 
 
 def _start(rows: Sequence[Row]) -> tuple[Row, Row] | None:

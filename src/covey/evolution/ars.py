@@ -13,6 +13,7 @@ from covey.recipe.es import CONSTANT, LrSchedule, Population
 class Ars(Mirrored):
     """Augmented Random Search: step along the best directions, scaled by the spread of their rewards."""
 
+    probes_by_default: ClassVar[bool] = True
     lr_follows_sigma: ClassVar[bool] = True
 
     population: Population = 32

@@ -33,7 +33,7 @@ class Ga(Scheduled):
     """Parents drawn for each tournament, which the best of them wins."""
     crossover: Real = Field(0.0, ge=0, le=1)
     """The chance that a child has two parents, and takes each unit from either."""
-    unit: Annotated[Literal["weight", "neuron"], AnyCase] = "weight"
+    crossover_unit: Annotated[Literal["weight", "neuron"], AnyCase] = "weight"
     """What crossover keeps whole: a "weight", or in an MLP all those into a "neuron"."""
     mutation: Annotated[Literal["additive", "relative"], AnyCase] = "additive"
     """Noise on every weight is "additive". ERL's is "relative": on a tenth, in proportion to their size."""
@@ -56,7 +56,7 @@ class Ga(Scheduled):
             way_out='Use a smaller population or parent_fraction, or "vanilla-es", which keeps none.',
         )
         fitted = self.model_copy()
-        fitted._matrices = tuple(matrices or ()) if self.unit == "neuron" else ()
+        fitted._matrices = tuple(matrices or ()) if self.crossover_unit == "neuron" else ()
         return fitted
 
     def init(self, mean: jax.Array, key: jax.Array) -> State:

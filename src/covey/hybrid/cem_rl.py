@@ -32,9 +32,9 @@ class CemRl(Sharing):
     }
     explores: ClassVar[bool] = False
 
-    learners: Whole | None = Field(None, ge=1)
+    rl_members: Whole | None = Field(None, ge=1)
     """Members that RL trains in each generation. Unset: half of them."""
-    share: Whole | None = Field(None, ge=1, le=2**20)
+    batch_share: Whole | None = Field(None, ge=1, le=2**20)
     """Samples of a batch that the critics learn from under each of them. Unset: an equal part of it."""
 
     @model_validator(mode="after")
@@ -43,8 +43,8 @@ class CemRl(Sharing):
         if self.places > (most := self.population - elites):
             kept = f", and the GA keeps {elites} as they are" * bool(elites)
             raise ValueError(
-                f"method.learners = {self.places} is too many: method.population is {self.population}{kept}. "
-                f"Use at most {most}."
+                f"method.rl_members = {self.places} is too many: method.population is {self.population}"
+                f"{kept}. Use at most {most}."
             )
         return self
 
@@ -59,7 +59,7 @@ class CemRl(Sharing):
 
     @property
     def places(self) -> int:
-        return self.learners or self.population // 2
+        return self.rl_members or self.population // 2
 
     def trained(
         self, learner: Any, state: State, members: jax.Array, repeat: Repeat
@@ -75,7 +75,7 @@ class CemRl(Sharing):
         self, learner: Ddpg, state: State, batch: Transitions, key: jax.Array, count: jax.Array
     ) -> tuple[State, Metrics]:
         """The paper trains the critic under one actor after another. Here each has a share of every batch."""
-        share = self.share or -(-learner.batch // self.places)
+        share = self.batch_share or -(-learner.batch // self.places)
         rows = jnp.resize(jnp.arange(learner.batch), (self.places, share))
         keys = jax.random.split(key, self.places)
         actions = jax.vmap(learner.next_action)(state.target_actor, batch.next_observation[rows], keys)

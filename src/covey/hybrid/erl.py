@@ -13,7 +13,7 @@ from covey.recipe.sources import Tables
 from covey.rl.learner import Metrics
 from covey.rl.off_policy import ReplayLearner
 
-_GA = {"mutation": "relative", "sigma": 0.1, "crossover": 0.5, "unit": "neuron"}
+_GA = {"mutation": "relative", "sigma": 0.1, "crossover": 0.5, "crossover_unit": "neuron"}
 
 
 class Erl(Sharing):

@@ -9,7 +9,7 @@ from covey.run.diagnostics import lasting, opening
 from covey.run.protocols import Checks, Row
 
 _TRUNCATED = 0.8
-_WEIGHT = 0.3
+_WEIGHT = 0.3  # the size of a large one in a trained model
 
 
 def _flat(row: Row) -> str | None:

@@ -22,7 +22,7 @@ class CodeSpace(WeightSpace):
 
     def __init__(self, settings: QuantizedEs, network: Network, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
-        self._decay = settings.decay
+        self._decay = settings.residual_decay
         self._member = {x: torch.empty_like(network.base(x)) for x in self._matrices(settings, network)}
         self._residuals: dict[str, Tensor] = {}
         self._rounded = lru_cache(1)(self._noise.rounded)

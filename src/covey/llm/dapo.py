@@ -57,7 +57,7 @@ class DapoTrainer:
         """All of this step's groups, qualified or not. It changes nothing."""
         method, members = self._method, self._space.model.members(self._task.engine.network)
         groups: list[Group] = []
-        for _ in range(method.rounds if method.dynamic else 1):
+        for _ in range(method.rounds if method.dynamic_sampling else 1):
             if (found := sum(map(qualifies, groups))) >= method.prompts:
                 break
             # As many as should fill the gap, at the rate so far.
@@ -74,7 +74,7 @@ class DapoTrainer:
         method, row = self._method, _sampling_metrics(groups)
         lr = float(method.lr_schedule.at(method.lr, np.float64(self._step)))
         qualified = list(filter(qualifies, groups))
-        kept = qualified if method.dynamic or not qualified else groups
+        kept = qualified if method.dynamic_sampling or not qualified else groups
         count, updates, diverged = min(method.minibatches, len(kept)), 0, 0
         columns = defaultdict(list)
         for part in list(range(count)) * method.epochs:

@@ -12,7 +12,7 @@ from covey.recipe.parts import Hybrid, built, part_class
 from covey.recipe.settings import AnyCase, Real, Whole
 from covey.recipe.sources import Tables
 
-_GRPO = {"clip_high": 0.2, "dynamic": False, "loss": "sequence", "overlong": 0.0, "kl": 0.04}
+_GRPO = {"clip_high": 0.2, "dynamic_sampling": False, "loss": "sequence", "overlong": 0.0, "kl": 0.04}
 _WEIGHTS_LR = 1e-5
 _Steps = Annotated[Whole, Field(ge=0, le=1_000_000)]
 _BOOL = TypeAdapter(bool)
@@ -32,7 +32,7 @@ class Dapo(Adapted):
     changeable: ClassVar[tuple[str, ...]] = ("patience",)
 
     preset: Annotated[Literal["dapo", "grpo"], AnyCase] = "dapo"
-    """With "grpo", the defaults of clip_high, dynamic, loss, overlong and kl are those of plain GRPO."""
+    """With "grpo", clip_high, dynamic_sampling, loss, overlong and kl have the defaults of plain GRPO."""
     lora: bool = True
     """False trains the weights themselves: all of them, unless targets or layers narrows that."""
     prompts: Whole = Field(4, ge=1, le=10_000)
@@ -48,7 +48,7 @@ class Dapo(Adapted):
     """How far below 1 a token's ratio to the policy that sampled it still gives a gradient."""
     clip_high: Real = Field(0.28, ge=0)
     """And how far above."""
-    dynamic: bool = True
+    dynamic_sampling: bool = True
     """Drop the groups whose rewards are all equal, and sample others in their place."""
     rounds: Whole = Field(3, ge=1, le=1000)
     """The most rounds of such sampling in a step. It then learns from the groups that it has."""

@@ -163,7 +163,7 @@ class QuantizedEs(LanguageEs):
     """Of the noise on each code, in levels, before it is rounded by chance. For int4 the default is 0.005."""
     lr: LearningRate = 1.2
     """The update, in levels, is lr times the mean of shaped fitness times rounded noise, over sigma."""
-    decay: Real = Field(0.9, ge=0, le=1)
+    residual_decay: Real = Field(0.9, ge=0, le=1)
     """The share of the residual, which holds what rounding has left of earlier updates, that a step keeps."""
 
     @classmethod

@@ -145,6 +145,7 @@ class MethodSettings(Settings):
     updates_on_device: ClassVar[bool] = False  # even if the task runs on the host
     divisible: ClassVar[bool] = False  # whether its trainer is `Divisible`
     changeable: ClassVar[tuple[str, ...]] = ()  # its keys that change no step that has been taken
+    probes_by_default: ClassVar[bool] = False  # for sigma, where it is `divisible`
     lr_follows_sigma: ClassVar[bool] = False  # whether lr is a distance, as sigma is
 
     name: str = catalog.CONTROL.default_method

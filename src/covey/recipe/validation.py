@@ -36,7 +36,7 @@ def validate(tables: Tables) -> Recipe:
     if task:
         classes["task"] = catalog.task_settings(task, field)
     raw = {name: tables.get(name, {}) for name in TABLES}
-    auto = _automatic(method_class, raw["method"])
+    auto = automatic(method_class, raw["method"])
     given = {key: x for key, x in raw["method"].items() if key not in auto}
     raw["method"] = method_class.completed(given | {"name": method}, raw["model"])
     if not raw["model"].get("init"):
@@ -63,10 +63,11 @@ def validate(tables: Tables) -> Recipe:
     return recipe
 
 
-def _automatic(cls: type[MethodSettings], table: Tables) -> list[str]:
-    """Which of sigma and lr are "auto". An lr that is not set follows sigma."""
+def automatic(cls: type[MethodSettings], table: Tables) -> list[str]:
+    """Which of sigma and lr are "auto". An lr that is set goes with the usual sigma."""
     said = {key: str(table[key]).lower() for key in ("sigma", "lr") if key in table}
-    sigma = cls.divisible and said.get("sigma") == AUTO
+    by_default = cls.probes_by_default and said.get("lr", AUTO) == AUTO
+    sigma = cls.divisible and said.get("sigma", AUTO * by_default) == AUTO
     lr = cls.lr_follows_sigma and said.get("lr", AUTO * sigma) == AUTO
     return ["sigma"] * sigma + ["lr"] * lr
 

@@ -22,12 +22,19 @@ from covey.run.protocols import Row
 from covey.run.provenance import FORMAT, Provenance, Versioned
 
 
+class Exam(files.Record):
+    """The eval settings that a score depends on. Scores under others do not compare."""
+
+    seed: int
+    episodes: int
+    temperature: float
+
+
 class Best(files.Record):
     step: int
     reward: float | None
     failed: int
-    episodes: tuple[int, int]  # eval.seed and eval.episodes: scores on other episodes do not compare
-    temperature: float = 0.0
+    eval: Exam
 
 
 class Pointer(files.Record):

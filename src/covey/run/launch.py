@@ -23,7 +23,7 @@ from covey.run.loop import Loop, finished
 from covey.run.progress import Progress
 from covey.run.writer import LOCK, RunWriter, locked
 
-CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "log.", "task.timeout", "task.on_error")
+_CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "log.", "task.timeout", "task.on_error")
 MOVABLE = ("task.name", *METHOD_KEYS, "model.network")  # the user's files, which may be found elsewhere
 
 _HARMLESS = (
@@ -78,7 +78,7 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
 def changeable(recipe: Recipe) -> tuple[str, ...]:
     """None of these changes what a step that has been taken would have done."""
     own = (f"method.{key}" for key in recipe.method.changeable)
-    return *CHANGEABLE, *own
+    return *_CHANGEABLE, *own
 
 
 def starting_model(recipe: Recipe) -> Any | None:

@@ -8,7 +8,7 @@ from typing import cast
 from covey.recipe.settings import BudgetSettings, Recipe
 from covey.run import checkpoint, interrupts
 from covey.run.diagnostics import Diagnostics
-from covey.run.folder import Best
+from covey.run.folder import Best, Exam
 from covey.run.outputs import Output
 from covey.run.progress import Progress
 from covey.run.protocols import Divisible, Row, Task, Trainer
@@ -115,10 +115,7 @@ class Loop:
 
     def _rescore_best(self) -> None:
         """After a change of evaluation episodes, later scores need one to compare with."""
-        if self.best and (self.best.episodes, self.best.temperature) != (
-            self._episodes(),
-            self.recipe.eval.temperature,
-        ):
+        if self.best and self.best.eval != self._exam():
             log.warning(
                 "The evaluation episodes have changed, so later scores do not pair with earlier ones."
             )
@@ -127,17 +124,10 @@ class Loop:
             self.best = self._score(self.best.step, self.task.evaluate(model).row())
 
     def _score(self, step: int, row: Row) -> Best:
-        failed = row.get("eval/failed", 0)
-        return Best(
-            step=step,
-            reward=row["eval/reward"],
-            failed=failed,
-            episodes=self._episodes(),
-            temperature=self.recipe.eval.temperature,
-        )
+        return Best(step=step, reward=row["eval/reward"], failed=row.get("eval/failed", 0), eval=self._exam())
 
-    def _episodes(self) -> tuple[int, int]:
-        return self.recipe.eval.seed, self.recipe.eval.episodes
+    def _exam(self) -> Exam:
+        return Exam(**self.recipe.eval.model_dump(exclude={"every"}))
 
     def _keeps(self) -> bool:
         return _multiple(self.row["step"], self.recipe.checkpoint.keep_every)

@@ -13,7 +13,7 @@ from covey.recipe import sources
 from covey.recipe.settings import ComputeSettings, Recipe
 from covey.recipe.validation import build, spell, validate
 from covey.run.files import Record
-from covey.run.launch import CHANGEABLE
+from covey.run.launch import changeable
 
 MOST_RUNS = 10_000
 _NAME_LENGTH = 120
@@ -65,7 +65,8 @@ def plan(words: Sequence[str], zipped: bool) -> Plan:
             if (folder := _folder(settings)) in runs:
                 raise UsageError(f"The sweep has {' '.join(settings)} twice. Give each value once.")
             runs[folder] = recipe
-    kept = {key: spell(x) for key, x in _parsed(fixed).items() if not key.startswith(CHANGEABLE)}
+    free = tuple({key for recipe in runs.values() for key in changeable(recipe)})
+    kept = {key: spell(x) for key, x in _parsed(fixed).items() if not key.startswith(free)}
     return Plan(Outline(recipes=sorted(stems), fixed=kept, varied=sorted(varied)), runs)
 
 

@@ -75,8 +75,8 @@ def test_a_mistaken_task_is_refused_with_the_way_out(name, args, message):
 
 
 def test_a_missing_extra_gives_its_command(monkeypatch):
-    monkeypatch.setattr(sources, "find_spec", lambda _: None)
-    with pytest.raises(UsageError, match=r"pip install '\.\[playground\]'"):
+    monkeypatch.setattr("covey.catalog.find_spec", lambda _: None)
+    with pytest.raises(UsageError, match=r"pip install 'covey\[playground\]'"):
         sources.check(task("CartpoleBalance"))
 
 

@@ -129,8 +129,8 @@ def test_a_reply_can_neither_hang_a_thread_nor_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_max_steps_keeps_the_short_solutions():
-    source = Gsm8k(name="gsm8k", train=file("Train"), test=file("Test"), max_steps=2).open()
+def test_max_lines_keeps_the_short_solutions():
+    source = Gsm8k(name="gsm8k", train=file("Train"), test=file("Test"), max_lines=2).open()
     questions = [problem.data["question"] for problem in source.problems.listed()]
     assert questions == ["Train 1?", "Train 2?", "Test 1?", "Test 2?"]
     assert [path.name for path in source.files] == ["Train.jsonl", "Test.jsonl"]

@@ -6,7 +6,6 @@ import io
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -76,11 +75,7 @@ def _find(task: EnvironmentSettings) -> sources.Source:
         )
     source = sources.Source.of(task)
     if kind == "playground":
-        if not find_spec("mujoco_playground"):
-            raise UsageError(
-                f"{task.name} needs Covey's playground extra, and mujoco_playground is not installed. "
-                "In Covey's folder, run: pip install '.[playground]'"
-            )
+        catalog.require(f"{task.name} needs", "playground", "mujoco_playground")
         _quietly("playground:configured")(key, source.args)
         return source
     return dataclasses.replace(source, args=_checked(task.name, _stock(kind, key), source.args, every=True))

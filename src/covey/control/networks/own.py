@@ -69,9 +69,8 @@ class Code:
             raise self.fault(f"{verb} {usercode.describe(error)}{advice}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            key: value for key, value in vars(self).items() if key != "_network"
-        }  # workers have the graph
+        # Workers have the graph.
+        return {key: value for key, value in vars(self).items() if key != "_network"}
 
     @cached_property
     def _network(self) -> Any:

@@ -31,7 +31,7 @@ class Gsm8k(LanguageTaskSettings):
     test: str | None = Field(None, min_length=1)
     """A file to evaluate on. Unset: a tenth of task.train if that is set, or else the hub's test rows."""
     max_tokens: MaxTokens = 512
-    max_steps: Whole | None = Field(None, ge=1)
+    max_lines: Whole | None = Field(None, ge=1)
     """Keep only the problems whose solution has at most this many lines of working. Unset: keep all."""
     marked: bool = True
     """Whether the answer must be boxed or follow ####. If false, a reply's last number will do."""
@@ -63,11 +63,11 @@ class Gsm8k(LanguageTaskSettings):
             if not isinstance(question, str) or not isinstance(solution, str | int | float):
                 raise UsageError(f'In {label}, "question" or "answer" is empty or is not text. Fill it in.')
             working = str(solution).rpartition("####")[0]
-            steps = sum(bool(line.strip()) for line in working.split("\n"))
-            if self.max_steps is None or steps <= self.max_steps:
+            lines = sum(bool(line.strip()) for line in working.split("\n"))
+            if self.max_lines is None or lines <= self.max_lines:
                 problems.append(Problem(label, {"question": question, "answer": maths.gold(str(solution))}))
         if not problems:
-            raise UsageError(f"task.max_steps = {self.max_steps} leaves no row of {table.name}. Raise it.")
+            raise UsageError(f"task.max_lines = {self.max_lines} leaves no row of {table.name}. Raise it.")
         maths.check((label, row["answer"]) for label, row in problems)
         return problems
 
