@@ -36,7 +36,7 @@ def answer_seconds(words: str) -> float:
 def train(task: str, method: str, members: int, steps: int) -> tuple[float, float]:
     """Training seconds, and the peak resident MiB of the command and its workers together."""
     settings = f"task.name={task} task.args.max_episode_steps=20 method.name={method} compute.workers=2"
-    settings += f" method.population={members} budget.steps={steps}"
+    settings += f" method.population={members} method.sigma=0.03 budget.steps={steps}"
     with tempfile.TemporaryDirectory() as out:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         process, peak = psutil.Popen([*COVEY, "train", *settings.split(), "--out", out], **quiet), 0

@@ -146,3 +146,8 @@ def test_a_script_needs_no_main_guard(tmp_path):
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
     assert done.stdout == "started\nTrue\n"
     assert "started" not in done.stderr
+
+
+def test_a_terminal_that_lacks_a_character_gets_it_spelt_out(run):
+    done = command("eval", run, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, r"\xb1" in done.stdout) == (0, True)

@@ -4,6 +4,7 @@ Each command imports what it needs, so that help and mistakes are answered at on
 """
 
 import gc
+import io
 import json
 import logging
 import os
@@ -248,6 +249,8 @@ def main() -> None:
     gc.set_threshold(50_000)
     notes = logging.getLogger("covey")
     notes.handlers, notes.propagate = [_Notes()], False
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="covey", standalone_mode=False)

@@ -67,6 +67,8 @@ def test_budget_keys_replace_the_whole_budget():
 def test_zero_is_a_value():
     recipe = resolve("seed=0", "method.shift=0", "method.lr=0", "budget.steps=0", "eval.every=0")
     assert {recipe.seed, recipe.method.shift, recipe.method.lr, recipe.budget.steps, recipe.eval.every} == {0}
+    pbt = resolve("method.name=pbt", "method.learner.entropy=0").method
+    assert pbt.learner.entropy == 0 and "entropy" not in pbt.search
 
 
 def test_a_dict_is_not_changed():
@@ -180,3 +182,9 @@ def test_any_overrides_give_a_recipe_that_can_be_saved_or_a_message(pairs):
     except UsageError:
         return
     assert tomllib.loads(to_toml(recipe))["seed"] == recipe.seed
+
+
+def test_a_no_break_space_is_named(tmp_path):
+    (tmp_path / "pasted.toml").write_text("seed =\xa03\n")
+    with pytest.raises(UsageError, match=r"line 1.*no-break spaces"):
+        sources.read("pasted.toml")

@@ -43,6 +43,12 @@ def test_a_resumed_run_is_the_same_run_whatever_is_evaluated_and_on_any_workers(
     assert rows(whole)[-1]["samples"] == 210 and rows(whole)[-1]["train/critic_loss"] > 0
 
 
+def test_a_minibatch_need_not_divide_the_rollout():
+    odd = {"method.envs": 1, "method.rollout": 65, "method.batch": 64}
+    last = rows(train(tables("Track", "ppo", 2), "run", odd))[-1]
+    assert last["samples"] == 130 and last["train/kl"] > 0
+
+
 def test_ppo_solves_cartpole_and_plain_gymnasium_agrees_on_the_export():
     run = train("cartpole-ppo", "run", {"budget.samples": 40_000, "eval.episodes": 4, "compute.workers": 1})
     api.export(run, Path("policy.onnx"), best=False, step=None, merge=False)

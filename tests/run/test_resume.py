@@ -169,6 +169,13 @@ def test_a_finished_run_and_its_recipe_are_left_as_they_are(run):
     assert contents() == before
 
 
+def test_resuming_twice_changes_only_what_was_asked(run):
+    before = (run / "recipe.toml").read_text()
+    for steps in (7, 8):
+        covey.resume(run, {"budget.steps": steps}, progress=False)
+    assert (run / "recipe.toml").read_text() == before.replace("steps = 6", "steps = 8") != before
+
+
 def test_the_saved_recipe_repeats_the_run(run):
     assert_same_run(train(run / "recipe.toml", "again"), run)
 

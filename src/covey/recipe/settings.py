@@ -62,7 +62,7 @@ def _definition(cls: type) -> ast.stmt:
 class TaskSettings(Settings):
     """What to train on."""
 
-    name: str
+    name: str = Field(min_length=1)
     """One of the tasks in `covey list`."""
     timeout: Real = Field(60.0, gt=0)
     """Seconds that one call of the task's code (a reset, a step, a reward) may take before it has hung."""

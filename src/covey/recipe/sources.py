@@ -47,7 +47,7 @@ def read(source: Source) -> Tables:
     """The tables of a dict, a TOML file or a shipped recipe, with their paths made absolute."""
     if isinstance(source, Mapping):
         return _tidy(source, Path.cwd())
-    path = _find(os.fspath(source))
+    path, text = _find(os.fspath(source)), ""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_CHARACTERS + 1)
@@ -59,10 +59,10 @@ def read(source: Source) -> Tables:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f'{path} is not valid TOML: {error}. Lines look like `name = "text"` or `lr = 0.01`, '
-            "and comments start with #."
-        ) from None
+        advice = 'Lines look like `name = "text"` or `lr = 0.01`, and comments start with #.'
+        if "\xa0" in text:
+            advice = "It holds no-break spaces, as text from a web page may. Type plain ones in their place."
+        raise UsageError(f"{path} is not valid TOML: {error}. {advice}") from None
 
 
 def parse_overrides(words: Iterable[str]) -> dict[str, Any]:

@@ -92,3 +92,8 @@ def test_test_prompts_are_never_trained_on(caplog):
 def test_a_bad_prompt_is_named(prompt, message):
     with pytest.raises(UsageError, match=f"row 2.*{message}"):
         divide(table(["fine", prompt]), None, "prompt")
+
+
+def test_a_prompt_is_the_same_however_its_accents_are_composed():
+    rows = [Problem(text, {"prompt": text}) for text in ("Caf\xe9?", "Tea?", "Cafe\u0301?")]
+    assert divide(rows[:2], rows[2:], "prompt").training(0, 0, 2) == [rows[1]] * 2

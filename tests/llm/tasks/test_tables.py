@@ -39,6 +39,7 @@ def cells(table):
         ("a.csv", 'prompt;answer\n"Add 1, 2; then stop";03\nCafé?;yes'),
         ("a.csv", "sep=:\nprompt:answer\nAdd 1, 2; then stop:03\nCafé?:yes"),
         ("a.csv", ',prompt,answer\n0,"Add 1, 2; then stop",03\n1,Café?,yes'),
+        ("a.csv", CSV + "Total,3\n\n"),
         ("a.tsv", "prompt\tanswer\nAdd 1, 2; then stop\t03\nCafé?\tyes\n"),
         ("a.jsonl", JSONL),
         ("a.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace("prompt", "Prompt ")),

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 import os
+import re
 import threading
 import unicodedata
 from collections.abc import Awaitable
@@ -24,6 +25,7 @@ from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Reply, Source
 from covey.llm.tasks.rows import divide
 
 _BUILT_IN = ("exact", "math")
+_RESPELT = re.compile(r"-?\d+\.0+|-?\d(\.\d+)?E[+-]\d\d")  # 12 as a spreadsheet may save it
 _SUPPLIED = ("prompts", "completions", "completion_ids")
 
 
@@ -127,6 +129,8 @@ def _matches(answer: Any, reply: str) -> bool:
     text = _text(answer)
     if text and type(answer) in (int, float, Decimal):  # a table may well store 4 as 4.0
         return (value := maths.number(reply)) is not None and value == maths.number(text)
+    if _RESPELT.fullmatch(text.upper()) and maths.number(reply) == Decimal(text):
+        return True
     ours, theirs = (unicodedata.normalize("NFC", side).casefold().split() for side in (text, reply))
     return ours == theirs
 

@@ -1,6 +1,7 @@
 """The problems of a fixed set of rows: which are evaluated on, and the order of the rest."""
 
 import logging
+import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain
@@ -68,12 +69,13 @@ def held_out_tenth(distinct: set[str]) -> set[str]:
 
 
 def _content(row: Problem, column: str) -> str:
-    """A valid prompt as text, the same however it is spaced, and as a string or as one message."""
+    """A valid prompt as text, the same for any spacing or composition, and as a string or one message."""
     prompt = row.data.get(column)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if fault := _fault(messages):
         raise UsageError(f'In {row.label}, "{column}" {fault}')
-    return "\n".join(f"{message['role']}: {' '.join(message['content'].split())}" for message in messages)
+    text = "\n".join(f"{message['role']}: {' '.join(message['content'].split())}" for message in messages)
+    return unicodedata.normalize("NFC", text)
 
 
 def _fault(messages: Any) -> str | None:

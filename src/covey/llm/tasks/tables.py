@@ -116,7 +116,7 @@ def _file(path: Path, names: Collection[str]) -> Iterator[Problem]:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UsageError(f"Line {line} of {path.name} has a NUL byte. Save it as UTF-8 text without any.")
     if suffix in (".csv", ".tsv"):
-        return _delimited(text, path.name, "\t,;|" if suffix == ".tsv" else ",;\t|", names)
+        return _without_total(_delimited(text, path.name, "\t,;|" if suffix == ".tsv" else ",;\t|", names))
     return _json(text, path.name)
 
 
@@ -189,6 +189,19 @@ def _delimited(text: str, name: str, separators: str, names: Collection[str]) ->
             f"In {label}, a quote is out of place or never closed ({printable(str(error))}). "
             'Put double quotes around the whole cell, and write each one inside it twice ("").'
         ) from None
+
+
+def _without_total(rows: Iterator[Problem]) -> Iterator[Problem]:
+    """A spreadsheet's closing row of sums is no problem to train on."""
+    if (last := next(rows, None)) is None:
+        return
+    for row in rows:
+        yield last
+        last = row
+    if re.fullmatch(r"(grand )?totals?:?", next(iter(last.data.values())), re.IGNORECASE):
+        logging.getLogger(__name__).warning(f"Leaving out {last.label}, a total. To keep it, move it up.")
+    else:
+        yield last
 
 
 def _parquet(path: Path) -> Iterator[Problem]:
