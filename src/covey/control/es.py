@@ -105,9 +105,9 @@ class EsTrainer:
             first = played(strategy.sigma)
             policy = policy.trained(policy.weights, first.merged_into(policy.moments))
             count, warm_up = count - 1, int(first.length.sum())
-        # An untrained policy has nothing to lose, though any move may cost it a little. Its reach decides.
+        # Where the reach is unknown, only lost reward can show that sigma is too large.
         blank = not self._recipe.model.init and scoring.reach(policy, strategy.sigma) is not None
-        rungs, self.news = probe.climb(rung, strategy.sigma, count, by_reward=not blank)
+        rungs, self.news = probe.climb(rung, strategy.sigma, count, blank=blank)
         self.follow(self.news)
         return probe.row(rungs, self._strategy, warm_up)
 

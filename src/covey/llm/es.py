@@ -88,9 +88,9 @@ class EsTrainer:
             samples = sum(one.length for one in episodes)
             return probe.Rung.of(sigma, fitness, fitness, scattered, samples)
 
-        # A model that bears some noise once does not bear it step after step, so keep to half of that.
+        # A model that bears some noise once does not bear it step after step, so keep under that.
         count = probe.STEPS * method.population // len(members)
-        rungs, self.news = probe.climb(rung, method.sigma, count, margin=1)
+        rungs, self.news = probe.climb(rung, method.sigma, count, margin=0.5)
         self.follow(self.news)
         return probe.row(rungs, self._method)
 

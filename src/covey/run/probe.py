@@ -30,10 +30,12 @@ class Rung(NamedTuple):
         std = float(whole.std()) if whole.max() > whole.min() else 0.0
         return cls(sigma, median(rewards[sound].tolist()), float(whole.mean()), std, collapsed, samples)
 
-    def has_lost(self, lowest: "Rung") -> bool:
+    def has_collapsed(self, lowest: "Rung", blank: bool) -> bool:
         """The rung with the least noise stands for the model."""
-        if self.reward is None or lowest.reward is None:
+        if self.collapsed or self.reward is None or lowest.reward is None:
             return True
+        if blank:
+            return abs(self.reward) < lowest.reward / 10
         return self.mean + self.std < lowest.mean - lowest.std or self.reward < lowest.reward / 10 > 0
 
 
@@ -43,20 +45,21 @@ def members(population: int) -> int:
 
 
 def climb(
-    play: Callable[[float], Rung], default: float, count: int, margin: int = 0, by_reward: bool = True
+    play: Callable[[float], Rung], default: float, count: int, margin: float = 0, blank: bool = False
 ) -> tuple[list[Rung], float]:
     """Up to `count` rungs, in order, and the sigma to use. After a coarse pass they close in on the best.
 
-    The choice lies `margin` doublings under that, as nearly as a sound rung does. With `by_reward`, a
-    rung that has lost reward has collapsed.
+    The choice lies `margin` doublings under that, where the last rung tries it. A `blank` model has
+    learned nothing, so any move may cost it a little: its members have collapsed only if they earn nothing.
     """
     rungs: dict[float, Rung] = {}
     while len(rungs) < count:
         height = _COARSE[len(rungs)] if len(rungs) < len(_COARSE) else _next(rungs)
+        if len(rungs) == count - 1 and (best := _best(rungs)) is not None and best - margin not in rungs:
+            height = best - margin
         rungs[height] = play(float(f"{default * 2**height:.3g}"))
         lowest = rungs[min(rungs)]
-        fallen = (at for at, x in rungs.items() if x.collapsed or (by_reward and x.has_lost(lowest)))
-        edge = min(fallen, default=math.inf)
+        edge = min((at for at, x in rungs.items() if x.has_collapsed(lowest, blank)), default=math.inf)
         rungs |= {at: x._replace(collapsed=True) for at, x in rungs.items() if at >= edge}
     if (best := _best(rungs)) is None:
         return sorted(rungs.values()), default
