@@ -2,15 +2,17 @@
 
     python benchmarks/results.py [TASK ...] [--minutes 5] [--longer 20] [--out DIR]
 
-Each task is a `covey sweep`, with a core for each run, so the same command goes on where it stopped.
+The runs are two `covey sweep`s, with a core for each run, so the same command goes on where it stopped.
 The better ES then runs on, until it passes the published score or has trained for --longer minutes.
 """
 
 import argparse
+import os
 import shutil
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from covey import api
@@ -18,47 +20,47 @@ from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
 
 AIMS = {"swimmer": 330, "hopper": 3200, "halfcheetah": 4400, "walker2d": 3000}
+ES = ("openes", "ars")
 SEEDS = range(3)
 # The recipes' own schedule ends at a million samples, and would leave the rest of the time unused.
 PPO = "method.lr_schedule.steps=1000"
 
 
-def sweep(out: Path, *words: str) -> None:
-    words += (f"seed={','.join(map(str, SEEDS))}", "compute.workers=1", "--out", str(out))
-    subprocess.run([sys.executable, "-m", "covey", "sweep", *words], check=True, stdout=subprocess.DEVNULL)
+def command(*words: object) -> None:
+    subprocess.run([sys.executable, "-m", "covey", *map(str, words)], check=True, stdout=subprocess.DEVNULL)
 
 
-def lasts(out: Path, recipe: str) -> list[dict]:
-    return [RunFolder(out / f"{recipe},seed={seed}").pointer().row for seed in SEEDS]
+def sweep(out: Path, recipes: list[str], *settings: str) -> dict[str, list[Path]]:
+    seeds = f"seed={','.join(map(str, SEEDS))}"
+    command("sweep", *recipes, *settings, seeds, "eval.every=0", "compute.workers=1", "--out", out)
+    return {recipe: [out / f"{recipe},seed={seed}" for seed in SEEDS] for recipe in recipes}
 
 
-def show(label: str, rewards: list[float], rows: list[dict]) -> None:
-    samples = ", ".join(f"{row['samples'] / 1e6:.1f}M" for row in rows)
-    minutes = ", ".join(f"{row['seconds'] / 60:.1f}" for row in rows)
+def last(run: Path, key: str) -> float:
+    return RunFolder(run).pointer().row[key]
+
+
+def show(label: str, rewards: list[float], runs: list[Path]) -> None:
+    samples = ", ".join(f"{last(run, 'samples') / 1e6:.1f}M" for run in runs)
+    minutes = ", ".join(f"{last(run, 'seconds') / 60:.1f}" for run in runs)
     seeds = ", ".join(f"{reward:,.0f}" for reward in rewards)
     print(
         f"{label}: {statistics.mean(rewards):,.0f} ({seeds}) in {samples} samples, {minutes} min", flush=True
     )
 
 
-def measure(task: str, minutes: float, longer: float, out: Path) -> None:
-    means = {}
-    for method in ("openes", "ars", "ppo"):
-        recipe = f"{task}-{method}"
-        sweep(out / recipe, recipe, f"budget.minutes={minutes}", "eval.every=0", *[PPO] * (method == "ppo"))
-        rows = lasts(out / recipe, recipe)
-        show(recipe, rewards := [row["eval/reward"] for row in rows], rows)
-        means[recipe] = statistics.mean(rewards)
-    if not longer:
-        return
-    recipe = max(f"{task}-openes", f"{task}-ars", key=means.get)
-    if not (on := out / f"{recipe}-on").exists():
-        shutil.copytree(out / recipe, on)
-    sweep(on, recipe, f"budget.minutes={longer}", f"budget.reward={AIMS[task]}", "eval.every=20")
-    # The runs stopped on their own evaluation, so score them on other episodes.
-    runs = [on / f"{recipe},seed={seed}" for seed in SEEDS]
-    fresh = [api.evaluate(run, {"eval.seed": 1}, True, None, None).reward for run in runs]
-    show(f"{recipe}, run on (aim {AIMS[task]:,})", fresh, lasts(on, recipe))
+def compare(runs: dict[str, list[Path]]) -> dict[str, float]:
+    rewards = {recipe: [last(run, "eval/reward") for run in some] for recipe, some in runs.items()}
+    for recipe, some in runs.items():
+        show(recipe, rewards[recipe], some)
+    return {recipe: statistics.mean(some) for recipe, some in rewards.items()}
+
+
+def run_on(run: Path, out: Path, aim: float, minutes: float) -> Path:
+    if not (on := out / run.name).exists():
+        shutil.copytree(run, on)
+    command("resume", on, f"budget.minutes={minutes}", f"budget.reward={aim}", "eval.every=20")
+    return on
 
 
 def main() -> None:
@@ -69,8 +71,21 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/results"))
     options = parser.parse_args()
     print(cpu_name(), flush=True)
-    for task in options.tasks or AIMS:
-        measure(task, options.minutes, options.longer, options.out / task)
+    tasks, out, budget = options.tasks or list(AIMS), options.out, f"budget.minutes={options.minutes}"
+    runs = sweep(out / "es", [f"{task}-{name}" for task in tasks for name in ES], budget)
+    means = compare(runs)
+    compare(sweep(out / "ppo", [f"{task}-ppo" for task in tasks], budget, PPO))
+    aims = {max((f"{task}-{name}" for name in ES), key=means.get): AIMS[task] for task in tasks}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        going = {
+            recipe: [pool.submit(run_on, run, out / "on", aim, options.longer) for run in runs[recipe]]
+            for recipe, aim in aims.items()
+        }
+    for recipe, futures in going.items():
+        ended = [future.result() for future in futures]
+        # The runs stopped on their own evaluation, so score them on other episodes.
+        fresh = [api.evaluate(run, {"eval.seed": 1}, True, None, None).reward for run in ended]
+        show(f"{recipe}, run on (aim {aims[recipe]:,})", fresh, ended)
 
 
 if __name__ == "__main__":

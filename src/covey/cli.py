@@ -219,7 +219,7 @@ def _conclude(path: Path) -> None:
         f"After:  reward {score(last)} at step {last['step']}, "
         f"from {last['samples']:,} samples in {last['seconds']:.0f} s of training",
     ]
-    if best.step != last["step"] and best.reward is not None:
+    if best.reward not in (None, last.get("eval/reward")) and best.step != last["step"]:
         lines.append(f"Best:   reward {figure(best.reward)} at step {best.step}; --best selects it")
     exported = "model" if run.transcripts.exists() else "policy.onnx"
     lines += [

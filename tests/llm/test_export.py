@@ -50,6 +50,7 @@ def test_peft_and_transformers_load_an_export_and_give_the_trained_logits(tmp_pa
     assert transformers.AutoTokenizer.from_pretrained("whole").chat_template == tiny.TEMPLATE
     if method == "lora-es":
         assert log_probs(peft.AutoPeftModelForCausalLM.from_pretrained(export(run, "adapter"))) == expected
+        assert transformers.AutoTokenizer.from_pretrained("adapter").chat_template == tiny.TEMPLATE
 
 
 @pytest.fixture(scope="module")

@@ -73,6 +73,12 @@ def test_with_nothing_to_go_by_it_keeps_the_default_and_says_so(capsys):
     assert "found no sigma" in capsys.readouterr().err
 
 
+def test_where_sigma_makes_no_difference_it_keeps_the_default_and_stops_early(capsys):
+    first = rows(covey.train({"task.name": "gym:CartPole-v1", "budget.steps": 1}, out="run"))[1]
+    assert first["probe/sigma"] == 0.03 and "probe/2/sigma" not in first
+    assert "sigma makes no difference" in capsys.readouterr().err
+
+
 def test_lr_follows_sigma_unless_it_is_set_beside_it():
     assert method("hopper-ars", {"method.sigma": "Auto"})["lr"] == "auto"
     assert method("hopper-ars", AUTO | {"method.lr": 0.5})["lr"] == 0.5

@@ -186,8 +186,8 @@ class LanguageModel:
             if self.adapter and not (merge or self.weights):
                 outline = hub.outline(base.name, base.revision, base.dtype)
                 export.adapter(self.adapter, outline, base.name, base.revision, folder)
-                if base.tokenizer:
-                    self.load_chat().tokenizer.save_pretrained(folder)
+                # Without a tokenizer here, PEFT asks the hub for one under this folder's name.
+                self.load_chat().tokenizer.save_pretrained(folder)
                 return
             network = self.load_network(torch.device("cpu"))
             apart = self.adapter if base.quantize and not merge else None

@@ -107,6 +107,8 @@ class Comparison:
                 " With one seed, an interval covers only the evaluation's episodes, and another seed may "
                 "rank otherwise: try seed=0,1,2."
             )
+        elif close and all(group.runs[0].trains for group, _ in scores):
+            verdict += " More seeds would narrow the intervals."
         return verdict
 
     def warnings(self) -> list[str]:

@@ -58,6 +58,8 @@ def climb(
         if len(rungs) == count - 1 and (best := _best(rungs)) is not None and best - margin not in rungs:
             height = best - margin
         rungs[height] = play(float(f"{default * 2**height:.3g}"))
+        if len(rungs) == 2 and _indifferent(*rungs.values()):
+            return sorted(rungs.values()), rungs[0].sigma
         lowest = rungs[min(rungs)]
         edge = min((at for at, x in rungs.items() if x.has_collapsed(lowest, blank)), default=math.inf)
         rungs |= {at: x._replace(collapsed=True) for at, x in rungs.items() if at >= edge}
@@ -65,6 +67,11 @@ def climb(
         return sorted(rungs.values()), default
     usable = [height for height, rung in rungs.items() if rung.std and not rung.collapsed] or [best]
     return sorted(rungs.values()), rungs[min(usable, key=lambda at: abs(at + margin - best))].sigma
+
+
+def _indifferent(one: Rung, other: Rung) -> bool:
+    """As when a policy that starts from zero takes its largest output, which no scale changes."""
+    return one.std > 0 and (one.mean, one.std) == (other.mean, other.std) and not one.collapsed
 
 
 def _best(rungs: dict[float, Rung]) -> float | None:
@@ -114,4 +121,6 @@ def table(row: Row) -> tuple[list[tuple[str, ...]], str]:
         f"method.{key} = {row[f'probe/{key}']:.3g}" for key in ("sigma", "lr") if f"probe/{key}" in row
     )
     verb = "chose" if found else "found no sigma at which members differ, and kept"
+    if found and len(lines) == 3 and lines[1][1:3] == lines[2][1:3]:
+        verb = "found that sigma makes no difference yet, and kept"
     return lines, f"The probe {verb} {settings}, for {row['probe/samples']:,} samples."

@@ -32,7 +32,7 @@ def no_signal(rows: Sequence[Row], unit: str) -> str | None:
         return None
     return (
         f"Up to step {rows[-1]['step']} there is no signal: the members' ranking on one half of the {unit} "
-        f"disagrees with that on the other (correlation {fmean(agreements):.2f} over {len(agreements)} "
+        f"says little of that on the other (correlation {fmean(agreements):.2f} over {len(agreements)} "
         f"steps), so the updates are mostly noise. Try four times as many method.{unit}, or a larger "
         "method.sigma, and check that the reward depends on what the model does."
     )
