@@ -19,7 +19,7 @@ FAULTS = [
     ("lr too large", "hopper-ars method.lr=1"),
     ("sigma too small", "concision-lora-es method.sigma=0.0022 method.lr=auto budget.steps=3"),
     ("sigma too large", "concision-lora-es method.sigma=0.22 method.lr=auto budget.steps=1"),
-    ("lr too large", "concision-lora-es method.lr=0.35 budget.steps=2"),
+    ("lr too large", "concision-lora-es method.lr=0.35 budget.steps=5"),
     ("replies truncated", "concision-lora-es task.max_tokens=8 budget.steps=1"),
 ]
 

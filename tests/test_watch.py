@@ -34,11 +34,11 @@ def test_a_video_has_the_environments_frames_in_order(out):
 
 def test_it_films_the_first_evaluation_episode_with_no_display():
     changes = {"eval.episodes": 1, "eval.seed": 3}
-    run = train(recipe("gym:Hopper-v5", 0, max_episode_steps=20), "run", changes)
+    run = train(recipe("gym:Hopper-v5", 0, max_episode_steps=22), "run", changes)
     result = command("watch", run, env={key: x for key, x in os.environ.items() if key != "DISPLAY"})
     assert (result.returncode, result.stdout) == (0, "run/video.mp4\n")
-    assert f"20 steps, with a reward of {rows(run)[0]['eval/reward']:.6g}" in result.stderr
-    assert len(frames("run/video.mp4")) == 5
+    assert f"22 steps, with a reward of {rows(run)[0]['eval/reward']:.6g}" in result.stderr
+    assert len(frames("run/video.mp4")) == 6  # every fifth step, and the last
 
 
 @pytest.mark.parametrize("task", ["jax:Pendulum-v1", f"{ROOT}/examples/cart.py:Cart"])

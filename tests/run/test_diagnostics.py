@@ -7,6 +7,7 @@ from scipy.stats import spearmanr
 import covey
 import tiny
 from covey.fitness import agreement
+from covey.run.signs import no_signal
 from runs import faults, recipe, train
 
 TEN = {"budget.steps": 10, "eval.every": 10, "method.population": 16}
@@ -50,6 +51,13 @@ def test_a_healthy_run_is_quiet(caplog, method):
 )
 def test_a_language_fault_is_named(llama, game, changes, fault):
     assert fault in faults(train(tiny.recipe(llama, game), "run", TEN | changes))
+
+
+@pytest.mark.parametrize(("after", "quiet"), [(0.45, False), (0.6, True)])
+def test_a_run_that_has_learned_is_not_told_that_it_has_no_signal(after, quiet):
+    rows = [{"step": step, "train/agreement": 0.0, "eval/stderr": 0.05} for step in range(11)]
+    rows[0]["eval/reward"], rows[4]["eval/reward"] = 0.4, after
+    assert (no_signal(rows, "prompts") is None) == quiet
 
 
 def test_a_floor_is_no_ceiling():

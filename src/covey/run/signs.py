@@ -24,11 +24,21 @@ def values(rows: Sequence[Row], key: str) -> list[float]:
     return [row[key] for row in rows if row.get(key) is not None]
 
 
+def _leads(one: Row, other: Row, errors: float) -> bool:
+    """Whether the first held-out reward is above the second by that many standard errors."""
+    error = math.hypot(one["eval/stderr"], other["eval/stderr"])
+    return bool(one["eval/reward"] - other["eval/reward"] > errors * error)
+
+
 def no_signal(rows: Sequence[Row], unit: str) -> str | None:
     """`unit` is the setting that says how much each member plays."""
     agreements = values(opening(rows), "train/agreement")
     # One step's figure is noisy, so before the last chance the evidence must be stronger.
     if len(agreements) < 5 or fmean(agreements) > _AGREEMENT - 0.04 * (OPENING - rows[-1]["step"]):
+        return None
+    # A quick learner has little left to tell its members apart by.
+    scored = [row for row in rows if row.get("eval/reward") is not None]
+    if scored and _leads(scored[-1], scored[0], 2):
         return None
     return (
         f"Up to step {rows[-1]['step']} there is no signal: the members' ranking on one half of the {unit} "
@@ -64,7 +74,7 @@ def overfitting(rows: Sequence[Row]) -> str | None:
         return None
     place = max(scored, key=lambda place: kept[place]["eval/reward"])
     then, trained = kept[place], values(kept[place + 1 :], "train/reward")
-    if then["eval/reward"] - now["eval/reward"] <= 3 * math.hypot(then["eval/stderr"], now["eval/stderr"]):
+    if not _leads(then, now, 3):
         return None
     if (half := len(trained) // 2) < 2:
         return None

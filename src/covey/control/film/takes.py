@@ -22,9 +22,10 @@ _UNKNOWN_PACE = 1 / 30
 
 
 class Moment(NamedTuple):
-    picture: Callable[[], Any]
+    picture: Callable[[], Any]  # until the next moment is asked for
     pace: float  # seconds between two steps
     reward: float  # of the step that led here
+    last: bool
 
 
 def on_host(task: EnvironmentSettings, policy: Policy, seed: int) -> Generator[Moment, None, None]:
@@ -34,8 +35,9 @@ def on_host(task: EnvironmentSettings, policy: Policy, seed: int) -> Generator[M
         outcome = slots.reset(ids, np.array([seed]))
         picture, pace = (None, 0.0) if outcome.errors else _view(slots)
         while picture and not outcome.errors:
-            yield Moment(picture, pace, reward)
-            if outcome.terminated[0] or outcome.truncated[0]:
+            last = bool(outcome.terminated[0] or outcome.truncated[0])
+            yield Moment(picture, pace, reward, last)
+            if last:
                 return
             outcome = slots.step(ids, policy.respond(policy.own_layers, outcome.features))
             reward = float(slots.rewards().reward[0])
@@ -48,8 +50,9 @@ def on_device(env: JaxEnv, policy: Policy, seed: int) -> Generator[Moment, None,
     step, observe, pace = jax.jit(env.step), jax.jit(env.observe), getattr(env, "dt", _UNKNOWN_PACE)
     state, reward, done = env.reset(jax.random.key(seed)), 0.0, False
     for left in reversed(range(env.max_episode_steps + 1)):
-        yield Moment(partial(env.render, state), pace, float(sum(jax.tree.leaves(reward))))
-        if done or not left:
+        last = bool(done) or not left
+        yield Moment(partial(env.render, state), pace, float(sum(jax.tree.leaves(reward))), last)
+        if last:
             return
         state, reward, done = step(state, policy.act(jax.device_get(observe(state))))
 

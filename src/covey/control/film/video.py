@@ -44,13 +44,11 @@ class _Reel:
     def __iter__(self) -> Iterator[Image.Image]:
         for step, moment in enumerate(self._moments):
             self.steps, self.reward = step, self.reward + moment.reward
-            if self.steps % self._every == 0:
+            if self.steps % self._every == 0 or moment.last:
                 yield _frame(moment)
             if self.steps * moment.pace > self._seconds:
                 self.cut = True
                 return
-        if self.steps % self._every:
-            yield _frame(moment)
 
 
 def film(recipe: Recipe, start: Policy, directory: Path, out: Path, seconds: float) -> str:
