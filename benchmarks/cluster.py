@@ -151,7 +151,7 @@ def driver(crews: list[int], steps: int = 10, seconds: float = 0.25) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--crews", type=int, nargs="+", default=[4, 12, 24])
     options = parser.parse_args()
     print(cpu_name())

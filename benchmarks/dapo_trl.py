@@ -154,8 +154,8 @@ def runs(steps: int, seeds: int, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="of loss and runs; by default both")
-    parser.add_argument("--steps", type=int, default=16)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
     print(cpu_name())
     with tempfile.TemporaryDirectory() as out:

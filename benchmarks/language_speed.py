@@ -1,6 +1,6 @@
 """A lora-es step of 32 members and 4 prompts, against transformers' `generate` and a loop with PEFT.
 
-    python benchmarks/language_speed.py [--repeats 3]
+    python benchmarks/language_speed.py [--repeats N]
 
 It checks first that it is right: each member's tokens must be those of `generate` on its merged weights.
 """
@@ -160,7 +160,7 @@ def peak_memory(members):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--memory-of", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()

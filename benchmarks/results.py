@@ -23,7 +23,7 @@ AIMS = {"swimmer": 330, "hopper": 3200, "halfcheetah": 4400, "walker2d": 3000}
 ES = ("openes", "ars")
 SEEDS = range(3)
 # The recipes' own schedule ends at a million samples, and would leave the rest of the time unused.
-PPO = "method.lr_schedule.steps=1000"
+PPO = "method.lr_schedule.steps=1500"
 
 
 def command(*words: object) -> None:
