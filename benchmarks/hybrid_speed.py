@@ -70,7 +70,7 @@ def cem_rl(python: str, repeats: int) -> None:
     for width in (64, 256):
         hidden = [width, width]
         # EvoRL's critics learn from a whole batch under each actor.
-        own = {"name": "cem-rl", "updates": UPDATES, "batch_share": BATCH}
+        own = {"name": "cem-rl", "updates": UPDATES, "member_batch": BATCH}
         own |= under("learner", {"batch": BATCH, "critic": hidden})
         we = {"task.name": "jax:Pendulum-v1", "model.hidden": hidden} | under("method", own)
         they = {"updates": UPDATES, "batch": BATCH, "hidden": hidden}

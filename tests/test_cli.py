@@ -30,6 +30,12 @@ def test_train_reports_on_stdout_and_what_it_suggests_works(tmp_path):
     assert rows(run)[-1]["step"] == 100
 
 
+def test_no_resume_is_suggested_once_the_rate_has_fallen_to_zero():
+    schedule = 'method.lr_schedule={shape = "linear", final = 0, steps = 2}'
+    done = command("train", saved(recipe("Track", 2), Path("mine.toml")), schedule)
+    assert "covey export" in done.stdout and "covey resume" not in done.stdout
+
+
 def test_eval_repeats_the_logged_scores(run):
     history = rows(run)
     for flags, step in [((), 6), (("--best",), index(run)["best"]["step"]), (("--step", 0), 0)]:

@@ -222,13 +222,16 @@ def _conclude(path: Path) -> None:
     if best.reward not in (None, last.get("eval/reward")) and best.step != last["step"]:
         lines.append(f"Best:   reward {figure(best.reward)} at step {best.step}; --best selects it")
     exported = "model" if run.transcripts.exists() else "policy.onnx"
+    tables = run.tables()
+    schedule = tables["method"].get("lr_schedule", {})
+    frozen = schedule.get("final") == 0 and last["step"] >= schedule["steps"]
     lines += [
         "Next:",
         f"  covey eval {name} eval.seed={best.eval.seed + 1}",
-        *[f"  covey watch {name}"] * (".py:" not in run.tables()["task"]["name"]),  # that may draw nothing
+        *[f"  covey watch {name}"] * (".py:" not in tables["task"]["name"]),  # that may draw nothing
         f"  covey report {name} --out report.html",
         f"  covey export {name} --out {exported}",
-        f"  covey resume {name} budget.steps={max(2 * last['step'], 100)}",
+        *[f"  covey resume {name} budget.steps={max(2 * last['step'], 100)}"] * (not frozen),
     ]
     print(printable("\n".join(lines)))
 

@@ -68,6 +68,26 @@ def test_a_run_outlives_its_methods_file_and_follows_it(tmp_path, caplog):
     assert "mine.py has changed" in caplog.text
 
 
+@pytest.mark.parametrize("state", ["(0 * mean, 0 * mean)", "jnp.zeros(7)"])
+def test_an_edit_that_changes_the_state_is_refused(state):
+    Path("mine.py").write_text(text := EXAMPLE.read_text())
+    run = train(recipe("Track", method="mine.py:SimpleEs"), "run")
+    before = rows(run)
+    Path("mine.py").write_text(
+        f"""{text}
+class SimpleEs(SimpleEs):
+    def init(self, mean, key):
+        return super().init(mean, key)._replace(own={state})
+
+    def update(self, state, fitness):
+        return state
+"""
+    )
+    with pytest.raises(UsageError, match=r"no search\.own.*model\.init"):
+        covey.resume(run, {"budget.steps": 5})
+    assert rows(run) == before
+
+
 def test_plain_python_numbers_lists_and_default_dtypes_will_do():
     Path("mine.py").write_text(
         "import covey, jax\n"

@@ -10,6 +10,7 @@ import pytest
 import covey
 from covey import RunError, api
 from covey.hybrid.cem_rl import CemRl
+from covey.rl.ddpg import Ddpg
 from hybrids import TARGET, TD3, tables, trainer_for
 from runs import assert_same_state, index, leaves, rows, timeless, train
 
@@ -77,6 +78,18 @@ def test_an_actor_that_diverges_spoils_neither_the_critic_nor_the_others(monkeyp
     row = rows(run)[-1]
     assert (row["train/diverged"], row["train/updates"], row["train/failed"]) == (1, 4, 0)
     assert row["train/critic_loss"] > 0 and all(np.isfinite(x).all() for x in leaves(run).values())
+
+
+def test_the_critics_learn_from_member_batch_samples_under_each_actor(monkeypatch):
+    step, sizes = Ddpg.critic_step, set()
+
+    def noted(learner, state, batch, actions):
+        sizes.add(len(actions))
+        return step(learner, state, batch, actions)
+
+    monkeypatch.setattr(Ddpg, "critic_step", noted)
+    train(tables("Track", "cem-rl", 1, rl_members=2, member_batch=7), "run")
+    assert 14 in sizes
 
 
 def test_updates_that_diverge_are_thrown_away_until_there_is_no_hope():

@@ -204,6 +204,11 @@ def test_a_project_that_has_moved_goes_on(tmp_path, caplog):
     assert not caplog.messages
 
 
+def test_cores_without_ray_point_to_workers(caplog):
+    train(recipe("gym:CartPole-v1", 1) | {"compute": {"cores": 8}}, "run")
+    assert "set compute.workers" in caplog.text
+
+
 @pytest.mark.slow
 def test_training_outlives_the_reader_of_its_progress():
     with training(SLOW, past_step=1) as process:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from pydantic import Field
+
 from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import LearningRate, Mirrored, Share, Sigma, State, portion
 from covey.fitness import is_flat
-from covey.recipe.es import CONSTANT, LrSchedule, Population
+from covey.recipe.es import CONSTANT, SIGMA, LrSchedule, Population
 
 
 class Ars(Mirrored):
@@ -17,8 +19,10 @@ class Ars(Mirrored):
     lr_follows_sigma: ClassVar[bool] = True
 
     population: Population = 32
-    sigma: Sigma = 0.03
-    lr: LearningRate = 0.02
+    sigma: Sigma = Field(0.03, description=f"{SIGMA} If you set only lr, it is 0.03.")
+    lr: LearningRate = Field(
+        0.02, description='Step size. "auto" is two thirds of sigma. If you set only sigma, it is 0.02.'
+    )
     lr_schedule: LrSchedule = CONSTANT
     elite_fraction: Share = 0.5
     """The share of directions (mirrored pairs) that the update keeps, best first. It keeps at least one."""

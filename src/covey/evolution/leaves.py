@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.errors import UsageError
 from covey.run.protocols import Arrays
 
 T = TypeVar("T")
@@ -17,10 +18,7 @@ def named(tree: Any, prefix: str) -> Arrays:
 
 
 def rebuilt(like: T, arrays: Arrays, prefix: str) -> T:
-    leaves = [
-        _key_like(x, arrays[name]) if _is_key(x) else arrays[name]
-        for name, x in _by_name(like, prefix).items()
-    ]
+    leaves = [_saved(name, x, arrays) for name, x in _by_name(like, prefix).items()]
     tree: T = jax.tree.unflatten(jax.tree.structure(like), leaves)
     return tree
 
@@ -30,8 +28,16 @@ def _by_name(tree: Any, prefix: str) -> dict[str, Any]:
     return {f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}": x for path, x in leaves}
 
 
-def _key_like(key: jax.Array, data: Any) -> Any:
-    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
+def _saved(name: str, like: Any, arrays: Arrays) -> Any:
+    leaf: Any = arrays.get(name)
+    if leaf is not None and _is_key(like):
+        leaf = jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like))
+    if leaf is None or leaf.shape != like.shape:
+        raise UsageError(
+            f"The checkpoint has no {name} of shape {list(like.shape)}, so the state of your method, network "
+            "or environment has changed. Undo that edit, or train a new run with model.init set to this one."
+        )
+    return leaf
 
 
 def _is_key(leaf: Any) -> bool:

@@ -57,6 +57,8 @@ class _Options(Settings):
 class Optimizer:
     """Maximise by turns: `ask` for points, then `tell` their values. The arguments are `covey.maximize`'s."""
 
+    converges: bool  # the others go on for as long as they are told
+
     def __init__(
         self,
         x0: ArrayLike,
@@ -73,7 +75,7 @@ class Optimizer:
             raise UsageError("x0 must hold at least one number, and none that is NaN or infinite.")
         self._options = from_keywords(_Options, {"seed": seed, "restarts": restarts})
         strategy = _strategy(method, self._x0.size, settings | ({} if sigma is None else {"sigma": sigma}))
-        self.converges = isinstance(strategy, Cma)  # the others go on for as long as they are told
+        self.converges = isinstance(strategy, Cma)
         if self._options.restarts and not self.converges:
             raise UsageError(
                 f'restarts is for "cma-es" and "sep-cma-es", not "{strategy.name}". Leave it out.'

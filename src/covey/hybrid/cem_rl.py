@@ -34,7 +34,7 @@ class CemRl(Sharing):
 
     rl_members: Whole | None = Field(None, ge=1)
     """Members that RL trains in each generation. Unset: half of them."""
-    batch_share: Whole | None = Field(None, ge=1, le=2**20)
+    member_batch: Whole | None = Field(None, ge=1, le=2**20)
     """Samples of a batch that the critics learn from under each of them. Unset: an equal part of it."""
 
     @model_validator(mode="after")
@@ -75,7 +75,7 @@ class CemRl(Sharing):
         self, learner: Ddpg, state: State, batch: Transitions, key: jax.Array, count: jax.Array
     ) -> tuple[State, Metrics]:
         """The paper trains the critic under one actor after another. Here each has a share of every batch."""
-        share = self.batch_share or -(-learner.batch // self.places)
+        share = self.member_batch or -(-learner.batch // self.places)
         rows = jnp.resize(jnp.arange(learner.batch), (self.places, share))
         keys = jax.random.split(key, self.places)
         actions = jax.vmap(learner.next_action)(state.target_actor, batch.next_observation[rows], keys)

@@ -74,6 +74,8 @@ class Space:
     A range that such a scale cannot reach the end of, as one from 0, is linear.
     """
 
+    names: list[str]
+
     def __init__(self, ranges: Ranges) -> None:
         self.names = list(ranges)
         self._low, self._high = np.array(list(ranges.values())).T

@@ -14,7 +14,7 @@ from typing import Any
 from covey import catalog
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import Recipe
-from covey.recipe.sources import METHOD_KEYS, method_names, moved
+from covey.recipe.sources import CODE_KEYS, method_names, moved
 from covey.recipe.validation import differences, spell
 from covey.run import checkpoint, files, interrupts, outputs, provenance
 from covey.run.assembly import assembler
@@ -24,7 +24,7 @@ from covey.run.progress import Progress
 from covey.run.writer import LOCK, RunWriter, locked
 
 _CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "log.", "task.timeout", "task.on_error")
-MOVABLE = ("task.name", *METHOD_KEYS, "model.network")  # the user's files, which may be found elsewhere
+MOVABLE = (*CODE_KEYS, "task.train", "task.test")  # the user's files, which may be found elsewhere
 
 _HARMLESS = (
     LOCK,
@@ -44,6 +44,8 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
     """Train to the end of the budget. Nothing is written until the recipe is known to work."""
     started = time.perf_counter()
     outputs.require(recipe.log)
+    if recipe.compute.cores > 1 and not (recipe.compute.ray or recipe.compute.workers):
+        log.warning("compute.cores counts only with compute.ray. Without Ray, set compute.workers.")
     with interrupts.held(), ExitStack() as stack:
         writer = _claim(RunFolder(out), recipe, stack) if out is not None and _occupied(out) else None
         if writer and writer.pointer:
@@ -150,13 +152,19 @@ def check_same(run: RunFolder, recipe: Recipe) -> None:
     others = {key: pair for key, pair in names.items() if pair[0] != pair[1] and not moved(*pair)}
     changes = others or differences(run.recipe(now), recipe)
     for key, (old, new) in changes.items():
-        relocated = key in (*MOVABLE, "model.init") and moved(old, new)
+        relocated = key in (*MOVABLE, "model.init") and _relocated(old, new)
         if not (relocated or key.startswith(changeable(recipe))):
             raise UsageError(
                 f"{run.path} holds a run of another recipe: its {key} is {spell(old)}, "
                 f"not {spell(new)}. Choose another --out; "
                 f"model.init={shlex.quote(str(run.path))} starts from this run's model."
             )
+
+
+def _relocated(old: Any, new: Any) -> bool:
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):  # of rewards
+        return len(old) == len(new) and all(a == b or moved(a, b) for a, b in zip(old, new, strict=True))
+    return isinstance(old, str) and isinstance(new, str) and moved(old, new)
 
 
 def _new_folder(recipe: Recipe) -> Path:
