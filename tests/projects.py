@@ -7,6 +7,7 @@ from pathlib import Path
 
 FORMAT_1 = Path(__file__).with_name("release") / "format-1"
 FAMILIES = sorted(path.parent.name for path in FORMAT_1.glob("*/run.json"))
+OTHER_METHODS = sorted(f"methods/{path.name}" for path in FORMAT_1.glob("methods/*"))
 STORED_AT = "/project"
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import typer.main
+from plotly.offline import get_plotlyjs
 
 import tiny
 from covey import api, cli
@@ -106,7 +107,7 @@ def test_getting_started_with_an_environment():
 def test_getting_started_with_a_comparison():
     follow("ES against RL")
     assert len(list(Path("runs/both").glob("*/run.json"))) == 6
-    assert "ppo" in Path("report.html").read_text()
+    assert "ppo" in Path("report.html").read_text().replace(get_plotlyjs(), "")
 
 
 def test_getting_started_with_data(llama):

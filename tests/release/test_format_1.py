@@ -1,19 +1,21 @@
 """Run folders of format 1 open whole. Never write these again: a new format gets a folder of its own."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from plotly.offline import get_plotlyjs
 
 import covey
-from covey import api
+from covey import api, catalog
 from covey.report import page
 from covey.run import checkpoint
 from covey.run.assembly import assembled
 from covey.run.folder import RunFolder
 from covey.sweep import runner
 from covey.sweep.plan import plan
-from projects import FAMILIES
+from projects import FAMILIES, FORMAT_1, OTHER_METHODS
 from runs import rows
 
 
@@ -32,7 +34,7 @@ def test_a_run_keeps_its_state_and_its_score(project, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + OTHER_METHODS)
 def test_a_run_goes_on(project, family):
     before = rows(project / family)
     *kept, new = rows(covey.resume(project / family, {"budget.steps": 3}, progress=False))
@@ -40,9 +42,21 @@ def test_a_run_goes_on(project, family):
     assert new["samples"] > before[-1]["samples"]
 
 
+def test_a_language_run_goes_on_where_its_data_and_reward_have_moved(project):
+    for name in ("rows.csv", "mine.py"):
+        shutil.move(project / name, name)
+    places = {"task.train": "rows.csv", "task.reward": "mine.py:early", "budget.steps": 3}
+    assert rows(covey.resume(project / "lora-es", places, progress=False))[-1]["step"] == 3
+
+
+def test_every_method_has_a_run():
+    kept = [RunFolder(FORMAT_1 / name).methods().values() for name in FAMILIES + OTHER_METHODS]
+    assert not catalog.METHODS.keys() - {name for names in kept for name in names}
+
+
 def test_every_run_is_reported(project):
     page.write([project], Path("report.html"))
-    text = Path("report.html").read_text()
+    text = Path("report.html").read_text().replace(get_plotlyjs(), "")
     assert all(
         RunFolder(project / family).tables()["method"]["name"].split(":")[-1] in text for family in FAMILIES
     )

@@ -4,26 +4,39 @@ import dataclasses
 import inspect
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Literal, get_args, get_origin
 
 import typer.main
 
 import covey
 from covey import catalog, cli
 from covey.recipe import es, sources
-from covey.recipe.settings import TABLES
+from covey.recipe.settings import TABLES, Recipe
 
 PINNED = Path(__file__).with_name("public.txt")
 # What the docs give of each class. The rest of it is Covey's own.
 MEMBERS = {
-    "covey:JaxEnv": "reset observe step max_episode_steps survival_bonus",
-    "covey:Learner": "explore update init optimizer trainable descend",
-    "covey:Optimizer": "__init__ ask tell result",
+    "covey:JaxEnv": "reset observe step render observation_space action_space max_episode_steps "
+    "survival_bonus",
+    "covey:Learner": "explore update init optimizer trainable descend actor",
+    "covey:Optimizer": "__init__ ask tell result converges",
     "covey:Pbt": "select space",
-    "covey:Robot": "model reset observe reward done fields frame_skip max_episode_steps survival_bonus dt xp",
+    "covey:Robot": "xml model reset observe reward done fields frame_skip max_episode_steps survival_bonus "
+    "dt xp",
     "covey:Strategy": "member update init spread fitted noise weighted_noise key",
     "covey.control.policy:Policy": "act",
+    "covey.control.robot:Random": "uniform normal",
+    "covey.control.segments:Transitions": "observation action reward terminated truncated next_observation",
+    "covey.evolution.optimizer:Result": "x fitness mean evaluations steps restarts stop",
+    "covey.evolution.strategy:State": "mean own step",
+    "covey.hybrid.pbt:Roster": "parents settings velocity",
+    "covey.hybrid.pbt_space:Space": "names multiplied positions values",
     "covey.llm.model:LanguageModel": "generate",
-    "covey.llm.tasks.protocol:Reply": "note",
+    "covey.llm.tasks.protocol:Reply": "note token_ids truncated",
+    "covey.rl.learner:State": "actor own",
+    "covey.rl.learner:Trained": "parameters",
+    "covey.rl.networks:Actor": "__call__ action stochastic greedy log_prob entropy critic",
+    "covey.rl.networks:Critic": "__call__ init",
 }
 
 
@@ -40,9 +53,10 @@ def python():
         if inspect.isfunction(value := getattr(covey, name)):
             yield from arguments(f"covey.{name}", value)
     for path, members in MEMBERS.items():
-        for member in members.split():
-            yield (name := f"{path.rpartition(':')[2]}.{member}")
-            if inspect.isfunction(value := getattr(resolve_name(path), member)):
+        cls = resolve_name(path)
+        for member in {*dir(cls), *inspect.get_annotations(cls)} & set(members.split()):
+            yield (name := f"{cls.__name__}.{member}")
+            if inspect.isfunction(value := getattr(cls, member, None)):
                 yield from arguments(name, value)
 
 
@@ -52,18 +66,28 @@ def commands():
         yield from (f"covey {name} {flag}" for one in command.params for flag in one.opts if flag[0] == "-")
 
 
+def choices(annotation):
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return [choice for part in get_args(annotation) for choice in choices(part)]
+
+
 def recipes():
     yield from (f"recipe {name}" for name in sources.shipped())
     yield from (f"task {name}" for name in catalog.TASK_FORMS)
     owners = TABLES | {
         "model (language)": resolve_name(catalog.LANGUAGE.model_settings),
+        "top": Recipe,
+        "task Atari, args": resolve_name("covey.control.atari:Preprocessing"),
         "schedule": es.Schedule,
         "task verifiers": catalog.task_settings(catalog.VERIFIERS, catalog.LANGUAGE),
         **{f"task {name}": resolve_name(cls) for name, cls in catalog.LANGUAGE_TASKS.items()},
         **{f"method {name}": catalog.method_class(name) for name in catalog.METHODS},
     }
     for owner, cls in owners.items():
-        yield from (f"{owner}: {key}" for key in cls.model_fields)
+        for key, field in cls.model_fields.items():
+            yield f"{owner}: {key}"
+            yield from (f"{owner}: {key} = {choice}" for choice in choices(field.annotation))
     for name, cls in catalog.STOCK_ROBOTS.items():
         yield from (f"task gym:{name}: args.{field.name}" for field in dataclasses.fields(resolve_name(cls)))
 
