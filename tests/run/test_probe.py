@@ -22,8 +22,8 @@ def method(source, overrides):
 
 @given(st.floats(-6.9, 6.9))
 def test_the_ladder_closes_in_on_the_largest_sound_sigma(height):
-    def play(sigma):
-        return probe.Rung(sigma, 0.0, 0.0, 1.0, math.log2(sigma) > height, 1)
+    def play(sigma):  # equal rungs would say that sigma makes no difference
+        return probe.Rung(sigma, 0.0, 1e-6 * sigma, 1.0, math.log2(sigma) > height, 1)
 
     rungs, chosen = probe.climb(play, 1.0, 8)
     assert len({rung.sigma for rung in rungs}) == 8
