@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tomli_w
 from safetensors.numpy import load_file
 
@@ -17,6 +18,11 @@ TOYS = Path(__file__).with_name("toys.py")
 ROOT = TOYS.parents[1]
 COVEY = [sys.executable, "-m", "covey"]
 STRATEGIES = list(catalog.STRATEGIES)
+
+
+def quick_for(*names):
+    """Every strategy, but only these in `make test`."""
+    return [pytest.param(name, marks=() if name in names else pytest.mark.slow) for name in STRATEGIES]
 
 
 def recipe(toy, steps=4, method="ars", **args):

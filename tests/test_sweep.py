@@ -74,6 +74,7 @@ def test_a_failure_stops_no_other_run_and_is_tried_again(tmp_path):
         assert refused.returncode == 2 and "holds another sweep" in refused.stderr
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_saves_its_runs_and_goes_on(tmp_path):
     file = saved(recipe("Bandit", pause=0.01), tmp_path / "toy.toml")
     words = ["sweep", str(file), "seed=0,1", "--jobs", "2", "--out", "sweep"]

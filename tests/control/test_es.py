@@ -7,7 +7,7 @@ import pytest
 
 import covey
 from covey import RunError, UsageError, api, seeds
-from runs import ROOT, STRATEGIES, assert_same_state, leaves, recipe, rows, timeless, train
+from runs import ROOT, STRATEGIES, assert_same_state, leaves, quick_for, recipe, rows, timeless, train
 from toys import ACTIONS, OBSERVATIONS, Bandit, Track
 
 every_method = pytest.mark.parametrize("method", STRATEGIES)
@@ -19,7 +19,7 @@ def test_the_action_moves_to_the_best_one(method):
     assert covey.load(run).act(np.ones(2)) == pytest.approx([0.5], abs=0.05)
 
 
-@every_method
+@pytest.mark.parametrize("method", quick_for("ars", "cma-es"))
 def test_the_defaults_solve_cartpole(method):
     tables = {"task.name": "gym:CartPole-v1", "method.name": method, "budget": {"reward": 475, "steps": 50}}
     assert rows(train(tables, "run", {"compute.workers": 1}))[-1]["eval/reward"] >= 475
@@ -54,7 +54,12 @@ def test_every_kind_of_space_trains(observations, actions):
 
 @pytest.mark.parametrize(
     ("task", "method"),
-    [("Track", "openes"), ("gym:Hopper-v5", "ars"), ("gym:Ant-v5", "openes"), ("Slider", "ars")],
+    [
+        ("Track", "openes"),
+        ("gym:Hopper-v5", "ars"),
+        pytest.param("gym:Ant-v5", "openes", marks=pytest.mark.slow),
+        pytest.param("Slider", "ars", marks=pytest.mark.slow),
+    ],
 )
 def test_compute_and_evaluation_never_change_training(task, method):
     tables = recipe(task, steps=3, method=method, max_episode_steps=60)

@@ -23,9 +23,9 @@ def column(row, name):
     ("task", "method", "learner"),
     [
         ("Track", "pbt", PPO),
-        (TARGET, "pbt-cso", TD3 | {"envs": 2, "rollout": 4}),
+        pytest.param(TARGET, "pbt-cso", TD3 | {"envs": 2, "rollout": 4}, marks=pytest.mark.slow),
         ("Track", "pbt-cso", ES),
-        (TARGET, "pbt", ES),
+        pytest.param(TARGET, "pbt", ES, marks=pytest.mark.slow),
     ],
 )
 def test_a_resumed_run_is_the_same_run_whatever_is_evaluated(task, method, learner):

@@ -61,7 +61,7 @@ def assert_same_run(run, other):
 
 
 # tests/evolution restores every strategy. The GA is here because its model is a member, not a mean.
-@pytest.mark.parametrize("method", ["ars", "openes", "ga"])
+@pytest.mark.parametrize("method", [pytest.param("ars", marks=pytest.mark.slow), "openes", "ga"])
 def test_ten_steps_equal_four_then_six(method):
     whole = train(recipe("Track", steps=10, method=method), "whole")
     covey.resume(train(recipe("Track", steps=4, method=method), "run"), {"budget.steps": 10}, progress=False)
