@@ -57,7 +57,7 @@ class _Options(Settings):
 class Optimizer:
     """Maximise by turns: `ask` for points, then `tell` their values. The arguments are `covey.maximize`'s."""
 
-    converges: bool  # the others go on for as long as they are told
+    converges: bool  # only CMA-ES does: other methods go on for as long as they are told
 
     def __init__(
         self,

@@ -113,8 +113,12 @@ def _with_one_part(tables: Tables) -> Tables:
     return tables | {"method": method}
 
 
-def moved(old: str | None, new: str | None) -> bool:
+def moved(old: Any, new: Any) -> bool:
     """Whether a path, or a `file.py:Name`, is gone from where it was and is now named somewhere else."""
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):  # of rewards
+        return len(old) == len(new) and all(a == b or moved(a, b) for a, b in zip(old, new, strict=True))
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
     if not (old and new) or old.startswith("mjx:") != new.startswith("mjx:"):
         return False
     old, new = old.removeprefix("mjx:"), new.removeprefix("mjx:")

@@ -152,19 +152,13 @@ def check_same(run: RunFolder, recipe: Recipe) -> None:
     others = {key: pair for key, pair in names.items() if pair[0] != pair[1] and not moved(*pair)}
     changes = others or differences(run.recipe(now), recipe)
     for key, (old, new) in changes.items():
-        relocated = key in (*MOVABLE, "model.init") and _relocated(old, new)
+        relocated = key in (*MOVABLE, "model.init") and moved(old, new)
         if not (relocated or key.startswith(changeable(recipe))):
             raise UsageError(
                 f"{run.path} holds a run of another recipe: its {key} is {spell(old)}, "
                 f"not {spell(new)}. Choose another --out; "
                 f"model.init={shlex.quote(str(run.path))} starts from this run's model."
             )
-
-
-def _relocated(old: Any, new: Any) -> bool:
-    if isinstance(old, list | tuple) and isinstance(new, list | tuple):  # of rewards
-        return len(old) == len(new) and all(a == b or moved(a, b) for a, b in zip(old, new, strict=True))
-    return isinstance(old, str) and isinstance(new, str) and moved(old, new)
 
 
 def _new_folder(recipe: Recipe) -> Path:
