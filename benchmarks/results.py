@@ -2,7 +2,7 @@
 
     python benchmarks/results.py [TASK ...] [--minutes 5] [--longer 20] [--out DIR]
 
-The runs are two `covey sweep`s, with a core for each run, so the same command goes on where it stopped.
+The runs are `covey sweep`s, with a core for each run, so the same command goes on where it stopped.
 The better ES then runs on, until it passes the published score or has trained for --longer minutes.
 """
 
@@ -15,29 +15,40 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import tomli_w
+
 from covey import api
+from covey.recipe import sources
 from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
 
 AIMS = {"swimmer": 330, "hopper": 3200, "halfcheetah": 4400, "walker2d": 3000}
 ES = ("openes", "ars")
 SEEDS = range(3)
-# The recipes' own schedule ends at a million samples, and would leave the rest of the time unused.
-PPO = "method.lr_schedule.steps=1500"
+PILOT = 0.05  # of the budget
 
 
 def command(*words: object) -> None:
     subprocess.run([sys.executable, "-m", "covey", *map(str, words)], check=True, stdout=subprocess.DEVNULL)
 
 
-def sweep(out: Path, recipes: list[str], *settings: str) -> dict[str, list[Path]]:
-    seeds = f"seed={','.join(map(str, SEEDS))}"
-    command("sweep", *recipes, *settings, seeds, "eval.every=0", "compute.workers=1", "--out", out)
-    return {recipe: [out / f"{recipe},seed={seed}" for seed in SEEDS] for recipe in recipes}
+def sweep(out: Path, recipes: list[str], minutes: float, seeds: range = SEEDS) -> dict[str, list[Path]]:
+    settings = f"budget.minutes={minutes}", "eval.every=0", "compute.workers=1"
+    command("sweep", *recipes, *settings, f"seed={','.join(map(str, seeds))}", "--out", out)
+    return {name: [out / f"{name},seed={seed}" for seed in seeds] for name in (Path(x).stem for x in recipes)}
 
 
 def last(run: Path, key: str) -> float:
     return RunFolder(run).pointer().row[key]
+
+
+def paced(out: Path, recipes: list[str], minutes: float) -> list[str]:
+    """The recipes, with schedules that end about when the time does on this machine."""
+    for name, pilots in sweep(out, recipes, PILOT * minutes, SEEDS[:2]).items():
+        steps = round(60 * minutes * statistics.mean(last(x, "step") / last(x, "seconds") for x in pilots))
+        tables = sources.override(sources.read(name), {"method.lr_schedule.steps": steps})
+        (out / f"{name}.toml").write_text(tomli_w.dumps(tables))
+    return [str(out / f"{name}.toml") for name in recipes]
 
 
 def show(label: str, rewards: list[float], runs: list[Path]) -> None:
@@ -71,10 +82,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/results"))
     options = parser.parse_args()
     print(cpu_name(), flush=True)
-    tasks, out, budget = options.tasks or list(AIMS), options.out, f"budget.minutes={options.minutes}"
-    runs = sweep(out / "es", [f"{task}-{name}" for task in tasks for name in ES], budget)
+    tasks, out, minutes = options.tasks or list(AIMS), options.out, options.minutes
+    runs = sweep(out / "es", [f"{task}-{name}" for task in tasks for name in ES], minutes)
     means = compare(runs)
-    compare(sweep(out / "ppo", [f"{task}-ppo" for task in tasks], budget, PPO))
+    compare(sweep(out / "ppo", paced(out / "pilot", [f"{task}-ppo" for task in tasks], minutes), minutes))
     aims = {max((f"{task}-{name}" for name in ES), key=means.get): AIMS[task] for task in tasks}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         going = {
