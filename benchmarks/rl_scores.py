@@ -56,12 +56,12 @@ def chain(out: Path) -> None:
         half, whole = ({"seed": seed, "budget.minutes": minutes} for minutes in (MINUTES, 2 * MINUTES))
         folder = Path(tempfile.mkdtemp(prefix="chain-", dir=out))
         first = last("halfcheetah-ars", half, folder / "first")
-        tuning = {"task.name": "gym:HalfCheetah-v5", "method.name": "ppo", "model.init": folder / "first"}
+        ppo = {"task.name": "gym:HalfCheetah-v5", "method.name": "ppo"}
         for arm, row in {
             "ars, for half the time": first,
-            "then ppo": last(tuning, half, folder / "then"),
+            "then ppo": last(ppo | {"model.init": folder / "first"}, half, folder / "then"),
             "ars alone": last("halfcheetah-ars", whole, shutil.copytree(folder / "first", folder / "ars")),
-            "ppo alone": last("halfcheetah-ppo", whole | {"method.lr_schedule": "constant"}, folder / "ppo"),
+            "ppo alone": last(ppo, whole, folder / "ppo"),
         }.items():
             arms.setdefault(arm, []).append(row)
     for arm, rows in arms.items():
