@@ -1,9 +1,9 @@
 """ES against RL on four MuJoCo tasks in equal time, and then the better ES beside published scores.
 
-    python benchmarks/results.py [TASK ...] [--minutes 5] [--longer 20] [--out DIR]
+    python benchmarks/results.py [TASK ...] [--minutes 5] [--samples 10000000] [--out DIR]
 
 The runs are `covey sweep`s, with a core for each run, so the same command goes on where it stopped.
-The better ES then runs on, until it passes the published score or has trained for --longer minutes.
+The better ES then runs on, until it passes the published score or has used --samples.
 """
 
 import argparse
@@ -26,6 +26,7 @@ AIMS = {"swimmer": 330, "hopper": 3200, "halfcheetah": 4400, "walker2d": 3000}
 ES = ("openes", "ars")
 SEEDS = range(3)
 PILOT = 0.05  # of the budget
+SPEED_UP = 1.2  # after the pilot, as episodes lengthen
 
 
 def command(*words: object) -> None:
@@ -45,7 +46,8 @@ def last(run: Path, key: str) -> float:
 def paced(out: Path, recipes: list[str], minutes: float) -> list[str]:
     """The recipes, with schedules that end about when the time does on this machine."""
     for name, pilots in sweep(out, recipes, PILOT * minutes, SEEDS[:2]).items():
-        steps = round(60 * minutes * statistics.mean(last(x, "step") / last(x, "seconds") for x in pilots))
+        rate = SPEED_UP * statistics.mean(last(run, "step") / last(run, "seconds") for run in pilots)
+        steps = round(60 * minutes * rate)
         tables = sources.override(sources.read(name), {"method.lr_schedule.steps": steps})
         (out / f"{name}.toml").write_text(tomli_w.dumps(tables))
     return [str(out / f"{name}.toml") for name in recipes]
@@ -67,10 +69,10 @@ def compare(runs: dict[str, list[Path]]) -> dict[str, float]:
     return {recipe: statistics.mean(some) for recipe, some in rewards.items()}
 
 
-def run_on(run: Path, out: Path, aim: float, minutes: float) -> Path:
+def run_on(run: Path, out: Path, aim: float, samples: int) -> Path:
     if not (on := out / run.name).exists():
         shutil.copytree(run, on)
-    command("resume", on, f"budget.minutes={minutes}", f"budget.reward={aim}", "eval.every=20")
+    command("resume", on, f"budget.samples={samples}", f"budget.reward={aim}", "eval.every=20")
     return on
 
 
@@ -78,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*")
     parser.add_argument("--minutes", type=float, default=5)
-    parser.add_argument("--longer", type=float, default=20)
+    parser.add_argument("--samples", type=int, default=10_000_000)
     parser.add_argument("--out", type=Path, default=Path("runs/results"))
     options = parser.parse_args()
     print(cpu_name(), flush=True)
@@ -89,7 +91,7 @@ def main() -> None:
     aims = {max((f"{task}-{name}" for name in ES), key=means.get): AIMS[task] for task in tasks}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         going = {
-            recipe: [pool.submit(run_on, run, out / "on", aim, options.longer) for run in runs[recipe]]
+            recipe: [pool.submit(run_on, run, out / "on", aim, options.samples) for run in runs[recipe]]
             for recipe, aim in aims.items()
         }
     for recipe, futures in going.items():
