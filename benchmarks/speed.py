@@ -147,9 +147,14 @@ def main() -> None:
         for task, members, steps, trained, target in CASES:
             tables = recipe(task, members, steps, hopping if trained else None)
             recorder = Recorder(tables)
-            rates, limits = zip(
-                *(race(tables, recorder, next(folders)) for _ in range(options.repeats)), strict=True
-            )
+            compared = options.peers and members == 64 and not trained
+            tried = {n: peer(options.peers, task, members, n) for n in (1, 2, 3) if compared}
+            races, theirs = [], []
+            for _ in range(options.repeats):
+                races.append(race(tables, recorder, next(folders)))
+                if compared:
+                    theirs.append(peer(options.peers, task, members, max(tried, key=tried.get)))
+            rates, limits = zip(*races, strict=True)
             shares = [rate / most for rate, most in zip(rates, limits, strict=True)]
             print(
                 f"{task}, {members} members, {'trained' if trained else 'untrained'}: "
@@ -157,12 +162,11 @@ def main() -> None:
                 f"share {spread(shares, '.0%')}, target {target:.0%}",
                 flush=True,
             )
-            if options.peers and members == 64 and not trained:
-                theirs = {workers: peer(options.peers, task, members, workers) for workers in (1, 2, 3)}
-                ratios = [rate / max(theirs.values()) for rate in rates]
-                by_workers = ", ".join(f"{rate:,.0f} with {workers}" for workers, rate in theirs.items())
-                print(f"  sb3-contrib, by workers: {by_workers}")
-                print(f"  ratio to its best {spread(ratios, '.1f')}, target {PEER_TARGET}")
+            if compared:
+                ratios = [rate / other for rate, other in zip(rates, theirs, strict=True)]
+                by_workers = ", ".join(f"{rate:,.0f} with {workers}" for workers, rate in tried.items())
+                print(f"  sb3-contrib, by workers: {by_workers}; at best {statistics.median(theirs):,.0f}")
+                print(f"  ratio {spread(ratios, '.1f')}, target {PEER_TARGET}", flush=True)
 
 
 if __name__ == "__main__":
