@@ -60,6 +60,14 @@ def test_a_run_that_has_learned_is_not_told_that_it_has_no_signal(after, quiet):
     assert (no_signal(rows, "prompts") is None) == quiet
 
 
+def test_lost_reward_counts_against_sigma_only_where_the_model_had_something_to_lose():
+    """An untrained Walker2d stands for a while, and every member that moves falls sooner."""
+    changes = {"seed": 1, "budget.steps": 1, "eval.episodes": 8}
+    assert not faults(train("walker2d-ars", "blank", changes))
+    train("walker2d-ars", "start", changes | {"budget.steps": 0})
+    assert "sigma too large" in faults(train("walker2d-ars", "next", changes | {"model.init": "start"}))
+
+
 def test_a_floor_is_no_ceiling():
     assert "at the ceiling" not in faults(train(recipe("gym:Taxi-v4", 1), "run"))
 

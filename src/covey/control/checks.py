@@ -40,12 +40,14 @@ def _too_small(rows: Sequence[Row]) -> str | None:
     )
 
 
-def _too_large(rows: Sequence[Row]) -> str | None:
+def _too_large(rows: Sequence[Row], blank: bool = False) -> str | None:
     if not (start := _start(rows)):
         return None
     model, members = start
     if members.get("train/reach", 0) > _SATURATED:
         evidence = f"their actions differ from the model's by {members['train/reach']:.2g} of the limit"
+    elif blank and "train/reach" in members:
+        return None  # a policy that does nothing can earn more by standing than any that tries
     elif model["eval/reward"] > max(3 * _episode_spread(model), 4 * members["train/reward"]):
         evidence = f"they earn {members['train/reward']:.3g}, and the model {model['eval/reward']:.3g}"
         if members["train/max"] > model["eval/reward"]:
@@ -97,3 +99,4 @@ ES: Checks = {
     **signs.FAILURES,
     **signs.HELD_OUT,
 }
+ES_FROM_BLANK: Checks = {**ES, "sigma too large": lambda rows: _too_large(rows, blank=True)}

@@ -36,11 +36,10 @@ class Trial(NamedTuple):
 
 
 class EsTrainer:
-    checks = checks.ES
-
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, Strategy)  # the catalog pairs them
         self._recipe, self._task, self._policy = recipe, task, policy
+        self.checks = checks.ES if recipe.model.init else checks.ES_FROM_BLANK
         self._asked = self._strategy = recipe.method  # before and after any probe
         self._shift = self._strategy.shift_for(task.survival_bonus)
         self._search = self._new_search()
