@@ -38,6 +38,7 @@ MEMBERS = {
     "covey.rl.networks:Actor": "__call__ action stochastic greedy log_prob entropy critic",
     "covey.rl.networks:Critic": "__call__ init",
 }
+TWINS = {"covey.rl.learner:State": "State (of a learner)"}
 
 
 def arguments(name, function):
@@ -54,8 +55,9 @@ def python():
             yield from arguments(f"covey.{name}", value)
     for path, members in MEMBERS.items():
         cls = resolve_name(path)
+        owner = TWINS.get(path, cls.__name__)
         for member in {*dir(cls), *inspect.get_annotations(cls)} & set(members.split()):
-            yield (name := f"{cls.__name__}.{member}")
+            yield (name := f"{owner}.{member}")
             if inspect.isfunction(value := getattr(cls, member, None)):
                 yield from arguments(name, value)
 
