@@ -1,6 +1,6 @@
 const charts = JSON.parse(document.getElementById("charts").textContent);
 const look = {
-  margin: { l: 44, r: 8, t: 8, b: 36 },
+  margin: { l: 44, r: 8, t: 26, b: 36 }, // the buttons sit in the top one
   font: { family: "system-ui, sans-serif", size: 11 },
   hoverlabel: { namelength: -1 },
 };
