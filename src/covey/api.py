@@ -16,7 +16,7 @@ from covey.recipe.validation import validate
 from covey.run import interrupts
 from covey.run.assembly import open_task
 from covey.run.folder import RunFolder
-from covey.run.launch import MOVABLE, changeable, launch, starting_model
+from covey.run.launch import changeable, launch, starting_model
 from covey.run.protocols import Evaluation
 from covey.run.targets import check_outside, check_target, deliver, unwritable
 from covey.run.transcripts import as_text
@@ -47,7 +47,7 @@ def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True)
     methods = sources.method_names(sources.read(overrides or {}))
     recipe = validate(sources.override(folder.recipe(methods).tables(), overrides or {}))
     _only(
-        (*changeable(recipe), *MOVABLE),
+        (*changeable(recipe), *sources.MOVABLE),
         overrides,
         "resume",
         "To change it, train a new run with model.init set to this one.",

@@ -19,6 +19,7 @@ MAX_CHARACTERS = 1_000_000
 PARTS = ("learner", "strategy")  # the methods inside a hybrid
 METHOD_KEYS = ("method.name", *(f"method.{part}.name" for part in PARTS))
 CODE_KEYS = ("task.name", "task.reward", *METHOD_KEYS, "model.network")  # which may be `file.py:Name`
+MOVABLE = (*CODE_KEYS, "task.train", "task.test")  # the user's files, which may be found elsewhere
 _SCHEDULES = ("lr_schedule", "sigma_schedule")
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
+from covey.recipe.sources import MOVABLE
 from covey.recipe.validation import spell
 from covey.report.intervals import Estimate
 from covey.report.runs import Run
@@ -16,7 +17,7 @@ _IDLE = ("seed", "checkpoint.", "log.", "eval.every", "task.timeout", "compute.t
 _PLACING = ("compute.workers", "compute.ray", "compute.cores")  # a continued sweep may change them
 _TELLING = ("method.name", "model.name", "model.init")  # the first choices for a label
 _SCORING = ("task.", "eval.")
-_PATHS = ("task.name", "task.train", "task.test", "task.reward", "method.name", "model.name", "model.network")
+_PATHS = (*MOVABLE, "model.name", "model.init")
 
 
 @dataclass(eq=False)
@@ -158,7 +159,7 @@ def _spelt(value: object) -> str:
 
 
 def _short(key: str, value: str) -> str:
-    return Path(value).name if key in (*_PATHS, "model.init") and value.startswith("/") else value
+    return Path(value).name if key in _PATHS and value.startswith("/") else value
 
 
 def _differing(groups: Sequence[Group]) -> list[str]:

@@ -14,7 +14,7 @@ from typing import Any
 from covey import catalog
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import Recipe
-from covey.recipe.sources import CODE_KEYS, method_names, moved
+from covey.recipe.sources import MOVABLE, method_names, moved
 from covey.recipe.validation import differences, spell
 from covey.run import checkpoint, files, interrupts, outputs, provenance
 from covey.run.assembly import assembler
@@ -24,7 +24,6 @@ from covey.run.progress import Progress
 from covey.run.writer import LOCK, RunWriter, locked
 
 _CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "log.", "task.timeout", "task.on_error")
-MOVABLE = (*CODE_KEYS, "task.train", "task.test")  # the user's files, which may be found elsewhere
 
 _HARMLESS = (
     LOCK,
