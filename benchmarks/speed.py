@@ -59,16 +59,13 @@ class Recorder(ControlTask):
 
     def __init__(self, tables: dict) -> None:
         settings = validate(tables)
+        super().__init__(settings, Path.cwd())
+        first = self.first_model(starting_model(settings))
+        self.close()  # its workers would play out of sight
         self.slots, _ = sources.find(settings.task).open(settings.method.population, CORES, lambda _: None)
-        self.robot, self.description = self.slots._robot, self.slots.description
-        self.survival_bonus = self.description.survival_bonus
-        self.tape = []
-        self._recipe = settings
-        trainer = EsTrainer(settings, self, self.first_model(starting_model(settings)))
+        self.robot, self.tape = self.slots.robot, []
+        trainer = EsTrainer(settings, self, first)
         self.samples = sum(trainer.step()["samples"] for _ in range(settings.budget.steps))
-
-    def _check_memory(self, architecture):
-        pass
 
     def play(self, policy, starts, weights=None, observe=False):
         with mock.patch.object(self.slots, "step", wraps=self.slots.step) as step:
