@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from covey.llm import products
 from covey.llm.engine import Members
 from covey.llm.es import EsTrainer
 from covey.llm.task import LanguageTask
@@ -105,6 +106,7 @@ def plain_model():
 def speed(repeats):
     full, upper = opened(), opened(layers=10)
     stops, plain, loop = full[1].engine.stops, plain_model(), PeftLoop(*full)
+    products.quicken(lent := plain_model())
     turns, *_ = step(*full, stops)  # also the warm-up
     played = full[1].play(Members({}), 1, full[1].training(0, PROMPTS), 0, "")
     prompts = [episode.turns[0].prompt for episode in played] * MEMBERS
@@ -123,6 +125,7 @@ def speed(repeats):
     for repeat in range(repeats):
         turns, ours, outside = step(*full, frozenset())
         theirs = generate(plain, prompts, even, cache)[1]
+        theirs_lent = generate(lent, prompts, even, cache)[1]
         ours_upper = step(*upper, frozenset())[1]
         looped, members = 0.0, range(repeat, MEMBERS, repeats)
         for member in members:
@@ -136,6 +139,7 @@ def speed(repeats):
                 "generate, tokens/s": tokens / theirs,
                 "PEFT loop, tokens/s": tokens / looped,
                 "Over generate (target 0.9)": theirs / ours,
+                "Over generate, when it is lent Covey's matrix products (target 0.9)": theirs_lent / ours,
                 "Over the PEFT loop (target 4)": looped / ours,
                 "Over generate, uneven replies (target 1)": generate(plain, prompts, lengths, cache)[1]
                 / step(*full, stops)[1],

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from covey.errors import UsageError, suggest
-from covey.llm import quantization
+from covey.llm import products, quantization
 
 
 class Linear(NamedTuple):
@@ -18,14 +17,6 @@ class Linear(NamedTuple):
     inputs: int
     outputs: int
     transposed: bool  # GPT-2 stores [inputs, outputs]
-
-
-def _weight_first(module: torch.nn.Linear, inputs: Tensor) -> Tensor:
-    """A linear module's output. For a few rows MKL is up to twice as quick with the weight on the left."""
-    if not 2 <= inputs.shape[:-1].numel() <= 128:
-        return torch.nn.functional.linear(inputs, module.weight, module.bias)
-    outputs = (module.weight @ inputs.flatten(0, -2).T).T.contiguous().view(*inputs.shape[:-1], -1)
-    return outputs if module.bias is None else outputs.add_(module.bias)
 
 
 class Network:
@@ -45,10 +36,7 @@ class Network:
                 self.linears[self._prefix + name] = Linear(part, part.in_features, part.out_features, False)
             elif isinstance(part, Conv1D):
                 self.linears[self._prefix + name] = Linear(part, part.nx, part.nf, True)
-        if (self.device.type, self.dtype) == ("cpu", torch.float32) and torch.backends.mkl.is_available():
-            for part in module.modules():
-                if type(part) is torch.nn.Linear and not quantization.is_quantized(part.weight):
-                    part.forward = MethodType(_weight_first, part)  # type: ignore[method-assign]
+        products.quicken(module)
         # Only the weights that text passes through, and so not a vision tower's.
         used = set(map(id, [*decoder.parameters(), *module.get_output_embeddings().parameters()]))
         self.parameters: dict[str, Tensor] = {}
