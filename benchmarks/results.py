@@ -2,8 +2,8 @@
 
     python benchmarks/results.py [TASK ...] [--minutes 5] [--samples 10000000] [--out DIR]
 
-The runs are `covey sweep`s, with a core for each run, so the same command goes on where it stopped.
-The better ES then runs on, until it passes the published score or has used --samples.
+The runs are `covey sweep`s, with as many at a time as there are cores, so the same command goes on
+where it stopped. The better ES then runs on, until it passes the published score or has used --samples.
 """
 
 import argparse
@@ -26,7 +26,7 @@ AIMS = {"swimmer": 330, "hopper": 3200, "halfcheetah": 4400, "walker2d": 3000}
 ES = ("openes", "ars")
 SEEDS = range(3)
 PILOT = 0.05  # of the budget
-SPEED_UP = 1.2  # after the pilot, as episodes lengthen
+SPEED_UP = {"hopper-ppo": 1.2, "walker2d-ppo": 1.2}  # after the pilot, as their episodes lengthen
 
 
 def command(*words: object) -> None:
@@ -46,8 +46,8 @@ def last(run: Path, key: str) -> float:
 def paced(out: Path, recipes: list[str], minutes: float) -> list[str]:
     """The recipes, with schedules that end about when the time does on this machine."""
     for name, pilots in sweep(out, recipes, PILOT * minutes, SEEDS[:2]).items():
-        rate = SPEED_UP * statistics.mean(last(run, "step") / last(run, "seconds") for run in pilots)
-        steps = round(60 * minutes * rate)
+        rate = statistics.mean(last(run, "step") / last(run, "seconds") for run in pilots)
+        steps = round(60 * minutes * rate * SPEED_UP.get(name, 1))
         tables = sources.override(sources.read(name), {"method.lr_schedule.steps": steps})
         (out / f"{name}.toml").write_text(tomli_w.dumps(tables))
     return [str(out / f"{name}.toml") for name in recipes]

@@ -15,15 +15,9 @@ import tiny
 from covey import RunError, UsageError, api
 from covey.llm import hardware
 from covey.llm.engine import Engine, Members
-from runs import COVEY, ROOT, index, rows, saved, train, wait_for
+from runs import COVEY, ROOT, index, rows, saved, timeless, train, wait_for
 
 every_method = pytest.mark.parametrize("method", ["lora-es", "lowrank-es", "full-es"])
-
-
-def untimed(run):
-    return [
-        {key: x for key, x in row.items() if key not in ("seconds", "train/inference")} for row in rows(run)
-    ]
 
 
 def hashes(run):
@@ -76,7 +70,7 @@ def test_optimisers_and_residuals_resume_too(llama, method, changes, device):
     tables = tiny.recipe(llama, method=method, steps=5, turns=2) | {"compute": {"device": device}}
     whole, parts = train(tables, "whole", changes), train(tables, "parts", changes | {"budget.steps": 2})
     covey.resume(parts, {"budget.steps": 5}, progress=False)
-    assert untimed(parts) == untimed(whole) and rows(whole)[-1]["eval/kl"] > 0
+    assert timeless(parts) == timeless(whole) and rows(whole)[-1]["eval/kl"] > 0
     assert hashes(parts) == hashes(whole) == hashes(train(tables, "quiet", changes | {"eval.every": 0}))
 
 
@@ -94,7 +88,7 @@ def test_a_resumed_run_is_the_same_run_whatever_was_evaluated(llama, method, dev
     parts = covey.resume(
         train(tables, "parts", changes | {"budget.steps": 2}), {"budget.steps": 4}, progress=False
     )
-    assert untimed(parts) == untimed(whole)
+    assert timeless(parts) == timeless(whole)
     assert hashes(parts) == hashes(whole) == hashes(train(tables, "quiet", changes | {"eval.every": 0}))
     assert rows(whole)[3]["train/lr"] == pytest.approx(rows(whole)[1]["train/lr"] / 2)
 
@@ -333,6 +327,14 @@ def test_resume_notices_a_changed_base_model(tmp_path, caplog):
     tiny.save(tmp_path / "base", initializer_range=0.1)
     covey.resume(run, {"budget.steps": 2}, progress=False)
     assert "base/model.safetensors has changed" in caplog.text
+
+
+def test_resume_notices_a_cpu_of_the_same_name_with_other_kernels(llama, monkeypatch, caplog):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    run = train(tiny.recipe(llama, steps=1), "run", {"compute.device": "cpu"})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    covey.resume(run, {"budget.steps": 2}, progress=False)
+    assert "instruction set was AVX2 and is now DEFAULT" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,11 @@ def find_dtype(name: str, device: torch.device) -> str:
     return "bfloat16" if native or device.type == "mps" else "float32"
 
 
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+def describe(device: torch.device) -> dict[str, str]:
+    """With a CPU's instructions: they choose its kernels, and virtual machines share a name across kinds."""
+    if device.type == "cpu":
+        return {"device": "cpu", "instruction set": torch.backends.cpu.get_cpu_capability()}
+    return {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type}
 
 
 def capacity(device: torch.device) -> int:

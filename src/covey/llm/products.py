@@ -15,10 +15,6 @@ from torch.nn.functional import linear
 from covey.llm import quantization
 from covey.run.provenance import cpu_name
 
-# oneDNN compiles for each shape, and nearly every pass has new ones. Its default of 1,024 would hold 500 MB.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
-os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
-
 Product = Callable[[torch.nn.Linear, Tensor], Tensor]
 
 
@@ -60,6 +56,9 @@ def by_onednn(module: torch.nn.Linear, inputs: Tensor) -> Tensor:
 def quickest() -> Product | None:
     amd = "AMD" in cpu_name() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     if amd and torch.backends.mkldnn.is_available():
+        # oneDNN compiles for each shape, and nearly every pass has new ones. The default 1,024 hold 500 MB.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
         return by_onednn
     return weight_first if torch.backends.mkl.is_available() else None
 

@@ -76,7 +76,7 @@ class LanguageTask:
         )
         earlier = (path for file in self._source.files for path in usercode.imported_with(str(file)))
         self.files = sorted({*self._source.files, *earlier, *set(usercode.imported_files()) - known})
-        self.versions = {"device": hardware.device_name(self._device)}
+        self.versions = hardware.describe(self._device)
         self.inference_seconds = 0.0
         self.scored = False  # whether an evaluation has given any reward
         self._resources.callback(torch.set_num_threads, torch.get_num_threads())
