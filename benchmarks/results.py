@@ -26,15 +26,15 @@ AIMS = {"swimmer": 330, "hopper": 3200, "halfcheetah": 4400, "walker2d": 3000}
 ES = ("openes", "ars")
 SEEDS = range(3)
 PILOT = 0.05  # of the budget
-SPEED_UP = {"hopper-ppo": 1.2, "walker2d-ppo": 1.2}  # after the pilot, as their episodes lengthen
+SPEED_UP = 1.2  # of a whole run over its pilot
 
 
 def command(*words: object) -> None:
     subprocess.run([sys.executable, "-m", "covey", *map(str, words)], check=True, stdout=subprocess.DEVNULL)
 
 
-def sweep(out: Path, recipes: list[str], minutes: float, seeds: range = SEEDS) -> dict[str, list[Path]]:
-    settings = f"budget.minutes={minutes}", "eval.every=0", "compute.workers=1"
+def sweep(out: Path, recipes: list[str], *budget: str, seeds: range = SEEDS) -> dict[str, list[Path]]:
+    settings = *budget, "eval.every=0", "compute.workers=1"
     command("sweep", *recipes, *settings, f"seed={','.join(map(str, seeds))}", "--out", out)
     return {name: [out / f"{name},seed={seed}" for seed in seeds] for name in (Path(x).stem for x in recipes)}
 
@@ -44,11 +44,15 @@ def last(run: Path, key: str) -> float:
 
 
 def paced(out: Path, recipes: list[str], minutes: float) -> list[str]:
-    """The recipes, with schedules that end about when the time does on this machine."""
-    for name, pilots in sweep(out, recipes, PILOT * minutes, SEEDS[:2]).items():
-        rate = statistics.mean(last(run, "step") / last(run, "seconds") for run in pilots)
-        steps = round(60 * minutes * rate * SPEED_UP.get(name, 1))
+    """The recipes, with schedules that end about when the time does on this machine.
+
+    A run stops there: with no updates, its policy would only fall behind its normaliser.
+    """
+    for name, pilots in sweep(out, recipes, f"budget.minutes={PILOT * minutes}", seeds=SEEDS[:2]).items():
+        rate = SPEED_UP * statistics.mean(last(run, "step") / last(run, "seconds") for run in pilots)
+        steps = round(60 * minutes * rate)
         tables = sources.override(sources.read(name), {"method.lr_schedule.steps": steps})
+        tables["budget"] = {"minutes": minutes, "steps": steps}
         (out / f"{name}.toml").write_text(tomli_w.dumps(tables))
     return [str(out / f"{name}.toml") for name in recipes]
 
@@ -85,9 +89,9 @@ def main() -> None:
     options = parser.parse_args()
     print(cpu_name(), flush=True)
     tasks, out, minutes = options.tasks or list(AIMS), options.out, options.minutes
-    runs = sweep(out / "es", [f"{task}-{name}" for task in tasks for name in ES], minutes)
+    runs = sweep(out / "es", [f"{task}-{name}" for task in tasks for name in ES], f"budget.minutes={minutes}")
     means = compare(runs)
-    compare(sweep(out / "ppo", paced(out / "pilot", [f"{task}-ppo" for task in tasks], minutes), minutes))
+    compare(sweep(out / "ppo", paced(out / "pilot", [f"{task}-ppo" for task in tasks], minutes)))
     aims = {max((f"{task}-{name}" for name in ES), key=means.get): AIMS[task] for task in tasks}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         going = {
