@@ -25,6 +25,7 @@ PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
 
 _FILM = "covey.control.film.video:film"
+_PLAYING = ("model.network", "model.dtype", "model.chat", "model.quantize")  # how a saved model is run
 
 log = logging.getLogger(__name__)
 
@@ -120,12 +121,16 @@ def _subject(
         if not run.path.exists() and (match := nearest(os.fspath(source), sources.shipped())):
             raise UsageError(f'There is no run folder at {run.path}. Did you mean the recipe "{match}"?')
         # A score does not depend on the method, so that of the user's own need not be there.
-        recipe = run.recipe({"method.name": catalog.CONTROL.default_method})
-        tables = sources.override(recipe.tables(), overrides or {})
+        stand_ins = {"method.name": catalog.CONTROL.default_method}
+        if (
+            run.tables().get("compute", {}).get("device") != "cpu"
+        ):  # a GPU may have been for its updates alone
+            stand_ins["compute.device"] = "auto"
+        tables = sources.override(run.recipe(stand_ins).tables(), overrides or {})
         start, checkpoint = run.model(best, step)
         tables["model"] = {"init": str(checkpoint.resolve())} | sources.read(overrides or {}).get("model", {})
         changed = _only(
-            ("task.", "eval.", "compute.", "log.", "model.dtype", "model.chat", "model.quantize"),
+            ("task.", "eval.", "compute.", "log.", *_PLAYING),
             overrides,
             command,
             "For other episodes, set eval.seed.",

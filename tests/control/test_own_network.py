@@ -90,6 +90,16 @@ def test_a_model_starts_another_run_with_its_file_in_a_new_place(orphan):
         train(gated_recipe(EXAMPLE, 0), "other", {"model.init": str(orphan), "model.args.width": 6})
 
 
+def test_a_run_that_inherited_its_network_resumes_with_the_file_in_a_new_place(orphan):
+    run = train(recipe("Track", 1), "run", {"model.init": str(orphan)})
+    Path("other.py").write_text(EXAMPLE.read_text().replace("xp.tanh", "xp.sin"))
+    with pytest.raises(UsageError, match="does not compute"):
+        covey.resume(run, {"budget.steps": 2, "model.network": "other.py:Gated"}, progress=False)
+    covey.resume(run, {"budget.steps": 2, "model.network": f"{EXAMPLE}:Gated"}, progress=False)
+    assert rows(run)[-1]["step"] == 2
+    assert covey.load(run).architecture.network == f"{EXAMPLE}:Gated"
+
+
 def test_jax_computes_the_same_and_differentiates_it(orphan):
     saved = covey.load(orphan)
     moved = saved.architecture.model_copy(update={"network": f"{EXAMPLE}:Gated"})
@@ -111,6 +121,8 @@ def test_it_trains_on_a_device_which_needs_its_code():
     file.unlink()
     with pytest.raises(UsageError, match=r"give its new place as model\.network"):
         api.evaluate(run, {}, False, None, None)
+    found = api.evaluate(run, {"model.network": f"{EXAMPLE}:Gated"}, False, None, None)
+    assert found.reward == rows(run)[-1]["eval/reward"]
 
 
 def test_an_output_does_not_depend_on_the_rest_of_the_batch():

@@ -197,6 +197,15 @@ def test_the_example_learner_learns():
     assert last["eval/reward"] > 300 > first["eval/reward"] and last["train/return"] > 0
 
 
+def test_a_run_of_your_own_learner_on_a_gpu_is_scored_without_one():
+    made = {"task.name": "gym:CartPole-v1", "method.name": f"{EXAMPLE}:Reinforce", "compute.workers": 1}
+    run = train(made | {"budget.steps": 0, "eval.episodes": 2}, "run")
+    saved = run / "recipe.toml"
+    before, after = saved.read_text().split('device = "auto"')
+    saved.write_text(f'{before}device = "cuda"{after}')
+    assert api.evaluate(run, {}, False, None, None).reward == rows(run)[-1]["eval/reward"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -152,7 +152,9 @@ def check_same(run: RunFolder, recipe: Recipe) -> None:
     changes = others or differences(run.recipe(now), recipe)
     for key, (old, new) in changes.items():
         relocated = key in (*MOVABLE, "model.init") and moved(old, new)
-        if not (relocated or key.startswith(changeable(recipe))):
+        # It came with model.init. The code at the new place is checked against the model's graph.
+        inherited = key == "model.network" and old is None
+        if not (relocated or inherited or key.startswith(changeable(recipe))):
             raise UsageError(
                 f"{run.path} holds a run of another recipe: its {key} is {spell(old)}, "
                 f"not {spell(new)}. Choose another --out; "
