@@ -178,10 +178,27 @@ def test_a_language_recipe_needs_a_model_and_nothing_else():
 
 
 def test_another_task_starts_from_its_own_defaults():
-    tables = {"task": {"name": "concision", "largest": 9}, "model": {"name": "a"}, "method": {"sigma": 0.5}}
-    assert resolved(tables, task={"name": "Concision"}).task.largest == 9
+    tables = {"task": {"name": "concision", "max_number": 9}, "model": {"name": "a"}}
+    tables |= {"method": {"sigma": 0.5}}
+    assert resolved(tables, task={"name": "Concision"}).task.max_number == 9
     assert resolved(tables, task={"name": "wordle"}).task.letters == 5
     assert resolved(tables, method={"name": "lora-es"}).method.sigma == 0.5
+
+
+def test_a_switch_has_the_same_effect_on_a_saved_recipe_as_on_a_new_one():
+    new = {"task": {"name": "concision"}, "model": {"name": "a"}, "method": {"name": "dapo"}}
+    joint = new | {"method": {"name": "joint"}}
+    for tables, switch in (
+        (new, {"preset": "GRPO"}),
+        (new, {"lora": False}),
+        (joint, {"learner": {"preset": "grpo"}}),
+    ):
+        assert (
+            resolved(resolved(tables).tables(), method=switch).method
+            == resolved(tables, method=switch).method
+        )
+    tuned = resolved(new, method={"kl": 0.5, "lr": 0.1}).tables()
+    assert resolved(tuned, method={"preset": "dapo", "lora": True}).tables() == tuned
 
 
 def test_paths_are_relative_to_the_recipe_and_hub_names_stay(tmp_path):

@@ -77,6 +77,8 @@ def choices(annotation):
 def recipes():
     yield from (f"recipe {name}" for name in sources.shipped())
     yield from (f"task {name}" for name in catalog.TASK_FORMS)
+    yield from (f"task jax:{name}" for name in resolve_name("covey.control.device.classic:CLASSIC"))
+    yield from (f"task dataset: reward = {x}" for x in resolve_name("covey.llm.tasks.dataset:_BUILT_IN"))
     owners = TABLES | {
         "model (language)": resolve_name(catalog.LANGUAGE.model_settings),
         "top": Recipe,

@@ -147,6 +147,7 @@ class MethodSettings(Settings):
     changeable: ClassVar[tuple[str, ...]] = ()  # its keys that change no step that has been taken
     probes_by_default: ClassVar[bool] = False  # for sigma, where it is `divisible`
     lr_follows_sigma: ClassVar[bool] = False  # whether lr is a distance, as sigma is
+    switches: ClassVar[dict[str, tuple[str, ...]]] = {}  # its keys that choose the defaults of others
 
     name: str = catalog.CONTROL.default_method
     """One of the methods in `covey list`. A language task's default is lora-es."""

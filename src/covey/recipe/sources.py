@@ -81,7 +81,7 @@ def override(tables: Tables, overrides: Mapping[str, Any]) -> Tables:
     """`tables` with `overrides` laid on top.
 
     A budget key or another method replaces its whole table, and so does a task with other settings.
-    A sigma of "auto" drops the lr that went with the old one.
+    A key that chooses the defaults of others drops their old values.
     """
     changes = read(overrides)
     merged = dict(tables)
@@ -90,19 +90,34 @@ def override(tables: Tables, overrides: Mapping[str, Any]) -> Tables:
     old, new = method_name(tables), _name(changes, "method")
     if new not in ("", old) and not moved(old, new) and ("task" in tables or _name(tables, "method")):
         merged.pop("method", None)
-    probes = [str(some.get("method", {}).get("sigma")).lower() == AUTO for some in (merged, changes)]
-    if probes == [False, True] and old in catalog.METHODS and catalog.method_class(old).lr_follows_sigma:
-        merged["method"] = {key: x for key, x in merged.get("method", {}).items() if key != "lr"}
+    if "method" in merged and "method" in changes:
+        merged["method"] = _still_true(old, merged["method"], changes["method"])
     if (new or old) in ("pbt", "pbt-cso"):
         merged, changes = _with_one_part(merged), _with_one_part(changes)
     for part in PARTS:
         old, new = (_name(some.get("method", {}), part) for some in (merged, changes))
         if old and new and old != new and not moved(old, new):
             merged["method"] = {key: x for key, x in merged["method"].items() if key not in (part, "search")}
+        elif old and isinstance(given := changes.get("method", {}).get(part), dict):
+            merged["method"] = merged["method"] | {part: _still_true(old, merged["method"][part], given)}
     old, new = _name(tables, "task"), _name(changes, "task")
     if old and new and old != new and {old, new} & catalog.LANGUAGE_TASKS.keys():
         merged.pop("task")
     return _merge(merged, changes)
+
+
+def _still_true(name: str, table: Tables, changes: Tables) -> Tables:
+    """A method's table, without the keys that went with a value that `changes` replaces."""
+    if name not in catalog.METHODS:
+        return table
+    cls, outdated = catalog.method_class(name), set[str]()
+    old, new = ({key: str(x).lower() for key, x in some.items()} for some in (table, changes))
+    if cls.lr_follows_sigma and old.get("sigma") != AUTO == new.get("sigma"):
+        outdated.add("lr")
+    for key in cls.switches.keys() & new.keys():
+        if new[key] != old.get(key, str(cls.model_fields[key].default).lower()):
+            outdated.update(cls.switches[key])
+    return {key: x for key, x in table.items() if key not in outdated}
 
 
 def _with_one_part(tables: Tables) -> Tables:

@@ -53,12 +53,12 @@ class Concision(Generated):
     max_tokens: MaxTokens = 48
     kinds: tuple[Kind, ...] = Field(("sums", "differences", "capitals", "opposites"), min_length=1)
     """The questions to ask: "sums", "differences", "capitals" (of countries) and "opposites"."""
-    largest: Whole = Field(15, ge=5, le=10**12)
+    max_number: Whole = Field(15, ge=5, le=10**12)
     """The largest number in a sum or a difference."""
     length_cost: Real = Field(0.8, ge=0, le=1)
     """The share of a right answer's reward that a reply of task.max_tokens loses."""
     length_only: bool = False
-    """Use the published reward, minus the difference in characters from the answer. It ignores rightness."""
+    """Reward only length: minus the difference in characters from the answer. It ignores rightness."""
 
     def problem(self, random: Random) -> dict[str, str]:
         kind = random.choice(self.kinds)
@@ -67,7 +67,7 @@ class Concision(Generated):
             subject, answer = random.choice(list(facts.items()))
             return {"kind": kind, "question": question.format(subject), "answer": answer}
         # In one order only, or a held-out sum would be a training sum turned around.
-        b, a = sorted(random.sample(range(1, self.largest + 1), 2))
+        b, a = sorted(random.sample(range(1, self.max_number + 1), 2))
         if kind == "sums":
             return {"kind": kind, "question": f"What is {a} + {b}?", "answer": str(a + b)}
         if a == 2 * b:  # repeating the question would answer it
