@@ -19,7 +19,7 @@ from projects import FAMILIES, FORMAT_1, OTHER_METHODS
 from runs import rows
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + OTHER_METHODS)
 def test_a_run_keeps_its_state_and_its_score(project, family):
     run = RunFolder(project / family)
     state = checkpoint.load_state(run.choose())
