@@ -3,14 +3,15 @@
 python benchmarks/scaling.py
 """
 
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
 
+import numpy as np
 import psutil
+from speed import spread
 
 from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
@@ -25,6 +26,7 @@ ANSWERS = [
 # Tasks whose episodes never end early, so that ten times the members is ten times the work.
 TASKS = {"gym:HalfCheetah-v5": "ars", "gym:Pendulum-v1": "openes"}
 SIZES = [(64, 30), (640, 30), (64, 300)]  # members, steps
+REPEATS = 5
 
 
 def answer_seconds(words: str) -> float:
@@ -51,16 +53,16 @@ def train(task: str, method: str, members: int, steps: int) -> tuple[float, floa
 def main() -> None:
     print(cpu_name())
     for words in ANSWERS:
-        print(
-            f"covey {words}: {statistics.median(answer_seconds(words) for _ in range(9)):.2f} s, target 0.5"
-        )
+        print(f"covey {words}: {spread([answer_seconds(words) for _ in range(9)], '.2f')} s, target 0.5")
     for task, method in TASKS.items():
-        results = [train(task, method, *size) for size in SIZES]
-        for (members, steps), (seconds, memory) in zip(SIZES, results, strict=True):
+        repeats = np.array([[train(task, method, *size) for size in SIZES] for _ in range(REPEATS)])
+        for place, (members, steps) in enumerate(SIZES):
+            seconds, memory = np.median(repeats[:, place], axis=0)
+            longer, larger = (repeats[:, place] / repeats[:, 0]).T.tolist()
             print(
-                f"{task}, {method}, {members} members, {steps} steps: {seconds:.1f} s "
-                f"({seconds / results[0][0]:.1f} times), "
-                f"{memory:.0f} MiB ({memory / results[0][1]:.2f} times)"
+                f"{task}, {method}, {members} members, {steps} steps: {seconds:.1f} s, "
+                f"{spread(longer, '.1f')} times; {memory:.0f} MiB, {spread(larger, '.2f')} times",
+                flush=True,
             )
 
 
