@@ -59,7 +59,7 @@ def test_a_forest_holds_each_turn_once_and_keeps_to_its_limits(turns, nodes):
     [
         {"temperature": 0.8, "pass_tokens": 25},
         {"preset": "grpo", "kl": 0.3},
-        {"lora": False, "kl": 0.3, "pass_tokens": 1},
+        {"lora": False, "lr": 0.01, "kl": 0.3, "pass_tokens": 1},
     ],
 )
 def test_the_gradient_is_that_of_the_papers_loss_on_the_ids_that_were_sampled(changes, tmp_path):

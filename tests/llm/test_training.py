@@ -45,7 +45,7 @@ def test_it_learns_on_held_out_problems(llama, method):
         ("quantized-es", {"method.population": 8, "method.prompts": 16, "budget.steps": 16}),
         ("lora-es", {"method.population": 16, "method.prompts": 8, "model.quantize": "int8"}),
         ("dapo", {"method.group": 16}),
-        ("dapo", {"method.group": 16, "method.lora": False, "method.preset": "grpo"}),
+        ("dapo", {"method.group": 16, "method.lora": False, "method.lr": 0.01, "method.preset": "grpo"}),
         ("joint", {"method.learner.group": 16}),
     ],
 )
@@ -61,7 +61,7 @@ def test_gradients_and_codes_learn_too(llama, method, changes):
     [
         ("quantized-es", {"method.lr": 0.5, "method.sigma_schedule": {"shape": "linear", "steps": 4}}),
         ("dapo", {"method.minibatches": 2, "method.temperature": 0.8, "model.quantize": "int8"}),
-        ("dapo", {"method.lora": False, "method.kl": 0.1, "model.dtype": "bfloat16"}),
+        ("dapo", {"method.lora": False, "method.lr": 0.01, "method.kl": 0.1, "model.dtype": "bfloat16"}),
         ("joint", {}),
     ],
 )
