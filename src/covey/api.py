@@ -122,9 +122,8 @@ def _subject(
             raise UsageError(f'There is no run folder at {run.path}. Did you mean the recipe "{match}"?')
         # A score does not depend on the method, so that of the user's own need not be there.
         stand_ins = {"method.name": catalog.CONTROL.default_method}
-        if (
-            run.tables().get("compute", {}).get("device") != "cpu"
-        ):  # a GPU may have been for its updates alone
+        # A GPU may have been for its updates alone.
+        if run.tables().get("compute", {}).get("device") != "cpu":
             stand_ins["compute.device"] = "auto"
         tables = sources.override(run.recipe(stand_ins).tables(), overrides or {})
         start, checkpoint = run.model(best, step)
