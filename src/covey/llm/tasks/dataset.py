@@ -2,11 +2,8 @@
 
 import asyncio
 import inspect
-import math
 import os
-import re
 import threading
-import unicodedata
 from collections.abc import Awaitable
 from decimal import Decimal
 from functools import cache, partial
@@ -19,13 +16,12 @@ from pydantic import Field, field_validator
 from covey import usercode
 from covey.catalog import split_file_name
 from covey.errors import UsageError, suggest
-from covey.llm.tasks import maths, tables
+from covey.llm.tasks import exact, maths, tables
 from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Reply, Source
 from covey.llm.tasks.rows import divide
 
 _BUILT_IN = ("exact", "math")
-_RESPELT = re.compile(r"-?\d+\.0+|-?\d(\.\d+)?E[+-]\d\d")  # 12 as a spreadsheet may save it
 _SUPPLIED = ("prompts", "completions", "completion_ids")
 
 
@@ -75,11 +71,13 @@ class Dataset(LanguageTaskSettings):
             cell = row.get(self.answer)
             # A function may expect null, as TRL's do for rows that are not theirs.
             needed = built_in or (self.answer in asked and isinstance(cell, str))
-            if needed and not _text(cell):
+            if needed and not exact.answer_text(cell):
                 fault = "is not text or a number" if isinstance(cell, list | dict) else "is empty"
                 raise UsageError(f'In {label}, "{self.answer}" {fault}. Write the answer, or delete the row.')
         if "math" in built_in:
-            maths.check((label, maths.gold(_text(row[self.answer]))) for label, row in problems.listed())
+            maths.check(
+                (label, maths.gold(exact.answer_text(row[self.answer]))) for label, row in problems.listed()
+            )
         columns = dict.fromkeys(column for table in both for column in table.columns)
         return Source(
             problems,
@@ -97,14 +95,14 @@ class Dataset(LanguageTaskSettings):
         prompt, answer = row[self.prompt], row.get(self.answer)
         reply = yield prompt
         said = answer_in(reply, None)
-        right = {"exact": _matches(answer, said)}
+        right = {"exact": exact.matches(answer, said)}
         if "math" in built_in:
             given = maths.marked(said)
-            right["math"] = maths.equal(maths.gold(_text(answer)), given)
+            right["math"] = maths.equal(maths.gold(exact.answer_text(answer)), given)
             reply.note(exact=right["math"], format=given is not None)
         else:
             reply.note(format=bool(reply.strip()) and not reply.truncated)
-            if _text(answer):
+            if exact.answer_text(answer):
                 reply.note(exact=right["exact"])
         parts = {name: function(prompt, reply, columns | row) for name, function in functions.items()}
         return {name: float(right[name]) for name in built_in} | parts
@@ -116,23 +114,6 @@ def _listed(reward: str | tuple[str, ...]) -> tuple[str, ...]:
 
 def _part(form: str) -> str:
     return form.rpartition(":")[2] if split_file_name(form) else form.lower()
-
-
-def _text(answer: Any) -> str:
-    """An answer cell as a reply would spell it. Empty if it holds no single answer."""
-    if isinstance(answer, float):
-        return format(Decimal(repr(answer)), "f") if math.isfinite(answer) else ""
-    return "" if answer is None or isinstance(answer, list | dict) else str(answer).strip()
-
-
-def _matches(answer: Any, reply: str) -> bool:
-    text = _text(answer)
-    if text and type(answer) in (int, float, Decimal):  # a table may well store 4 as 4.0
-        return (value := maths.number(reply)) is not None and value == maths.number(text)
-    if _RESPELT.fullmatch(text.upper()) and maths.number(reply) == Decimal(text):
-        return True
-    ours, theirs = (unicodedata.normalize("NFC", side).casefold().split() for side in (text, reply))
-    return ours == theirs
 
 
 class _Function:
