@@ -1,7 +1,9 @@
 """Writes that survive a crash at any moment, and reads that name what is damaged."""
 
+import errno
 import hashlib
 import os
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from covey.errors import UsageError
 
 PARTIAL = ".partial"
+_LARGE = 2**24  # bytes
 
 
 class Record(BaseModel):
@@ -37,11 +40,23 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):  # some file systems cannot
+            raise
     finally:
         os.close(descriptor)
 
 
 def sha256(path: Path) -> str:
+    """A large file, such as a model's weights, is read only once in a process, unless it changes."""
+    status = path.stat()
+    if status.st_size < _LARGE:  # a small file can be rewritten within one tick of the clock that stamps it
+        return _sha256.__wrapped__(path, ())
+    return _sha256(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(1024)
+def _sha256(path: Path, stamp: tuple[int, ...]) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

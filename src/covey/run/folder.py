@@ -18,6 +18,7 @@ from covey.recipe.settings import Recipe
 from covey.recipe.validation import validate
 from covey.run import checkpoint, files
 from covey.run.diagnostics import Finding
+from covey.run.places import Places, first_place
 from covey.run.protocols import Row
 from covey.run.provenance import FORMAT, Provenance, Versioned
 
@@ -98,11 +99,22 @@ class RunFolder:
             raise UsageError(
                 f"{self.path} has run format {version}, and this Covey reads up to {FORMAT}. Upgrade Covey."
             )
-        return files.read_record(self.provenance_file, Provenance)
+        record = files.read_record(self.provenance_file, Provenance)
+        if record.places:
+            return record
+        place = first_place(self.path, record.directory, list(record.latest.files))
+        return record.model_copy(update={"places": [place]})
+
+    def places(self) -> Places:
+        """Finds what the run recorded by its path, even in a project that has been copied or moved."""
+        return Places(self.path, self.provenance().places)
 
     def directory(self) -> Path:
-        """Where the run's environment works: where it was started, unless that is gone."""
-        started = Path(self.provenance().directory)
+        """Where the run's environment works: where it was started, or the same folder of a copied project."""
+        record, places = self.provenance(), self.places()
+        # Some folder lies at any position above the run, so only the user's files can show a copy.
+        copied = any(places.find(file) != file for file in record.files)
+        started = Path(places.find(record.directory) if copied else record.directory)
         return started if started.is_dir() else Path.cwd()
 
     def rows(self) -> Iterator[Row]:
@@ -182,12 +194,12 @@ class RunFolder:
                     raise
 
     def tables(self) -> sources.Tables:
-        """The recipe as it is written. Nothing that it names is imported."""
-        self.provenance()
+        """The recipe, with its files where they are today. Nothing that it names is imported."""
+        places = self.places()
         if not self.recipe_file.is_file():
             raise files.damaged(self.recipe_file, "is missing")
         with self._reading_recipe():
-            return sources.read(self.recipe_file)
+            return places.recipe(sources.read(self.recipe_file))
 
     @contextmanager
     def _reading_recipe(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """run.json: the run format, and whatever outside the recipe could change a result."""
 
+import os
 import platform
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +9,7 @@ from pydantic import Field
 
 from covey import catalog, usercode
 from covey.run.files import Record, sha256
+from covey.run.places import Places
 from covey.run.protocols import Task
 
 FORMAT = 1
@@ -18,17 +20,23 @@ class Surroundings(Record):
     hardware: dict[str, str]
     files: dict[str, str]  # the SHA-256 of each of the user's own
 
-    def changes_since(self, old: "Surroundings") -> list[str]:
-        hashes = set(self.files.values())  # a file that has only moved is no change
-        # Nor is a module that this process had imported before the task, and so did not list.
-        hashes |= {
-            sha256(Path(path)) for path in old.files.keys() - self.files.keys() if Path(path).is_file()
-        }
-        changes = [f"{path} has changed" for path, was in old.files.items() if was not in hashes]
-        now = self.versions | self.hardware
-        for name, was in (old.versions | old.hardware).items():
-            if now.get(name, was) != was:
-                changes.append(f"{name} was {was} and is now {now[name]}")
+    def edited_files(self, places: Places) -> list[str]:
+        """The recorded files that are still there, with other contents."""
+        paths = {places.find(recorded): was for recorded, was in self.files.items()}
+        return [path for path, was in paths.items() if os.path.isfile(path) and sha256(Path(path)) != was]
+
+    def changes_until(self, now: "Surroundings", places: Places) -> list[str]:
+        # A file that is gone is no change if the task has its contents under another name.
+        replaced = [
+            recorded
+            for recorded, was in self.files.items()
+            if not os.path.isfile(places.find(recorded)) and was not in now.files.values()
+        ]
+        changes = [f"{path} has changed" for path in (*self.edited_files(places), *replaced)]
+        present = now.versions | now.hardware
+        for name, was in (self.versions | self.hardware).items():
+            if present.get(name, was) != was:
+                changes.append(f"{name} was {was} and is now {present[name]}")
         return changes
 
 
@@ -42,7 +50,13 @@ class Versioned(Record):
 
 class Provenance(Surroundings, Versioned):
     directory: str  # where the run was started, and so where `gym:module:ID` is found
+    places: list[str] = Field(default=[])  # each path that the run folder has trained at, the oldest first
     changes: list[Change] = Field(default=[])
+
+    @property
+    def latest(self) -> Surroundings:
+        """The surroundings in which the run last trained."""
+        return self.changes[-1] if self.changes else self
 
 
 def surroundings(task: Task, methods: Iterable[str]) -> Surroundings:

@@ -51,7 +51,8 @@ class RunWriter:
         """Record what is about to run, and drop whatever came after the last commit."""
         if self.pointer is None:
             # run.json first: it is what marks the folder as Covey's.
-            provenance = Provenance(format=FORMAT, directory=directory, **now.model_dump())
+            place = str(self.run.path.resolve())
+            provenance = Provenance(format=FORMAT, directory=directory, places=[place], **now.model_dump())
             files.write_record(self.run.provenance_file, provenance)
         else:
             self._notice_changes(now, self.pointer.latest)
@@ -108,8 +109,10 @@ class RunWriter:
                 raise files.damaged(self.run.metrics_file, "was cut short or edited")
 
     def _notice_changes(self, now: Surroundings, step: int) -> None:
-        provenance = self.run.provenance()
-        if changes := now.changes_since([provenance, *provenance.changes][-1]):
+        record = self.run.provenance()
+        if changes := record.latest.changes_until(now, self.run.places()):
             log.warning(f"Since this run last trained, {'; '.join(changes)}. It may go on differently.")
-            provenance.changes.append(Change(step=step, **now.model_dump()))
-            files.write_record(self.run.provenance_file, provenance)
+            record.changes.append(Change(step=step, **now.model_dump()))
+        if (place := str(self.run.path.resolve())) != record.places[-1]:
+            record.places.append(place)
+        files.write_record(self.run.provenance_file, record.model_copy(update={"format": FORMAT}))

@@ -1,0 +1,68 @@
+"""Finding a run's files after its project has been copied or moved.
+
+A run records absolute paths, and each place where the run folder has trained. A file that lies in the
+same position relative to the run folder today is the project's own copy, and takes precedence.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from covey import catalog
+from covey.recipe.sources import MOVABLE, Tables
+
+PATH_KEYS = (*MOVABLE, "model.name", "model.init")
+
+
+class Places:
+    def __init__(self, now: Path, earlier: Sequence[str]) -> None:
+        """`earlier` are the places of the run folder that is at `now`, the oldest first."""
+        self._now, self._earlier = now.resolve(), earlier
+
+    def find(self, recorded: str) -> str:
+        """Where a recorded path, `file.py:Name` or `mjx:file.py:Name` is today. Any other name is kept."""
+        prefix = "mjx:" if recorded.startswith("mjx:") else ""
+        name = recorded.removeprefix(prefix)
+        path, _ = catalog.split_file_name(name) or (name, "")
+        if not (os.path.isabs(path) and self._earlier):
+            return recorded
+        # The path was recorded while the run was in the same project, which is the place nearest to it.
+        then = max(reversed(self._earlier), key=lambda place: len(os.path.commonpath([place, path])))
+        copy = os.path.normpath(self._now / os.path.relpath(path, then))
+        return prefix + copy + name.removeprefix(path) if os.path.exists(copy) else recorded
+
+    def recipe(self, tables: Tables) -> Tables:
+        """A saved recipe, with each of its paths as it is today."""
+
+        def found(value: Any, key: str) -> Any:
+            if isinstance(value, dict):
+                return {name: found(x, f"{key}.{name}".removeprefix(".")) for name, x in value.items()}
+            if isinstance(value, list):
+                return [found(x, key) for x in value]
+            return self.find(value) if key in PATH_KEYS and isinstance(value, str) else value
+
+        today: Tables = found(tables, "")
+        return today
+
+
+def first_place(now: Path, directory: str, files: Sequence[str]) -> str:
+    """Where a run of format 1, which did not record that, was trained.
+
+    If a folder above the run holds the user's files as the starting `directory` did, or as a folder inside
+    that did, then the project has been copied to there.
+    """
+    now, started = now.resolve(), Path(directory)
+    inside = [Path(file) for file in files if Path(file).is_relative_to(started)]
+    if not inside:
+        return str(now)
+    nearest = Path(os.path.commonpath([file.parent for file in inside]))
+    projects = [folder for folder in (nearest, *nearest.parents) if folder.is_relative_to(started)]
+    for copy in now.parents:
+        if copy in projects:
+            break
+        for project in reversed(projects):
+            mirrored = any(os.path.isfile(copy / file.relative_to(project)) for file in inside)
+            if mirrored and not copy.is_relative_to(project):
+                return str(project / now.relative_to(copy))
+    return str(now)
