@@ -10,13 +10,14 @@ from functools import partial
 from typing import Any
 
 from covey.errors import RunError
-from covey.llm.chat import as_messages, with_system
+from covey.llm.chat import Arguments, Chat, Encoded, as_messages, with_system
 from covey.llm.engine import Completion, Request, check_prompt
 from covey.llm.guard import Guard, TaskFailed
 from covey.llm.network import Network
 from covey.llm.tasks.protocol import Alive, Conversation, Later, Message, Problem, Reply, Reward
 
 _MAX_TURNS = 1000
+_NO_PROMPT = Encoded([], thinking=False)
 
 
 @dataclass
@@ -53,8 +54,8 @@ class Rules:
 
     play: Callable[[Any], Generator[Any, Any, Reward]]
     guard: Guard
-    encode: Callable[[list[Message], str], list[int]]
-    decode: Callable[[list[int]], str]
+    encode: Callable[[list[Message], str, Arguments], Encoded]  # `chat.prompt`, behind a cache
+    chat: Chat
     network: Network
     system: str | None
     max_tokens: int
@@ -84,43 +85,46 @@ class Player:
         self.episode = Episode()
         self._rules, self._problem, self._member, self._seed = rules, problem, member, seed
         self._play: Generator[Any, Any, Reward] | None = None
+        self._arguments: Arguments = {}
 
     def go_on(self) -> Request | None:
         """Start, or wake from `Later`. None if the episode has ended or has paused again."""
         return self._advance(None)
 
-    def _answered(self, prompt: list[int], completion: Completion) -> Request | None:
+    def _answered(self, prompt: Encoded, completion: Completion) -> Request | None:
         started = time.perf_counter()
         reply = self._record(prompt, completion)
         request = None if completion.failed else self._advance(reply)
         self._rules.seconds += time.perf_counter() - started
         return request
 
-    def _record(self, prompt: list[int], completion: Completion) -> Reply:
-        reply = Reply(self._rules.decode(completion.content), completion.tokens, completion.truncated)
-        self.episode.turns.append(Turn(prompt, completion, reply))
+    def _record(self, prompt: Encoded, completion: Completion) -> Reply:
+        chat = self._rules.chat
+        text = chat.decode(completion.content)
+        reply = Reply(text, completion.tokens, completion.truncated, chat.after_thinking(text, prompt))
+        self.episode.turns.append(Turn(prompt.tokens, completion, reply))
         self.episode.messages.append({"role": "assistant", "content": str(reply)})
         return reply
 
     def _advance(self, reply: Reply | None) -> Request | None:
         rules, episode = self._rules, self.episode
-        prompt: list[int] = []
+        prompt = _NO_PROMPT
         while self._ask(reply):
-            if len(prompt) < rules.network.context:  # else it has filled the context, and only grows
-                prompt = rules.encode(episode.messages, self._problem.label)
+            if len(prompt.tokens) < rules.network.context:  # else it has filled the context, and only grows
+                prompt = rules.encode(episode.messages, self._problem.label, self._arguments)
             if not episode.turns:
-                check_prompt(prompt, rules.network, f"The prompt of {self._problem.label}")
-            if len(prompt) < rules.network.context:
+                check_prompt(prompt.tokens, rules.network, f"The prompt of {self._problem.label}")
+            if len(prompt.tokens) < rules.network.context:
                 seed = f"{self._seed} {len(episode.turns)}"
                 return Request(
                     self._member,
-                    prompt,
+                    prompt.tokens,
                     rules.max_tokens,
                     partial(self._answered, prompt),
                     rules.temperature,
                     seed,
                 )
-            reply = self._record([], Completion(truncated=True))
+            reply = self._record(_NO_PROMPT, Completion(truncated=True))
         return None
 
     def _ask(self, reply: Reply | None) -> bool:
@@ -153,7 +157,9 @@ class Player:
             if isinstance(said, Later):
                 self._rules.paused.append(self)
                 return False
-            earlier = [] if isinstance(said, Conversation) else self.episode.messages
+            earlier = self.episode.messages
+            if isinstance(said, Conversation):
+                earlier, self._arguments = [], said.arguments
             self.episode.messages = with_system(earlier + as_messages(said), self._rules.system)
             return True
 

@@ -19,7 +19,7 @@ import torch
 from covey import catalog, usercode
 from covey.errors import RunError, UsageError
 from covey.llm import hardware, hub, vllm_start
-from covey.llm.chat import Chat, as_messages, with_system
+from covey.llm.chat import Chat, Encoded, as_messages, with_system
 from covey.llm.engine import Engine, Limits, Members, check_prompt
 from covey.llm.episodes import Episode, Player, Rules, next_requests
 from covey.llm.guard import Guard, TaskFailed
@@ -29,7 +29,7 @@ from covey.llm.model import LanguageModel
 from covey.llm.network import Network
 from covey.llm.start import model_for
 from covey.llm.summary import summarise, transcript
-from covey.llm.tasks.protocol import LanguageTaskSettings, Message, Problem
+from covey.llm.tasks.protocol import Conversation, LanguageTaskSettings, Problem
 from covey.llm.vllm_engine import VllmEngine
 from covey.recipe.settings import Recipe
 from covey.run import stopwatch
@@ -184,17 +184,24 @@ class LanguageTask:
             if (prompt := self._first_prompt(problem)) is None:
                 continue
             messages = with_system(prompt, self._settings.system)
-            roles = tuple(str(message["role"]) for message in messages)  # a template may refuse some
+            # A template may refuse some roles, or have no use for some fields.
+            shape = (*((str(message["role"]), *message) for message in messages), *prompt.arguments)
             # A token has a byte or more, so most prompts need no tokenising.
             most = len(str(messages).encode(errors="replace")) + _TEMPLATE_TOKENS
-            if roles not in shapes or most >= outline.context:
-                shapes.add(roles)
-                check_prompt(chat.encode(messages, problem.label), outline, f"The prompt of {problem.label}")
+            if prompt.arguments:
+                most += len(json.dumps(prompt.arguments, indent=4))  # as the most spacious templates print it
+            if shape not in shapes or most >= outline.context:
+                shapes.add(shape)
+                tokens = chat.encode(messages, problem.label, prompt.arguments)
+                check_prompt(tokens, outline, f"The prompt of {problem.label}")
 
-    def _first_prompt(self, problem: Problem) -> list[Message] | None:
+    def _first_prompt(self, problem: Problem) -> Conversation | None:
         try:
             with self._guard():
-                return as_messages(next(self._source.play(copy.deepcopy(problem.data))))
+                said = next(self._source.play(copy.deepcopy(problem.data)))
+                return Conversation(
+                    as_messages(said), said.arguments if isinstance(said, Conversation) else {}
+                )
         except TaskFailed:  # playing it will say so, as task.on_error asks
             return None
 
@@ -202,14 +209,15 @@ class LanguageTask:
         self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
     ) -> list[Episode]:
         @lru_cache(4096)  # members share prompts
-        def encode(text: str, label: str) -> list[int]:
-            return self._chat.encode(json.loads(text), label)
+        def encode(text: str, label: str) -> Encoded:
+            messages, arguments = json.loads(text)
+            return self._chat.prompt(messages, label, arguments)
 
         rules = Rules(
             play=self._source.play,
             guard=self._guard,
-            encode=lambda messages, label: encode(json.dumps(messages), label),
-            decode=self._chat.decode,
+            encode=lambda messages, label, arguments: encode(json.dumps([messages, arguments]), label),
+            chat=self._chat,
             network=self.engine.network,
             system=self._settings.system,
             max_tokens=self._settings.max_tokens,

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple, Protocol, Self
 
 from pydantic import Field
 
+from covey.llm.tasks.thinking import Marks
 from covey.recipe.settings import TaskSettings, Whole
 
 Message = dict[str, Any]  # {"role": ..., "content": ...}
@@ -24,15 +25,23 @@ _RESERVED |= {"es", "update_norm", "es_distance", "dapo_distance", "cosine", "to
 
 
 class Reply(str):
-    """The text of one of the model's turns."""
+    """The text of one of the model's turns, with any special tokens but the one that stopped it."""
 
     token_ids: Sequence[int]  # as sampled, with the stop token
     truncated: bool  # cut off by task.max_tokens or by the context
+    after_thinking: str  # the text to grade; empty if the model never finished thinking
     figures: dict[str, float]
 
-    def __new__(cls, text: str, token_ids: Sequence[int] = (), truncated: bool = False) -> Self:
+    def __new__(
+        cls,
+        text: str,
+        token_ids: Sequence[int] = (),
+        truncated: bool = False,
+        after_thinking: str | None = None,
+    ) -> Self:
         reply = super().__new__(cls, text)
         reply.token_ids, reply.truncated, reply.figures = token_ids, truncated, {}
+        reply.after_thinking = Marks().answer(text) if after_thinking is None else after_thinking
         return reply
 
     def note(self, **figures: float) -> None:
@@ -46,7 +55,14 @@ class Reply(str):
 
 
 class Conversation(list[Message]):
-    """A prompt that takes the place of all the earlier messages."""
+    """A prompt that takes the place of all the earlier messages.
+
+    Its `arguments`, such as `tools`, go to the chat template for this turn and the later ones.
+    """
+
+    def __init__(self, messages: Iterable[Message], arguments: Mapping[str, Any] | None = None) -> None:
+        super().__init__(messages)
+        self.arguments = dict(arguments or {})
 
 
 class Later:
