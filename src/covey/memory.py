@@ -1,12 +1,71 @@
-"""How much memory this process may use."""
+"""How much memory this process may use, and which limit says so."""
 
-from pathlib import Path
+import resource
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import psutil
 
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_PROC = Path("/proc/self")
+_RLIMITS = {resource.RLIMIT_AS: "ulimit -v", resource.RLIMIT_DATA: "ulimit -d"}
+_CGROUP_FILES = {"cgroup": "memory.limit_in_bytes", "cgroup2": "memory.max"}
+
+
+class Limit(NamedTuple):
+    size: int  # in bytes
+    source: str
 
 
 def total() -> int:
-    limits = (path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists())
-    return min([int(psutil.virtual_memory().total), *(int(limit) for limit in limits if limit.isdigit())])
+    """The lowest limit in bytes. It is not what is free just now, so it is the same at each resume."""
+    return _lowest().size
+
+
+def describe() -> str:
+    """The lowest limit as a clause, such as "`ulimit -v` allows 4.0 GiB of memory"."""
+    size, source = _lowest()
+    return f"{source} {size / 2**30:,.1f} GiB of memory"
+
+
+def _lowest() -> Limit:
+    machine = Limit(int(psutil.virtual_memory().total), "this machine has")
+    return min([machine, *_cgroup_limits(_PROC), *_resource_limits()])
+
+
+def _resource_limits() -> Iterator[Limit]:
+    for kind, command in _RLIMITS.items():
+        if (size := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield Limit(size, f"`{command}` allows")
+
+
+@cache
+def _cgroup_limits(proc: Path) -> list[Limit]:
+    """The limits of this process's control group and its ancestors. Slurm sets one on the job's group."""
+    limits = []
+    for file in _cgroup_files(proc):
+        with suppress(OSError, ValueError):  # a group without a limit has no such file, or "max" in it
+            limits.append(Limit(int(file.read_text()), "the job or container (its cgroup) allows"))
+    return limits
+
+
+def _cgroup_files(proc: Path) -> Iterator[Path]:
+    try:
+        memberships, mounts = ((proc / name).read_text(errors="replace") for name in ("cgroup", "mountinfo"))
+    except OSError:  # not Linux
+        return
+    groups = {}
+    for line in memberships.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    for line in mounts.splitlines():
+        fields = line.split(" ")
+        root, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
+        if kind in groups and (kind == "cgroup2" or "memory" in options.split(",")):
+            # A container may have only its own part of the hierarchy mounted.
+            inside = groups[kind].relative_to(root) if groups[kind].is_relative_to(root) else PurePosixPath()
+            for group in (inside, *inside.parents):
+                yield Path(mount_point, group, _CGROUP_FILES[kind])
