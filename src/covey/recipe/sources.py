@@ -10,12 +10,12 @@ from typing import Any
 
 from covey import catalog
 from covey.errors import UsageError, nearest
+from covey.recipe import limits
 from covey.recipe.settings import AUTO, TABLES
 
 Tables = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-MAX_CHARACTERS = 1_000_000
 PARTS = ("learner", "strategy")  # the methods inside a hybrid
 METHOD_KEYS = ("method.name", *(f"method.{part}.name" for part in PARTS))
 CODE_KEYS = ("task.name", "task.reward", *METHOD_KEYS, "model.network")  # which may be `file.py:Name`
@@ -47,19 +47,20 @@ def is_source(word: str) -> bool:
 def read(source: Source) -> Tables:
     """The tables of a dict, a TOML file or a shipped recipe, with their paths made absolute."""
     if isinstance(source, Mapping):
-        return _tidy(source, Path.cwd())
+        return _tidy(source, Path.cwd(), "the settings")
     path, text = _find(os.fspath(source)), ""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-        if len(text) > MAX_CHARACTERS:
-            raise UsageError(f"{path} is over {MAX_CHARACTERS:,} characters, too large for a recipe.")
-        return _tidy(tomllib.loads(text), path.absolute().parent)
+            text = file.read(limits.MAX_CHARACTERS + 1)
+        limits.check_text(text, str(path))
+        return _tidy(tomllib.loads(text), path.absolute().parent, str(path))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise limits.too_deep(f"A value in {path}") from None
+    except ValueError as error:
         advice = 'Lines look like `name = "text"` or `lr = 0.01`, and comments start with #.'
         if "\xa0" in text:
             advice = "It holds no-break spaces, as text from a web page may. Type plain ones in their place."
@@ -194,20 +195,25 @@ def _value(text: str) -> Any:
         return text.lower() == "true"
     if re.fullmatch(r"[+-]?(\.\d+|\d+\.)([eE][+-]?\d+)?", text):
         return float(text)
+    if text[0] in "[{" or "\n" in text:  # nothing else can hold a key
+        limits.check_text(text, "an override")
     try:
         (value,) = tomllib.loads(f"value = {text}").values()
-    except (ValueError, RecursionError):
+    except RecursionError:
+        raise limits.too_deep("A value in an override") from None
+    except ValueError:
         if text[0] in "[{":
             raise UsageError(
-                f'{text} is not a TOML value. Write lists as "[64, 64]" and tables as "{{a = 1}}", '
+                f'{text[:200]} is not a TOML value. Write lists as "[64, 64]" and tables as "{{a = 1}}", '
                 "in quotes if they hold spaces."
             ) from None
         return text
     return text if isinstance(value, datetime.date | datetime.time) else value
 
 
-def _tidy(raw: Mapping[str, Any], base: Path) -> Tables:
+def _tidy(raw: Mapping[str, Any], base: Path, what: str) -> Tables:
     """A copy with dotted keys nested, Covey's own keys in lower case, and paths anchored at `base`."""
+    limits.check_values(raw, what)
     tables: Tables = {}
     for keys, value in _leaves(raw, ()):
         if keys[0] in TABLES and len(keys) == 1 and value != {}:
@@ -223,6 +229,7 @@ def _tidy(raw: Mapping[str, Any], base: Path) -> Tables:
         if keys[-1] in table and value != {}:
             raise UsageError(f"{'.'.join(keys)} is set twice. Keep one.")
         table.setdefault(keys[-1], value)
+    limits.check_values(tables, what)  # nesting the dotted keys has made it deeper
     return tables
 
 
@@ -230,6 +237,8 @@ def _leaves(raw: Mapping[str, Any], above: tuple[str, ...]) -> Iterable[tuple[tu
     for key, value in raw.items():
         # Below task.args the keys are the environment's, and stay as they are.
         keys = (*above, key) if len(above) >= 2 and not _nested(above) else (*above, *str(key).split("."))
+        if len(keys) > limits.MAX_DEPTH:
+            raise limits.too_deep(f"The key {'.'.join(map(str, keys[:4]))[:100]}...")
         keys = (*(part.lower() for part in keys[:2]), *keys[2:])
         if _nested(keys):
             keys = tuple(part.lower() for part in keys)
@@ -264,7 +273,7 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
 def _on_hub(name: str, base: Path) -> bool:
     """Whether a name that could be a path is of a model or data set on the Hugging Face hub."""
     looks_local = re.search(
-        r"^[.~/]|/.*/|\.(jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz)$", name.partition(":")[0], re.I
+        r"^[.~/]|/.*/|\.(jsonl?|ndjson|[ct]sv|txt|parquet|xls[xm]?|ods|gz)$", name.partition(":")[0], re.I
     )
     return not (looks_local or os.path.exists(base / name))
 

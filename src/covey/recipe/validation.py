@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from covey import catalog
 from covey.errors import UsageError, nearest
+from covey.recipe import limits
 from covey.recipe.es import Schedule
 from covey.recipe.settings import AUTO, TABLES, MethodSettings, Recipe, Settings
 from covey.recipe.sources import PARTS, Tables, flatten, method_name
@@ -60,6 +61,8 @@ def validate(tables: Tables) -> Recipe:
     for key, value in flatten(recipe.tables()).items():
         if isinstance(value, dict):
             _check_storable(key, value)
+    if len(to_toml(recipe)) > limits.MAX_CHARACTERS:  # the run could not read its own recipe.toml again
+        raise limits.too_large("the run's recipe.toml")
     return recipe
 
 
@@ -170,7 +173,7 @@ def _unknown(key: str, value: Any, known: list[str], owners: dict[str, str]) -> 
         hint = f"Choose from: {', '.join(siblings)}."
     if table.startswith("method.") and not siblings:
         return f"{table} is not a setting of {owners.get('method')}. `covey show` lists a method's parts."
-    return f"{key} is not a setting{f' of {owners[table]}' if owners.get(table) else ''}. {hint}"
+    return f"{key[:200]} is not a setting{f' of {owners[table]}' if owners.get(table) else ''}. {hint}"
 
 
 def _check_storable(name: str, args: dict[str, Any]) -> None:

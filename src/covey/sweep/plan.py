@@ -46,27 +46,31 @@ def plan(words: Sequence[str], zipped: bool) -> Plan:
         raise UsageError(f"--zip takes values in step, so each key needs as many as the others: {counts}.")
     count = max(len(names), 1) * (max(lengths.values(), default=1) if zipped else math.prod(lengths.values()))
     if count > MOST_RUNS:
-        raise UsageError(f"That is {count:,} runs, and a sweep takes up to {MOST_RUNS:,}. Use fewer values.")
+        runs_asked = f"{count:,}" if count < 10**15 else "far too many"
+        raise UsageError(
+            f"That is {runs_asked} runs, and a sweep takes up to {MOST_RUNS:,}. Use fewer values."
+        )
 
     stems = [Path(name).stem for name in names]
     stems = stems if len({*stems}) == len(stems) else names
     recipes = dict(zip(stems, map(sources.read, names), strict=True)) or {"": {}}
     columns = [axes[key] for key in varied]
-    runs = {}
+    runs, shared = {}, _parsed(fixed)
     for values in zip(*columns, strict=True) if zipped and varied else itertools.product(*columns):
         chosen = dict(zip(varied, values, strict=True))
         spelt = [f"{key}={chosen[key]}" for key in sorted(chosen, key=lambda key: key == "seed")]
         for stem, tables in recipes.items():
             settings = [stem, *spelt] if stem else spelt
             try:
-                recipe = _checked(sources.override(tables, _parsed(fixed | chosen)))
+                recipe = _checked(sources.override(tables, shared | _parsed(chosen)))
             except UsageError as error:
-                raise UsageError(f"With {' '.join(settings)}: {error}" if settings else str(error)) from None
+                shown = " ".join(word[:200] for word in settings)
+                raise UsageError(f"With {shown}: {error}" if settings else str(error)) from None
             if (folder := _folder(settings)) in runs:
                 raise UsageError(f"The sweep has {' '.join(settings)} twice. Give each value once.")
             runs[folder] = recipe
     free = tuple({key for recipe in runs.values() for key in changeable(recipe)})
-    kept = {key: spell(x) for key, x in _parsed(fixed).items() if not key.startswith(free)}
+    kept = {key: spell(x) for key, x in shared.items() if not key.startswith(free)}
     return Plan(Outline(recipes=sorted(stems), fixed=kept, varied=sorted(varied)), runs)
 
 
