@@ -16,6 +16,13 @@ class Played(NamedTuple):
         return sum(self.parts.values()) if isinstance(self.parts, Mapping) else self.parts
 
 
+def graded(source, data, text):
+    """As `played`, with the parts that the reply earns as a group of one."""
+    result = played(source.play(data), text)
+    more = source.grade_group(data, result.replies)[0] if source.grade_group else {}
+    return result._replace(parts=result.parts | more)
+
+
 def played(play, *texts):
     """Run a task's generator to its end. The last text is repeated for as long as it asks."""
     prompts, replies = [next(play)], []

@@ -170,6 +170,24 @@ def test_a_language_model_earns_the_same_rewards(cluster, llama):
 
 
 @pytest.mark.slow
+def test_a_group_reward_sees_the_replies_of_every_worker(cluster, llama):
+    Path("rows.csv").write_text("prompt\n" + "".join(f"{n}?\n" for n in range(40)))
+    Path("r.py").write_text(
+        "import os\n"
+        "def rank(completions): return [sorted(completions).index(x) for x in completions]\n"
+        "def size(completions): return [len(completions)] * len(completions)\n"
+        f"def away(completions): return [os.getpid() != {os.getpid()}] * len(completions)\n"
+    )
+    task = {"name": "dataset", "train": "rows.csv", "reward": ["r.py:rank", "r.py:size", "r.py:away"]}
+    tables = tiny.recipe(llama, steps=2) | {"task": task | {"max_tokens": 4}}
+    changes = {"compute.chunk": 2, "method.sigma": "auto"}
+    shared, alone = train(tables, "shared", changes | on(cluster, 2)), train(tables, "alone", changes)
+    for key in ("train/parts/rank", "train/sigma", "train/variety", "eval/parts/rank"):
+        assert [row.get(key) for row in rows(shared)] == [row.get(key) for row in rows(alone)]
+    assert (rows(shared)[-1]["train/parts/size"], rows(shared)[-1]["train/parts/away"]) == (6, 1)
+
+
+@pytest.mark.slow
 def test_a_compiled_run_goes_on_over_ray(cluster):
     tables = recipe("jax:Pendulum-v1", method="openes", steps=2)
     alone = train(tables, "alone", {"budget.steps": 4})

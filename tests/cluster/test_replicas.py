@@ -66,7 +66,9 @@ def test_a_folder_of_data_is_relocated_with_its_files():
 
 def test_a_rewards_helpers_are_listed_in_a_second_run_too(llama):
     Path("helper_of_reward.py").write_text("ONE = 1.0\n")
-    Path("r.py").write_text("from helper_of_reward import ONE\n\n\ndef f(completions):\n    return [ONE]\n")
+    Path("r.py").write_text(
+        "from helper_of_reward import ONE\n\ndef f(completions): return [ONE for _ in completions]"
+    )
     Path("d.csv").write_text("prompt\n" + "".join(f"{n}?\n" for n in range(40)))
     tables = tiny.recipe(llama) | {"task": {"name": "dataset", "train": "d.csv", "reward": "r.py:f"}}
     for _ in range(2):

@@ -230,7 +230,8 @@ def test_none_for_whole_rows_is_waited_out_for_a_while(llama, caplog):
     Path("r.py").write_text(
         "import os\n"
         "def f(completions, mine):\n"
-        "    return [len(completions[0]) if mine == ['1'] and not os.path.exists('never') else None]\n"
+        "    applies = mine[0] == '1' and not os.path.exists('never')\n"
+        "    return [len(text) if applies else None for text in completions]\n"
     )
     task = {"name": "dataset", "train": "rows.csv", "reward": "r.py:f", "max_tokens": 2}
     run = train(

@@ -11,7 +11,7 @@ from covey.cluster.crew import Crew
 from covey.cluster.ledger import Ledger
 from covey.cluster.needs import Needs
 from covey.cluster.parcels import Listing, Snapshot
-from covey.cluster.replica import Job
+from covey.cluster.replica import GradesGroups, Job
 from covey.recipe.settings import Recipe
 from covey.recipe.sources import method_names
 from covey.run import provenance
@@ -26,18 +26,27 @@ class RayTrainer:
 
     def step(self) -> Row:
         shares = self._trainer.shares(max(self.crew.ready, 1))
-        row = self._trainer.apply(*self.crew.run([Job(members) for members in shares]))
+        row = self._trainer.apply(*self._scores([Job(members) for members in shares]))
         self.crew.announce()
         return row
 
     def probe(self) -> Row:
         def play(members: range, trial: Any) -> list[Any]:
             shares = divided(len(members), max(self.crew.ready, 1))
-            return self.crew.run([Job(some, trial=trial) for some in shares])
+            return self._scores([Job(some, trial=trial) for some in shares])
 
         row = self._trainer.probe(play)
         self.crew.announce()
         return row
+
+    def _scores(self, jobs: list[Job]) -> list[Any]:
+        """The workers grade the groups too, since a reward may be as slow as the episodes."""
+
+        def grade(groups: list[Any]) -> list[Any]:
+            return self.crew.run([Job(range(0), group=group) for group in groups])
+
+        scores = self.crew.run(jobs)
+        return [self._trainer.graded(scores, grade)] if isinstance(self._trainer, GradesGroups) else scores
 
 
 class RayTask:

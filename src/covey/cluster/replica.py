@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from importlib.metadata import version
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from covey.cluster.parcels import Listing, Snapshot, relocated
 from covey.errors import RunError, UsageError
@@ -32,6 +32,17 @@ class Job(NamedTuple):
     evaluation: bool = False
     model: Snapshot | None = None  # to evaluate, if not the trainer's
     trial: Any = None  # of the probe for sigma
+    group: Any = None  # episodes to grade together, in place of playing any
+
+
+@runtime_checkable
+class GradesGroups(Protocol):
+    """A trainer whose rewards may compare episodes that different workers have played."""
+
+    def graded(self, scores: list[Any], grade: Callable[[list[Any]], list[Any]]) -> Any:
+        """The whole population's scores as one. It regroups them, and has `grade` grade the groups."""
+
+    def grade(self, group: Any) -> Any: ...
 
 
 class Drifted:
@@ -88,6 +99,8 @@ class Replica:
                 return Drifted()
         if job and job.evaluation:
             return self._task.examine(job.model.model() if job.model else trainer.model(), job.rows)
+        if job and job.group is not None and isinstance(trainer, GradesGroups):
+            return trainer.grade(job.group)
         return job and trainer.score(job.rows, job.trial)
 
     def _answer(self, work: Callable[[], Any]) -> bytes:

@@ -66,8 +66,8 @@ class DapoTrainer:
             problems = [self._task.training(first + number, 1)[0] for number in range(count)]
             seed = f"group {self._seed} {first}"
             played = self._task.play(members, 1, problems * method.group, method.temperature, seed)
-            played = comparable(played, count)
-            groups += [played[number::count] for number in range(count)]
+            for number, problem in enumerate(problems):
+                groups.append(comparable(self._task.graded(problem, played[number::count]), 1))
         return groups
 
     def apply(self, groups: list[Group], patience: float = math.inf) -> Row:

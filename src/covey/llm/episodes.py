@@ -34,10 +34,19 @@ class Episode:
     reward: float = math.nan  # until it ends well
     parts: dict[str, float] = field(default_factory=dict)
     omitted: frozenset[str] = frozenset()  # the parts that were None
+    pending: Mapping[str, float | None] | None = None  # its parts so far, while it waits for its group's
 
     @property
     def length(self) -> int:
         return sum(len(turn.completion.tokens) for turn in self.turns)
+
+    def settle(self, parts: Mapping[str, float | None], named: bool = True) -> None:
+        """Add up the reward. The episode has failed if that is not finite, or if every part is None."""
+        given = {name: value for name, value in parts.items() if value is not None}
+        if math.isfinite(total := sum(given.values())):
+            self.omitted = frozenset(parts.keys() - given.keys())
+            if given:
+                self.reward, self.parts = total, given if named else {}
 
     def brief(self) -> "Episode":
         """Only what ES and its metrics need: no text, prompts or probabilities."""
@@ -61,6 +70,7 @@ class Rules:
     max_tokens: int
     temperature: float
     stop_on_error: bool
+    grouped: bool  # whether the rest of a reward comes later, for a group of episodes at once
     seconds: float = 0.0  # spent here, and so not in inference
     paused: list["Player"] = field(default_factory=list)  # those that said `Later`
 
@@ -137,10 +147,7 @@ class Player:
             if not self._rules.stop_on_error:
                 return False
             after = "" if reply is None else f", after the reply {str(reply)[:200]!r}"
-            raise RunError(
-                f"The task failed on {self._problem.label}{after}.\n{failure}\n"
-                'Mend it, or set task.on_error = "rank-last" to count such episodes and go on.'
-            ) from None
+            raise task_failed(self._problem, after, failure) from None
 
     def _send(self, reply: Reply | None) -> bool | None:
         """As `_ask`, but None if the task said only that it is `Alive`."""
@@ -174,8 +181,15 @@ class Player:
         parts = {str(name): value for name, value in result.items()} if named else {"": result}
         if not all(value is None or hasattr(value, "__float__") for value in parts.values()):
             raise TypeError(f"play must return a number or a dict of named numbers, not {result!r:.200}")
-        given = {name: float(value) for name, value in parts.items() if value is not None}
-        if math.isfinite(total := sum(given.values())):
-            self.episode.omitted = frozenset(parts.keys() - given.keys())
-            if given:
-                self.episode.reward, self.episode.parts = total, given if named else {}
+        parts = {name: None if value is None else float(value) for name, value in parts.items()}
+        if self._rules.grouped:
+            self.episode.pending = parts
+        else:
+            self.episode.settle(parts, named)
+
+
+def task_failed(problem: Problem, when: str, failure: TaskFailed) -> RunError:
+    return RunError(
+        f"The task failed on {problem.label}{when}.\n{failure}\n"
+        'Mend it, or set task.on_error = "rank-last" to count such episodes and go on.'
+    )

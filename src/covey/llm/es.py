@@ -3,7 +3,8 @@
 import math
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -27,6 +28,8 @@ from covey.run.protocols import Arrays, Blocks, Play, Row
 
 _PATIENCE = 5  # steps in a row whose rewards are all None
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+Replies = tuple[int, list[Episode]]  # a problem's place in the step, and every member's episode of it
 
 
 class EsTrainer:
@@ -74,13 +77,32 @@ class EsTrainer:
             )
         return [episode.brief() for episode in episodes]
 
+    def graded(
+        self,
+        scores: Sequence[Sequence[Episode]],
+        grade: Callable[[list[Replies]], list[list[Episode]]] | None = None,
+    ) -> list[Episode]:
+        """All the members' episodes, in order, with their whole rewards. `grade` may share out the work.
+
+        A reward may compare the replies to a problem, so it waits until every batch and worker has answered.
+        """
+        episodes, count = list(chain(*scores)), self._method.prompts
+        if all(episode.pending is None for episode in episodes):
+            return episodes
+        groups = [(number, episodes[number::count]) for number in range(count)]
+        return list(chain(*zip(*(grade(groups) if grade else map(self.grade, groups)), strict=True)))
+
+    def grade(self, replies: Replies) -> list[Episode]:
+        number, group = replies
+        return self._task.graded(self._task.training(self._step, self._method.prompts)[number], group)
+
     def probe(self, play: Play | None = None) -> Row:
         method = self._method
         members = range(probe.members(method.population))
 
         def rung(sigma: float) -> probe.Rung:
             parts = play(members, sigma) if play else [self.score(members, sigma)]
-            episodes = comparable([episode for some in parts for episode in some], method.prompts)
+            episodes = comparable(self.graded(parts), method.prompts)
             rewards = _rewards(episodes, len(members))
             fitness = rewards.mean(axis=1).round(12) if rewards.size else np.full(len(members), np.nan)
             scatter = diversity(episodes, method.prompts)["scatter"]
@@ -96,7 +118,7 @@ class EsTrainer:
 
     def apply(self, *scores: Sequence[Episode]) -> Row:
         method = self._method
-        episodes = comparable([episode for some in scores for episode in some], method.prompts)
+        episodes = comparable(self.graded(scores), method.prompts)
         rewards = _rewards(episodes, method.population)
         unscored = 0 if rewards.size else self._unscored + 1
         # A reward may give None for rows that are not its own, and a step may draw only those.

@@ -34,26 +34,31 @@ class Guard:
     timeout: float | None
 
     @contextmanager
-    def __call__(self) -> Iterator[None]:
+    def __call__(self, episodes: int = 1) -> Iterator[None]:
+        """Code that grades several episodes at once has the timeout of each of them."""
+        timer = self._timed(episodes)
         try:
-            with chdir(self.directory), redirect_stdout(sys.stderr), self._timed(), interrupts.immediate():
+            with chdir(self.directory), redirect_stdout(sys.stderr), timer, interrupts.immediate():
                 yield
         except UsageError:
             raise
         except _Hung as error:
-            raise TaskFailed(f"{_frames(error)}It took over task.timeout = {self.timeout:g} s.") from None
+            each = f" for each of {episodes} replies" * (episodes > 1)
+            raise TaskFailed(
+                f"{_frames(error)}It took over task.timeout = {self.timeout:g} s{each}."
+            ) from None
         except (Exception, SystemExit) as error:
             interrupts.check()  # a SIGTERM is not the task's own exit
             summary = "".join(traceback.format_exception_only(error)).strip()[:2000]
             raise TaskFailed(_frames(error) + summary) from None
 
     @contextmanager
-    def _timed(self) -> Iterator[None]:
+    def _timed(self, episodes: int) -> Iterator[None]:
         if self.timeout is None or threading.current_thread() is not threading.main_thread():
             yield
             return
         previous = signal.signal(signal.SIGALRM, _alarm)
-        timer = signal.setitimer(signal.ITIMER_REAL, min(self.timeout, 1e8))
+        timer = signal.setitimer(signal.ITIMER_REAL, min(self.timeout * episodes, 1e8))
         try:
             yield
         finally:

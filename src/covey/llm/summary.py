@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from covey.llm.episodes import Episode
 
 _TURNS_LISTED = 20
+_SHARES = ("exact", "format")  # of episodes or replies, so one that does not note them is no success
 
 
 def summarise(episodes: Sequence[Episode], by_turn: bool) -> dict[str, float | None]:
@@ -18,11 +19,20 @@ def summarise(episodes: Sequence[Episode], by_turn: bool) -> dict[str, float | N
     )
     whole = [episode for episode in episodes if not math.isnan(episode.reward)]
     by_turn = by_turn and any(len(episode.turns) > 1 for episode in whole)
-    for episode in whole:
-        for name, value in _figures(episode).items():
+    noted = [[turn.reply.figures for turn in episode.turns] for episode in whole]
+    names = _names(figures for turns in noted for figures in turns)
+    shares = [name for name in names if name in _SHARES]
+    moves = [name for name in names if name.startswith("invalid_")]  # the report shows shares of turns
+    # What is noted only as an episode ends is an outcome, which those that play on have not had at that turn.
+    earlier = _names(figures for turns in noted for figures in turns[:-1])
+    outcomes = [name for name in names if name not in earlier]
+    for episode, own in zip(whole, noted, strict=True):
+        never = [name for name in shares if not any(name in figures for figures in own)]
+        for name, value in (dict.fromkeys(never, 0.0) | _figures(episode, moves)).items():
             columns[name].append(value)
         for number, turn in enumerate(_turns(episode)[:_TURNS_LISTED] if by_turn else (), 1):
-            for name, value in turn.items():
+            zeros = [*shares, *moves, *(outcomes if number < len(own) else ())]
+            for name, value in ({x: 0.0 for x in zeros if x not in own[number - 1]} | turn).items():
                 columns[f"turn-{number}/{name}"].append(value)
     means = {name: fmean(values) if values else None for name, values in columns.items()}
     return means | {"failed": len(episodes) - len(whole)}
@@ -54,10 +64,16 @@ def _turns(episode: Episode) -> list[dict[str, float]]:
     ]
 
 
-def _figures(episode: Episode) -> dict[str, float]:
+def _names(turns: Iterable[Mapping[str, float]]) -> dict[str, None]:
+    """Of the figures that apply to any of these turns, in order."""
+    return {name: None for figures in turns for name, value in figures.items() if math.isfinite(value)}
+
+
+def _figures(episode: Episode, zero_unless_noted: Sequence[str]) -> dict[str, float]:
     noted = defaultdict(list)
-    for turn in _turns(episode):
-        for name, value in turn.items():
+    for turn, finite in zip(episode.turns, _turns(episode), strict=True):
+        zeros = {name: 0.0 for name in zero_unless_noted if name not in turn.reply.figures}
+        for name, value in (zeros | finite).items():
             noted[name].append(value)
     figures = {name: values[-1] if name == "exact" else fmean(values) for name, values in noted.items()}
     figures |= {f"parts/{name}": value for name, value in episode.parts.items()}

@@ -22,14 +22,16 @@ from covey.llm import hardware, hub, vllm_start
 from covey.llm.chat import Chat, Encoded, as_messages, with_system
 from covey.llm.engine import Engine, Limits, Members, check_prompt
 from covey.llm.episodes import Episode, Player, Rules, next_requests
+from covey.llm.gradient_methods import Dapo, Joint
+from covey.llm.groups import GroupGrader
 from covey.llm.guard import Guard, TaskFailed
 from covey.llm.kl import kl_to_base
-from covey.llm.methods import LanguageMethod
+from covey.llm.methods import LanguageEs, LanguageMethod
 from covey.llm.model import LanguageModel
 from covey.llm.network import Network
 from covey.llm.start import model_for
 from covey.llm.summary import summarise, transcript
-from covey.llm.tasks.protocol import Conversation, LanguageTaskSettings, Problem
+from covey.llm.tasks.protocol import Conversation, LanguageTaskSettings, Message, Problem
 from covey.llm.vllm_engine import VllmEngine
 from covey.recipe.settings import Recipe
 from covey.run import stopwatch
@@ -40,6 +42,7 @@ T = TypeVar("T")
 
 _ROWS = {"cpu": 256, "mps": 256, "cuda": 4096}  # without compute.chunk; more would save little
 _TEMPLATE_TOKENS = 512  # more than a chat template adds to a prompt
+_LARGEST_GROUP = 16  # in an evaluation; a population may be far larger
 
 
 class LanguageTask:
@@ -123,10 +126,20 @@ class LanguageTask:
     def play(
         self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
     ) -> list[Episode]:
-        """Each of `count` members on each problem, member by member, all with the same random numbers."""
+        """Each of `count` members on each problem, member by member, all with the same random numbers.
+
+        The rewards are whole only once each problem's episodes have been `graded` together.
+        """
         return self.within_memory(
             count * len(problems), lambda: self._play(members, count, problems, temperature, seed)
         )
+
+    def graded(self, problem: Problem, group: Sequence[Episode]) -> list[Episode]:
+        """All of a step's episodes of one problem, with the rewards that are given to them as a group."""
+        if (grader := self._group_grader()) is None:
+            return list(group)
+        with stopwatch.part("grading"):
+            return grader.graded(problem, group)
 
     def evaluate(self, model: LanguageModel) -> Evaluation:
         return self.judge(self.examine(model, range(len(self._held_out))))
@@ -139,6 +152,9 @@ class LanguageTask:
         settings, members = self._recipe.eval, model.members(self.engine.network)
         held_out = self._held_out[problems.start : problems.stop]
         episodes = self.play(members, 1, held_out, settings.temperature, f"evaluation {settings.seed}")
+        if grader := self._group_grader():
+            size = self._group_size()
+            episodes = grader.evaluated(held_out, episodes, partial(self._others, members, size - 1), size)
         metrics = summarise(episodes, by_turn=True)
         turns = [turn for episode in episodes if not math.isnan(episode.reward) for turn in episode.turns]
         kl = partial(kl_to_base, self.engine, members, turns)
@@ -169,6 +185,26 @@ class LanguageTask:
             log.warning(f"The device ran out of memory, so the batch is cut to {rows} rows.")
             self.engine.limits.rows = rows
 
+    def _group_grader(self) -> GroupGrader | None:
+        if (grade := self._source.grade_group) is None:
+            return None
+        return GroupGrader(grade, self._guard, self._chat, self._settings.on_error == "stop")
+
+    def _group_size(self) -> int:
+        """In an evaluation: as in training, since a function may count on that many completions."""
+        method = self._recipe.method
+        method = method.learner if isinstance(method, Joint) else method
+        if isinstance(method, Dapo):
+            return method.group
+        return min(method.population, _LARGEST_GROUP) if isinstance(method, LanguageEs) else _LARGEST_GROUP
+
+    def _others(self, members: Members, count: int, problems: Sequence[Problem]) -> list[list[Episode]]:
+        """`count` more episodes of each held-out problem. They are sampled, or they would all be alike."""
+        settings = self._recipe.eval
+        seed = f"evaluation group {settings.seed}"
+        played = self.play(members, 1, [*problems] * count, settings.temperature or 1.0, seed)
+        return [played[number :: len(problems)] for number in range(len(problems))]
+
     def _while_opening(self, call: Callable[[], T]) -> T:
         try:
             with self._untimed_guard():
@@ -192,6 +228,7 @@ class LanguageTask:
                 most += len(json.dumps(prompt.arguments, indent=4))  # as the most spacious templates print it
             if shape not in shapes or most >= outline.context:
                 shapes.add(shape)
+                _check_opening(chat, messages, outline.context, problem.label)
                 tokens = chat.encode(messages, problem.label, prompt.arguments)
                 check_prompt(tokens, outline, f"The prompt of {problem.label}")
 
@@ -223,6 +260,7 @@ class LanguageTask:
             max_tokens=self._settings.max_tokens,
             temperature=temperature,
             stop_on_error=self._settings.on_error == "stop",
+            grouped=self._source.grade_group is not None,
         )
         players = [
             Player(rules, problem, member, f"{seed} {index}")
@@ -236,3 +274,13 @@ class LanguageTask:
             self.engine.generate(members, more(), more)
         self.inference_seconds += time.perf_counter() - started - rules.seconds
         return [player.episode for player in players]
+
+
+def _check_opening(chat: Chat, messages: list[Message], context: int, label: str) -> None:
+    """Refuse a huge prompt by its beginning, since tokenising takes hundreds of bytes for each character."""
+    text, enough = str(messages[-1]["content"]), 32 * context
+    if len(text) > enough and len(chat.tokenizer.encode(text[:enough], verbose=False)) > 2 * context:
+        raise UsageError(
+            f"The prompt of {label} has {len(text):,} characters, which leaves no room for a reply in the "
+            f"model's context of {context:,} tokens. Shorten it, or use a model with a longer context."
+        )

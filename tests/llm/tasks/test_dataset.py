@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from covey.errors import UsageError
 from covey.llm.tasks.dataset import Dataset
 from covey.llm.tasks.protocol import Reply
-from dialogue import played
+from dialogue import graded
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -31,7 +31,7 @@ def opened(row, **settings):
 def episode(row, text, **settings):
     source = opened(row, **settings)
     (problem,) = (problem for problem in source.problems.listed() if problem.label.startswith("line 1 "))
-    return played(source.play(problem.data), text)
+    return graded(source, problem.data, text)
 
 
 def function(code, name="f"):
@@ -118,7 +118,8 @@ def test_a_reward_must_be_known_and_named_once(reward):
 def test_a_function_is_offered_what_trl_offers(prompt, completion):
     reward = function("import json\ndef f(**all):\n json.dump(all, open('seen', 'w'))\n return [2]")
     result = episode({"q": prompt, "level": 3}, Reply("Yes", (5, 6), True), prompt="q", reward=reward)
-    assert (result.parts, result.replies[0].figures) == ({"f": 2}, {"format": 0})
+    assert (result.parts, result.replies[0].figures["format"]) == ({"f": 2}, 0)
+    assert math.isnan(result.replies[0].figures["exact"])  # there is no answer to be right about
     assert json.loads(Path("seen").read_text()) == {
         "prompts": [prompt],
         "q": [prompt],
@@ -162,7 +163,7 @@ def test_a_function_that_cannot_be_called_is_refused_at_open(code, message):
 
 @pytest.mark.parametrize("value", ["1.0", "None", "[]", "[1, 2]", "['1']", "[[1]]", "{0: 1}"])
 def test_a_wrong_return_value_is_explained(value):
-    with pytest.raises(TypeError, match="a list of one number or None"):
+    with pytest.raises(TypeError, match="one number or None for each completion"):
         episode({"prompt": "Q"}, "A", reward=function(f"def f(completions): return {value}"))
 
 
@@ -187,5 +188,5 @@ def test_the_example_prefers_right_then_brief():
     assert source.files == [file, file.with_name("reward.py")]
     for _, row in source.problems.listed():
         texts = [row["answer"], f"I make it {row['answer']}.", "", " ".join(map(str, range(1, 101)))]
-        short, long, empty, listing = (played(source.play(row), text).reward for text in texts)
+        short, long, empty, listing = (graded(source, row, text).reward for text in texts)
         assert short > long > empty == listing == 0

@@ -207,8 +207,16 @@ def test_the_classic_api_is_served_where_the_library_has_it(model, turns, test):
 
 
 @pytest.mark.slow
-def test_a_classic_reward_that_raises_is_not_a_zero(model):
-    done = classic(model, args={"fault": True})
+@pytest.mark.parametrize(("group", "mixed"), [("function", True), ("method", False)])
+def test_a_classic_rubric_that_scores_groups_is_refused_wherever_it_is(model, group, mixed):
+    done = classic(model, args={"group": group, "mixed": mixed})
+    assert done.returncode == 2 and "scores episodes as a group" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_classic_reward_that_raises_is_not_a_zero(model, mixed):
+    done = classic(model, args={"fault": True, "mixed": mixed})
     assert done.returncode == 1 and "error: The task failed" in done.stderr and "grader is out" in done.stderr
 
 

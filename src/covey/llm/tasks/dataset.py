@@ -1,28 +1,22 @@
 """The user's own rows, graded against an answer column or by reward functions written for TRL."""
 
-import asyncio
-import inspect
-import os
-import threading
-from collections.abc import Awaitable
-from decimal import Decimal
-from functools import cache, partial
-from numbers import Real
-from pathlib import Path
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from pydantic import Field, field_validator
 
-from covey import usercode
 from covey.catalog import split_file_name
 from covey.errors import UsageError, suggest
 from covey.llm.tasks import exact, maths, tables
 from covey.llm.tasks.answers import answer_in
+from covey.llm.tasks.fields import COLUMNS, Fields
+from covey.llm.tasks.functions import SUPPLIED, RewardFunction
 from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Reply, Source
 from covey.llm.tasks.rows import divide
 
 _BUILT_IN = ("exact", "math")
-_SUPPLIED = ("prompts", "completions", "completion_ids")
+_JSON = (".json", ".jsonl", ".ndjson")
 
 
 class Dataset(LanguageTaskSettings):
@@ -54,9 +48,9 @@ class Dataset(LanguageTaskSettings):
     def open(self) -> Source:
         forms = _listed(self.reward)
         built_in = [form.lower() for form in forms if form.lower() in _BUILT_IN]
-        functions = {_part(form): _Function(*pair) for form in forms if (pair := split_file_name(form))}
+        functions = {_part(form): RewardFunction(*pair) for form in forms if (pair := split_file_name(form))}
         asked = [name for function in functions.values() for name in function.named]
-        names = [*(name for name in asked if name not in _SUPPLIED), self.prompt, self.answer]
+        names = [*(name for name in asked if name not in SUPPLIED), self.prompt, self.answer]
         train = tables.read(self.train, "train", names)
         test = tables.read(self.test, "test", names) if self.test else None
         both = [train, test] if test else [train]
@@ -79,21 +73,27 @@ class Dataset(LanguageTaskSettings):
                 (label, maths.gold(exact.answer_text(row[self.answer]))) for label, row in problems.listed()
             )
         columns = dict.fromkeys(column for table in both for column in table.columns)
+        fields = Fields(
+            [name for name in COLUMNS if name in columns and name not in (self.prompt, self.answer)],
+            graded=asked,
+            padded=not all(table.name.lower().endswith(_JSON) for table in both),
+        )
+        for label, row in problems.listed() if fields.columns else ():
+            fields.arguments(row, label)
         return Source(
             problems,
-            partial(self._play, built_in, functions, columns),
+            partial(self._play, built_in, fields),
             files=[
                 *(file for table in both for file in table.files),
                 *(one.file for one in functions.values()),
             ],
             packages=maths.PACKAGES if "math" in built_in else (),
+            grade_group=partial(self._grade_group, functions, columns) if functions else None,
         )
 
-    def _play(
-        self, built_in: list[str], functions: dict[str, "_Function"], columns: dict[str, None], row: Any
-    ) -> Play:
-        prompt, answer = row[self.prompt], row.get(self.answer)
-        reply = yield prompt
+    def _play(self, built_in: list[str], fields: Fields, row: Any) -> Play:
+        answer = row.get(self.answer)
+        reply = yield fields.prompt(row[self.prompt], row)
         said = answer_in(reply, None)
         right = {"exact": exact.matches(answer, said)}
         if "math" in built_in:
@@ -102,10 +102,18 @@ class Dataset(LanguageTaskSettings):
             reply.note(exact=right["math"], format=given is not None)
         else:
             reply.note(format=bool(reply.strip()) and not reply.truncated)
-            if exact.answer_text(answer):
-                reply.note(exact=right["exact"])
-        parts = {name: function(prompt, reply, columns | row) for name, function in functions.items()}
-        return {name: float(right[name]) for name in built_in} | parts
+            reply.note(exact=right["exact"] if exact.answer_text(answer) else None)
+        return {name: float(right[name]) for name in built_in}
+
+    def _grade_group(
+        self,
+        functions: dict[str, RewardFunction],
+        columns: dict[str, None],
+        row: Any,
+        replies: Sequence[Reply],
+    ) -> list[dict[str, float | None]]:
+        rewards = [function(row[self.prompt], replies, columns | row) for function in functions.values()]
+        return [dict(zip(functions, parts, strict=True)) for parts in zip(*rewards, strict=True)]
 
 
 def _listed(reward: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -114,63 +122,3 @@ def _listed(reward: str | tuple[str, ...]) -> tuple[str, ...]:
 
 def _part(form: str) -> str:
     return form.rpartition(":")[2] if split_file_name(form) else form.lower()
-
-
-class _Function:
-    """A reward function, called as TRL's GRPOTrainer calls it, with a batch of one."""
-
-    def __init__(self, file: str, name: str) -> None:
-        if not Path(file).is_file():
-            raise UsageError(f"task.reward names {file}, which does not exist.")
-        try:
-            self._function = usercode.load(file, name)
-        except (Exception, SystemExit) as error:
-            raise UsageError(f"Cannot load task.reward: {usercode.describe(error)}") from None
-        self.file, self._name = Path(file), f"{Path(file).name}:{name}"
-        parameters = inspect.signature(self._function).parameters.values()
-        if inspect.isclass(self._function) or any(p.kind is p.POSITIONAL_ONLY for p in parameters):
-            raise UsageError(f"{self._name} must be a function such as `def {name}(completions, **columns)`.")
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-
-    def check(self, table: tables.Table) -> None:
-        for name, parameter in self.named.items():
-            if parameter.default is parameter.empty and name not in _SUPPLIED:
-                table.require(
-                    name,
-                    f"{self._name} asks for it. Name each parameter after a column or one of "
-                    f"{', '.join(_SUPPLIED)}, or give it a default.",
-                )
-
-    def __call__(self, prompt: Any, reply: Reply, row: dict[str, Any]) -> float | None:
-        completion = str(reply) if isinstance(prompt, str) else [{"role": "assistant", "content": str(reply)}]
-        offered = row | dict(zip(_SUPPLIED, (prompt, completion, list(reply.token_ids)), strict=True))
-        result = self._function(**{k: [v] for k, v in offered.items() if self._takes_any or k in self.named})
-        if inspect.isawaitable(result):
-            result = asyncio.run_coroutine_threadsafe(_awaited(result), _loop(os.getpid())).result()
-        values = _unwrapped(result)
-        if isinstance(values, list | tuple) and len(values) == 1:
-            value = _unwrapped(values[0])
-            if value is None or isinstance(value, Real | Decimal):
-                return None if value is None else float(value)
-        raise TypeError(
-            f"{self._name} was given one completion, so it must return a list of one number or None, "
-            f"but it returned {repr(result)[:200]}."
-        )
-
-
-def _unwrapped(value: Any) -> Any:
-    """Python's own lists and numbers in place of NumPy's or torch's."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result
-
-
-@cache
-def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for the life of a process, since an async client stays bound to the loop that it first ran on."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop

@@ -1,5 +1,6 @@
 """What a language task is: problems, and a generator that plays one of them with the model."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,14 +45,15 @@ class Reply(str):
         reply.after_thinking = Marks().answer(text) if after_thinking is None else after_thinking
         return reply
 
-    def note(self, **figures: float) -> None:
+    def note(self, **figures: float | None) -> None:
         """Record figures about this turn for the metrics. They do not change the reward.
 
-        An episode's `exact` is the last one noted. Any other figure is averaged over its turns.
+        An episode's `exact` is the last one noted. Any other figure is averaged over its turns. An episode
+        that never notes `exact` or `format` counts as 0 there; note None where a figure does not apply.
         """
         if taken := sorted(figures.keys() & _RESERVED):
             raise ValueError(f'"{taken[0]}" is one of Covey\'s own metrics. Note it under another name.')
-        self.figures |= {name: float(value) for name, value in figures.items()}
+        self.figures |= {name: math.nan if value is None else float(value) for name, value in figures.items()}
 
 
 class Conversation(list[Message]):
@@ -75,6 +77,8 @@ class Alive:
 
 # Yields what to say, is sent the model's reply, and returns the reward.
 Play = Generator[Prompt, Reply, Reward]
+# From a problem's data and the last reply of each of its episodes, to more parts of each one's reward.
+GradeGroup = Callable[[Any, Sequence[Reply]], Sequence[Mapping[str, float | None]]]
 
 
 class Problem(NamedTuple):
@@ -105,6 +109,7 @@ class Source:
     packages: Sequence[str] = ()  # whose versions can change a reward
     background: int | None = None  # if its episodes yield `Later`, the most that may be under way
     close: Callable[[], None] = lambda: None
+    grade_group: GradeGroup | None = None  # with it, `play` must return named parts, or an empty dict
 
 
 class LanguageTaskSettings(TaskSettings):

@@ -51,7 +51,11 @@ class Line:
     async def ask(self, messages: Sequence[Mapping[str, Any]], tools: Any) -> Reply:
         if tools:
             raise self.faulted(UsageError(NO_TOOLS))
-        plain = [{"role": message["role"], "content": self._text(message["content"])} for message in messages]
+        plain = [
+            {key: x for key, x in message.items() if x is not None}
+            | {"content": self._text(message.get("content"))}
+            for message in messages
+        ]
         self.post((plain, answer := Future[Reply]()))
         return await asyncio.wrap_future(answer)
 

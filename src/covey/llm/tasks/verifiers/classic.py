@@ -23,10 +23,7 @@ class _Client(Client):  # type: ignore[misc]
     async def get_response(
         self, prompt: Any, model: str, sampling_args: Any, tools: Any = None, **_: Any
     ) -> Any:
-        said = [
-            {"role": "user" if x.role == "text" else x.role, **x.model_dump(include={"content"})}
-            for x in prompt
-        ]
+        said = [x.model_dump(mode="json") | {"role": "user" if x.role == "text" else x.role} for x in prompt]
         reply = await current_line.get().ask(said, tools)
         count, reason = len(reply.token_ids), "length" if reply.truncated else "stop"
         usage = Usage(prompt_tokens=0, reasoning_tokens=0, completion_tokens=count, total_tokens=count)
@@ -56,7 +53,21 @@ async def _watched(rubric: Any) -> AsyncIterator[None]:
 
 
 def _rubrics(rubric: Any) -> list[Any]:
-    return [rubric, *(inner for part in getattr(rubric, "rubrics", ()) for inner in _rubrics(part))]
+    """With those inside a RubricGroup, and those of the environments inside an EnvGroup."""
+    parts = [
+        *getattr(rubric, "rubrics", ()),
+        *(env.rubric for env in getattr(rubric, "env_map", {}).values()),
+    ]
+    return [rubric, *(inner for part in parts for inner in _rubrics(part))]
+
+
+def _scores_groups(rubric: Any) -> bool:
+    """By a function of the whole group, or by a `score_group` that has no counterpart for one episode."""
+
+    def is_replaced(method: str) -> bool:
+        return not getattr(rubric, method).__module__.startswith("verifiers.")
+
+    return rubric.has_group_rewards or (is_replaced("score_group") and not is_replaced("score_rollout"))
 
 
 def open_environment(settings: Verifiers, bridge: Bridge) -> Opened:
@@ -65,8 +76,12 @@ def open_environment(settings: Verifiers, bridge: Bridge) -> Opened:
     env = vf.load_environment(settings.environment, **settings.args)
     if env.tool_defs:
         raise UsageError(NO_TOOLS)
-    if env.requires_group_rollouts:
+    if env.requires_group_rollouts or any(map(_scores_groups, _rubrics(env.rubric))):
         raise UsageError(f"{settings.name} scores episodes as a group. Use a rubric that scores each alone.")
+    if not env.score_rollouts:  # the library would give every episode 0
+        raise UsageError(
+            f"{settings.name} is made with score_rollouts=False, so it gives no reward. Turn it on."
+        )
     # Not get_eval_dataset, which falls back to the training rows.
     found = [_tasks(rows, settings) for rows in (env.build_dataset(), env.build_eval_dataset()) if rows]
     bridge.hold(_watched(env.rubric))
