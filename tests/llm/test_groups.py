@@ -9,6 +9,7 @@ import pytest
 
 import tiny
 from covey import RunError
+from covey.run import probe
 
 VOTE = "[float(text == max(sorted(completions), key=completions.count)) for text in completions]"
 LETTERS = "[len(set(text)) for text in completions]"
@@ -65,7 +66,7 @@ def test_each_member_gets_the_reward_of_its_own_reply(llama):
 
 def test_the_probe_for_sigma_grades_groups(llama):
     opened(llama, VOTE, changes={"method.sigma": "auto", "compute.chunk": 2})[1].probe()
-    assert {len(texts) for _, texts in calls()} == {6}
+    assert {len(texts) for _, texts in calls()} == {probe.members(6)}
 
 
 @pytest.mark.parametrize(("method", "sizes"), [("dapo", [4]), ("joint", [6, 4])])
@@ -120,11 +121,11 @@ def test_a_reply_that_breaks_the_function_fails_alone_and_the_rest_are_a_group(l
 def test_a_function_must_answer_for_the_whole_group(llama):
     task, trainer = opened(llama, "[1.0]")
     for work in (trainer.step, lambda: task.evaluate(trainer.model())):
-        with pytest.raises(RunError, match="for each completion. It was given 6"):
+        with pytest.raises(RunError, match=r"for each completion\. It was given 6"):
             work()
 
 
 def test_a_group_has_the_timeout_of_all_its_replies(llama):
     _, trainer = opened(llama, LETTERS, changes={"task.timeout": 0.2}, before="time.sleep(600)")
-    with pytest.raises(RunError, match="0.2 s for each of 6 replies"):
+    with pytest.raises(RunError, match=r"0\.2 s for each of 6 replies"):
         trainer.step()

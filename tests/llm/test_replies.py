@@ -12,7 +12,8 @@ from covey import UsageError
 from covey.llm.engine import Completion
 
 TEMPLATE = (
-    "{% for name, x in [('t', tools), ('d', documents)] if x is not none %}{{ name }}{{ x | tojson }}{% endfor %}"
+    "{% for name, x in [('t', tools), ('d', documents)] if x is not none %}"
+    "{{ name }}{{ x | tojson }}{% endfor %}"
     "{% for m in messages %}<{{ m.role }}>{{ m | tojson }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{{ opening }}{% endif %}"
 )

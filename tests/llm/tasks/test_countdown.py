@@ -103,7 +103,7 @@ def test_a_miss_earns_only_what_is_set_aside_for_it():
         pytest.param("(" * 150, id="unclosed"),
         f"{GOLD}\n3 + 3 + 8 + 8",
         f"3 + 3 + 8 + 8 = {GOLD}",
-        f"{GOLD}</answer><answer>{GOLD}",
+        f"1</answer><answer>{GOLD}",
         f"{GOLD} * \N{ARABIC-INDIC DIGIT ONE}",
         "8 ** 8 ** 3 ** 3",
         "8 ^ 3",

@@ -2,21 +2,21 @@
 
 from difflib import SequenceMatcher
 
+from covey.llm.tasks.protocol import Reply
+
 
 def answer_in(reply: str, tag: str | None) -> str:
     """What the tag holds, or with no tag the whole reply, after any thinking. Empty if there is no answer.
 
-    A reply with several answers has none, so that listing candidates earns nothing.
+    A reply with different answers has none, so that listing candidates earns nothing.
     """
-    said = reply.rpartition("</think>")[2]
-    if "<think>" in said:  # cut off while thinking
-        return ""
+    said = (reply if isinstance(reply, Reply) else Reply(reply)).after_thinking
     if tag is None:
         return said.strip()
-    if said.count(f"</{tag}>") != 1:
-        return ""
-    _, opened, content = said.partition(f"</{tag}>")[0].rpartition(f"<{tag}>")
-    return content.strip() if opened else ""
+    pieces = [piece.rpartition(f"<{tag}>") for piece in said.split(f"</{tag}>")[:-1]]
+    # An empty pair of tags is the prompt's, echoed.
+    answers = {content.strip() for _, _, content in pieces} - {""}
+    return answers.pop() if len(answers) == 1 and all(opened for _, opened, _ in pieces) else ""
 
 
 def similarity(answer: str, gold: str) -> float:
