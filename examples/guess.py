@@ -18,9 +18,11 @@ class Guess:
         nearest = 0.0
         for _ in range(self.turns):
             reply = yield prompt
-            numbers = [int(digits) for digits in re.findall(r"\b\d{1,9}\b", reply)]
-            # A small model often repeats the range before it guesses. A longer list is no guess.
-            guess = numbers[-1] if 1 <= len(numbers) <= 3 and 1 <= numbers[-1] <= self.highest else None
+            # A small model often repeats the range or the hint before it guesses. Two guesses are no guess.
+            said = re.sub(rf"(?i)\b1 (to|and) {self.highest}\b|than \d+", "", reply)
+            numbers = {float(digits) for digits in re.findall(r"-?\d+(?:\.\d+)?", said)}
+            number = numbers.pop() if len(numbers) == 1 else 0.0
+            guess = int(number) if number.is_integer() and 1 <= number <= self.highest else None
             reply.note(exact=guess == problem, format=guess is not None)
             if guess is None:
                 prompt = "Reply with one number."

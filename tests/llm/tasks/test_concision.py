@@ -10,6 +10,8 @@ TASK = Concision(name="concision")
 SUM = {"kind": "sums", "question": "What is 9 + 3?", "answer": "12"}
 CAPITAL = {"kind": "capitals", "question": "What is the capital of Peru?", "answer": "Lima"}
 
+OPPOSITE = {"kind": "opposites", "question": "What is the opposite of big?", "answer": "small"}
+
 
 def test_the_gold_answer_is_right_and_the_question_is_not():
     for seed in range(500):
@@ -45,6 +47,42 @@ def test_the_gold_answer_is_right_and_the_question_is_not():
         (CAPITAL, "Lima, Cusco, Arequipa", 0),
         (CAPITAL, "The capital of Peru is Cusco. Lima is larger.", 0),
         (CAPITAL, "The climate is mild.", 0),
+        (CAPITAL, "Paris. Rome. Oslo. Lima.", 0),
+        (CAPITAL, "Lima. Paris. Rome. Oslo.", 0),
+        (CAPITAL, "Cusco\nLima", 0),
+        (CAPITAL, "Lima Paris Rome", 0),
+        (CAPITAL, "Lima and Cusco", 0),
+        (CAPITAL, "Lima/Cusco", 0),
+        (CAPITAL, "It is Paris. It is Lima.", 0),
+        (CAPITAL, "Lima. Or maybe Cusco.", 0),
+        (CAPITAL, "Lima isn\N{RIGHT SINGLE QUOTATION MARK}t the capital.", 0),
+        (CAPITAL, "Lima, Peru.", 1),
+        (CAPITAL, "Lima, not Cusco.", 1),
+        (CAPITAL, "Sure! I think it's **Lima**. Hope this helps!", 1),
+        (CAPITAL, "The capital of Peru, a country in the Andes, is Lima. It is large.", 1),
+        (CAPITAL | {"answer": "Reykjavik"}, "Reykjavík", 1),
+        (OPPOSITE, 'The opposite of "big" is "little".', 1),
+        (OPPOSITE, "Small or little.", 1),
+        (OPPOSITE, "Huge. Tall. Small.", 0),
+        (OPPOSITE, "small, huge", 0),
+        (SUM, "Twelve.", 1),
+        (SUM, "Nine plus three is twelve", 1),
+        (SUM, "This one is easy. The sum of the two numbers is 12.00.", 1),
+        (SUM, "9 + 3 = 12\nWhat is 5 + 5?", 1),
+        (SUM, "eleven twelve thirteen", 0),
+        (SUM, "Eleven. Twelve.", 0),
+        (SUM, "twelve hundred", 0),
+        (SUM, "12 million", 0),
+        (SUM, "12. Or maybe 13.", 0),
+        (SUM, "9 + 3 = 12. 9 + 3 = 13.", 0),
+        ({"kind": "differences", "question": "What is 7 - 3?", "answer": "4"}, "four", 1),
+        (
+            {"kind": "differences", "question": "What is 7 - 3?", "answer": "4"},
+            "Seven minus three is four.",
+            1,
+        ),
+        ({"kind": "differences", "question": "What is 7 - 3?", "answer": "4"}, "minus four", 0),
+        ({"kind": "sums", "question": "What is 900 + 300?", "answer": "1200"}, "1,200", 1),
     ],
 )
 def test_only_one_clear_answer_is_right(problem, reply, right):

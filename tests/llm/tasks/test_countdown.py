@@ -54,6 +54,11 @@ def test_every_puzzle_has_a_solution_that_earns_full_reward(seed, count, largest
         f"{GOLD} = 24.",
         "8\N{DIVISION SIGN}(3\N{MINUS SIGN}8\N{DIVISION SIGN}3)",
         "\n-8/(8/3-3)\n",
+        f"24 = {GOLD}",
+        f"**{GOLD}**",
+        "8 / [3 - (8 / 3)]",
+        r"$\frac{8}{3 - \frac{8}{3}}$",
+        r"\boxed{8 \div \left(3 - 8 \div 3\right)}",
     ],
 )
 def test_arithmetic_is_exact_in_any_notation(answer):

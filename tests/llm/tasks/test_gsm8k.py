@@ -59,7 +59,9 @@ def test_plain_numbers_are_graded_without_math_verify(text, answer, monkeypatch)
     assert episode(text, "19").reward == 0
 
 
-@pytest.mark.parametrize("text", [r"\boxed{\frac{36}{2}}", r"\boxed{18 \text{ eggs}}", r"\boxed{x = 18}"])
+@pytest.mark.parametrize(
+    "text", [r"\boxed{\sqrt{324}}", r"\boxed{2 \cdot 9 \text{ eggs}}", r"\boxed{x = 18}"]
+)
 def test_other_spellings_go_to_math_verify(text):
     assert (episode(text).reward, episode(text, "19").reward) == (1, 0)
 
@@ -108,7 +110,18 @@ def test_a_list_of_numbers_earns_nothing(marked, form, gap):
     [
         ("She has 20 - 2 = 18 eggs.", 1),
         ("#### 1. Subtract\nThat leaves $18.", 1),
-        ("It takes 17-18", 1),
+        ("It takes 17-18", 0),
+        ("It takes between 17 and 18.", 0),
+        ("It is 17 eggs, or maybe 18 eggs.", 0),
+        ("16. 17. 18.", 0),
+        ("17? 18?", 0),
+        ("It is not 18.", 0),
+        ("It is 18, not 17.", 1),
+        ("It is 5/18", 0),
+        ("It is 36/2", 1),
+        ("It is 18 million.", 0),
+        ("It is eighteen.", 1),
+        ("She sells 9 + 9 = 18. 18 eggs!", 1),
         ("It is -18.", 0),
         ("It is 17 or 18.", 0),
         ("Perhaps 16, 17 and 18.", 0),
@@ -123,7 +136,7 @@ def test_the_last_number_can_stand_in_for_a_mark(text, reward):
 
 def test_a_reply_can_neither_hang_a_thread_nor_run_code(tmp_path):
     code = f"open('{tmp_path}/ran', 'w')"
-    texts = [r"\boxed{9^{9^{9^9}}}", rf"\boxed{{{code}}}", r"\boxed{" * 50_000, r"\boxed{\frac{54}{3}}"]
+    texts = [r"\boxed{9^{9^{9^9}}}", rf"\boxed{{{code}}}", r"\boxed{" * 50_000, r"\boxed{6 \cdot 3}"]
     with ThreadPoolExecutor(1) as pool:
         assert [result.reward for result in pool.map(episode, texts, timeout=60)] == [0, 0, 0, 1]
     assert not (tmp_path / "ran").exists()

@@ -55,6 +55,11 @@ def test_a_win_pays_by_its_valid_guesses():
     assert [reply.figures["progress"] for reply in game.replies] == [2, 2, 5]
 
 
+@pytest.mark.parametrize("guess", ["T H O S E", "**those**", '"Those."'])
+def test_a_guess_may_be_spaced_out_or_quoted(guess):
+    assert played(task().play("those"), f"<guess>{guess}</guess>").parts["win"] == 1
+
+
 def test_a_loss_pays_for_the_last_guess():
     game = played(task(guesses=2).play("those"), *guesses("whose", "shout", "those"))
     assert game.parts == pytest.approx({"win": 0, "speed": 0, "letters": 2 * 0.2 + 2 * 0.1, "format": 0.2})

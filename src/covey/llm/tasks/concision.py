@@ -1,12 +1,12 @@
 """Concision (after arXiv 2509.24372): easy questions, to be answered rightly and briefly."""
 
-import re
 from random import Random
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from covey.llm.tasks.answers import answer_in
+from covey.llm.tasks.concision_judge import gives_fact, gives_number
 from covey.llm.tasks.generated import Generated
 from covey.llm.tasks.protocol import MaxTokens, Play
 from covey.recipe.settings import AnyCase, Real, Whole
@@ -40,9 +40,13 @@ _FACTS = {
     "capitals": ("What is the capital of {}?", _CAPITALS),
     "opposites": ("What is the opposite of {}?", _OPPOSITES),
 }
-_NUMBER = r"(?:(?<!\d)(?<!\d )-)?\b\d+(?:[.,]\d+)*"
-_FILLERS = {"a", "answer", "city", "it", "its", "s", "word"}
-_SENTENCE_END = r"(?<=[^\d\s][.!?])\s|(?<=\d[.!?]) +(?=[a-z])"  # not the full stops of a numbered list
+_ANSWERS = {answer.casefold() for _, facts in _FACTS.values() for answer in facts.values()}
+_SYNONYMS = _pairs(
+    """asleep:sleeping bad:evil dangerous:unsafe dead:deceased dirty:unclean,filthy
+    enemy:foe expensive:costly hard:firm,loud hate:hatred night:nighttime sad:unhappy
+    small:little,tiny smooth:gentle tight:taut hanoi:ha_noi lisbon:lisboa rome:roma vienna:wien"""
+)
+_ALSO_RIGHT = {answer: words.split(",") for answer, words in _SYNONYMS.items()}
 
 Kind = Annotated[Literal["sums", "differences", "capitals", "opposites"], AnyCase]
 
@@ -76,7 +80,7 @@ class Concision(Generated):
 
     def play(self, problem: dict[str, Any]) -> Play:
         reply = yield problem["question"]
-        right = float(_is_right(answer_in(reply, None).casefold(), problem))
+        right = float(_is_right(answer_in(reply, None), problem))
         reply.note(exact=right, format=bool(reply.strip()) and not reply.truncated)
         if self.length_only:
             return {"brevity": -abs(len(reply) - len(problem["answer"]))}
@@ -87,25 +91,7 @@ class Concision(Generated):
 
 
 def _is_right(reply: str, problem: dict[str, str]) -> bool:
-    """Only the first sentence that answers is graded, so a longer reply gets no more chances."""
-    question, answer = problem["question"].casefold(), problem["answer"].casefold()
-    judge = _judge_fact if problem["kind"] in _FACTS else _judge_number
-    for sentence in re.split(_SENTENCE_END, reply):
-        if (verdict := judge(sentence, question, answer)) is not None:
-            return verdict and not re.search(r"\b(?:or|nor|not)\b|n't", sentence)
-    return False
-
-
-def _judge_number(sentence: str, question: str, answer: str) -> bool | None:
-    found = {number.removesuffix(".0") for number in re.findall(_NUMBER, sentence)}
-    found -= set(re.findall(_NUMBER, question))
-    return found == {answer} if found else None
-
-
-def _judge_fact(sentence: str, question: str, answer: str) -> bool | None:
-    """Right if the answer is the first thing said that the question does not say."""
-    asked, said, wanted = (re.findall(r"\w+", text) for text in (question, sentence, answer))
-    new = [word for word in said if word not in asked and word not in _FILLERS]
-    if not new or not {"capital", "opposite", wanted[0]} & set(said):
-        return None
-    return new[: len(wanted)] == wanted and not re.search(rf"{answer}\s*[,\n]\s*\w+\s*([,\n]|\.?$)", sentence)
+    question, answer = problem["question"], problem["answer"].casefold()
+    if problem["kind"] not in _FACTS:
+        return gives_number(reply, question, answer)
+    return gives_fact(reply, question, [answer, *_ALSO_RIGHT.get(answer, [])], _ANSWERS)

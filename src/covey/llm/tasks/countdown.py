@@ -12,9 +12,13 @@ from pydantic import Field, model_validator
 from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.generated import Generated
 from covey.llm.tasks.protocol import MaxTokens, Play
+from covey.llm.tasks.spelling import without_markup
 from covey.recipe.settings import Real, Whole
 
-_SIGNS = str.maketrans("x\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}\N{MINUS SIGN}", "**/-")
+_SIGNS = str.maketrans("xX\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DIVISION SIGN}", "****/")
+_LATEX = {r"\times": "*", r"\cdot": "*", r"\div": "/", r"\left": "", r"\right": ""}
+_FRACTION = re.compile(r"\\[dt]?frac ?\{([^{}]*)\} ?\{([^{}]*)\}")
+_BRACKETS = {"(": ")", "[": "]", "{": "}"}
 _OPERATORS = {"+": (1, add), "-": (1, sub), "*": (2, mul), "/": (2, truediv)}  # with their precedence
 _LONGEST = 150  # characters: ample for any answer, and it bounds both the nesting and the numbers
 
@@ -72,10 +76,16 @@ class Countdown(Generated):
 
 def calculate(text: str) -> tuple[Fraction, list[int]] | None:
     """An expression's exact value and the numbers in it, or None if it has no value."""
-    text = " ".join(text.split()).translate(_SIGNS)
+    text = " ".join(text.split())
     if len(text) > _LONGEST:
         return None
-    text = re.sub(r"= ?-?[0-9]+$", "", text.removesuffix("."))  # models like to state the result
+    while _FRACTION.search(text):
+        text = _FRACTION.sub(r"((\1)/(\2))", text)
+    text = without_markup(text)
+    for command, sign in _LATEX.items():
+        text = text.replace(command, sign)
+    # Models like to state the result, on either side.
+    text = re.sub(r"= ?-?[0-9]+$|^[0-9]+ ?=(?=.*[-+*/])", "", text.translate(_SIGNS))
     tokens = deque(re.findall(r"[0-9]+|\S", text))
     try:
         value = _expression(tokens, above=0)
@@ -89,9 +99,9 @@ def _expression(tokens: deque[str], above: int) -> Fraction:
     token = tokens.popleft()
     if token == "-":
         value = -_expression(tokens, above=2)
-    elif token == "(":
+    elif token in _BRACKETS:
         value = _expression(tokens, above=0)
-        if tokens.popleft() != ")":
+        if tokens.popleft() != _BRACKETS[token]:
             raise ValueError("unclosed parenthesis")
     elif token.isascii():  # int() would also read the digits of other scripts
         value = Fraction(int(token))

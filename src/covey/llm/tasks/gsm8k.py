@@ -9,17 +9,30 @@ from typing import Any
 from pydantic import Field
 
 from covey.errors import UsageError
-from covey.llm.tasks import maths, tables
+from covey.llm.tasks import exact, maths, numerals, tables
 from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.protocol import LanguageTaskSettings, MaxTokens, Play, Problem, Source
 from covey.llm.tasks.rows import Rows, divide
+from covey.llm.tasks.spelling import typed
 from covey.recipe.settings import Whole
 
 _HUB = "openai/gsm8k:main"
 _COLUMNS = ("question", "answer")
 _REQUEST = r"Work it out step by step, then give the final number as \boxed{number}."
-_NUMBER = re.compile(rf"(?:(?<![\w)])[-\u2212]\$?)?(?:{maths.DIGITS})", re.ASCII)
-_LIST_GAP = re.compile(r"[\s,;$]*(?:(?:and|or)[\s$]+)?")
+# A fraction, a power or a time is taken whole, so that its last part is not mistaken for the answer.
+_NUMBER = re.compile(
+    rf"(?:(?<![\w)])-\$?)?(?:\\d?frac\{{\d+\}}\{{\d+\}}|(?:{numerals.DIGITS})"
+    rf"(?:(?:[/:^]|\^\{{|[eE][+-]?)\d+|(?: {numerals.SCALE}))?)",
+    re.ASCII,
+)
+_LIST_GAP = re.compile(r"[\s,;.?$*-]*+(?:and[\s$]+)?")
+_CHOICE_GAP = re.compile(
+    r"-| and |(?: ?[\w%]+)?[\s,;.?$*(]+(?:(?:or|maybe|perhaps|possibly)\b[\s,]*)+(?:(?:it is|it's|even) )?[$*]*",
+    re.IGNORECASE,
+)
+_CONTRAST = re.compile(r"(?<=\d), not \$?[\d.,]{1,30}$")  # "18, not 17"
+_DENIAL = re.compile(r"(?:\bnot|n't|n't be|\bnot be) [$*]*$")
+_DENIED = re.compile(r" is (?:not|wrong|incorrect)\b")
 _MOST_NUMBERS = 40  # different ones; the most in any GSM8K solution is 31
 
 
@@ -59,13 +72,13 @@ class Gsm8k(LanguageTaskSettings):
             table.require(column, 'Rename the column, or use task.name = "dataset".')
         problems = []
         for label, row in table.rows:
-            question, solution = row.get("question"), row.get("answer")
-            if not isinstance(question, str) or not isinstance(solution, str | int | float):
+            question, solution = row.get("question"), exact.answer_text(row.get("answer"))
+            if not isinstance(question, str) or not solution:
                 raise UsageError(f'In {label}, "question" or "answer" is empty or is not text. Fill it in.')
-            working = str(solution).rpartition("####")[0]
+            working = solution.rpartition("####")[0]
             lines = sum(bool(line.strip()) for line in working.split("\n"))
             if self.max_lines is None or lines <= self.max_lines:
-                problems.append(Problem(label, {"question": question, "answer": maths.gold(str(solution))}))
+                problems.append(Problem(label, {"question": question, "answer": maths.gold(solution)}))
         if not problems:
             raise UsageError(f"task.max_lines = {self.max_lines} leaves no row of {table.name}. Raise it.")
         maths.check((label, row["answer"]) for label, row in problems)
@@ -95,11 +108,18 @@ class _Deferred(Rows):
 
 
 def _last_number(reply: str) -> str | None:
-    """None if the reply offers a choice: a great many numbers, a closing list of three, or "17 or 18"."""
-    numbers = _NUMBER.findall(reply)
+    """None if the reply offers a choice: a great many numbers, a closing list, a range or "17 or 18"."""
+    text = _CONTRAST.sub("", typed(reply).replace("{,}", ","))
+    text = text if _NUMBER.search(text) else numerals.with_digits(text.lower())
+    numbers = _NUMBER.findall(text)
     if not numbers or len(set(numbers)) > _MOST_NUMBERS:
         return None
-    gaps = _NUMBER.split(reply)[1:-1][-2:]
-    listed = len(set(numbers[-3:])) == 3 and all(map(_LIST_GAP.fullmatch, gaps))
-    hedged = bool(gaps) and gaps[-1].strip(" ,$") == "or" and numbers[-1] != numbers[-2]
-    return None if listed or hedged else str(numbers[-1])
+    *earlier, before, after = _NUMBER.split(text)[-3:]
+    if _DENIAL.search(before[-30:]) or _DENIED.match(after):
+        return None
+    if len(numbers) > 1 and numbers[-1] != numbers[-2]:
+        # "In 2020, 18 people came" is no list: two numbers are one only if they end the reply.
+        is_closing = not re.search("[A-Za-z]", after) or _LIST_GAP.fullmatch(earlier[-1])
+        if _CHOICE_GAP.fullmatch(before) or (is_closing and _LIST_GAP.fullmatch(before)):
+            return None
+    return str(numbers[-1])

@@ -1,36 +1,69 @@
-"""Finding the answer that a reply marks, and comparing it with the gold one.
-
-Plain numbers are compared here. Anything else goes to math-verify, through `symbolic`.
-"""
+"""The `math` reward: finding the answer that a reply marks, and comparing it with the gold one."""
 
 import re
 from collections.abc import Iterable
-from fractions import Fraction
 
 from covey.errors import UsageError, printable
-from covey.llm.tasks import symbolic
+from covey.llm.tasks import dates, golds, numerals, symbolic
 
 PACKAGES = ("math-verify", "sympy")
-DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_LONGEST = 500  # characters in an answer
 _CHECKED = 20  # symbolic gold answers parsed at the start, at 10 ms or more each
-_PLAIN = re.compile(rf"\$?(-?)(?:\\?\$)?({DIGITS})\$?\.?", re.ASCII)
-_NO_UNIT = re.compile(r"illion|thousand|hundred|\b(?:or|not)\b|\d (?:[a-z]|pi)$")
+_MOST_WORDS = 30  # in a gold answer; more is a worked solution with no answer marked
+_MOST_SPELLINGS = 3  # of one answer, offered side by side
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+(\S.*)")
 # Markdown headings start the same way: "#### Step 2" and "#### 2. Add them" mark nothing.
-_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+(?!\**(?:\d+\. +\**)?[A-Za-z]{2})(\S.*)")
+_HEADING = re.compile(r"\**+(?:\d+\. +\**)?[A-Za-z]{2}")
+_MAYBE = r"(?:or|maybe|perhaps|possibly|alternatively)\b"
+_PUNCTUATION = r"(?:[\s$,;.?*/#]|\\[()\[\],; ]|\\q?quad|\\text\{|[}(])*+"
+_BESIDE = re.compile(rf"{_PUNCTUATION}(?:and\b{_PUNCTUATION})?|[^\d]*\b{_MAYBE}[^\d]*", re.IGNORECASE)
+_LONGEST_GAP = 30  # characters between two marks that are offered together
+_AFTERTHOUGHT = re.compile(
+    rf"(?:{_PUNCTUATION}{_MAYBE})+(?: it is| it's)?{_PUNCTUATION}(-?(?:{numerals.DIGITS}))[$)]*(?:[.?,]?(?:\n|$)|[.?,] )",
+    re.IGNORECASE,
+)
 
 
 def marked(text: str) -> str | None:
-    r"""What the last \boxed{} holds, or else what follows the last ####."""
-    opened: list[int | None] = []
-    box = None
-    for token in re.finditer(r"(\\boxed\s*\{)|\\.|[{}]", text):
+    r"""What the last \boxed{} holds, or else what follows the last ####.
+
+    Answers that are offered side by side, as in "\boxed{17} or \boxed{18}", are returned as one list.
+    """
+    marks = _boxes(text) or _hashes(text)
+    if not marks:
+        return None
+    start, end, answer = marks.pop()
+    offered = [answer]
+    if afterthought := _AFTERTHOUGHT.match(text[end : end + 2 * _LONGEST_GAP]):
+        offered.append(afterthought[1])
+    while marks and start - marks[-1][1] <= _LONGEST_GAP and _BESIDE.fullmatch(text, marks[-1][1], start):
+        start, _, answer = marks.pop()
+        offered.append(answer)
+    return " or ".join(filter(None, dict.fromkeys(reversed(offered)))) or None
+
+
+def _boxes(text: str) -> list[tuple[int, int, str]]:
+    """The start, the end and the content of each box that is not inside another."""
+    opened: list[re.Match[str]] = []
+    boxes: list[tuple[re.Match[str], int]] = []
+    for token in re.finditer(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]", text):
         if token[1] or token[0] == "{":
-            opened.append(token.end() if token[1] else None)
-        elif token[0] == "}" and opened and (start := opened.pop()) is not None:
-            box = slice(start, token.start())
-    found = [text[box]] if box else _HASHES.findall(text)
-    return (found[-1].strip() or None) if found else None
+            opened.append(token)
+        elif token[0] == "}" and opened and (opening := opened.pop())[1]:
+            while boxes and boxes[-1][1] > opening.start():
+                boxes.pop()
+            boxes.append((opening, token.end()))
+    return [(opening.start(), end, text[opening.end() : end - 1].strip()) for opening, end in boxes]
+
+
+def _hashes(text: str) -> list[tuple[int, int, str]]:
+    lines = [(*line.span(), line[1].strip()) for line in _HASHES.finditer(text)]
+    marks = [line for line in lines if not _HEADING.match(line[2])]
+    if lines and not marks and not text[lines[-1][1] :].strip():
+        # A heading has text under it, so words on the very last line are an answer.
+        last = lines[-1][2]
+        if len(last) <= golds.LONGEST and (not re.search(r"\d|:$", last) or dates.read(last)):
+            return lines
+    return marks
 
 
 def gold(solution: str) -> str:
@@ -38,38 +71,33 @@ def gold(solution: str) -> str:
     return marked(solution) or solution.rpartition("####")[2].strip()
 
 
-def number(text: str) -> Fraction | None:
-    """The value of a plain number, such as -1,250.5 or $18."""
-    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,| )(?=\d{3}(?!\d))", ",", text.replace("\u2212", "-").strip())
-    match = _PLAIN.fullmatch(text) if len(text) <= _LONGEST else None
-    return Fraction(match[1] + match[2].replace(",", "")) if match else None
-
-
 def equal(expected: str, answer: str | None) -> bool:
-    if answer is None or len(answer) > _LONGEST:
+    if answer is None or len(answer) > golds.LONGEST:
         return False
-    if answer == expected:
+    spellings = re.split(r" or |\\text\{ ?or ?\}", answer)
+    if 1 < len(spellings) <= _MOST_SPELLINGS and all(_equal(expected, one) for one in spellings):
         return True
-    ours, theirs = number(expected), number(answer)
-    if ours is not None and theirs is None:
-        if _NO_UNIT.search(answer):  # math-verify would skip these inside \text{}
-            return False
-        if len({number(side) for side in answer.split("=")} - {None}) > 1:  # it would read "17=18" as 18
-            return False
-        theirs = number(re.sub(r"(?: +[A-Za-z]+){0,5}\.?$", "", answer.replace("**", "")))
-    if ours is not None and theirs is not None:
-        return round(ours, 6) == round(theirs, 6)  # as math-verify rounds
-    if theirs is None and re.fullmatch(r"\d+(\s+\d+)+", answer):  # math-verify would add them up
-        return False
-    return symbolic.equal(expected, answer)
+    return _equal(expected, answer)
+
+
+def _equal(expected: str, answer: str) -> bool:
+    return golds.equal(expected, answer, mathematics=True)
 
 
 def check(answers: Iterable[tuple[str, str]]) -> None:
     """Refuse gold answers, each given after its label, that cannot be graded."""
-    others = [(label, answer) for label, answer in answers if number(answer) is None]
-    for index, (label, answer) in enumerate(others):
-        if not 0 < len(answer) <= _LONGEST or (index < _CHECKED and not symbolic.equal(answer, answer)):
+    parsed: set[str] = set()
+    for label, answer in answers:
+        readable = 0 < len(answer) <= golds.LONGEST
+        if readable and not answer.isdigit():
+            kind = golds.read(answer, True)
+            if isinstance(kind, golds.Words):
+                readable = 0 < len(kind.text.split()) <= _MOST_WORDS
+            elif isinstance(kind, golds.Amount) and kind.value is None and len(parsed) < _CHECKED:
+                parsed.add(answer)
+                readable = symbolic.equal(kind.magnitude, kind.magnitude)
+        if not readable:
             raise UsageError(
                 f'In {label}, the answer "{printable(answer[:80])}" cannot be read as mathematics. '
-                r"Write a number or LaTeX, alone, inside \boxed{} or after ####."
+                r"Write a number, LaTeX, a date or a few words, alone, inside \boxed{} or after ####."
             )

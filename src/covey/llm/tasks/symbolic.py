@@ -1,4 +1,4 @@
-"""Comparing two LaTeX answers with math-verify, in a child process: this module, run as a program.
+"""Comparing two LaTeX answers with `expressions`, in a child process: this module, run as a program.
 
 math-verify's own timeout works only in a main thread, and a thread that computes 9^9^9 cannot be stopped.
 """
@@ -13,10 +13,11 @@ import sys
 import threading
 from contextlib import suppress
 from functools import cache, lru_cache
-from typing import Any
 
 from covey.errors import RunError
 
+# Names that are mathematics even without their backslash.
+FUNCTIONS = r"(?<![\\A-Za-z{])(?:sqrt|pi|exp|ln|log|(?:arc)?(?:sin|cos|tan))(?![A-Za-z])"
 _CPU_SECONDS = 3.0  # for one comparison; not wall time, or a busy machine would change a reward
 
 
@@ -53,7 +54,8 @@ class _Verifier:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             start_new_session=True,  # out of Ctrl-C's reach; it ends when its input does
         )
-        if self._exchange(["1/2", "0.5"]) != b"1":
+        # The second pair shows that math-verify still calls the functions that `expressions` replaces.
+        if (self._exchange(["1/2", "0.5"]), self._exchange(["0.0000001", "0.0000002"])) != (b"1", b"0"):
             raise RunError(
                 "math-verify does not work. Reinstall it: pip install --force-reinstall math-verify."
             )
@@ -78,19 +80,14 @@ def _verifier(process: int) -> _Verifier:
 
 
 def _serve(seconds: float) -> None:
-    from math_verify import LatexExtractionConfig, parse, verify
-
-    def parsed(answer: str) -> Any:
-        # LaTeX only: math-verify's other reader hands the text to eval.
-        latex = [LatexExtractionConfig(boxed_match_priority=0)]
-        return parse(rf"\boxed{{{answer}}}", latex, "no_fallback", "first_match", parsing_timeout=None)
+    from covey.llm.tasks import expressions
 
     logging.disable()
     sys.stdout = sys.stderr
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside C code
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        same = verify(*map(parsed, json.loads(line)), timeout_seconds=None)
+        same = expressions.equal(*json.loads(line))
         with suppress(BrokenPipeError):
             os.write(1, b"1" if same else b"0")
 

@@ -116,5 +116,7 @@ class Wordle(Generated):
 
 
 def _guess_in(reply: str) -> str:
-    word = answer_in(reply, "guess").removeprefix("[").removesuffix("]").strip().lower()
+    word = answer_in(reply, "guess").lower().strip("[]*`'\". \n")
+    if re.fullmatch("[a-z](?: [a-z])+", word):  # spaced out, as the feedback shows a guess
+        word = word.replace(" ", "")
     return word if re.fullmatch("[a-z]+", word) else ""
