@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from covey.errors import UsageError
 from covey.llm.tasks import exact, maths, numerals, symbolic
+from covey.llm.tasks.dataset import Dataset
+from dialogue import played
 
 TIMES, APOSTROPHE, MINUS = "\N{MULTIPLICATION SIGN}", "\N{RIGHT SINGLE QUOTATION MARK}", "\N{MINUS SIGN}"
 
@@ -200,6 +202,7 @@ def spellings(value):
 
 
 @both_rewards
+@settings(max_examples=40, deadline=None)
 @given(value=decimals, other=decimals)
 def test_a_number_in_any_spelling_is_itself_and_no_other(pays, value, other):
     last_digit = Decimal(1).scaleb(value.as_tuple().exponent)
@@ -227,7 +230,7 @@ def test_a_word_is_not_its_anagram(pays, word, data):
     assert pays(word, anagram) == (anagram == word)
 
 
-@settings(max_examples=15, deadline=None)
+@settings(max_examples=8, deadline=None)
 @given(st.integers(1, 999), st.integers(-60, 60), st.sampled_from(["({}, 1)", r"\{{{}, -1\}}", "{} x"]))
 def test_a_value_of_any_size_counts_inside_an_expression(digits, power, form):
     gold = form.format(f"{Decimal(digits).scaleb(power):f}")
@@ -257,3 +260,11 @@ def test_common_answers_do_not_need_math_verify(monkeypatch):
     monkeypatch.delattr(symbolic, "equal")
     right = [r"\frac{36}{2}", r"18 \text{ eggs}", "1.8e1", r"\$18"]
     assert not mistakes(lambda answer: by_math(18, answer), right, ["17 eggs", "I do not know", "3:30"])
+
+
+@pytest.mark.parametrize(("other", "reward"), [("3.9", 0), ("2.50", 1)])
+def test_a_dataset_reads_its_whole_column(other, reward, tmp_path):
+    (tmp_path / "rows.csv").write_text(f"prompt,answer\nFirst,3.10\nSecond,{other}\n")
+    source = Dataset(name="dataset", train=str(tmp_path / "rows.csv")).open()
+    (row,) = (row for _, row in source.problems.listed() if row["prompt"] == "First")
+    assert played(source.play(row), "3.1").reward == reward

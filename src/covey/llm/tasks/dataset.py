@@ -80,9 +80,10 @@ class Dataset(LanguageTaskSettings):
         )
         for label, row in problems.listed() if fields.columns else ():
             fields.arguments(row, label)
+        as_written = exact.identifiers(row.get(self.answer) for _, row in problems.listed())
         return Source(
             problems,
-            partial(self._play, built_in, fields),
+            partial(self._play, built_in, fields, as_written),
             files=[
                 *(file for table in both for file in table.files),
                 *(one.file for one in functions.values()),
@@ -91,11 +92,11 @@ class Dataset(LanguageTaskSettings):
             grade_group=partial(self._grade_group, functions, columns) if functions else None,
         )
 
-    def _play(self, built_in: list[str], fields: Fields, row: Any) -> Play:
+    def _play(self, built_in: list[str], fields: Fields, as_written: frozenset[str], row: Any) -> Play:
         answer = row.get(self.answer)
         reply = yield fields.prompt(row[self.prompt], row)
         said = answer_in(reply, None)
-        right = {"exact": exact.matches(answer, said)}
+        right = {"exact": exact.matches(answer, said, as_written)}
         if "math" in built_in:
             given = maths.marked(said)
             right["math"] = maths.equal(maths.gold(exact.answer_text(answer)), given)

@@ -27,7 +27,8 @@ _NUMBER = re.compile(
 )
 _LIST_GAP = re.compile(r"[\s,;.?$*-]*+(?:and[\s$]+)?")
 _CHOICE_GAP = re.compile(
-    r"-| and |(?: ?[\w%]+)?[\s,;.?$*(]+(?:(?:or|maybe|perhaps|possibly)\b[\s,]*)+(?:(?:it is|it's|even) )?[$*]*",
+    r"-| and |"
+    r"(?: ?[\w%]+)?[\s,;.?$*(]+(?:(?:or|maybe|perhaps|possibly)\b[\s,]*)+(?:(?:it is|it's|even) )?[$*]*",
     re.IGNORECASE,
 )
 _CONTRAST = re.compile(r"(?<=\d), not \$?[\d.,]{1,30}$")  # "18, not 17"

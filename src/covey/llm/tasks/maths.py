@@ -10,6 +10,7 @@ PACKAGES = ("math-verify", "sympy")
 _CHECKED = 20  # symbolic gold answers parsed at the start, at 10 ms or more each
 _MOST_WORDS = 30  # in a gold answer; more is a worked solution with no answer marked
 _MOST_SPELLINGS = 3  # of one answer, offered side by side
+_PLAIN = re.compile(rf"-?(?:{numerals.DIGITS})")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+(\S.*)")
 # Markdown headings start the same way: "#### Step 2" and "#### 2. Add them" mark nothing.
 _HEADING = re.compile(r"\**+(?:\d+\. +\**)?[A-Za-z]{2}")
@@ -18,7 +19,8 @@ _PUNCTUATION = r"(?:[\s$,;.?*/#]|\\[()\[\],; ]|\\q?quad|\\text\{|[}(])*+"
 _BESIDE = re.compile(rf"{_PUNCTUATION}(?:and\b{_PUNCTUATION})?|[^\d]*\b{_MAYBE}[^\d]*", re.IGNORECASE)
 _LONGEST_GAP = 30  # characters between two marks that are offered together
 _AFTERTHOUGHT = re.compile(
-    rf"(?:{_PUNCTUATION}{_MAYBE})+(?: it is| it's)?{_PUNCTUATION}(-?(?:{numerals.DIGITS}))[$)]*(?:[.?,]?(?:\n|$)|[.?,] )",
+    rf"(?:{_PUNCTUATION}{_MAYBE})+(?: it is| it's)?{_PUNCTUATION}(-?(?:{numerals.DIGITS}))"
+    r"[$)]*(?:[.?,]?(?:\n|$)|[.?,] )",
     re.IGNORECASE,
 )
 
@@ -89,7 +91,7 @@ def check(answers: Iterable[tuple[str, str]]) -> None:
     parsed: set[str] = set()
     for label, answer in answers:
         readable = 0 < len(answer) <= golds.LONGEST
-        if readable and not answer.isdigit():
+        if readable and not _PLAIN.fullmatch(answer):
             kind = golds.read(answer, True)
             if isinstance(kind, golds.Words):
                 readable = 0 < len(kind.text.split()) <= _MOST_WORDS

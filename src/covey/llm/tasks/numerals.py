@@ -24,7 +24,7 @@ _SMALL |= {word: 10 * tens for tens, word in enumerate(_TENS.split(), start=2)}
 _SCALES = {"trillion": 10**12, "billion": 10**9, "million": 10**6, "thousand": 1000, "hundred": 100}
 SCALE = rf"(?:{'|'.join(_SCALES)})\b"
 WORD = rf"(?:{'|'.join(_SMALL | _SCALES)})\b"
-# A number in words that is stated, and does not count a noun ("the two numbers") or stand for one ("this one").
+# A number in words that neither counts a noun ("the two numbers") nor stands for one ("this one").
 _STATED = re.compile(
     rf"(?<!\d )(?<!this )(?<!that )(?<!the )(?<!easy )(?<!by )\b(?:(?:minus|negative) (?<!\w minus ))?"
     rf"{WORD}(?:(?:[ -]|(?<=hundred) and |(?<=thousand) and ){WORD}){{0,20}}+"
