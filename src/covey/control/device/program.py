@@ -1,23 +1,19 @@
 """Compiling a function for several devices, with a cache on disk and a check of its memory."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-import platformdirs
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from covey.control.device.cache import cached
 from covey.control.device.hardware import memory_of
 from covey.errors import RunError, UsageError
 from covey.run import interrupts
 
 AXIS = "members"
-_CACHE_SECONDS = 0.2  # a quicker compilation is not worth a file
 _ADVICE = "Use a smaller compute.chunk, method.population, method.episodes or model.hidden."
 
 
@@ -41,9 +37,9 @@ class Program:
         inputs, self.sharding = jax.tree.map(partial(NamedSharding, mesh), (given, made))
         self.whole = NamedSharding(mesh, _spec(False))
         mapped = jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)
-        with interrupts.immediate(), _persistent_cache():
+        with interrupts.immediate():
             jitted = jax.jit(mapped, in_shardings=inputs, out_shardings=self.sharding)
-            self._compiled = jitted.lower(*arguments).compile()
+            self._compiled = cached(lambda: jitted.lower(*arguments).compile())
         _check_memory(self._compiled.memory_analysis(), devices, advice)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -65,34 +61,10 @@ def _spec(split: bool) -> PartitionSpec:
 
 def one_kernel(function: Callable[..., Any], device: Any, *arguments: Any) -> bool:
     """Whether XLA compiles the loop in `function` whole, as it does small ones on a CPU given `XLA_FLAGS`."""
-    with interrupts.immediate(), _persistent_cache(), jax.default_device(device):
-        text = jax.jit(function).lower(*arguments).compile().as_text() or ""
+    with interrupts.immediate(), jax.default_device(device):
+        text = cached(lambda: jax.jit(function).lower(*arguments).compile()).as_text() or ""
     main = text.partition("\nENTRY ")[2]
     return "xla_cpu_small_call" in main and " while(" not in main
-
-
-@contextmanager
-def _persistent_cache() -> Iterator[None]:
-    """Only while Covey compiles, and only if the user has chosen no cache of their own."""
-    config: Any = jax.config
-    folder = platformdirs.user_cache_path("covey") / "jax"
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if config.jax_compilation_cache_dir is not None or not os.access(folder, os.W_OK):
-        yield
-        return
-    seconds = config.jax_persistent_cache_min_compile_time_secs
-    try:
-        _use_cache(str(folder), _CACHE_SECONDS)
-        yield
-    finally:
-        _use_cache(None, seconds)
-
-
-def _use_cache(folder: str | None, seconds: float) -> None:
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", seconds)
-    compilation_cache.reset_cache()
 
 
 def _check_memory(use: Any, devices: list[Any], advice: str) -> None:
