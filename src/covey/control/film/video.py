@@ -22,6 +22,7 @@ from covey.recipe.settings import EnvironmentSettings, Recipe
 from covey.run.targets import deliver
 from covey.run.variables import variables
 
+_MARK = "Filmed by Covey"  # by which --out knows a video that it may replace
 _FASTEST = 30  # frames a second
 _SMALLEST = 320  # pixels on the longer side
 _NO_DISPLAY = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
@@ -105,6 +106,7 @@ def _mp4(frames: Iterable[Image.Image], rate: float) -> bytes:
     import av
 
     with av.open(buffer := io.BytesIO(), "w", "mp4") as container:
+        container.metadata["comment"] = _MARK
         stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1000))
         for number, frame in enumerate(frames):
             if not number:
@@ -118,5 +120,6 @@ def _gif(frames: Iterable[Image.Image], rate: float) -> bytes:
     first, *rest = (
         frame.quantize(64, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE) for frame in frames
     )
-    first.save(buffer := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=1000 / rate, loop=0)
+    options = {"duration": 1000 / rate, "loop": 0, "comment": _MARK}
+    first.save(buffer := io.BytesIO(), "GIF", save_all=True, append_images=rest, **options)
     return buffer.getvalue()
