@@ -45,10 +45,10 @@ def test_segments_are_gymnasiums_episodes_and_any_workers_can_take_them_up(name,
             if observation is None:
                 (seed,) = seeds.segment_seeds(7, np.array([number]), np.array([episode])).tolist()
                 observation, episode = env.reset(seed=seed)[0], episode + 1
-            np.testing.assert_array_equal(seen, observation.astype(np.float32))
+            np.testing.assert_array_equal(seen, observation)
             observation, *outcome, _ = env.step(np.clip(action, -1, 1) * env.action_space.high)
             assert outcome == [pytest.approx(reward), terminated, truncated]
-            np.testing.assert_array_equal(following, observation.astype(np.float32))
+            np.testing.assert_array_equal(following, observation)
             observation = None if terminated or truncated else observation
     assert abs(whole[1]).max() > 1 and whole[4].any() and whole[3].any() == (name == "Hopper-v5")
 

@@ -44,8 +44,9 @@ class Collector:
     def first(self) -> Underway:
         description, envs = self._pool.description, self._shape[1]
         seen, taken = description.observations, description.actions
+        dtype = "float64" if description.double and not seen.pixels else seen.dtype
         positions = Positions(
-            np.zeros(envs, np.int64), np.zeros(envs, np.int64), np.zeros((envs, seen.features), seen.dtype)
+            np.zeros(envs, np.int64), np.zeros(envs, np.int64), np.zeros((envs, seen.features), dtype)
         )
         return Underway(positions, (np.zeros((0, envs, *taken.shape), taken.dtype),))
 
@@ -83,12 +84,12 @@ class Collector:
         replies: list[Collected] = self._pool.deal(len(self._shares), job)
         if any(reply.strayed for reply in replies):
             log.warning(
-                "An episode in progress went differently when it was replayed from its seed and actions, so "
-                "the run will not go on exactly as it would have. Draw all randomness from self.np_random."
+                "The environment has changed since the checkpoint, or it rounds differently: an episode in "
+                "progress went differently when it was replayed. It goes on from where the replay led."
             )
         positions = Positions(*map(np.concatenate, zip(*(reply.positions for reply in replies), strict=True)))
         columns = zip(*((r.played, r.segment.parts, *r.segment.transitions) for r in replies), strict=True)
-        played, parts, *fields = (np.concatenate(column, axis=1) for column in columns)
+        played, parts, *fields = (x[0] if len(x) == 1 else np.concatenate(x, axis=1) for x in columns)
         after = Underway(positions, _latest((*before.history, played), int(positions.age.max())))
         self._reached = dict.fromkeys(used.values(), after)
         return after, Segment(Transitions(*fields), parts), abandoned

@@ -16,11 +16,12 @@ from covey.control.exploration import Exploration
 from covey.control.player import Contest, Weights
 from covey.control.policy import Policy
 from covey.control.process import Worker, WorkerLost
+from covey.control.repeatability import Audit, Check, Take
 from covey.control.sampling import Sample
 from covey.control.segments import Collected
 from covey.control.slots import WHOLE_BATCH, OnDevice
 from covey.control.sources import Source
-from covey.control.worker import Failed, Played, Ready, Sampled
+from covey.control.worker import Checked, Failed, Played, Ready, Sampled
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import ComputeSettings, TaskSettings
 from covey.run import interrupts
@@ -31,6 +32,7 @@ Rows = NDArray[np.int64]
 # A robot's Python runs between the physics steps, on one core. More threads than this would wait for it.
 THREADS_PER_PROCESS = 4
 _ROBOT_CHUNK, _GYM_CHUNK = 128, 32
+_JOB_BYTES = 2**26  # of weights and moments in one job, unless a single episode has more
 _TRIES = 3  # of a dealt job, when episodes may fail: one that takes its worker along loses it all
 
 log = logging.getLogger(__name__)
@@ -69,6 +71,8 @@ class Pool:
             self.description, self.files = ready.description, ready.files
             for threads in shares[1:] if self.description.threaded else [1] * (cores - 1):
                 self._start(threads)
+            self._trusted, self._audits = source.stock or self.description.nondeterministic, 0
+            self._reference = None if self._trusted else self._check(min(self._size + standing, 2))
         except BaseException:
             self.close()
             raise
@@ -90,7 +94,8 @@ class Pool:
         features = self.description.observations.features if observe else 0
         results = Episodes.failed(n, len(self.description.parts), features)
         results.steps = None if record is None else np.full(n, None)
-        rounds = math.ceil(n / (self.processes * self.chunk))
+        chunk = self.batch(policy.weights.size if weights else 0, features)
+        rounds = math.ceil(n / (self.processes * chunk))
         waiting = deque(np.array_split(np.arange(n), min(n, self.processes * rounds)))
         while waiting or self._jobs:
             for worker in self._workers:
@@ -98,6 +103,7 @@ class Pool:
                     rows = self._jobs[worker] = waiting.popleft()
                     own = weights(rows) if weights else None
                     worker.send(Job(policy, seeds[rows], own, observe, tolerant, record))
+                    del own  # before the next job's take as much memory
             for worker, reply in self._replies():
                 if isinstance(reply, Played):
                     results[self._jobs.pop(worker)] = reply.episodes
@@ -107,6 +113,23 @@ class Pool:
                 elif not isinstance(reply, Ready):
                     raise self._stop(worker, reply)
         return results
+
+    def batch(self, weights: int, features: int) -> int:
+        """The most episodes in one job, if each has weights of its own and gathers moments of features."""
+        return max(1, min(self.chunk, _JOB_BYTES // max(4 * weights + 64 * features, 1)))
+
+    def audit(self, policy: Policy | None, seed: int) -> None:
+        """Check again that the environment repeats.
+
+        At the first, second, fourth call and so on, `policy` also plays a whole episode twice.
+        """
+        self._audits += 1
+        if self._trusted:
+            return
+        players = [policy if self._audits.bit_count() == 1 else None] + [None] * (self.processes - 1)
+        for reply in self._ask([Audit(self._reference, player, seed) for player in players]):
+            if isinstance(reply, Failed):
+                raise (UsageError if self._audits == 1 else RunError)(f"The environment {reply.cause}")
 
     def contest(
         self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
@@ -157,6 +180,39 @@ class Pool:
             worker = self._workers.pop()
             worker.end(gently=worker.ready and worker not in self._jobs)
 
+    def _check(self, slots: int) -> Take | None:
+        (reply,) = self._ask([Check(slots)])
+        if isinstance(reply, Failed):
+            raise UsageError(f"{self._task.name} {reply.cause}")
+        self.files = sorted({*self.files, *reply.files})
+        return reply.reference
+
+    def _ask(self, jobs: list[Check] | list[Audit]) -> list[Checked | Failed]:
+        """One job for each of the first workers.
+
+        A hang or a crash here says nothing about repeating. It is reported if the run itself meets it.
+        """
+        replies: dict[int, Checked | Failed] = {}
+        while len(replies) < len(jobs):
+            for place, (worker, job) in enumerate(zip(self._workers, jobs, strict=False)):
+                if worker.ready and place not in replies and worker not in self._jobs:
+                    self._jobs[worker] = np.array([place])
+                    worker.send(job)
+            for worker, reply in self._replies():
+                if worker in self._jobs:
+                    (place,) = self._jobs.pop(worker).tolist()
+                    if isinstance(reply, WorkerLost):
+                        self._replace(worker)
+                    replies[place] = Checked() if isinstance(reply, WorkerLost) else reply
+                elif not isinstance(reply, Ready):
+                    raise self._stop(worker, reply)
+        return list(replies.values())
+
+    def _replace(self, worker: Worker) -> None:
+        del self._workers[place := self._workers.index(worker)]
+        worker.end()
+        self._start(worker.threads, place)
+
     def _start(self, threads: int, place: int | None = None) -> None:
         try:
             size = self._size + len(self.standing_ids)
@@ -195,9 +251,7 @@ class Pool:
     def _recover(self, worker: Worker, cause: str) -> list[Rows]:
         """Replace a lost worker. Returns its episodes that are to be played again: all but the culprit."""
         rows, slot = self._jobs.pop(worker), worker.slot
-        del self._workers[place := self._workers.index(worker)]
-        worker.end()
-        self._start(worker.threads, place)
+        self._replace(worker)
         if len(rows) == 1:
             self._tolerate(cause)
             return []
@@ -222,7 +276,7 @@ class Pool:
             )
         # An exception in a robot's batched code belongs to no one episode.
         avoidable = self._task.on_error == "stop" and not (
-            self.description.threaded and isinstance(reply, Failed)
+            isinstance(reply, Failed) and (self.description.threaded or not reply.tolerable)
         )
         advice = '\nFix it, or set task.on_error = "rank-last" to count such episodes as failed.' * avoidable
         return RunError(f"The environment {cause}{advice}")

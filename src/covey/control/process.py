@@ -9,6 +9,7 @@ from typing import Any
 
 import cloudpickle
 
+from covey.control import messages
 from covey.control.slots import WHOLE_BATCH
 from covey.control.sources import Source
 from covey.control.worker import PULSE_BYTES, SharedPulse
@@ -19,6 +20,7 @@ from covey.run.child import GRACE_SECONDS, POLL_SECONDS, Child
 # The least time allowed for importing and making an environment, whatever task.timeout is.
 START_SECONDS = 20.0
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_ONE_ORDER = {"PYTHONHASHSEED": "0"}  # or the order of a set of strings would differ between workers
 
 
 class WorkerLost(Exception):
@@ -39,7 +41,8 @@ class Worker:
         with tempfile.TemporaryFile(buffering=0) as file:
             file.write(bytes(PULSE_BYTES))
             self._pulse = SharedPulse(file.fileno())
-            self._child = Child("covey.control.worker:serve", directory, _ONE_THREAD, [file.fileno()])
+            variables = _ONE_THREAD | _ONE_ORDER
+            self._child = Child("covey.control.worker:serve", directory, variables, [file.fileno()])
         self.connection, self._process = self._child.connection, self._child.process
         self._beats, self._still, self._checked = 0, 0.0, time.monotonic()
         self.send([str(directory), str(Path.cwd())])
@@ -54,13 +57,13 @@ class Worker:
     def send(self, message: Any) -> None:
         self._idle_beats, self._still = self._pulse.cells[0], 0.0
         with suppress(ConnectionError):  # `receive` reports the death
-            self.connection.send(message)
+            messages.send(self.connection, message)
 
     def receive(self, readable: bool) -> Any | None:
         """The worker's reply, or None while it is still at work."""
         if readable:
             with suppress(EOFError, OSError):
-                return self.connection.recv()
+                return messages.receive(self.connection)
             raise WorkerLost(self._death())
         now, beats = time.monotonic(), self._pulse.cells[0]
         # Capped, so that time for which this process was suspended is not held against the worker.

@@ -106,7 +106,8 @@ class RobotSlots:
         self._oldest += 1
         if self._oldest >= self._limit:
             truncated = self._elapsed[group.rows] + group.steps >= self._limit
-        return Outcome(np.asarray(robot.observe(data), np.float64), terminated, truncated, errors)
+        # A copy, in case the robot writes every observation into the same array.
+        return Outcome(np.array(robot.observe(data), np.float64), terminated, truncated, errors)
 
     def rewards(self) -> Rewards:
         self._pulse(WHOLE_BATCH)
@@ -182,9 +183,15 @@ class RobotSlots:
                 rows[slot] = computed
 
     def _read(self, rows: NDArray[Any]) -> Data:
+        """Read-only, since an edit in `observe` or `done` would reach `reward`, which comes later."""
         data, state = Data(), self._state.take(rows, 0)
+        state.setflags(False)
         for name, columns in self._columns.items():
-            setattr(data, name, self._fields[name].take(rows, 0) if columns is None else state[:, columns])
+            if columns is None:
+                (values := self._fields[name].take(rows, 0)).setflags(False)
+            else:
+                values = state[:, columns]
+            setattr(data, name, values)
         return data
 
     def _write(self, ids: Ids, values: Mapping[str, Any]) -> None:
@@ -211,12 +218,11 @@ class RobotSlots:
         n = len(ids)
         self._restart(ids, np.arange(n))
         data = self._read(ids)
-        for array in vars(data).values():
-            array.flags.writeable = False  # an edit in `observe` would reach `reward`, which comes later
         features = self.robot.observe(data)
         if np.ndim(features) != 2 or len(features) != n:
             raise _wrong_shape("observe", features, n, "features")
-        parts = self.robot.reward(data, data, np.zeros((n, model.nu), np.float32))
+        before, after = (Data(**{name: x.copy() for name, x in vars(data).items()}) for _ in range(2))
+        parts = self.robot.reward(before, after, np.zeros((n, model.nu), np.float32))
         if not (isinstance(parts, Mapping) and parts):
             raise UsageError(
                 'The robot\'s reward must return a dict of named parts, such as {"forward": ...}.'
@@ -235,6 +241,7 @@ class RobotSlots:
             Space(kind="Box", shape=np.shape(features)[1:]),
             Space(kind="Box", shape=(model.nu,), low=low, high=high),
             threaded=True,
+            double=True,
             parts=tuple(parts),
             survival_bonus=float(self.robot.survival_bonus),
         )

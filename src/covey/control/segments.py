@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import seeds
+from covey.control import repeatability
 from covey.control.episodes import EpisodeError
 from covey.control.exploration import Exploration, Noise
 from covey.control.policy import Policy
@@ -143,7 +144,14 @@ class _Collection:
                 self._age[rows] += 1
         self._episode += lost
         self._reset(*lost.nonzero())
-        return bool(((self._features != job.positions.features).any(axis=1) & (ages > 0)).any())
+        (strayed,) = ((self._features != job.positions.features).any(axis=1) & (ages > 0)).nonzero()
+        if not len(strayed) or self._slots.description.nondeterministic:
+            return False
+        # Either the environment has been edited, which is the user's choice, or it cannot be trusted.
+        first = strayed[:1]
+        (seed,) = seeds.segment_seeds(job.seed, job.numbers[first], job.positions.episode[first]).tolist()
+        repeatability.check_episode(self._slots, seed, list(history[-ages[first[0]] :, first[0]]))
+        return True
 
     def _failures(self, ids: Ids, outcome: Outcome) -> NDArray[np.bool_]:
         """What follows a termination is never read, so it may be anything."""

@@ -50,6 +50,9 @@ class Description:
     survival_bonus: float = 0.0
     imposed_limit: int | None = None  # a time limit that is Covey's, because the environment has none
     fixed_length: bool = False  # whether every episode is known to run to the time limit
+    double: bool = False  # whether float32 may lose digits of an observation
+    accepted_actions: Space | None = None  # wider than `actions` if the environment clips them itself
+    nondeterministic: bool = False  # whether the environment says that its episodes cannot be repeated
 
 
 class Slots(Protocol):

@@ -5,6 +5,8 @@ import dataclasses
 import inspect
 import logging
 import re
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -16,7 +18,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from covey import catalog, usercode
-from covey.control import arguments, atari
+from covey.control import arguments, atari, randomness
 from covey.control.device.environment import JaxEnv
 from covey.control.slots import OnDevice, Pulse, Slots
 from covey.errors import UsageError, nearest
@@ -38,17 +40,29 @@ class Source:
     @classmethod
     def of(cls, task: EnvironmentSettings) -> Self:
         """The task as it was named, with its time limit taken out of the arguments."""
-        args = dict(task.args)
+        args = copy.deepcopy(task.args)
         limit = args.pop("max_episode_steps", None)
         if limit is not None and not (type(limit) in (int, float) and limit >= 1 and limit % 1 == 0):
             raise UsageError(f"task.args.max_episode_steps = {limit!r} must be a whole number, 1 or more.")
         return cls(task.name, args, limit and int(limit))
+
+    @property
+    def stock(self) -> bool:
+        """Whether it is an environment as shipped, which is known to be a function of its seed and actions.
+
+        An argument can undo that: FrozenLake with no map draws one when it is made.
+        """
+        if spec := self.spec:
+            shipped = str(spec.entry_point).startswith("gymnasium.envs.") and not spec.additional_wrappers
+            return bool(self.robot) or (shipped and not self.args and None not in spec.kwargs.values())
+        return self.name.startswith(atari.PREFIX)
 
     def open(self, size: int, threads: int, pulse: Pulse) -> tuple[Slots, list[Path]]:
         """Slots for `size` episodes at once, and the user's files that they come from."""
         from covey.control.gym_slots import GymSlots
 
         limit = self.limit
+        randomness.seed_globals(0)  # so that what a module draws as it is imported is alike in every process
         if parts := catalog.split_file_name(self.name):
             own = usercode.load(*parts)
             make = partial(own, **arguments.with_limit(own, self.args, limit))
@@ -63,10 +77,12 @@ class Source:
             args: dict[str, Any] = {"disable_env_checker": True, "max_episode_steps": limit} | self.args
             make, limit = partial(gymnasium.make, self.spec or _registered(env_id), **args), None
 
-        first, files = make(), usercode.imported_files()
+        fresh = partial(_with_own_arguments, make)
+        randomness.seed_globals(None)
+        first, files = fresh(), usercode.imported_files()
         if isinstance(first, gymnasium.Env):
             xml = getattr(first.unwrapped, "fullpath", None)  # of Gymnasium's MuJoCo environments
-            return GymSlots(first, make, limit, pulse), files + usercode.own([xml])
+            return GymSlots(first, fresh, limit, pulse, self.stock), files + model_files(xml)
 
         if isinstance(first, JaxEnv):
             raise OnDevice
@@ -80,7 +96,21 @@ class Source:
             )
         if limit and limit != first.max_episode_steps:
             first.max_episode_steps = limit
-        return RobotSlots(first, size, threads, pulse), files + usercode.own([xml_path(first)])
+        return RobotSlots(first, size, threads, pulse), files + model_files(xml_path(first))
+
+
+def model_files(xml: object) -> list[Path]:
+    """A MuJoCo model of the user's own, with the files that it includes and its meshes."""
+    files = usercode.own([xml])
+    if files and (mujoco := sys.modules.get("mujoco")):
+        with suppress(mujoco.FatalError):  # it is not MJCF, and may be URDF
+            return usercode.own([xml, *mujoco.mju_getXMLDependencies(xml)])
+    return files
+
+
+def _with_own_arguments(make: partial[Any]) -> Any:
+    """One copy of an environment may change a list among its arguments, and the next must not see that."""
+    return make.func(*make.args, **copy.deepcopy(make.keywords))
 
 
 def find(task: EnvironmentSettings) -> Source:

@@ -122,7 +122,13 @@ def action_space(space: Any) -> Space:
     fields = _array(space, "actions", "Box, Discrete, MultiDiscrete and MultiBinary")
     if fields["kind"] == "Box":
         fields |= {"low": _flat(space.low), "high": _flat(space.high)}
-    return Space(**fields, dtype=space.dtype.name)
+    actions = Space(**fields, dtype=space.dtype.name)
+    if (actions.low and actions.low == actions.high) or set(actions.counts) == {1}:
+        raise UsageError(
+            f"The environment's actions are {actions}, which holds only one action, so a policy has nothing "
+            "to choose. Give action_space a range, or several choices."
+        )
+    return actions
 
 
 def _array(space: Any, role: str, supported: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -56,6 +57,10 @@ class ControlTask:
 
     def first_model(self, start: Policy | None) -> Policy:
         recipe, player = self._recipe, self._player
+        if start and start.architecture.actions == self.description.accepted_actions:
+            # The policy leaves clipping to the environment's ClipAction.
+            player.description = replace(self.description, actions=start.architecture.actions)
+            self.description = player.description
         policy = new_policy(recipe, player) if start is None else checked_policy(recipe, player, start)
         if code := policy.architecture.code():
             self.files = sorted({*self.files, *usercode.imported_with(str(code.file))})
@@ -85,9 +90,13 @@ class ControlTask:
         return divided(self._recipe.eval.episodes, 1 if self.device else workers)
 
     def examine(self, model: Policy, episodes: range) -> Episodes:
-        return self.play(
-            model, seeds.evaluation_seeds(self._recipe.eval.seed, episodes.stop)[episodes.start :]
-        )
+        starts = seeds.evaluation_seeds(self._recipe.eval.seed, episodes.stop)[episodes.start :]
+        played = self.play(model, starts)
+        if isinstance(self._player, Pool):
+            # The best episode is the likeliest to have reached a state that random actions do not.
+            best = int(starts[played.reward.argmax()])
+            self._player.audit(model if played.whole.all() else None, best)
+        return played
 
     def judge(self, *examined: Episodes) -> Evaluation:
         episodes = Episodes.joined(examined)

@@ -5,6 +5,7 @@ Environments live only here, so one that hangs or crashes cannot take the run do
 
 import mmap
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -13,11 +14,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from covey import usercode
+from covey.control import messages, randomness, repeatability
 from covey.control.episodes import EpisodeError, Episodes, Job, play
 from covey.control.recording import record
+from covey.control.repeatability import Audit, Check, Take, Unrepeatable
 from covey.control.sampling import Sample, sample
 from covey.control.segments import Collect, Collected, collect
-from covey.control.slots import WHOLE_BATCH, Description, OnDevice, Slots
+from covey.control.slots import WHOLE_BATCH, Description, OnDevice, Pulse, Slots
+from covey.control.sources import Source
 
 PULSE_BYTES = 16
 
@@ -53,45 +57,70 @@ class Sampled:
 
 
 @dataclass
+class Checked:
+    reference: Take | None = None
+    files: Sequence[Path] = ()  # the user's modules, with any that reset and step have imported
+
+
+@dataclass
 class Failed:
     cause: str
+    tolerable: bool = True  # whether task.on_error has a say
+
+
+Request = Job | Sample | Collect | Check | Audit
+Reply = Played | Sampled | Collected | Checked | Failed
 
 
 def serve(connection: Connection, pulse_file: int) -> None:
     pulse = SharedPulse(pulse_file)
+    randomness.redirect_python_random()
     try:
-        directories = connection.recv()
-        sys.path[:0] = directories
+        sys.path[:0] = messages.receive(connection)
         source, size, threads = connection.recv()
         pulse.beat(WHOLE_BATCH)
         slots, files = source.open(size, threads, pulse.beat)
     except OnDevice as elsewhere:
-        connection.send(elsewhere)
+        messages.send(connection, elsewhere)
         return
     except Exception as error:
-        connection.send(Failed(usercode.describe(error)))
+        messages.send(connection, Failed(usercode.describe(error)))
         return
     try:
-        connection.send(Ready(slots.description, files))
+        messages.send(connection, Ready(slots.description, files))
         while True:
-            job = connection.recv()
-            reply: Played | Sampled | Collected | Failed
-            try:
-                reply = _done(slots, job)
-            except EpisodeError as error:
-                reply = Failed(str(error))
-            except Exception as error:
-                reply = Failed(f"raised {usercode.describe(error)}")
+            reply = _reply(source, slots, messages.receive(connection), pulse.beat)
             pulse.beat(WHOLE_BATCH)
-            connection.send(reply)
+            messages.send(connection, reply)
+            del reply  # before the next takes as much memory
     finally:
         slots.close()
         pulse.beat(WHOLE_BATCH)
 
 
-def _done(slots: Slots, job: Job | Sample | Collect) -> Played | Sampled | Collected:
-    if isinstance(job, Collect):
-        return collect(slots, job)
-    if isinstance(job, Sample):
-        return Sampled(sample(slots, job))
-    return Played(*(play if job.record is None else record)(slots, job))
+def _reply(source: Source, slots: Slots, job: Request, pulse: Pulse) -> Reply:
+    try:
+        if isinstance(job, Collect):
+            return collect(slots, job)
+        if isinstance(job, Sample):
+            return Sampled(sample(slots, job))
+        if isinstance(job, Check):
+            return Checked(_check(source, slots, job, pulse), usercode.imported_files())
+        if isinstance(job, Audit):
+            repeatability.audit(slots, job)
+            return Checked()
+        return Played(*(play if job.record is None else record)(slots, job))
+    except EpisodeError as error:
+        return Failed(str(error), tolerable=not isinstance(error, Unrepeatable))
+    except Exception as error:
+        return Failed(f"raised {usercode.describe(error)}")
+
+
+def _check(source: Source, slots: Slots, job: Check, pulse: Pulse) -> Take:
+    def emptied() -> Slots:
+        slots.close()  # first, in case only one copy can run. The next reset makes another.
+        return slots
+
+    if slots.description.threaded:  # all of a robot's slots share one instance
+        return repeatability.check(slots, job.slots, lambda: source.open(1, 1, pulse)[0])
+    return repeatability.check(slots, job.slots, None if job.slots > 1 else emptied)

@@ -1,5 +1,6 @@
 """A `Robot` as a `JaxEnv`: its own four functions, given JAX arrays in batches of one."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
 
+from covey.control import repeatability
 from covey.control.device.environment import JaxEnv
 from covey.control.device.physics import Fields, Physics, unsupported
 from covey.control.robot import Robot, xml_path
@@ -16,13 +18,13 @@ from covey.errors import UsageError
 Size = int | tuple[int, ...] | None
 
 
-def load(robot: object) -> tuple[JaxEnv, str | None]:
+def load(robot: object, again: Callable[[], Robot] | None) -> tuple[JaxEnv, str | None]:
     """The environment and its XML file."""
     if not isinstance(robot, Robot):
         raise UsageError(
             f'It makes a {type(robot).__name__}, and "mjx:" is for a covey.Robot. Remove it from task.name.'
         )
-    return MjxRobot(robot), xml_path(robot)
+    return MjxRobot(robot, again), xml_path(robot)
 
 
 class Random:
@@ -46,9 +48,15 @@ class Random:
 
 
 class MjxRobot(JaxEnv):
-    def __init__(self, robot: Robot) -> None:
+    def __init__(self, robot: Robot, again: Callable[[], Robot] | None = None) -> None:
+        """`again` makes another such robot, if it is to be checked for repeating."""
         # The host path checks the robot and says what its spaces are, so a policy fits on both paths.
         slots = RobotSlots(robot, size=3, threads=1, pulse=lambda _: None)
+        if again:
+            try:
+                repeatability.check(slots, 2, lambda: RobotSlots(again(), 1, 1, pulse=lambda _: None))
+            except repeatability.Unrepeatable as error:
+                raise UsageError(f"It {error}") from None
         slots.close()
         actions = slots.description.actions
         self.observation_space = Box(-np.inf, np.inf, slots.description.observations.shape)
@@ -72,10 +80,9 @@ class MjxRobot(JaxEnv):
             later, diverged = self._advance(state, action, self._robot.frame_skip)
         except NotImplementedError as error:
             raise unsupported(f"this model ({str(error).rstrip('.')})") from None
-        after = self._data(later)
-        parts = self._robot.reward(self._data(state), after, action[None])
+        parts = self._robot.reward(self._data(state), self._data(later), action[None])
         reward = {name: jnp.where(diverged, jnp.nan, jnp.reshape(part, ())) for name, part in parts.items()}
-        return later, reward, jnp.logical_or(diverged, self._robot.done(after)).reshape(())
+        return later, reward, jnp.logical_or(diverged, self._robot.done(self._data(later))).reshape(())
 
     def _data(self, state: Fields) -> Data:
         return Data(**self.physics.read(state))

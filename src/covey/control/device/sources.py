@@ -1,11 +1,13 @@
 """From `task.name` to a `JaxEnv`. Unlike a host environment, it is made in the trainer's own process."""
 
+import copy
 import dataclasses
 import inspect
 import io
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -15,6 +17,7 @@ from covey.control import arguments, sources
 from covey.control.device.classic import CLASSIC
 from covey.control.device.environment import JaxEnv
 from covey.control.device.rehearsal import explain, rehearse
+from covey.control.device.repeatability import check_repeats
 from covey.control.slots import Description
 from covey.errors import UsageError, suggest
 from covey.recipe.settings import EnvironmentSettings
@@ -29,29 +32,41 @@ def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, Description, li
     """The environment, known to compile, and the user's files that it comes from."""
     source = _find(task)
     try:
-        env, xml = _make(task.name, source)
-        if source.limit:
-            env.max_episode_steps = source.limit
+        env, xml = _limited(task.name, source)
         description = rehearse(env)
+        if catalog.split_file_name(task.name) and not task.name.startswith("mjx:"):
+            check_repeats(env, _limited(task.name, source)[0])
     except Exception as error:
         raise UsageError(f"Could not make {task.name}. {explain(error)}") from error
     parts = catalog.split_file_name(source.name)
-    return env, description, (usercode.imported_with(parts[0]) if parts else []) + usercode.own([xml])
+    return env, description, (usercode.imported_with(parts[0]) if parts else []) + sources.model_files(xml)
+
+
+def _limited(name: str, source: sources.Source) -> tuple[JaxEnv, str | None]:
+    env, xml = _make(name, source)
+    if source.limit:
+        env.max_episode_steps = source.limit
+    return env, xml
 
 
 def _make(name: str, source: sources.Source) -> tuple[JaxEnv, str | None]:
     """The environment, and its XML file if it has one."""
     kind, _, key = name.partition(":")
+
+    def own(file: str, attribute: str) -> Any:
+        make = usercode.load(file, attribute)
+        args = _checked(attribute, make, copy.deepcopy(source.args))
+        return make(**arguments.with_limit(make, args, source.limit))
+
     if parts := catalog.split_file_name(source.name):
-        make = usercode.load(*parts)
-        made = make(**arguments.with_limit(make, _checked(parts[1], make, source.args), source.limit))
+        made = own(*parts)
     elif kind == "playground":
         with redirect_stdout(sys.stderr):  # it reports its downloads there, where only results belong
             return _quietly("playground:Playground")(key, source.args), None
     else:
         made = _stock(kind, key)(**source.args)
     if kind == "mjx":
-        env, xml = _quietly("mjx:load")(made)
+        env, xml = _quietly("mjx:load")(made, partial(own, *parts) if parts else None)
         return env, xml
     if not isinstance(made, JaxEnv):
         raise UsageError(f"It makes a {type(made).__name__}. Subclass covey.JaxEnv.")

@@ -1,0 +1,126 @@
+"""Gymnasium's wrappers that stand between a policy and the task's own observations, actions and rewards.
+
+`NormalizeObservation` and `NormalizeReward` keep running statistics, which no checkpoint or export holds and
+which make a score depend on the episodes before it. Covey has normalisers of its own, so it bypasses these.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.wrappers import ClipAction, ClipReward, NormalizeObservation, NormalizeReward
+
+from covey.errors import UsageError
+
+Env = gymnasium.Env[Any, Any]
+
+_MAGNITUDES = (1e-3, 0.1, 1.0, 10.0, 1000.0)  # of the values that a wrapper's function is tried on
+
+
+def layers(env: Env) -> Iterator[Env]:
+    """From the outermost wrapper to the environment itself."""
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def bypass_normalizers(env: Env) -> None:
+    """Also bypass the wrappers that clip or squash what was normalised, since they would distort raw values.
+
+    The wrappers stay in place, so that the spaces are those that the user sees.
+    """
+    observations = rewards = False  # whether a normaliser further in has been bypassed
+    wrapper: Any
+    for wrapper in reversed(list(layers(env))):
+        if _is_updating(wrapper, NormalizeObservation, "observation"):
+            observations, wrapper.observation = True, _unchanged
+        elif _is_updating(wrapper, NormalizeReward, "step"):
+            rewards, wrapper.step = True, partial(_inner_step, wrapper)
+        elif rewards and isinstance(wrapper, gymnasium.RewardWrapper):
+            if not (isinstance(wrapper, ClipReward) or _keeps_signs(wrapper.reward, ())):
+                raise _depends_on_units(wrapper, NormalizeReward)
+            wrapper.step = partial(_inner_step, wrapper)
+        elif observations and _transforms_observations(wrapper):
+            shape = wrapper.env.observation_space.shape
+            if _keeps_signs(wrapper.observation, shape):
+                setattr(wrapper, "observation", _unchanged)  # noqa: B010 (mypy forbids assigning to a method)
+            elif _bends(wrapper, shape):
+                raise _depends_on_units(wrapper, NormalizeObservation)
+
+
+def action_space(env: Env) -> gymnasium.Space[Any]:
+    """`ClipAction` hides the bounds. A policy that knows them clips by itself, and so does its export."""
+    for layer in layers(env):
+        if isinstance(layer, ClipAction):
+            return layer.env.action_space if layer.action_space is env.action_space else env.action_space
+        if not _passes_actions_on(layer):
+            break
+    return env.action_space
+
+
+def _passes_actions_on(layer: Env) -> bool:
+    if isinstance(layer, gymnasium.ObservationWrapper | gymnasium.RewardWrapper):
+        return True
+    return type(layer).__module__.startswith("gymnasium.") and not isinstance(layer, gymnasium.ActionWrapper)
+
+
+def _is_updating(wrapper: Any, kind: type, method: str) -> bool:
+    """A normaliser whose statistics are frozen is a plain function, and a subclass may do anything."""
+    stock = isinstance(wrapper, kind) and getattr(type(wrapper), method) is getattr(kind, method)
+    return stock and bool(wrapper.update_running_mean)
+
+
+def _transforms_observations(wrapper: Env) -> bool:
+    """Whether it applies a function of the user's. Gymnasium's own only rearrange, whatever the units."""
+    kind = type(wrapper)
+    users = kind is gymnasium.wrappers.TransformObservation or not kind.__module__.startswith("gymnasium.")
+    return users and isinstance(wrapper, gymnasium.ObservationWrapper)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _inner_step(wrapper: gymnasium.Wrapper[Any, Any, Any, Any], action: Any) -> Any:
+    return wrapper.env.step(action)
+
+
+def _trials(shape: tuple[int, ...]) -> Iterator[Any]:
+    rng = np.random.default_rng(0)
+    for magnitude in _MAGNITUDES:
+        values = magnitude * rng.uniform(0.5, 1, shape) * rng.choice([-1, 1], shape)
+        yield from (np.float32(values), np.float32(-values))
+
+
+def _keeps_signs(function: Callable[[Any], Any], shape: tuple[int, ...]) -> bool:
+    """True of a clip around zero, a positive factor or a tanh, and not of a shift, a mask or a selection."""
+    try:
+        return all(np.array_equal(np.sign(function(x.copy())), np.sign(x)) for x in _trials(shape))
+    except Exception:  # it needs an episode in progress, so it does more than that
+        return False
+
+
+def _bends(wrapper: Any, shape: tuple[int, ...]) -> bool:
+    """Whether it is known to do more than select, mask, scale or append, which suit any units."""
+
+    def flat(x: Any) -> Any:
+        return np.asarray(gymnasium.spaces.flatten(wrapper.observation_space, wrapper.observation(x)), float)
+
+    try:
+        *_, large = _trials(shape)
+        at_zero, small, whole = (flat(large * np.float32(share)) for share in (0, 1e-3, 1))
+    except Exception:
+        return False
+    return not np.allclose(whole - at_zero, (small - at_zero) * 1e3, rtol=0.01, atol=0.01)
+
+
+def _depends_on_units(wrapper: Env, normalizer: type) -> UsageError:
+    name, kind = type(wrapper).__name__, normalizer.__name__
+    return UsageError(
+        f"Its {name} works on the values that {kind} gives, and does more than clip or scale them. Covey "
+        f"bypasses {kind}, whose running statistics a run cannot keep, and normalises by itself. Remove "
+        f"{kind}, and write {name} for the task's own values."
+    )

@@ -1,0 +1,230 @@
+"""An episode depends on its seed and actions alone, or the environment is refused."""
+
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import covey
+import fickle
+from covey import RunError, UsageError
+from covey.control import repeatability, sources
+from covey.control.gym_slots import GymSlots
+from covey.control.robot_slots import RobotSlots
+from covey.control.spaces import action_space
+from covey.control.task import ControlTask
+from covey.recipe import sources as recipes
+from covey.recipe.settings import EnvironmentSettings
+from covey.recipe.validation import validate
+from runs import TOYS, assert_same_state, recipe, train
+
+FICKLE = TOYS.with_name("fickle.py")
+BOTH = np.arange(2, dtype=np.int32)
+
+
+def slots_of(make):
+    return GymSlots(make(), make, None, lambda _: None)
+
+
+def opened(name="Walk", overrides=None, **args):
+    tables = recipes.override(recipes.read(recipe(f"{FICKLE}:{name}", **args)), overrides or {})
+    return closing(ControlTask(validate(tables), Path.cwd()))
+
+
+def returns(slots, seeds, steps):
+    ids = np.arange(len(seeds), dtype=np.int32)
+    slots.reset(ids, np.array(seeds))
+    for _ in range(steps):
+        slots.step(ids, np.zeros((len(ids), 1), np.float32))
+    return sum(slots.rewards().reward.reshape(steps, -1)).tolist()
+
+
+@pytest.mark.parametrize("quirk", ["own", "nested", "class", "module", "numpy", "space", "seedless", "rare"])
+def test_the_seed_decides_generators_that_the_environment_does_not_seed(quirk):
+    def make():
+        return fickle.Walk(quirk, length=160)
+
+    used = slots_of(make)
+    together = returns(used, [1, 2, 1], 160)
+    assert together[0] == together[2] != together[1]
+    assert returns(used, [2], 160) == returns(slots_of(make), [2], 160) == together[1:2]
+
+
+def test_generators_differ_between_seeds_and_from_each_other():
+    slots = slots_of(fickle.Walk)
+    slots.reset(BOTH, np.array([1, 2]))
+    envs = map(slots.environment, (0, 1))
+    draws = [rng.random() for env in envs for rng in (env.rng, env.np_random, env.action_space.np_random)]
+    assert len(set(draws)) == 6
+
+
+@pytest.mark.parametrize("quirk", ["python", "import"])
+def test_a_score_with_global_draws_is_that_of_plain_gymnasium(quirk, monkeypatch):
+    monkeypatch.setattr(fickle, "DRAWN_AT_IMPORT", np.random.RandomState(0).uniform())
+    with opened(quirk=quirk) as task:
+        scores = task.examine(task.first_model(None), range(4)).reward
+    for seed, score in enumerate(scores):
+        env = fickle.Walk(quirk)
+        fickle.random.seed(seed)
+        env.reset(seed=seed)
+        assert score == pytest.approx(sum(env.step(np.zeros(1))[1] for _ in range(7)))
+
+
+@pytest.mark.parametrize("quirk", ["", "rounding", "cache", "buffer", "edits"])
+def test_an_honest_environment_passes(quirk):
+    assert repeatability.check(slots_of(lambda: fickle.Walk(quirk)), 2, None).actions
+
+
+def test_rounding_that_chaos_magnifies_passes():
+    class Chaotic(fickle.Walk):
+        def gust(self):
+            return 50 * np.sin(self.x) + 1e-12 * fickle.entropy()
+
+    slots = slots_of(lambda: Chaotic(length=30))
+    assert abs(np.subtract(*returns(slots, [1, 1], 30))) > 1
+    repeatability.check(slots, 2, None)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, spec in gymnasium.registry.items()
+        if (
+            name != "CartPole-v0"
+            and str(spec.entry_point).startswith(
+                ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text")
+            )
+        )
+        or (str(spec.entry_point).startswith("gymnasium.envs.mujoco") and spec.version == 5)
+    ],
+)
+def test_gymnasiums_own_environments_pass(name):
+    with closing(slots_of(lambda: gymnasium.make(name, disable_env_checker=True))) as slots:
+        assert repeatability.check(slots, 2, None).actions
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (fickle.centred, "running statistics"),
+        (lambda: fickle.Walk("entropy"), "random numbers that the seed does not decide"),
+        (lambda: fickle.Walk("history"), "keeps something from one episode to the next"),
+        (lambda: fickle.Walk("constructor"), "Its constructor"),
+        (lambda: fickle.Walk("global"), "Its copies share state"),
+    ],
+)
+def test_the_check_names_the_cause(make, cause):
+    with pytest.raises(repeatability.Unrepeatable, match=cause):
+        repeatability.check(slots_of(make), 2, None)
+
+
+@pytest.mark.parametrize(
+    ("tables", "overrides"),
+    [
+        (recipe(f"{FICKLE}:Walk", quirk="constructor"), {"compute.chunk": 1}),
+        (recipe(f"{FICKLE}:Pusher", quirk="constructor"), {}),
+    ],
+)
+def test_a_refusal_comes_before_any_folder(tables, overrides):
+    with pytest.raises(UsageError, match=r"not decided by its seed and actions.*Its constructor"):
+        train(tables, "run", overrides)
+    assert not Path("run").exists()
+
+
+def test_an_environment_can_declare_that_it_does_not_repeat():
+    with opened(quirk="declared") as task:
+        policy = task.first_model(None)
+        assert task.evaluate(policy).reward != task.evaluate(policy).reward
+
+
+def test_randomness_late_in_an_episode_is_refused_at_the_first_evaluation():
+    with opened(quirk="late entropy", length=160) as task, pytest.raises(UsageError, match="at step 150"):
+        task.evaluate(task.first_model(None))
+
+
+def test_a_slow_change_stops_the_run_at_an_evaluation():
+    with opened(quirk="curriculum") as task:
+        policy = task.first_model(None)
+        scores = []
+        with pytest.raises(RunError, match="curriculum"):
+            for _ in range(200):
+                scores.append(task.evaluate(policy).reward)
+    assert len(scores) > 2 and len(set(scores)) == 1
+
+
+def test_an_environment_may_change_its_action_and_reuse_its_observation():
+    actions, seen = np.ones((2, 1), np.float32), []
+    for quirk in ("", "edits", "buffer"):
+        slots = slots_of(lambda quirk=quirk: fickle.Walk(quirk))
+        seen.append([slots.reset(BOTH, BOTH).features, *(slots.step(BOTH, actions).features for _ in "ab")])
+    assert (actions == 1).all()
+    np.testing.assert_equal(seen[1:], seen[:1] * 2)
+
+
+def test_each_copy_has_its_own_arguments():
+    task = EnvironmentSettings(name=f"{FICKLE}:Walk", args={"goals": [1.0, 2.0]})
+    slots, _ = sources.find(task).open(2, 1, lambda _: None)
+    slots.reset(BOTH, BOTH)
+    assert [slots.environment(slot).goal for slot in (0, 1)] == [2.0, 2.0]
+    assert task.args == {"goals": [1.0, 2.0]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quirk", ["edits", "own", "numpy"])
+def test_ppo_resumes_exactly(quirk, caplog):
+    tables = recipe(f"{FICKLE}:Walk", quirk=quirk) | {"method": {"name": "ppo", "envs": 2, "rollout": 16}}
+    whole = train(tables, "whole")
+    train(tables, "parts", {"budget.steps": 2})
+    assert_same_state(covey.resume("parts", {"budget.steps": 4, "compute.workers": 2}, progress=False), whole)
+    assert "replayed" not in caplog.text
+
+
+def robot(quirk=""):
+    return RobotSlots(fickle.Pusher(quirk), 2, 1, lambda _: None)
+
+
+@pytest.mark.parametrize("quirk", ["numpy", "rare", "remembers", "goal", "batch"])
+def test_a_robot_that_draws_or_remembers_is_refused(quirk):
+    with pytest.raises(repeatability.Unrepeatable, match="keep nothing about episodes on self"):
+        repeatability.check(robot(quirk), 2, None)
+
+
+@pytest.mark.parametrize("quirk", ["", "edits", "buffer"])
+def test_an_honest_robot_passes_and_reads_its_previous_action_from_ctrl(quirk):
+    slots, plain = robot(quirk), robot()
+    repeatability.check(slots, 2, None)
+    seen = []
+    for each in (slots, plain):
+        each.reset(BOTH, BOTH)
+        seen.append([each.step(BOTH, np.full((2, 1), x, np.float32)).features for x in (1, 3, -1)])
+    np.testing.assert_equal(*seen)
+    np.testing.assert_equal(slots.rewards().parts[0], [-1, -1, -2, -2, -4, -4])
+
+
+@pytest.mark.parametrize("space", [spaces.Box(0, 0, (2,)), spaces.Discrete(1), spaces.MultiDiscrete([1, 1])])
+def test_actions_with_no_choice_are_refused(space):
+    with pytest.raises(UsageError, match="holds only one action"):
+        action_space(space)
+
+
+def test_an_actuator_with_no_range_is_named():
+    xml = Path(gymnasium.make("Hopper-v5").unwrapped.fullpath).read_text()
+    Path("hopper.xml").write_text(
+        xml.replace(
+            'ctrllimited="true" ctrlrange="-1.0 1.0" gear="200.0" joint="leg', 'name="knee" joint="leg'
+        ).replace('<motor ctrllimited="true" ctrlrange="-.4 .4"/>', "")
+    )
+    with pytest.raises(UsageError, match=r"no ctrlrange \(knee\)"):
+        train(recipe("gym:Hopper-v5", xml_file=str(Path("hopper.xml").resolve())), "run")
+
+
+def test_files_that_a_model_includes_are_among_the_tasks_files():
+    shutil.copy(TOYS.with_name("slider.xml"), "inner.xml")
+    Path("outer.xml").write_text('<mujoco><include file="inner.xml"/></mujoco>')
+    files = sources.model_files(str(Path("outer.xml").resolve()))
+    assert [file.name for file in files] == ["inner.xml", "outer.xml"]
