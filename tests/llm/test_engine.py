@@ -6,9 +6,11 @@ import torch
 from hypothesis import given, settings
 
 import tiny
+from covey import UsageError
 from covey.llm import engine as engine_module
 from covey.llm import hub
 from covey.llm.engine import Engine, Limits, Members, Request
+from covey.llm.tree import Tree
 from members import answer, merged, population, prompts
 
 
@@ -35,6 +37,91 @@ def test_each_member_replies_as_transformers_does_on_its_merged_weights(layout, 
             expected = logits.log_softmax(-1)[range(len(logits)), completion.tokens]
             assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-3)
         assert len({str([c.log_probs for c in completions[i : i + 3]]) for i in (0, 3, 6)}) == 3
+
+
+def rope(kind, **parameters):
+    return {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0, **parameters}
+
+
+def longrope(switch):
+    factors = {"short_factor": [1.0, 1.5, 1.0, 2.0], "long_factor": [3.0, 9.0, 5.0, 7.0]}
+    return rope("longrope", original_max_position_embeddings=switch, **factors)
+
+
+SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+VARIANTS = [
+    ("llama", {"rope_parameters": longrope(9)}),
+    ("gemma3_text", {"rope_parameters": {"full_attention": longrope(9), "sliding_attention": longrope(6)}}),
+    ("smollm3", SLIDING),
+    ("llama", {"rope_parameters": rope("dynamic"), "max_position_embeddings": 32}),
+    ("gemma3_text", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
+]
+RARER_VARIANTS = [
+    *(
+        (layout, {"rope_parameters": parameters})
+        for layout in sorted(set(hub.LAYOUTS) - {"gpt2", "gemma3", "gemma3_text"})
+        for parameters in (longrope(9), rope("yarn", original_max_position_embeddings=8), rope("linear"))
+    ),
+    ("smollm3", SLIDING | {"use_sliding_window": True}),
+    ("qwen3", SLIDING | {"use_sliding_window": True, "attention_bias": True}),
+    ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    ("qwen2", {"use_sliding_window": False, "layer_types": None}),
+    ("mistral", {"sliding_window": None}),
+    ("llama", {"sliding_window": 256, "attention_bias": True, "mlp_bias": True, "attention_dropout": 0.5}),
+    ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.4}),
+    ("gemma3_text", {"query_pre_attn_scalar": 3}),
+    ("gpt2", {"scale_attn_weights": False, "add_cross_attention": True}),
+]
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes"), [*VARIANTS, *(pytest.param(*x, marks=pytest.mark.slow) for x in RARER_VARIANTS)]
+)
+def test_generation_scoring_and_the_tree_follow_the_config_as_transformers_does(layout, changes, tmp_path):
+    folder = tiny.save(tmp_path, layout, **changes)
+    engine = load(folder)
+    engine.stops, members = frozenset(), population(engine.network, 1, [1])
+    model = merged(tiny.reference(folder), members, 0)
+    turns, expected = [], []
+    for prompt in [
+        prompts([19])[0][:length] for length in (19, 3, 9, 7, 10)
+    ]:  # each is the start of the first
+        options = {"eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+        output = model.generate(torch.tensor([prompt]), max_new_tokens=8, **options)
+        turns.append((prompt, reply := output.sequences[0, len(prompt) :].tolist()))
+        expected.append(torch.cat(output.logits).log_softmax(-1)[range(8), reply])
+
+    completions = answer(engine, members, [(0, prompt, 8) for prompt, _ in turns])
+    assert [one.tokens for one in completions] == [reply for _, reply in turns]
+    for found in ([one.log_probs for one in completions], engine.log_probs(members, turns)):
+        torch.testing.assert_close(torch.tensor(found), torch.stack(expected), atol=1e-3, rtol=0)
+    (tree,) = Tree.forest(turns, 1000, 1000)
+    in_order = torch.cat([expected[number] for number in tree.turns])
+    torch.testing.assert_close(tree.log_probs(engine.network, members, 1.0), in_order, atol=1e-3, rtol=0)
+
+    later = []  # a turn whose prompt starts with what the turn before has cached
+    second = Request(0, turns[0][0], 8, later.append)
+    engine.generate(members, [Request(0, turns[3][0], 1, lambda _: second)])
+    assert later[0].log_probs == pytest.approx(expected[0].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes", "cause"),
+    [
+        ("gemma", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("qwen3", {"is_causal": False}, "bidirectional"),
+        ("llama", {"sliding_window": 4}, "window"),
+        ("olmo2", SLIDING, "window"),
+        ("granite", {"attention_chunk_size": 4}, "window"),
+        ("qwen3", SLIDING, "window"),
+    ],
+)
+def test_attention_that_the_engine_does_not_compute_is_refused(layout, changes, cause, tmp_path):
+    tiny.config(layout, **changes).save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=cause):
+        load(tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """Attention for packed tokens, on a cache with a slot for each row. transformers' layers call it."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +11,59 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-NAME = "covey"
+from covey.errors import UsageError
+
+_NAME = "covey"
+_TYPED_LAYERS = ("gemma3_text", "qwen2", "qwen3", "smollm3")  # their masks follow `layer_types`
 # Not cuDNN, which plans anew for each shape, and here the shape changes with almost every pass.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _GROWTH = 64  # positions
+
+
+def check(config: Any, name: str) -> None:
+    """Refuse a model whose attention in transformers is not what `attend` computes."""
+    text = config.get_text_config()
+    for part in (config, text):
+        if getattr(part, "use_bidirectional_attention", False) or getattr(part, "is_causal", None) is False:
+            raise UsageError(
+                f"{name} has bidirectional attention, as an embedding model does, and Covey runs only causal "
+                "models. Use the causal model that it was made from."
+            )
+    if getattr(text, "is_heterogeneous", False):
+        raise UsageError(f"{name} has a per_layer_config, which Covey cannot run. Use another model.")
+    for cached, masked in zip(_cached_windows(text), _masked_windows(text), strict=True):
+        if (
+            cached == 0
+            or len({min(x or math.inf, text.max_position_embeddings) for x in (cached, masked)}) > 1
+        ):
+            raise UsageError(
+                f"The config.json of {name} gives its layers a window that a {text.model_type} model applies "
+                "only in part, so transformers would generate one thing and score another. In a copy of the "
+                "model, correct or remove sliding_window, layer_types and attention_chunk_size."
+            )
+
+
+def install(config: Any, layers: Iterable[Any]) -> None:
+    """Make a model's layers call `attend`, with the windows of the masks that transformers would make."""
+    config._attn_implementation = _NAME
+    if config.model_type in _TYPED_LAYERS:
+        for layer, window in zip(layers, _masked_windows(config), strict=True):
+            layer.self_attn.sliding_window = window
+
+
+def _masked_windows(config: Any) -> list[int | None]:
+    if config.model_type in _TYPED_LAYERS:
+        return [config.sliding_window if x == "sliding_attention" else None for x in config.layer_types]
+    return [config.sliding_window if config.model_type == "mistral" else None] * int(config.num_hidden_layers)
+
+
+def _cached_windows(config: Any) -> list[int | None]:
+    """What transformers' cache keeps of each layer in any type of model. 0 is a window with no size."""
+    sliding, chunked = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
+    if not (kinds := getattr(config, "layer_types", None)):
+        return [sliding or chunked] * int(config.num_hidden_layers)
+    sizes = {"full_attention": None, "sliding_attention": sliding or 0}
+    return [sizes.get(kind, 0) for kind in kinds]
 
 
 def padded(length: int) -> int:
@@ -143,4 +194,4 @@ def attend(
     return answers.index_select(0, routing.answers)[None], None
 
 
-AttentionInterface.register(NAME, attend)
+AttentionInterface.register(_NAME, attend)

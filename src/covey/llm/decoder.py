@@ -28,6 +28,7 @@ class Row:
     member: int
     tokens: list[int]
     wanted: int  # the first position whose logits are needed
+    band: int  # of its prompt, for `Rope`
     slot: int = 0
     # One number for each cached position. Rows with an equal number agree up to there.
     history: list[int] = field(default_factory=list)
@@ -70,18 +71,18 @@ class Decoder:
         upper: dict[tuple[int, int], int] = {}
         places, wanted, picks = [], [], []
         for row in rows:
-            start = len(row.history)
+            start, root = len(row.history), -1 - row.band
             for column, token in enumerate(row.tokens[start : start + width]):
-                shared = lower.setdefault((row.history[-1] if row.history else -1, token), len(lower))
+                shared = lower.setdefault((row.history[-1] if row.history else root, token), len(lower))
                 own = upper.setdefault((row.member, shared), len(upper)) if self._adapters else shared
                 row.history.append(self._numbered + shared)
-                places.append((row.slot, start + column, column, shared, own, token, row.member))
+                places.append((row.slot, start + column, column, shared, own, token, row.member, row.band))
                 if start + column >= row.wanted:
                     wanted.append((row, start + column))
                     picks.append(own)
         self._numbered += len(lower)
 
-        slots, positions, columns, low, high, tokens, owners = np.array(places).T
+        slots, positions, columns, low, high, tokens, owners, bands = np.array(places).T
         first = np.unique(high, return_index=True)[1]
         routings = [self._routing(slots, positions, columns, high)] * len(self._network.layers)
         if self._adapters:
@@ -92,6 +93,7 @@ class Decoder:
             self._shared = self._tensor(np.unique(low[first], return_index=True)[1])
         distinct, inverse = np.unique(np.array(picks, np.int64), return_inverse=True)
         length = int(positions.max()) + 1
+        self._network.rope.prepare(positions[first], bands[first])
         logits = self._network.module(
             input_ids=self._tensor(tokens[first][None]),
             position_ids=self._tensor(positions[first][None]),

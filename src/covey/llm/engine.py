@@ -114,7 +114,8 @@ class Engine:
     ) -> list[list[float]]:
         """How likely member 0 finds each token of each (prompt, reply)."""
         self.network.wear(members.weights)
-        rows = [Row(0, [*prompt, *reply[:-1]], wanted=len(prompt) - 1) for prompt, reply in turns]
+        band = self.network.rope.band
+        rows = [Row(0, [*prompt, *reply[:-1]], len(prompt) - 1, band(len(prompt))) for prompt, reply in turns]
         replies = {row: reply for row, (_, reply) in zip(rows, turns, strict=True)}
         found: dict[Row, list[float]] = {row: [] for row in rows}
         waiting = sorted(rows, key=lambda row: -len(row.tokens))
@@ -141,8 +142,8 @@ class Engine:
     def _admit(self, waiting: deque[_Draft], live: dict[Row, _Draft]) -> None:
         longest = max((draft.end for draft in live.values()), default=0) if waiting else 0
         while waiting and len(live) < self._capacity(longest := max(longest, waiting[0].end)):
-            request = waiting[0].request
-            row = Row(request.member, list(request.prompt), len(request.prompt) - 1, slot=len(live))
+            member, prompt = waiting[0].request.member, list(waiting[0].request.prompt)
+            row = Row(member, prompt, len(prompt) - 1, self.network.rope.band(len(prompt)), slot=len(live))
             live[row] = waiting.popleft()
 
     def _extend(
@@ -179,10 +180,11 @@ class Engine:
             if draft and not done.completion.failed and len(live) <= self._capacity(draft.end):
                 # The template may have rewritten earlier turns, so the cache holds only as far as they agree.
                 prompt = list(draft.request.prompt)
-                kept = min(len(row.history), len(prompt) - 1)
+                band = self.network.rope.band(len(prompt))
+                kept = min(len(row.history), len(prompt) - 1) if band == row.band else 0
                 kept = next((at for at in range(kept) if row.tokens[at] != prompt[at]), kept)
                 row.tokens, row.history, row.wanted = prompt, row.history[:kept], len(prompt) - 1
-                live[row] = draft
+                row.band, live[row] = band, draft
                 continue
             if draft:
                 waiting.appendleft(draft)

@@ -34,8 +34,11 @@ LAYOUTS = (
 _NO_CODE: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": "eager"}
 
 
-def fetch(name: str, revision: str | None, file: str) -> Path | None:
-    """One of a model's files, or None if it has none of that name."""
+def fetch(name: str, revision: str | None, file: str, optional: bool = False) -> Path | None:
+    """One of a model's files, or None if it has none of that name.
+
+    Without the hub, an `optional` file that is not in the cache counts as absent, as in transformers.
+    """
     if os.path.isabs(name):
         if not os.path.isdir(name):
             raise UsageError(f"There is no model folder at {name}. Check model.name, or put the folder back.")
@@ -49,6 +52,10 @@ def fetch(name: str, revision: str | None, file: str) -> Path | None:
             return Path(hf_hub_download(name, file, revision=revision))
         except errors.RemoteEntryNotFoundError:
             return None
+        except errors.LocalEntryNotFoundError:
+            if not optional:
+                raise
+            return None
 
 
 def commit(name: str, file: Path) -> str | None:
@@ -57,10 +64,12 @@ def commit(name: str, file: Path) -> str | None:
 
 
 def load_tokenizer(name: str, revision: str | None) -> Any:
-    fetch(name, revision, "tokenizer_config.json")  # for its messages
+    # An adapter has no config.json. transformers then uses an empty config, but offline it fails instead.
+    has_config = fetch(name, revision, "config.json", optional=True)
+    options = {} if has_config else {"config": transformers.PreTrainedConfig(name_or_path=name)}
     with _explained(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=False
+            name, revision=revision, trust_remote_code=False, **options
         )
     if not tokenizer.encode("a b", add_special_tokens=False):  # transformers makes an empty one from no files
         raise UsageError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
@@ -77,11 +86,12 @@ def _config(name: str, revision: str | None) -> Any:
         return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
-def generation_config(name: str, revision: str | None) -> Any | None:
-    if not fetch(name, revision, "generation_config.json"):
-        return None
-    with _explained(name):
-        return transformers.GenerationConfig.from_pretrained(name, revision=revision)
+def read_generation_config(outline: Network, name: str, revision: str | None) -> None:
+    """Give an outline the stop tokens that the model would have if it were loaded."""
+    if fetch(name, revision, "generation_config.json", optional=True):
+        with _explained(name):
+            shipped = transformers.GenerationConfig.from_pretrained(name, revision=revision)
+        outline.module.generation_config = shipped
 
 
 def outline(name: str, revision: str | None, dtype: str, form: Format | None = None) -> Network:
@@ -93,6 +103,7 @@ def outline(name: str, revision: str | None, dtype: str, form: Format | None = N
                 f'{name} is a model of the type "{config.model_type}", which Covey cannot run. '
                 f"Use a causal model of one of these types: {', '.join(LAYOUTS)}."
             )
+        attention.check(config, name)
         with torch.device("meta"):
             plain = Network(
                 transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype), **_NO_CODE)
@@ -133,8 +144,9 @@ def load_network(
         raise UsageError(
             f"{name} lacks {len(missing)} of its weights, such as {missing[0]}. Fetch or save it again."
         )
-    module.config.get_text_config()._attn_implementation = attention.NAME
-    return Network(module)
+    network = Network(module)
+    attention.install(module.config.get_text_config(), network.layers)
+    return network
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from covey.errors import UsageError, suggest
 from covey.llm import products, quantization
+from covey.llm.rope import Rope
 
 
 class Linear(NamedTuple):
@@ -29,6 +30,7 @@ class Network:
         self.vocabulary: int = self._config.vocab_size
         decoder = module.get_decoder()
         self.layers: torch.nn.ModuleList = decoder.h if hasattr(decoder, "h") else decoder.layers
+        self.rope = Rope(decoder, self._config)
         self._prefix = next(f"{name}." for name, part in module.named_modules() if part is self.layers)
         self.linears: dict[str, Linear] = {}
         for name, part in self.layers.named_modules():

@@ -24,6 +24,7 @@ Tokens = Sequence[int]
 class Tree:
     def __init__(self) -> None:
         self.turns: list[int] = []  # their numbers, in the order of the results
+        self._pairs: list[tuple[Tokens, Tokens]] = []  # their prompts and replies
         self._tokens: list[int] = []
         self._paths: list[list[int]] = []
         self._picks: list[int] = []  # for each token of each reply, the node that predicts it
@@ -39,7 +40,7 @@ class Tree:
             if tree.turns and (len(tree.turns) >= most or tree._size_with(line) > nodes):
                 yield tree
                 tree = cls()
-            tree._add(number, line, turns[number][1])
+            tree._add(number, *turns[number])
         if tree.turns:
             yield tree
 
@@ -51,19 +52,35 @@ class Tree:
     def _size_with(self, line: Tokens) -> int:
         return len(self._tokens) + len(line) - len(self._shared(line))
 
-    def _add(self, number: int, line: Tokens, reply: Tokens) -> None:
+    def _add(self, number: int, prompt: Tokens, reply: Tokens) -> None:
+        line = [*prompt, *reply[:-1]]
         shared, first = self._shared(line), len(self._tokens)
         self._tokens += line[len(shared) :]
         self._paths.append([*shared, *range(first, len(self._tokens))])
         self._picks += self._paths[-1][-len(reply) :]
         self._replies += reply
         self.turns.append(number)
+        self._pairs.append((prompt, reply))
 
     def log_probs(self, network: Network, model: Members, temperature: float) -> Tensor:
         """Of every reply's tokens in a row, under member 0. Gradients reach whatever in it asks for them."""
+        bands = [network.rope.band(len(prompt)) for prompt, _ in self._pairs]
+        if len(set(bands)) == 1:
+            return self._log_probs(network, model, temperature, bands[0])
+        trees, found = {band: Tree() for band in bands}, dict[int, Tensor]()
+        for index, band in enumerate(bands):
+            trees[band]._add(index, *self._pairs[index])
+        for band, tree in trees.items():
+            lengths = [len(reply) for _, reply in tree._pairs]
+            replies = tree._log_probs(network, model, temperature, band).split(lengths)
+            found |= zip(tree.turns, replies, strict=True)
+        return torch.cat([found[index] for index in range(len(bands))])
+
+    def _log_probs(self, network: Network, model: Members, temperature: float, band: int) -> Tensor:
         positions, last = np.zeros((2, len(self._tokens)), np.int64)
         for path in self._paths:
             positions[path], last[path] = range(len(path)), path[-1]
+        network.rope.prepare(positions, band)
         distinct, inverse = np.unique(self._picks, return_inverse=True)
         tensor = partial(torch.as_tensor, device=network.device)
         arguments = {

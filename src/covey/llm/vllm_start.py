@@ -35,8 +35,7 @@ def start(
     rows = min(rows, max(method.episodes_per_step, recipe.eval.episodes))
     if isinstance(method, LoraEs):  # without gradients the weights are vLLM's alone
         network, outline.device = outline, torch.device("cpu")
-        if shipped := hub.generation_config(base.name, base.revision):
-            outline.module.generation_config = shipped
+        hub.read_generation_config(outline, base.name, base.revision)
         share, spare = _GPU_SHARE, hardware.spare(network.device, 0)
     else:
         both, way_out = taken + outline.bytes(), f"Set {_TORCH}, or use a smaller model."
@@ -84,6 +83,8 @@ def _check(method: Adapted, model: LanguageModel, outline: Network, device: torc
         raise UsageError(f"vLLM does not run on an Apple GPU. Set {_TORCH}.")
     if model.description.quantize:
         raise UsageError(f"A quantized model needs the PyTorch engine. Set {_TORCH}.")
+    if outline.rope.switches:
+        raise UsageError(f"vLLM applies this model's LongRoPE differently from transformers. Set {_TORCH}.")
     if model.weights:
         raise UsageError(
             f"The model's own weights have been trained, and vLLM loads only the base model's. Set {_TORCH}, "
