@@ -1,5 +1,6 @@
 """Opening someone else's run folder for `report`, `export` or `load` runs none of their code."""
 
+import hashlib
 import json
 import pickle
 from pathlib import Path
@@ -26,6 +27,13 @@ def export(run):
     api.export(run, Path(f"{run.name}.out"), best=False, step=None, merge=False)
 
 
+def record_base(project):
+    """Their run records the base model that they send, whatever is in it."""
+    file = project / "full-es/run.json"
+    hashes = {str(x): hashlib.sha256(x.read_bytes()).hexdigest() for x in (project / "model").iterdir()}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"files": hashes}))
+
+
 def test_their_task_method_network_and_reward_are_not_imported(project, trace):
     page.write([project], Path("report.html"))
     for family in FAMILIES:
@@ -45,6 +53,7 @@ def test_code_that_their_base_model_names_is_not_run(project, trace):
     }.items():
         file = project / "model" / name
         file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    record_base(project)
     export(project / "full-es")
     assert not trace.exists()
 
@@ -56,6 +65,7 @@ def test_a_pickle_in_place_of_their_base_weights_is_not_run(project, trace):
 
     (project / "model/model.safetensors").unlink()
     torch.save(Weights(), project / "model/pytorch_model.bin", pickle_module=pickle)
-    with pytest.raises(UsageError, match="Cannot load"):
+    record_base(project)
+    with pytest.raises(UsageError, match=r"Cannot load .*Unpickl"):
         export(project / "full-es")
     assert not trace.exists()

@@ -1,7 +1,7 @@
 """A language model as a run keeps it: the base model's name, and what training has changed."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,17 +13,18 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from covey.errors import UsageError
-from covey.llm import export, hardware, hub, lora, quantization
+from covey.llm import export, export_folder, hardware, hub, lora, model_folder, quantization
 from covey.llm.chat import Chat, as_messages, with_system
 from covey.llm.engine import Completion, Engine, Limits, Members, Request, check_prompt
 from covey.llm.lora import Lora
+from covey.llm.model_folder import Hashes
 from covey.llm.network import Network
 from covey.llm.quantization import SCALE, Format
 from covey.llm.settings import LanguageModelSettings
 from covey.run import files
+from covey.run.folder import RunFolder
 
 _DESCRIPTION, _WEIGHTS = "model.json", "model.safetensors"
-_MODEL_FILES = (".json", ".jinja", ".safetensors")
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,23 @@ class Description(files.Record):
     # The task's, so that `generate` answers as the model did in training.
     system: str | None = None
     max_tokens: int = 256
+    # Of the base model's files and the tokenizer's, where those are folders and not on the hub.
+    hashes: Hashes | None = None
+    tokenizer_hashes: Hashes | None = None
+
+    def verified(self, moved: Callable[[str], str] | None = None) -> Self:
+        """With the folders that hold the recorded files today. `moved` maps a path into a copied project."""
+        name, hashes = model_folder.identify(self.name, self.hashes, model_folder.MODEL, moved)
+        found: dict[str, Any] = {"name": name, "hashes": hashes}
+        if self.tokenizer:
+            name, revision = self.tokenizer
+            name, hashes = model_folder.identify(name, self.tokenizer_hashes, model_folder.TOKENIZER, moved)
+            found |= {"tokenizer": (name, revision), "tokenizer_hashes": hashes}
+        return self.model_copy(update=found)
+
+    def sources(self) -> list[str]:
+        """The names of the base model and of the tokenizer."""
+        return [self.name, *(self.tokenizer or ())[:1]]
 
 
 class _Saved(Description):
@@ -56,16 +74,19 @@ class LanguageModel:
     @classmethod
     def named(cls, settings: LanguageModelSettings, device: torch.device) -> Self:
         """The model that `model.name` names, pinned to a commit. Its base weights are not fetched."""
-        name, revision, adapter, tokenizer = settings.name, settings.revision, None, None
-        assert name
-        config = hub.fetch(name, revision, "config.json")
+        assert settings.name
+        name, revision = export_folder.whole_model(settings.name), settings.revision
+        adapter, tokenizer, hashes = None, None, None
+        config = hub.fetch(name, revision, "config.json", optional=True)
         if config is None and (config := hub.fetch(name, revision, lora.CONFIG)):
             revision = hub.commit(name, config)
-            if hub.fetch(name, revision, "tokenizer_config.json"):  # tuning often adds a chat template
+            # Tuning often adds a chat template, so an adapter's own tokenizer comes first.
+            if hub.fetch(name, revision, "tokenizer_config.json", optional=True):
                 tokenizer = name, revision
             if not (weights := hub.fetch(name, revision, lora.WEIGHTS)):
                 raise UsageError(f"{name} has no {lora.WEIGHTS}. Save the adapter again, as safetensors.")
-            name, revision, alpha = lora.read_config(config)
+            base, revision, alpha = lora.read_config(config)
+            name, hashes = model_folder.identify(base, export_folder.base_hashes(name))
             adapter, config = Lora.load(weights, alpha), hub.fetch(name, revision, "config.json")
         if config is None:
             raise UsageError(
@@ -80,11 +101,12 @@ class LanguageModel:
             chat=settings.chat,
             quantize=hub.saved_format(name, revision),
             tokenizer=tokenizer,
+            hashes=hashes,
         )
-        return cls(description, {}, adapter)
+        return cls(description.verified(), {}, adapter)
 
     def load_network(self, device: torch.device) -> Network:
-        base = self.description
+        base = self.description.verified()
         network = hub.load_network(base.name, base.revision, base.dtype, base.quantize, device)
         if self.adapter:
             self.adapter.check_fit(network, base.name)
@@ -94,15 +116,18 @@ class LanguageModel:
         return network
 
     def load_chat(self) -> Chat:
-        base = self.description
+        base = self.description.verified()
         return Chat(hub.load_tokenizer(*base.tokenizer or (base.name, base.revision)), base.chat)
 
     def base_files(self) -> list[Path]:
         """Those of a base model that is a folder."""
         base = self.description
-        return (
-            [] if base.revision else sorted(x for x in Path(base.name).iterdir() if x.suffix in _MODEL_FILES)
-        )
+        return [Path(base.name, name) for name in base.hashes or ()]
+
+    def mark_sources(self) -> None:
+        """Keep the exports that this model is built on from being lost to a later export."""
+        for name in self.description.sources():
+            export_folder.mark_in_use(name)
 
     def is_base(self) -> bool:
         factors = self.adapter.factors.values() if self.adapter else ()
@@ -159,6 +184,7 @@ class LanguageModel:
         return quantization.encoded(name, weight, form, dtype) if form else {name: weight}
 
     def save(self, folder: Path) -> None:
+        self.mark_sources()
         alpha = self.adapter and self.adapter.alpha
         files.write_record(folder / _DESCRIPTION, _Saved(**dict(self.description), alpha=alpha))
         try:
@@ -172,30 +198,48 @@ class LanguageModel:
     @classmethod
     def load(cls, folder: Path) -> Self:
         saved = files.read_record(folder / _DESCRIPTION, _Saved)
+        description = Description(**saved.model_dump(exclude={"alpha"}))
+        run, moved = RunFolder(folder.resolve().parent.parent), None
+        if run.provenance_file.is_file() and run.owns(folder):
+            hashes = description.hashes or model_folder.recorded_by_run(run, folder, description.name)
+            description, moved = description.model_copy(update={"hashes": hashes}), run.places().find
         # Copies, since the run may prune the file that these are mapped from.
         mapped = load_file(folder / _WEIGHTS) if (folder / _WEIGHTS).exists() else {}
         return cls(
-            Description(**saved.model_dump(exclude={"alpha"})),
+            description.verified(moved),
             {name: weight.clone() for name, weight in mapped.items()},
             None if saved.alpha is None else Lora.load(folder / lora.WEIGHTS, saved.alpha),
         )
 
-    def export(self, out: Path, merge: bool) -> None:
-        base = self.description
-        with export.folder(out, [base.name, *(base.tokenizer or ())[:1]]) as folder:
-            if self.adapter and not (merge or self.weights):
-                outline = hub.outline(base.name, base.revision, base.dtype)
-                export.adapter(self.adapter, outline, base.name, base.revision, folder)
-                # Without a tokenizer here, PEFT asks the hub for one under this folder's name.
-                self.load_chat().tokenizer.save_pretrained(folder)
-                return
+    def export(self, out: Path, merge: bool) -> str:
+        """It returns Python code that loads the export and replies as the run did."""
+        base, out, chat = self.description.verified(), out.resolve(), self.load_chat()
+        adapter = self.adapter if not merge and (base.quantize or not self.weights) else None
+        if adapter and not self.weights and base.quantize == hub.saved_format(base.name, base.revision):
+            outline = hub.outline(base.name, base.revision, base.dtype)
+            hub.read_generation_config(outline, base.name, base.revision)
+            decoding = export.decoding(chat, outline, base.max_tokens)
+            with export_folder.writing(out, base.sources(), base.hashes) as folder:
+                export.adapter(adapter, outline, base.name, base.revision, folder)
+                export.conversation(chat, base.system, decoding, [folder])
+            export_folder.mark_in_use(base.name, out)
+            return export.adapter_call(out, base.dtype, decoding)
+
+        # Merging would round an adapter on quantized weights, so it is saved beside them.
+        weights_in = export_folder.BASE if adapter and not self.weights else ""
+        adapter_in = export_folder.ADAPTER if adapter and self.weights else ""
+        with export_folder.writing(out, base.sources(), None) as folder:
             network = self.load_network(torch.device("cpu"))
-            apart = self.adapter if base.quantize and not merge else None
-            network.wear((self if apart else self.merged(network)).weights)
-            export.whole(network, self.load_chat().tokenizer, folder)
-            if apart:
-                export.adapter(apart, network, str(out.resolve()), None, folder / "adapter")
-                log.warning(f"Merging would round the adapter, so it lies apart: load {out / 'adapter'}.")
+            decoding = export.decoding(chat, network, base.max_tokens)
+            network.wear((self if adapter else self.merged(network)).weights)
+            export.whole(network, folder / weights_in)
+            if adapter:
+                export.adapter(adapter, network, str(out / weights_in), None, folder / adapter_in)
+            export.conversation(chat, base.system, decoding, {folder / weights_in, folder / adapter_in})
+        if adapter:
+            return export.adapter_call(out / adapter_in, base.dtype, decoding)
+        precision = base.quantize or base.dtype
+        return export.whole_call(out, precision if self.adapter and precision != "float32" else None)
 
     def generate(
         self, prompt: Any, *, max_tokens: int | None = None, temperature: float = 0.0, seed: int = 0

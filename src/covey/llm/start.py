@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from covey.errors import UsageError
+from covey.llm import model_folder
 from covey.llm.methods import LanguageMethod
 from covey.llm.model import LanguageModel
 from covey.llm.quantization import Format
@@ -19,11 +20,13 @@ def model_for(recipe: Recipe, start: LanguageModel | None, device: torch.device)
     settings, task = recipe.model, recipe.task
     assert isinstance(settings, LanguageModelSettings) and isinstance(task, LanguageTaskSettings)
     model = start or LanguageModel.named(settings, device)
-    if settings.init and settings.name and settings.name != model.description.name:
+    if settings.init and settings.name and not model_folder.was_at(model.description.name, settings.name):
         raise UsageError(
             f'model.name = "{settings.name}", but the model to start from is built on '
             f"{model.description.name}. Leave model.name out, or set it to that."
         )
+    if recipe.budget.steps != 0:  # its first checkpoint does so too, but may be minutes away
+        model.mark_sources()
     changes = {"system": task.system, "max_tokens": task.max_tokens}
     changes |= {"dtype": settings.dtype} if settings.dtype != "auto" else {}
     changes |= settings.model_dump(include={"chat"}, exclude_unset=True)
