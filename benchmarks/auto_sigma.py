@@ -32,7 +32,7 @@ def measure(case: str, seeds: int, out: Path) -> None:
     subprocess.run(sweep, check=True, stdout=subprocess.DEVNULL)
     (comparison,) = compare(runs.read([out / case]))
     groups = {group.settings["method.sigma"]: group for group in comparison.groups}
-    gains = {sigma: x.mean("eval/reward") - x.mean("eval/reward", 0) for sigma, x in groups.items()}
+    gains = {sigma: x.mean("eval/reward") - x.mean("eval/reward", before=True) for sigma, x in groups.items()}
     print(f"{case}: " + ", ".join(f"{sigma} gains {gain:.4g}" for sigma, gain in gains.items()))
     auto, probes = gains.pop("auto"), [run.probe for run in groups["auto"].runs]
     cost = statistics.fmean(x["probe/samples"] / (x["samples"] - x["probe/samples"]) for x in probes)

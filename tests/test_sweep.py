@@ -66,7 +66,7 @@ def test_a_failure_stops_no_other_run_and_is_tried_again(tmp_path):
     switch.unlink()
     written, result = (good / "train.log").read_text(), command(*words)
     assert result.returncode == 0, result.stderr
-    assert "within noise" in result.stdout and "unfair" in result.stdout
+    assert "Faulty, task.args.above = 9\nrank" in result.stdout and "ranked apart" in result.stdout
     assert (good / "train.log").read_text() == written
 
     for other in ("method.lr=0.5", "seed=0,1"):

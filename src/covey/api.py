@@ -13,12 +13,11 @@ from covey.errors import RunError, UsageError, nearest
 from covey.recipe import sources
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import validate
-from covey.run import interrupts
+from covey.run import interrupts, targets
 from covey.run.assembly import open_task
 from covey.run.folder import RunFolder
 from covey.run.launch import changeable, launch, starting_model
-from covey.run.protocols import Evaluation
-from covey.run.targets import check_outside, check_target, deliver, unwritable
+from covey.run.protocols import Evaluation, Model
 from covey.run.transcripts import as_text
 
 PathLike = str | os.PathLike[str]
@@ -26,6 +25,7 @@ Overrides = Mapping[str, Any] | None
 
 _FILM = "covey.control.film.video:film"
 _PLAYING = ("model.network", "model.dtype", "model.chat", "model.quantize")  # how a saved model is run
+_CHOSEN_EARLIER = "Its best model was chosen before that; `covey resume` with a larger budget chooses again."
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,11 @@ def load(run: PathLike, *, best: bool = False, step: int | None = None) -> Any:
 
     A policy has `.act(observation)`, and a language model `.generate(prompt)`.
     """
-    return RunFolder(run).model(best, step)[0]
+    folder = RunFolder(run)
+    model, _ = folder.model(best, step)
+    if best:
+        folder.note_edits(_CHOSEN_EARLIER)
+    return model
 
 
 def evaluate(
@@ -88,10 +92,10 @@ def watch(
 ) -> str:
     """Film a policy, or list a language model's transcripts. It returns what to print."""
     folder = RunFolder(run)
-    chosen = folder.choose(best, step)
-    if out:
-        check_target(out, "video.mp4 or transcripts.txt", [folder])
+    chosen = int(folder.choose(best, step).name.rpartition("-")[2])
     if not folder.transcripts.exists():
+        if out:
+            targets.check_target(out, targets.VIDEO)
         recipe, policy, directory = _subject("watch", run, overrides, best, step)
         out = out or folder.path / "video.mp4"
         log.warning(f"The video shows {resolve_name(_FILM)(recipe, policy, directory, out, seconds)}.")
@@ -100,10 +104,12 @@ def watch(
         raise UsageError(
             "A language model has transcripts, and no video. Name a text file, or leave --out out."
         )
-    saved = [] if overrides else folder.episodes(int(chosen.name.rpartition("-")[2]))
+    if out:
+        targets.check_target(out, targets.TRANSCRIPTS)
+    saved = [] if overrides or folder.outdated(chosen) else folder.episodes(chosen)
     text = as_text(saved or evaluate(run, overrides, best, step, None).transcripts)
     if out:
-        deliver(out, f"{text}\n".encode())
+        targets.deliver(out, f"{text}\n".encode())
     return str(out or text)
 
 
@@ -127,6 +133,7 @@ def _subject(
             stand_ins["compute.device"] = "auto"
         tables = sources.override(run.recipe(stand_ins).tables(), overrides or {})
         start, checkpoint = run.model(best, step)
+        run.note_edits("The model is scored on them as they are today.")
         tables["model"] = {"init": str(checkpoint.resolve())} | sources.read(overrides or {}).get("model", {})
         changed = _only(
             ("task.", "eval.", "compute.", "log.", *_PLAYING),
@@ -144,14 +151,14 @@ def _subject(
     return validate(tables | {"budget": {"steps": 0}, "log": logged}), start, directory
 
 
-def export(run: PathLike, out: Path, best: bool, step: int | None, merge: bool) -> None:
-    folder = RunFolder(run)
-    model, _ = folder.model(best, step)
-    check_outside(out, [folder])
+def export(run: PathLike, out: Path, best: bool, step: int | None, merge: bool) -> str | None:
+    """It returns how to call the export, where that needs saying."""
+    model: Model = load(run, best=best, step=step)
+    targets.check_outside(out)
     try:
-        model.export(out, merge)
+        return model.export(out, merge)
     except OSError as error:
-        raise unwritable(out, error) from None
+        raise targets.unwritable(out, error) from None
 
 
 def _only(allowed: tuple[str, ...], overrides: Overrides, command: str, way_out: str) -> set[str]:

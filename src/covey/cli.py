@@ -19,7 +19,7 @@ from typing import Annotated, Any
 import typer
 
 from covey.errors import RunError, UsageError, printable
-from covey.run import interrupts
+from covey.run import interrupts, streams
 
 app = typer.Typer(
     help="Train control policies and language models with evolution strategies. Try: covey train hopper-ars",
@@ -111,7 +111,8 @@ def export(
     """Write a policy as ONNX, or a language model as a PEFT or transformers folder."""
     from covey import api
 
-    api.export(run, out, best, step, merge)
+    if usage := api.export(run, out, best, step, merge):
+        print(printable(usage), file=sys.stderr)
     print(printable(str(out)))
 
 
@@ -215,7 +216,7 @@ def _conclude(path: Path) -> None:
     last, best = pointer.row, pointer.best
     lines = [
         f"Run:    {path}",
-        f"Before: reward {score(next(run.rows()))}",
+        f"Before: reward {score(pointer.baseline or next(run.rows()))}",
         f"After:  reward {score(last)} at step {last['step']}, "
         f"from {last['samples']:,} samples in {last['seconds']:.0f} s of training",
     ]
@@ -250,11 +251,13 @@ class _Notes(logging.Handler):
 def main() -> None:
     # Imports make many objects and no garbage. Collecting among them is a sixth of the wait for an error.
     gc.set_threshold(50_000)
+    streams.reopen_closed()
     notes = logging.getLogger("covey")
     notes.handlers, notes.propagate = [_Notes()], False
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in (signal.SIGTERM, *interrupts.WARNINGS):
+        signal.signal(number, interrupts.exit_on)
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="covey", standalone_mode=False)
     except typer.TyperException as error:

@@ -1,10 +1,14 @@
 """Importing the user's code, listing its files, and describing what it raised."""
 
 import importlib.util
+import os
+import re
 import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,12 +17,14 @@ from covey.errors import UsageError, suggest
 
 _NOT_THE_USERS = (Path(__file__).resolve().parent, Path(sysconfig.get_path("stdlib")).resolve())
 _IMPORTED_WITH: dict[str, set[Path]] = {}
+_OPENED: dict[Path, bool] = {}  # the files that the user's code has opened, and whether only to read
 
 
 def load(file: str, name: str) -> Any:
-    before = set(sys.modules)
+    watch_reads()
+    modules, read = set(sys.modules), _read_files()
     module = _import(Path(file))
-    _IMPORTED_WITH.setdefault(file, set()).update(_files(sys.modules.keys() - before))
+    _IMPORTED_WITH.setdefault(file, set()).update(_files(sys.modules.keys() - modules), _read_files() - read)
     if not callable(getattr(module, name, None)):
         mine = [
             key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
@@ -48,12 +54,46 @@ def _import(path: Path) -> ModuleType:
 
 
 def imported_files() -> list[Path]:
-    """The modules now imported that belong neither to Python nor to an installed package."""
-    return _files(list(sys.modules))
+    """The imported modules that belong neither to Python nor to a package, and the files that they read."""
+    return sorted({*_files(list(sys.modules)), *_read_files()})
+
+
+@cache
+def watch_reads() -> None:
+    """From now on, note the files that the user's code reads, such as a table of reward weights."""
+    sys.addaudithook(_note_open)
+
+
+def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "open" or isinstance(arguments[0], int):
+        return
+    with suppress(OSError, ValueError):  # an error here would be raised by the call that is being watched
+        path = Path(os.path.abspath(os.fsdecode(arguments[0])))
+        if path.suffix in (".py", ".pyc") or not (caller := _caller()):
+            return
+        # Only the project's own files, and no system file, cache or installed package's data.
+        for folder in (caller.parent, Path.cwd()):
+            if path.is_relative_to(folder) and not re.search(r"(^|/)[._]", str(path.relative_to(folder))):
+                _OPENED[path] = _OPENED.get(path, True) and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+
+
+def _caller() -> Path | None:
+    """The user's file on whose behalf the present call is made, unless it is on Covey's."""
+    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+        file = frame.f_code.co_filename
+        if file.startswith(str(_NOT_THE_USERS[0])):
+            return None
+        if own([file]):
+            return Path(file)
+    return None
+
+
+def _read_files() -> set[Path]:
+    return set(own(str(path) for path, only_read in list(_OPENED.items()) if only_read))
 
 
 def imported_with(file: str) -> list[Path]:
-    """A file that has been loaded, and the user's modules that it was the first to import."""
+    """A file that has been loaded, and the user's files that it was the first to import or read."""
     return sorted(path for path in {Path(file), *_IMPORTED_WITH.get(file, ())} if path.is_file())
 
 

@@ -68,8 +68,9 @@ def test_seeds_are_grouped_and_ranked(run, gap, verdict):
 @pytest.mark.parametrize("change", [{"eval.seed": 1}, {"task.args.length": 2}, {"eval.episodes": 2}])
 def test_an_evaluation_under_other_settings_is_unfair(run, change):
     api.evaluate(run, change, False, None, Path("other"))
-    comparison = compared(run, "other")
-    assert "other (evaluation)" in [group.label for group in comparison.groups]
+    comparisons = compare(runs.read([run, Path("other")]))
+    assert "other (evaluation)" in [group.label for group in comparisons[-1].groups]
+    assert len(comparisons) == (2 if "task.args.length" in change else 1)
     (warning,) = page.write([run, Path("other")], Path("report.html"))
     assert "unfair" in warning and next(iter(change)) in warning
 

@@ -68,7 +68,7 @@ def test_ten_steps_equal_four_then_six(method):
     assert_same_run("run", whole)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_saves_the_last_whole_step(undisturbed, number):
     with training(SLOW, past_step=4) as process:
         for each in [*psutil.Process(process.pid).children(), process]:  # as a scheduler does it

@@ -182,11 +182,11 @@ class Policy:
 
     def export(self, out: Path, merge: bool) -> None:
         from covey.control.export import to_onnx
-        from covey.run.targets import check_target, deliver
+        from covey.run.targets import POLICY, check_target, deliver
 
         if merge:
             raise UsageError("--merge is for language models, and this is a policy. Leave it out.")
-        check_target(out, "policy.onnx")
+        check_target(out, POLICY)
         deliver(out, to_onnx(self))
 
     def __repr__(self) -> str:

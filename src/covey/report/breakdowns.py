@@ -44,11 +44,11 @@ def turns(comparison: Comparison, metrics: set[str]) -> Iterator[Chart]:
                 "name": text(title),
                 "meta": place,
                 "x": sorted(known),
-                "y": numbers([group.mean(f"eval/turn-{turn}/{name}", when) for turn in sorted(known)]),
+                "y": numbers([group.mean(f"eval/turn-{turn}/{name}", before) for turn in sorted(known)]),
                 "mode": "lines+markers",
-                "line": {"color": colour(place), "dash": "solid" if when else "dot"},
+                "line": {"color": colour(place), "dash": "dot" if before else "solid"},
             }
-            for place, group, when, title in _ends(comparison)
+            for place, group, before, title in _ends(comparison)
         ]
         yield chart(f"{name} by turn (dotted: before)", traces, "turn", xaxis={"dtick": 1})
 
@@ -61,10 +61,10 @@ def invalid_moves(comparison: Comparison, metrics: set[str]) -> Iterator[Chart]:
                 "name": text(title),
                 "meta": place,
                 "x": [text(key.removeprefix("eval/").removeprefix("invalid_")) for key in keys],
-                "y": numbers([group.mean(key, when) for key in keys]),
-                "marker": {"color": colour(place), "opacity": 1 if when else 0.35},
+                "y": numbers([group.mean(key, before) for key in keys]),
+                "marker": {"color": colour(place), "opacity": 0.35 if before else 1},
             }
-            for place, group, when, title in _ends(comparison)
+            for place, group, before, title in _ends(comparison)
         ]
         yield chart("Kinds of invalid move (pale: before)", traces, "", "share of turns")
 
@@ -105,12 +105,12 @@ def _activities(run: Run) -> dict[str, float]:
     return seconds
 
 
-def _ends(comparison: Comparison) -> Iterator[tuple[int, Group, int, str]]:
-    """Each group's first evaluation (0), if it has trained, and its last (-1), with their titles."""
+def _ends(comparison: Comparison) -> Iterator[tuple[int, Group, bool, str]]:
+    """Each group before training (True), if it has trained, and at its end (False), with their titles."""
     for place, group in enumerate(comparison.groups):
         if group.mean("step"):
-            yield place, group, 0, f"{group.label}, before"
-        yield place, group, -1, group.label
+            yield place, group, True, f"{group.label}, before"
+        yield place, group, False, group.label
 
 
 def _by_size(value: str) -> tuple[float, str]:

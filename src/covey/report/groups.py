@@ -5,19 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from statistics import fmean
 
-from covey.recipe.sources import MOVABLE
 from covey.recipe.validation import spell
 from covey.report.intervals import Estimate
+from covey.report.rewards import Reward, differences, short
 from covey.report.runs import Run
 
 _IDLE = ("seed", "checkpoint.", "log.", "eval.every", "task.timeout", "compute.timeout")  # change no score
 _PLACING = ("compute.workers", "compute.ray", "compute.cores")  # a continued sweep may change them
 _TELLING = ("method.name", "model.name", "model.init")  # the first choices for a label
-_SCORING = ("task.", "eval.")
-_PATHS = (*MOVABLE, "model.name", "model.init")
+_SCORING = ("task.system", "eval.")
 
 
 @dataclass(eq=False)
@@ -58,8 +56,10 @@ class Group:
         count = lasts[0].get("eval/episodes", 1) - lasts[0].get("eval/failed", 0)
         return Estimate(lasts[0]["eval/reward"], lasts[0].get("eval/stderr") or 0.0, count)
 
-    def mean(self, key: str, evaluation: int = -1) -> float | None:
-        values = [x for run in self.scored if (x := run.evaluations[evaluation].get(key)) is not None]
+    def mean(self, key: str, before: bool = False) -> float | None:
+        """Over the seeds, at the last evaluation or `before` training."""
+        rows = (run.baseline if before else run.evaluations[-1] for run in self.scored)
+        values = [row[key] for row in rows if row.get(key) is not None]
         return fmean(values) if values else None
 
     def remarks(self) -> list[str]:
@@ -71,10 +71,12 @@ class Group:
 
 
 class Comparison:
-    """The groups on one task, best first. Those that failed or have no finished run come last."""
+    """The groups on one task and reward, best first. Those that failed or have no finished run come last."""
 
-    def __init__(self, task: str, runs: Iterable[Run]) -> None:
-        self.task, groups = task, _grouped(runs)
+    def __init__(self, task: str, runs: Iterable[Run], variant: Reward) -> None:
+        """`variant` is what sets this reward apart from others on the same task."""
+        self.task, self.variant, groups = task, variant, _grouped(runs)
+        self.title = ", ".join([task, *(f"{key} = {value}" for key, value in variant.items())])
         self.axes = _distinguishing([group for group in groups if group.runs[0].trains])
         for group in groups:
             group.label = _label(group, self.axes)
@@ -117,31 +119,41 @@ class Comparison:
         causes = [
             f"{key} ({', '.join(dict.fromkeys(group.settings.get(key, 'unset') for group in self.groups))})"
             for key in self.differing
-            if key.startswith(_SCORING) and key != "task.on_error"
+            if key.startswith(_SCORING)
         ]
         runs = [run for group in self.groups for run in group.runs]
-        hashes = defaultdict(set)
-        for run in runs:
-            for path, digest in run.files.items():
-                hashes[path].add(digest)
-        causes += [f"the contents of {path}" for path, digests in hashes.items() if len(digests) > 1]
         if not causes and len({row.get("eval/episodes") for run in runs for row in run.evaluations}) > 1:
             causes.append("the number of evaluation episodes")
-        opening = "The comparison is unfair: the runs differ in their task or evaluation rows, by"
+        opening = "The comparison is unfair: the runs were evaluated differently, by"
         return [f"{opening} {'; '.join(causes)}."] if causes else []
 
 
 def compare(runs: Iterable[Run]) -> list[Comparison]:
+    """One for each task and reward."""
     tasks = defaultdict(list)
     for run in runs:
-        # A file of the user's may lie elsewhere for each run. That is a difference, and not another task.
-        tasks[_short("task.name", str(run.settings.get("task.name")))].append(run)
-    return [Comparison(task, some) for task, some in tasks.items()]
+        tasks[short("task.name", run.settings.get("task.name"))].append(run)
+    comparisons = []
+    for task, some in tasks.items():
+        keys, variants = differences([run.reward for run in some]), defaultdict(list)
+        for run in some:
+            variants[tuple((key, run.reward.get(key, "unset")) for key in keys)].append(run)
+        comparisons += [Comparison(task, alike, dict(variant)) for variant, alike in variants.items()]
+    return comparisons
+
+
+def why_apart(comparisons: Sequence[Comparison]) -> list[str]:
+    """Why there is more than one ranking, if there is."""
+    keys = dict.fromkeys(key for comparison in comparisons for key in comparison.variant)
+    causes = ["are on different tasks"] * (len({comparison.task for comparison in comparisons}) > 1)
+    causes += [f"may have different rewards, since they differ in {', '.join(keys)}"] * bool(keys)
+    return [f"These runs {x}, so a comparison across them is unfair. Each is ranked apart." for x in causes]
 
 
 def _grouped(runs: Iterable[Run]) -> list[Group]:
     described = {
-        run: {key: _spelt(x) for key, x in run.settings.items() if not key.startswith(_IDLE)} for run in runs
+        run: {key: _spelt(key, x) for key, x in run.settings.items() if not key.startswith(_IDLE)}
+        for run in runs
     }
     unplaced = {
         run: {key: x for key, x in own.items() if key not in _PLACING} for run, own in described.items()
@@ -154,12 +166,10 @@ def _grouped(runs: Iterable[Run]) -> list[Group]:
     return list(alike.values())
 
 
-def _spelt(value: object) -> str:
+def _spelt(key: str, value: object) -> str:
+    if key in ("task.name", "task.reward", "task.test"):  # within a comparison, these have the same contents
+        return short(key, value)
     return value if isinstance(value, str) else spell(value)
-
-
-def _short(key: str, value: str) -> str:
-    return Path(value).name if key in _PATHS and value.startswith("/") else value
 
 
 def _differing(groups: Sequence[Group]) -> list[str]:
@@ -184,8 +194,8 @@ def _label(group: Group, axes: list[str]) -> str:
     if not group.runs[0].trains:
         return f"{group.runs[0].name} (evaluation)"
     words = [
-        f"{key.removeprefix('method.')}=" * (key != "method.name") + _short(key, group.settings[key])
+        f"{key.removeprefix('method.')}=" * (key != "method.name") + short(key, group.settings[key])
         for key in axes
         if key in group.settings
     ]
-    return " ".join(words) or _short("method.name", group.settings.get("method.name", group.runs[0].name))
+    return " ".join(words) or short("method.name", group.settings.get("method.name", group.runs[0].name))

@@ -13,26 +13,23 @@ from covey.errors import printable
 from covey.report import breakdowns, runs, tables
 from covey.report.charts import Chart, colour
 from covey.report.curves import AXES, curve
-from covey.report.groups import Comparison, compare
+from covey.report.groups import Comparison, compare, why_apart
 from covey.report.lineage import lineage
 from covey.report.transcripts import Transcripts
 from covey.run import probe
-from covey.run.targets import check_target, deliver
+from covey.run.targets import REPORT, check_target, deliver
 
 _BEHAVIOUR = ("eval/parts/", "eval/exact", "eval/length", "eval/truncated", "eval/format", "eval/kl")
 _UNDRAWN = ("eval/reward", "train/reward", "eval/stderr", "eval/episodes", "eval/turn-", *AXES)
 _METRICS, _LINEAGES, _PROBES = 40, 4, 30  # the most that are shown for a task
-OTHER_TASKS = (
-    "These runs are on different tasks, so a comparison across them is unfair. Each is ranked apart."
-)
 
 
 def write(paths: Sequence[Path], out: Path) -> list[str]:
     """Write the page, and return its warnings."""
     found = runs.read(paths)
-    check_target(out, "report.html", [run.folder for run in found])
+    check_target(out, REPORT)
     comparisons = compare(found)
-    warnings = [OTHER_TASKS] * (len(comparisons) > 1) + [x for one in comparisons for x in one.warnings()]
+    warnings = why_apart(comparisons) + [x for one in comparisons for x in one.warnings()]
     charts: list[Chart] = []
 
     def placed(chart: Chart) -> int:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from covey.errors import UsageError
 from covey.recipe.settings import BudgetSettings
 from covey.recipe.validation import build
+from covey.report.rewards import Reward, differences, reward_of
 from covey.run import files
 from covey.run.folder import RunFolder
 from covey.run.loop import finished
@@ -31,11 +32,16 @@ class Run:
         self.folder, self.name = RunFolder(path), name
         tables, pointer = self.folder.tables(), self.folder.pointer()
         self.settings = dict(_leaves(tables))
-        self.files = self.folder.provenance().files
         self.findings, self.seconds = (pointer.findings, pointer.seconds) if pointer else ([], {})
         rows = self.folder.logged() or ([pointer.row] if pointer else [])
         try:
-            self.evaluations = [row for row in rows if row.get("eval/reward") is not None]
+            scored = [row for row in rows if row.get("eval/reward") is not None]
+            self.reward, since = self._last_reward(scored[-1]["step"] if scored else 0)
+            repeated = pointer and pointer.baseline
+            if repeated and not any(finding.fault == "evaluation changed" for finding in self.findings):
+                since = -1  # the models that were scored again after the change earned the same
+            self.evaluations = [row for row in scored if row["step"] > since]
+            self.baseline = repeated or (scored[0] if scored and since < 0 else {})
             self._columns = {"train": _columns(rows, "train/"), "eval": _columns(self.evaluations, "eval/")}
             self.failed = next((x.get("eval/failed", 0) for x in reversed(rows) if "eval/reward" in x), 0)
             self.selections = [row for row in rows if "member/0/parent" in row]
@@ -44,6 +50,15 @@ class Run:
             self.finished = finished(build(BudgetSettings, tables.get("budget", {}), "budget."), self.last)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise files.damaged(self.folder.metrics_file, "has a line that is not a row of metrics") from None
+
+    def _last_reward(self, step: int) -> tuple[Reward, int]:
+        """The reward on which a step was scored, and the last step that had another, or else -1."""
+        record = self.folder.provenance()
+        reward, since = reward_of(self.settings, record), -1
+        for change in (change for change in record.changes if change.step < step):
+            before, reward = reward, reward_of(self.settings, change)
+            since = change.step if differences([before, reward]) else since
+        return reward, since
 
     @property
     def trains(self) -> bool:

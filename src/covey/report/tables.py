@@ -16,7 +16,7 @@ def ranking(comparison: Comparison) -> Table:
             group.label,
             str(group.seeds),
             str(group.score or "none"),
-            number(group.mean("eval/reward", 0)),
+            number(group.mean("eval/reward", before=True)),
             *(f"{group.mean(key) or 0:,.0f}" for key in ("step", "samples", "seconds")),
             ", ".join(group.remarks()),
         ]
@@ -67,4 +67,4 @@ def number(value: float | None) -> str:
 
 def _change(group: Group, key: str) -> str:
     after = number(group.mean(key))
-    return f"{number(group.mean(key, 0))} → {after}" if after and group.mean("step") else after
+    return f"{number(group.mean(key, before=True))} → {after}" if after and group.mean("step") else after

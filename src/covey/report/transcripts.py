@@ -38,8 +38,10 @@ class Transcripts:
             trained = bool(group.mean("step"))
             after = _stage(group.label + ", after" * trained, group.scored, -1, len(self._ends) < _GROUPS)
             if after.rewards:
-                before = _stage(f"{group.label}, before", group.scored, 0, len(self._ends) < _GROUPS)
-                self._ends.append((before if trained else None, after))
+                # The first transcripts of a run whose reward has changed were graded by the old one.
+                unchanged = [run for run in group.scored if run.evaluations[0]["step"] == 0]
+                before = _stage(f"{group.label}, before", unchanged, 0, len(self._ends) < _GROUPS)
+                self._ends.append((before if trained and unchanged else None, after))
 
     def differences(self) -> Table:
         pairs = [(after, before) for before, after in self._ends if before]

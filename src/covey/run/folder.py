@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from covey.run.diagnostics import Finding
 from covey.run.places import Places, first_place
 from covey.run.protocols import Row
 from covey.run.provenance import FORMAT, Provenance, Versioned
+
+log = logging.getLogger(__name__)
 
 
 class Exam(files.Record):
@@ -48,6 +51,7 @@ class Pointer(files.Record):
     kept: list[int]
     findings: list[Finding] = Field(default=[])
     seconds: dict[str, float] = Field(default={})  # by activity, over all resumes
+    baseline: Row | None = None  # step 0's evaluation, if it was repeated because something had changed
 
     @field_validator("row")
     @classmethod
@@ -117,12 +121,24 @@ class RunFolder:
         started = Path(places.find(record.directory) if copied else record.directory)
         return started if started.is_dir() else Path.cwd()
 
+    def edited_files(self) -> list[str]:
+        """The user's files that have changed since the run last trained."""
+        return self.provenance().latest.edited_files(self.places())
+
+    def outdated(self, step: int) -> bool:
+        """Whether anything has changed since that step was scored, so that it might score otherwise today."""
+        return any(change.step >= step for change in self.provenance().changes) or bool(self.edited_files())
+
+    def note_edits(self, consequence: str) -> None:
+        if edited := self.edited_files():
+            log.warning(f"Since this run last trained, {' and '.join(edited)} changed. {consequence}")
+
     def rows(self) -> Iterator[Row]:
         """The metrics of every step up to the latest checkpoint."""
         if pointer := self.pointer():
-            with self.metrics_file.open("rb") as log:
+            with self.metrics_file.open("rb") as file:
                 try:
-                    yield from map(json.loads, itertools.islice(log, pointer.latest))
+                    yield from map(json.loads, itertools.islice(file, pointer.latest))
                 except ValueError:
                     raise files.damaged(self.metrics_file, "has a line that is not JSON") from None
             yield pointer.row
@@ -213,5 +229,5 @@ class RunFolder:
     def _has_trained(self) -> bool:
         if not self.metrics_file.is_file():
             return any(path != self.checkpoint(0) for path in self.checkpoints.glob("step-*"))
-        with self.metrics_file.open("rb") as log:
-            return bool(log.readline() and log.readline())
+        with self.metrics_file.open("rb") as file:
+            return bool(file.readline() and file.readline())

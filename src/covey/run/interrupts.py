@@ -1,11 +1,14 @@
-"""Ctrl-C, SIGTERM and a hang-up, held back until the work reaches a point where it can be dropped cleanly."""
+"""Signals to stop, held back until the work reaches a point where it can be dropped cleanly."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# With these, Slurm, LSF, Grid Engine and a CPU limit announce that a job is about to be killed.
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *WARNINGS)
 _received: list[int] = []
 _immediate: list[int] = []  # the threads that are in `immediate`
 
@@ -52,13 +55,24 @@ def kept() -> Iterator[None]:
                 signal.signal(number, handler or signal.SIG_DFL)
 
 
+def exit_on(number: int, _: object) -> None:
+    """A handler for the times when there is nothing to save."""
+    sys.exit(128 + number)
+
+
+def _spoken_for(number: int) -> bool:
+    """Whether nohup ignores a hang-up, or the calling program has its own use for a scheduler's warning."""
+    if number in WARNINGS:
+        return signal.getsignal(number) not in (signal.SIG_DFL, exit_on, _receive)
+    return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+
+
 @contextmanager
 def held() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # only the main one may set handlers
         yield
         return
-    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    numbers = [number for number in SIGNALS if not (nohup and number == signal.SIGHUP)]
+    numbers = [number for number in SIGNALS if not _spoken_for(number)]
     previous = [signal.signal(number, _receive) for number in numbers]
     try:
         yield

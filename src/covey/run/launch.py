@@ -16,17 +16,18 @@ from covey.errors import RunError, UsageError
 from covey.recipe.settings import Recipe
 from covey.recipe.sources import MOVABLE, method_names, moved
 from covey.recipe.validation import differences, spell
-from covey.run import checkpoint, files, interrupts, outputs, provenance
+from covey.run import checkpoint, files, interrupts, outputs, provenance, streams
 from covey.run.assembly import assembler
 from covey.run.folder import RunFolder
-from covey.run.loop import Loop, finished
+from covey.run.lock import LOCK, locked
+from covey.run.loop import Loop, spent
 from covey.run.progress import Progress
-from covey.run.writer import LOCK, RunWriter, locked
+from covey.run.writer import RunWriter
 
 _CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "log.", "task.timeout", "task.on_error")
 
 _HARMLESS = (
-    LOCK,
+    f"{LOCK}*",
     f"*.json{files.PARTIAL}",
     ".DS_Store",
     "lost+found",
@@ -42,6 +43,7 @@ log = logging.getLogger(__name__)
 def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | None = None) -> RunFolder:
     """Train to the end of the budget. Nothing is written until the recipe is known to work."""
     started = time.perf_counter()
+    streams.reopen_closed()
     outputs.require(recipe.log)
     if recipe.compute.cores > 1 and not (recipe.compute.ray or recipe.compute.workers):
         log.warning("compute.cores counts only with compute.ray. Without Ray, set compute.workers.")
@@ -50,13 +52,14 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
         if writer and writer.pointer:
             start, state = writer.run.model()[0], checkpoint.load_state(writer.run.choose())
             directory, row = writer.run.directory(), writer.pointer.row
-            if finished(recipe.budget, row):
+            if is_done(writer.run, recipe):
                 with _explained(writer):
                     writer.write_row(row)
                 log.warning(
                     f"{out} has used up its budget, so nothing was run or changed. A larger budget continues "
                     "it, and `covey eval` scores it."
                 )
+                writer.run.note_edits("Its scores are those from before that.")
                 return writer.run
         else:
             start, state, directory = starting_model(recipe), None, directory or Path.cwd()
@@ -74,6 +77,15 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
             output = stack.enter_context(outputs.opened(recipe, writer.run))
             Loop(recipe, task, trainer, writer, time.perf_counter() - started).run(display, output)
         return writer.run
+
+
+def is_done(run: RunFolder, recipe: Recipe) -> bool:
+    """Whether nothing is left of the budget. A reward that edited files have outdated counts for nothing."""
+    if not (pointer := run.pointer()) or "eval/reward" not in pointer.row:
+        return False
+    if spent(recipe.budget, pointer.row | {"eval/reward": None}) >= 1:
+        return True
+    return spent(recipe.budget, pointer.row) >= 1 and not run.edited_files()
 
 
 def changeable(recipe: Recipe) -> tuple[str, ...]:
@@ -134,7 +146,7 @@ def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
         run.provenance()  # before the lock file lands in a folder that is not Covey's
     try:
         run.path.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(locked(run))
+        stack.enter_context(locked(run.path))
     except OSError as error:
         raise unusable(run.path, error) from None
     writer = RunWriter(run)

@@ -44,6 +44,8 @@ class Loop:
         # Between any two statements that can fail, `row` describes the trainer's present state.
         self.row: Row = pointer.row if pointer else {"step": 0, "seconds": 0.0, "samples": 0}
         self.best = pointer.best if pointer else None
+        self._baseline = pointer.baseline if pointer else None
+        self._outdated_step: int | None = None  # whose logged evaluation is no longer true
         self._saved_at = time.monotonic()
         self._diagnostics = Diagnostics(
             trainer.checks, pointer.findings if pointer else (), writer.run.rows()
@@ -54,12 +56,12 @@ class Loop:
     def run(self, progress: Progress, output: Output = lambda _: None) -> None:
         resumed = self.row if self.writer.pointer else None
         try:
-            self._rescore_best()
+            self._rescore()
             while True:
                 self._record()
                 if self.row is not resumed:
                     output(self.row)
-                progress.show(self.row, spent(self.recipe.budget, self.row))
+                progress.show(self.row, self._spent())
                 if self._over():
                     return
                 interrupts.check()
@@ -110,18 +112,47 @@ class Loop:
         if self.best:  # before the first evaluation there is nothing to lose
             account = {"findings": self._diagnostics.findings, "seconds": self._watch.seconds}
             with self._watch.timing("saving"):
-                self.writer.commit(self.trainer, self.row, self.best, self._keeps(), **account)
+                self.writer.commit(
+                    self.trainer, self.row, self.best, self._keeps(), baseline=self._baseline, **account
+                )
             self._saved_at = time.monotonic()
 
-    def _rescore_best(self) -> None:
-        """After a change of evaluation episodes, later scores need one to compare with."""
-        if self.best and self.best.eval != self._exam():
-            log.warning(
-                "The evaluation episodes have changed, so later scores do not pair with earlier ones."
-            )
-            self._diagnostics.rescored(self.row["step"])
-            model = checkpoint.load_model(self.writer.run.checkpoint(self.best.step))
-            self.best = self._score(self.best.step, self.task.evaluate(model).row())
+    def _rescore(self) -> None:
+        """Check on resuming that the best score still holds, and otherwise choose the best model again.
+
+        The hashes of the user's files cannot show this: a reward may also depend on a service, on a
+        package or on a variable.
+        """
+        if not (old := self.best):
+            return
+        rows = {old.step: self._evaluated(old.step)}
+        now = self._score(old.step, rows[old.step])
+        if _agree(old, now) and not self.writer.found_changes:
+            return
+        rows |= {step: self._evaluated(step) for step in {0, self.row["step"]} - rows.keys()}
+        logged = {0: self._baseline or next(self.writer.run.rows()), self.row["step"]: self.row}
+        pairs = [(old, now)] + [
+            (self._score(step, row), self._score(step, rows[step]))
+            for step, row in logged.items()
+            if "eval/reward" in row
+        ]
+        self._baseline = rows[0]
+        if all(_agree(*pair) for pair in pairs):
+            return
+        cause = "The evaluation episodes have" if old.eval != now.eval else "The task's scoring has"
+        self.best = max((self._score(step, rows[step]) for step in sorted(rows)), key=_merit)
+        self._outdated_step = self.row["step"]
+        self._diagnostics.rescored(self.row["step"])
+        log.warning(
+            f"{cause} changed, so later scores do not pair with earlier ones. The first, the best and the "
+            f"latest model were scored again, and the best is that of step {self.best.step}."
+        )
+
+    def _evaluated(self, step: int) -> Row:
+        latest = step == self.row["step"]
+        model = self.trainer.model() if latest else checkpoint.load_model(self.writer.run.checkpoint(step))
+        with self._watch.timing("evaluation"):
+            return self.task.evaluate(model).row()
 
     def _score(self, step: int, row: Row) -> Best:
         return Best(step=step, reward=row["eval/reward"], failed=row.get("eval/failed", 0), eval=self._exam())
@@ -133,11 +164,23 @@ class Loop:
         return _multiple(self.row["step"], self.recipe.checkpoint.keep_every)
 
     def _over(self) -> bool:
-        return spent(self.recipe.budget, self.row) >= 1
+        return self._spent() >= 1
+
+    def _spent(self) -> float:
+        outdated = self.row["step"] == self._outdated_step
+        return spent(self.recipe.budget, self.row | {"eval/reward": None} if outdated else self.row)
 
 
 def _multiple(step: int, every: int) -> bool:
     return step % every == 0 if every else step == 0
+
+
+def _agree(one: Best, other: Best) -> bool:
+    """But for the rounding of another machine."""
+    (failed, reward), (other_failed, other_reward) = _merit(one), _merit(other)
+    return (one.eval, failed) == (other.eval, other_failed) and math.isclose(
+        reward, other_reward, rel_tol=1e-4
+    )
 
 
 def _merit(score: Best) -> tuple[int, float]:

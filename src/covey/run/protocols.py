@@ -27,8 +27,11 @@ class Model(Protocol):
 
     def save(self, folder: Path) -> None: ...
 
-    def export(self, out: Path, merge: bool) -> None:
-        """Write it for use without Covey. If that fails, whatever was at `out` is still there."""
+    def export(self, out: Path, merge: bool) -> str | None:
+        """Write it for use without Covey. If that fails, whatever was at `out` is still there.
+
+        It returns how to call the export, if loading it is not enough to make it act as it did in the run.
+        """
 
 
 class Trainer(Protocol):

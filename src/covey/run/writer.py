@@ -1,15 +1,12 @@
 """Writing a run folder: one writer at a time, and whole after a crash at any moment."""
 
-import fcntl
 import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-from covey.errors import UsageError
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import to_toml
 from covey.run import checkpoint, files
@@ -17,23 +14,7 @@ from covey.run.folder import Best, Pointer, RunFolder
 from covey.run.protocols import Row, Trainer
 from covey.run.provenance import FORMAT, Change, Provenance, Surroundings
 
-LOCK = ".lock"
-
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def locked(run: RunFolder) -> Iterator[None]:
-    """Hold the folder against other writers. The kernel lets go when this process dies."""
-    with (run.path / LOCK).open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"{run.path} is locked: another process is training in it. "
-                "Wait for that one or stop it, or choose another --out."
-            ) from None
-        yield
 
 
 class RunWriter:
@@ -46,6 +27,7 @@ class RunWriter:
         self._start = self._end = self.pointer.metrics_bytes if self.pointer else 0  # of that step's row
         if self.pointer:
             self._check_log()
+        self.found_changes = False  # in the run's surroundings, since it last trained
 
     def begin(self, recipe: Recipe, now: Surroundings, directory: str) -> None:
         """Record what is about to run, and drop whatever came after the last commit."""
@@ -85,7 +67,7 @@ class RunWriter:
     def commit(self, trainer: Trainer, row: Row, best: Best, keep: bool, **account: Any) -> None:
         """Make the trainer's present state, whose metrics are `row`, the latest checkpoint.
 
-        `account` is the pointer's findings and seconds.
+        `account` is the pointer's findings, seconds and baseline.
         """
         step, old = row["step"], self.pointer
         self.write_row(row)
@@ -112,6 +94,7 @@ class RunWriter:
         record = self.run.provenance()
         if changes := record.latest.changes_until(now, self.run.places()):
             log.warning(f"Since this run last trained, {'; '.join(changes)}. It may go on differently.")
+            self.found_changes = True
             record.changes.append(Change(step=step, **now.model_dump()))
         if (place := str(self.run.path.resolve())) != record.places[-1]:
             record.places.append(place)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from covey.report import runs, tables
-from covey.report.groups import compare
+from covey.report.groups import compare, why_apart
 from covey.run.folder import RunFolder
 
 
@@ -13,11 +13,12 @@ def begun(out: Path, names: Iterable[str]) -> list[Path]:
 
 
 def results(out: Path, names: Iterable[str], failures: Mapping[str, str]) -> str:
-    found = runs.read(begun(out, names))
+    comparisons = compare(runs.read(begun(out, names)))
     blocks = []
-    for comparison in compare(found):
-        lines = [comparison.task, *_aligned(tables.ranking(comparison))]
+    for comparison in comparisons:
+        lines = [comparison.title, *_aligned(tables.ranking(comparison))]
         blocks.append("\n".join(filter(None, [*lines, comparison.verdict(), *comparison.warnings()])))
+    blocks += why_apart(comparisons)
     blocks += [f"{name} failed: {cause}" for name, cause in failures.items()]
     return "\n\n".join(blocks)
 

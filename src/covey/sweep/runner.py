@@ -17,10 +17,9 @@ from covey.run import files, interrupts, outputs
 from covey.run.attempt import Attempt, Underway
 from covey.run.child import POLL_SECONDS
 from covey.run.folder import RunFolder
-from covey.run.launch import check_empty, check_same, unusable
-from covey.run.loop import finished
+from covey.run.launch import check_empty, check_same, is_done, unusable
+from covey.run.lock import locked
 from covey.run.progress import Progress, score
-from covey.run.writer import locked
 from covey.sweep.plan import Outline, Plan
 
 OUTLINE = "sweep.json"
@@ -50,7 +49,7 @@ def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
         start, room = stack.enter_context(_place([recipe for _, recipe in waiting], jobs))
         try:
             out.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(RunFolder(out)))
+            stack.enter_context(locked(out))
             files.write_record(out / OUTLINE, plan.outline)
         except OSError as error:
             raise unusable(out, error) from None
@@ -120,9 +119,15 @@ def _check_folder(outline: Outline, out: Path) -> None:
     if not (out / OUTLINE).is_file():
         check_empty(out)
         return
+    try:
+        earlier = files.read_record(out / OUTLINE, Outline)
+    except UsageError:
+        raise UsageError(
+            f"{out / OUTLINE} is not as Covey writes it, and would be lost. Choose another --out."
+        ) from None
     if not any(RunFolder(path).pointer_file.exists() for path in out.iterdir()):
         return  # as after a mistake that every run met
-    for (what, was), (_, now) in zip(files.read_record(out / OUTLINE, Outline), outline, strict=True):
+    for (what, was), (_, now) in zip(earlier, outline, strict=True):
         if was != now:
             raise UsageError(
                 f"{out} holds another sweep: its {_PARTS[what]} {was}, not {now}. Choose another --out."
@@ -130,7 +135,7 @@ def _check_folder(outline: Outline, out: Path) -> None:
 
 
 def _done(run: RunFolder, recipe: Recipe) -> bool:
-    if not (run.is_run() and (pointer := run.pointer())):
+    if not (run.is_run() and run.pointer()):
         return False
     check_same(run, recipe)
-    return finished(recipe.budget, pointer.row)
+    return is_done(run, recipe)
