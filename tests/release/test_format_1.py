@@ -1,11 +1,13 @@
 """Run folders of format 1 open whole. Never write these again: a new format gets a folder of its own."""
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from plotly.offline import get_plotlyjs
+from safetensors.numpy import load_file
 
 import covey
 from covey import api, catalog
@@ -18,9 +20,23 @@ from covey.sweep.plan import plan
 from projects import FAMILIES, FORMAT_1, OTHER_METHODS
 from runs import rows
 
+# What the release that wrote these runs gave for the step after their last.
+NEXT_STEPS = json.loads((FORMAT_1 / "next-steps.json").read_text())
+
+
+def movement(before, after):
+    """Two numbers for the change between two saved models: its length, and its part in a fixed direction."""
+    old, new = (
+        {key: x for file in folder.glob("*model.safetensors") for key, x in load_file(file).items()}
+        for folder in (before, after)
+    )
+    trained = sorted(key for key in old if "weight" in key)
+    change = np.concatenate([np.subtract(new[key], old[key], dtype=float).ravel() for key in trained])
+    return [np.linalg.norm(change), change @ np.cos(np.arange(change.size))]
+
 
 @pytest.mark.parametrize("family", FAMILIES + OTHER_METHODS)
-def test_a_run_keeps_its_state_and_its_score(project, family):
+def test_a_run_keeps_its_state_its_score_and_its_next_step(project, family):
     run = RunFolder(project / family)
     state = checkpoint.load_state(run.choose())
     with assembled(run.recipe(), project, covey.load(run.path), dict(state)) as (task, trainer):
@@ -29,6 +45,16 @@ def test_a_run_keeps_its_state_and_its_score(project, family):
         for row in rows(run.path)[::2]:
             score = task.evaluate(covey.load(run.path, step=row["step"]))
             assert score.reward == pytest.approx(row["eval/reward"], rel=1e-4)
+
+        row = trainer.step()
+        row |= task.evaluate(trainer.model()).row()
+        Path("next").mkdir()
+        trainer.model().save(Path("next"))
+    # The tolerances are for the rounding of another CPU.
+    logged, moved = NEXT_STEPS[family]["row"], NEXT_STEPS[family]["movement"]
+    assert {key: row[key] for key in logged} == pytest.approx(logged, rel=1e-3, abs=1e-6)
+    assert movement(run.choose(), Path("next")) == pytest.approx(moved, abs=0.01 * moved[0])
+
     api.export(run.path, Path("exported"), best=True, step=None, merge=False)
     assert Path("exported").exists()
 
