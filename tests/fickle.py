@@ -9,7 +9,7 @@ from gymnasium import spaces, wrappers
 
 import covey
 
-MODULE_RNG = np.random.default_rng()
+MODULE_RNG = np.random.default_rng(0)
 DRAWN_AT_IMPORT = np.random.uniform()
 
 
@@ -28,7 +28,7 @@ class Walk(gymnasium.Env):
     def __init__(self, quirk="", length=7, goals=None):
         self.quirk, self.length, self.goal = quirk, length, goals.pop() if goals else 50.0
         self.rng, self.parts = np.random.default_rng(0), {"motors": [random.Random()]}
-        self.offset = np.random.uniform() if quirk == "constructor" else 0.0
+        self.offset = entropy() if quirk == "constructor" else 0.0
         self.nondeterministic = quirk == "declared"
         self.buffer, self.steps, self.cache = np.zeros(2), 0, {}
 

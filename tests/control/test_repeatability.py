@@ -12,7 +12,7 @@ from gymnasium import spaces
 import covey
 import fickle
 from covey import RunError, UsageError
-from covey.control import repeatability, sources
+from covey.control import loading, repeatability, sources
 from covey.control.gym_slots import GymSlots
 from covey.control.robot_slots import RobotSlots
 from covey.control.spaces import action_space
@@ -64,7 +64,7 @@ def test_generators_differ_between_seeds_and_from_each_other():
 
 @pytest.mark.parametrize("quirk", ["python", "import"])
 def test_a_score_with_global_draws_is_that_of_plain_gymnasium(quirk, monkeypatch):
-    monkeypatch.setattr(fickle, "DRAWN_AT_IMPORT", np.random.RandomState(0).uniform())
+    monkeypatch.setattr(fickle, "DRAWN_AT_IMPORT", np.random.RandomState(loading.IMPORT_SEED).uniform())
     with opened(quirk=quirk) as task:
         scores = task.examine(task.first_model(None), range(4)).reward
     for seed, score in enumerate(scores):
@@ -134,6 +134,43 @@ def test_a_refusal_comes_before_any_folder(tables, overrides):
     with pytest.raises(UsageError, match=r"not decided by its seed and actions.*Its constructor"):
         train(tables, "run", overrides)
     assert not Path("run").exists()
+
+
+def with_a_drawn_goal(parent, at_import, draw):
+    """The name of a task whose goal is drawn by its module and its constructor."""
+    Path("drawn.py").write_text(
+        f"import sys\nsys.path.append({str(FICKLE.parent)!r})\nimport fickle, numpy as np\n{at_import}\n"
+        f"class Drawn(fickle.{parent}):\n"
+        f"    def __init__(self):\n        super().__init__()\n        self.goal = {draw}\n"
+    )
+    return f"{Path('drawn.py').resolve()}:Drawn"
+
+
+@pytest.mark.parametrize("parent", ["Walk", "Pusher"])
+def test_a_constructor_may_draw_from_a_generator_that_its_module_has_seeded(parent):
+    name = with_a_drawn_goal(parent, "np.random.seed(0)", "np.random.uniform()")
+    slots, _ = sources.find(EnvironmentSettings(name=name)).open(2, 1, lambda _: None)
+    repeatability.check(slots, 2, None)
+    made = [slots.robot] if parent == "Pusher" else map(slots.environment, (0, 1))
+    assert {each.goal for each in made} == {np.random.RandomState(0).uniform()}
+
+
+def test_a_module_that_draws_from_entropy_is_refused_even_with_one_worker():
+    name = with_a_drawn_goal("Walk", "GOAL = np.random.default_rng().uniform(0, 1e6)", "GOAL")
+    with pytest.raises(UsageError, match=r"in another process\. Its module draws"):
+        train(recipe(name), "run")
+    assert not Path("run").exists()
+
+
+def test_bipedal_walker_plays_each_episode_as_a_new_copy_would():
+    pytest.importorskip("Box2D")
+    slots, one = slots_of(lambda: gymnasium.make("BipedalWalker-v3")), BOTH[:1]
+    actions = np.random.default_rng(0).uniform(-1, 1, (30, 1, 4)).astype(np.float32)
+    for seed in range(6):
+        env = gymnasium.make("BipedalWalker-v3")
+        expected = [env.reset(seed=seed)[0], *(env.step(action[0])[0] for action in actions)]
+        played = [slots.reset(one, np.array([seed])), *(slots.step(one, action) for action in actions)]
+        np.testing.assert_equal([outcome.features[0] for outcome in played], expected)
 
 
 def test_an_environment_can_declare_that_it_does_not_repeat():

@@ -54,12 +54,12 @@ class GymSlots:
             self._elapsed[slot] = 0
             try:
                 if slot not in self._envs:
-                    # From the system's entropy, or every worker's copy would pick the same "random" port.
-                    randomness.Randomness().enter()
+                    randomness.Randomness().enter()  # so that the constructor draws from no other episode
                     self._adopt(slot, self._make())
                     self._pulse(slot)
                 if not self._stock:
                     self._randomness[slot].seed(seed)
+                _renew_box2d_world(self._envs[slot].unwrapped)
                 result = self._envs[slot].reset(seed=seed)
                 if not (isinstance(result, tuple) and len(result) == 2):
                     raise TypeError("reset must return (observation, info), as Gymnasium's API has it")
@@ -135,6 +135,17 @@ def _is_nondeterministic(env: Env) -> bool:
     inner = env.unwrapped
     declared = (getattr(layer, "nondeterministic", False) is True for layer in wrappers.layers(env))
     return any(declared) or bool(inner.spec and inner.spec.nondeterministic)
+
+
+def _renew_box2d_world(env: Any) -> None:
+    """BipedalWalker reuses its Box2D world, whose order of contacts depends on the episodes before.
+
+    LunarLander makes a new world in each reset for that reason. This does the same for the walker.
+    """
+    if any(kind.__name__ == "BipedalWalker" for kind in type(env).__mro__) and getattr(env, "terrain", None):
+        env._destroy()
+        if not env.world.bodyCount:  # a subclass may keep bodies of its own there
+            env.world = type(env.world)(gravity=tuple(env.world.gravity))
 
 
 def _check_actuators(env: Env) -> None:

@@ -185,7 +185,17 @@ class Pool:
         if isinstance(reply, Failed):
             raise UsageError(f"{self._task.name} {reply.cause}")
         self.files = sorted({*self.files, *reply.files})
+        if reply.drawn:
+            self._compare_processes(reply.reference)
         return reply.reference
+
+    def _compare_processes(self, reference: Take | None) -> None:
+        """What a module draws as it is imported is alike in all of one process's copies, so try another."""
+        if len(self._workers) == 1:  # one after the other, in case only one copy can run
+            self._replace(self._workers[0], gently=True)
+        for reply in self._ask([Audit(reference, None, 0, "process")] * len(self._workers)):
+            if isinstance(reply, Failed):
+                raise UsageError(f"{self._task.name} {reply.cause}")
 
     def _ask(self, jobs: list[Check] | list[Audit]) -> list[Checked | Failed]:
         """One job for each of the first workers.
@@ -208,9 +218,9 @@ class Pool:
                     raise self._stop(worker, reply)
         return list(replies.values())
 
-    def _replace(self, worker: Worker) -> None:
+    def _replace(self, worker: Worker, gently: bool = False) -> None:
         del self._workers[place := self._workers.index(worker)]
-        worker.end()
+        worker.end(gently)
         self._start(worker.threads, place)
 
     def _start(self, threads: int, place: int | None = None) -> None:

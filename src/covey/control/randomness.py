@@ -29,6 +29,7 @@ from covey.control.wrappers import Env, layers
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 256
 _PLAIN = (int, float, str, bytes, type(None), np.ndarray, np.generic, ModuleType, type)
 
+_set_bit_generator = vars(np.random)["set_bit_generator"]  # public, but missing from NumPy's type stubs
 _python = random.Random()  # what the functions of `random` draw from, once they are redirected
 
 
@@ -44,11 +45,6 @@ def redirect_python_random() -> None:
     for name in random.__all__:
         if isinstance(getattr(getattr(random, name), "__self__", None), random.Random):
             setattr(random, name, redirected(name))
-
-
-def seed_globals(seed: int | None) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
 
 
 def global_state() -> object:
@@ -80,13 +76,14 @@ class Randomness:
         """Before each call into the environment."""
         global _python
         _python = self._python
-        np.random.set_bit_generator(self._numpy)
+        _set_bit_generator(self._numpy)
         for stream in self.shared:
             stream.hand_to(self)
 
     def seed(self, seed: int) -> None:
         self.enter()
-        seed_globals(seed)
+        random.seed(seed)
+        np.random.seed(seed)
         for path, stream in self._streams.items():
             stream.seed(hashlib.blake2b(f"{seed} {path}".encode(), digest_size=32).digest())
             stream.holder = self
@@ -159,7 +156,7 @@ def _generators(env: Env, modules: Iterable[ModuleType]) -> Iterator[tuple[str, 
             if issubclass(type(value), (np.random.Generator, *kinds))
         ]
     # These two are seeded as plain `seed` calls would, so that an episode can be replayed without Covey.
-    seen = {id(np.random.mtrand._rand), id(random._inst)}  # type: ignore[attr-defined]
+    seen = {id(np.random.mtrand._rand), id(vars(random)["_inst"])}
     while waiting and len(seen) < _MOST_OBJECTS:
         path, value = waiting.popleft()
         if issubclass(type(value), np.random.Generator):

@@ -48,6 +48,10 @@ _ENV_CAUSES = {
         "when another copy played beside it. Its copies share state, such as a class attribute or a global "
         "variable. Keep that state on self"
     ),
+    "process": (
+        "in another process. Its module draws random numbers as it is imported. Draw them in reset from "
+        "self.np_random, or give them a fixed seed"
+    ),
     "later": (
         "later in the run, or in another worker. It changes with the episodes that it has played, as a "
         "curriculum does, or its module draws random numbers, so its scores cannot be compared. Make the "
@@ -60,7 +64,8 @@ _ROBOT_STATE = (
     '"ctrl" to fields and read before.ctrl'
 )
 _DECLARE = (
-    " If its episodes cannot be repeated, as on real hardware, give its class `nondeterministic = True`."
+    " If its episodes cannot be repeated, as on real hardware, set `nondeterministic = True` on it or on a "
+    "wrapper around it."
 )
 
 
@@ -92,6 +97,7 @@ class Audit:
     reference: Take | None
     policy: Policy | None
     seed: int
+    occasion: str = "later"  # the key of the cause to name if the reference differs
 
 
 def check(slots: Slots, count: int, another: Callable[[], Slots] | None) -> Take:
@@ -132,7 +138,7 @@ def audit(slots: Slots, job: Audit) -> None:
 
         _repeat(slots, {0: _record(slots, job.seed, act)}, "again")
     if job.reference:
-        _repeat(slots, {0: job.reference}, "later")
+        _repeat(slots, {0: job.reference}, job.occasion)
 
 
 def check_episode(slots: Slots, seed: int, actions: Sequence[NDArray[Any]]) -> None:
@@ -177,7 +183,9 @@ def _repeat(slots: Slots, takes: dict[int, Take], occasion: str) -> None:
         if difference := _difference(takes[slot], again):
             cause = _ENV_CAUSES[occasion] + "." + _DECLARE
             if slots.description.threaded:
-                built = " Its constructor or its module draws random numbers." * (occasion == "copy")
+                built = " Its constructor or its module draws random numbers." * (
+                    occasion in ("copy", "process")
+                )
                 cause = f"when it was played again.{built} {_ROBOT_STATE}."
             raise Unrepeatable(
                 f"is not decided by its seed and actions: with seed {again.seed} and the same actions, "

@@ -188,7 +188,8 @@ class RobotSlots:
         state.setflags(False)
         for name, columns in self._columns.items():
             if columns is None:
-                (values := self._fields[name].take(rows, 0)).setflags(False)
+                values = self._fields[name].take(rows, 0)
+                values.setflags(write=False)
             else:
                 values = state[:, columns]
             setattr(data, name, values)

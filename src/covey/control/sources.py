@@ -18,8 +18,9 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from covey import catalog, usercode
-from covey.control import arguments, atari, randomness
+from covey.control import arguments, atari
 from covey.control.device.environment import JaxEnv
+from covey.control.loading import Loading
 from covey.control.slots import OnDevice, Pulse, Slots
 from covey.errors import UsageError, nearest
 from covey.recipe.settings import EnvironmentSettings
@@ -61,24 +62,10 @@ class Source:
         """Slots for `size` episodes at once, and the user's files that they come from."""
         from covey.control.gym_slots import GymSlots
 
-        limit = self.limit
-        randomness.seed_globals(0)  # so that what a module draws as it is imported is alike in every process
-        if parts := catalog.split_file_name(self.name):
-            own = usercode.load(*parts)
-            make = partial(own, **arguments.with_limit(own, self.args, limit))
-        elif self.name.startswith(atari.PREFIX):
-            make = partial(atari.make, self.name.removeprefix("gym:"), self.args)
-        elif self.robot:
-            make = partial(resolve_name(self.robot), **self.args)
-        else:
-            module, _, env_id = self.name.removeprefix("gym:").rpartition(":")
-            if module:
-                import_module(module)
-            args: dict[str, Any] = {"disable_env_checker": True, "max_episode_steps": limit} | self.args
-            make, limit = partial(gymnasium.make, self.spec or _registered(env_id), **args), None
-
-        fresh = partial(_with_own_arguments, make)
-        randomness.seed_globals(None)
+        loading = Loading()
+        with loading.importing():
+            make, limit = self._constructor()
+        fresh = partial(loading.make, partial(_with_own_arguments, make))
         first, files = fresh(), usercode.imported_files()
         if isinstance(first, gymnasium.Env):
             xml = getattr(first.unwrapped, "fullpath", None)  # of Gymnasium's MuJoCo environments
@@ -97,6 +84,24 @@ class Source:
         if limit and limit != first.max_episode_steps:
             first.max_episode_steps = limit
         return RobotSlots(first, size, threads, pulse), files + model_files(xml_path(first))
+
+    def _constructor(self) -> tuple[partial[Any], int | None]:
+        """What makes the environment, and the time limit that is still to be applied to it."""
+        if parts := catalog.split_file_name(self.name):
+            own = usercode.load(*parts)
+            return partial(own, **arguments.with_limit(own, self.args, self.limit)), self.limit
+        if self.name.startswith(atari.PREFIX):
+            return partial(atari.make, self.name.removeprefix("gym:"), self.args), self.limit
+        if self.robot:
+            return partial(resolve_name(self.robot), **self.args), self.limit
+        module, _, env_id = self.name.removeprefix("gym:").rpartition(":")
+        if module:
+            import_module(module)
+        spec = self.spec or _registered(env_id)
+        if isinstance(spec.entry_point, str):  # or Gymnasium would import it as it makes the first copy
+            import_module(spec.entry_point.partition(":")[0])
+        args: dict[str, Any] = {"disable_env_checker": True, "max_episode_steps": self.limit} | self.args
+        return partial(gymnasium.make, spec, **args), None
 
 
 def model_files(xml: object) -> list[Path]:

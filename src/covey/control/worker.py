@@ -14,7 +14,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from covey import usercode
-from covey.control import messages, randomness, repeatability
+from covey.control import loading, messages, randomness, repeatability
 from covey.control.episodes import EpisodeError, Episodes, Job, play
 from covey.control.recording import record
 from covey.control.repeatability import Audit, Check, Take, Unrepeatable
@@ -60,6 +60,7 @@ class Sampled:
 class Checked:
     reference: Take | None = None
     files: Sequence[Path] = ()  # the user's modules, with any that reset and step have imported
+    drawn: bool = False  # whether importing them drew random numbers
 
 
 @dataclass
@@ -105,7 +106,7 @@ def _reply(source: Source, slots: Slots, job: Request, pulse: Pulse) -> Reply:
         if isinstance(job, Sample):
             return Sampled(sample(slots, job))
         if isinstance(job, Check):
-            return Checked(_check(source, slots, job, pulse), usercode.imported_files())
+            return Checked(_check(source, slots, job, pulse), usercode.imported_files(), loading.drawn)
         if isinstance(job, Audit):
             repeatability.audit(slots, job)
             return Checked()

@@ -36,17 +36,19 @@ def bypass_normalizers(env: Env) -> None:
     wrapper: Any
     for wrapper in reversed(list(layers(env))):
         if _is_updating(wrapper, NormalizeObservation, "observation"):
-            observations, wrapper.observation = True, _unchanged
+            observations = True
+            vars(wrapper)["observation"] = _unchanged
         elif _is_updating(wrapper, NormalizeReward, "step"):
-            rewards, wrapper.step = True, partial(_inner_step, wrapper)
+            rewards = True
+            vars(wrapper)["step"] = partial(_inner_step, wrapper)
         elif rewards and isinstance(wrapper, gymnasium.RewardWrapper):
             if not (isinstance(wrapper, ClipReward) or _keeps_signs(wrapper.reward, ())):
                 raise _depends_on_units(wrapper, NormalizeReward)
-            wrapper.step = partial(_inner_step, wrapper)
+            vars(wrapper)["step"] = partial(_inner_step, wrapper)
         elif observations and _transforms_observations(wrapper):
             shape = wrapper.env.observation_space.shape
             if _keeps_signs(wrapper.observation, shape):
-                setattr(wrapper, "observation", _unchanged)  # noqa: B010 (mypy forbids assigning to a method)
+                vars(wrapper)["observation"] = _unchanged
             elif _bends(wrapper, shape):
                 raise _depends_on_units(wrapper, NormalizeObservation)
 

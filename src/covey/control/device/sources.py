@@ -18,6 +18,7 @@ from covey.control.device.classic import CLASSIC
 from covey.control.device.environment import JaxEnv
 from covey.control.device.rehearsal import explain, rehearse
 from covey.control.device.repeatability import check_repeats
+from covey.control.loading import Loading, keeping_globals
 from covey.control.slots import Description
 from covey.errors import UsageError, suggest
 from covey.recipe.settings import EnvironmentSettings
@@ -28,6 +29,7 @@ def check(task: EnvironmentSettings) -> None:
     _find(task)
 
 
+@keeping_globals()
 def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, Description, list[Path]]:
     """The environment, known to compile, and the user's files that it comes from."""
     source = _find(task)
@@ -54,9 +56,10 @@ def _make(name: str, source: sources.Source) -> tuple[JaxEnv, str | None]:
     kind, _, key = name.partition(":")
 
     def own(file: str, attribute: str) -> Any:
-        make = usercode.load(file, attribute)
+        with (loading := Loading()).importing():
+            make = usercode.load(file, attribute)
         args = _checked(attribute, make, copy.deepcopy(source.args))
-        return make(**arguments.with_limit(make, args, source.limit))
+        return loading.make(partial(make, **arguments.with_limit(make, args, source.limit)))
 
     if parts := catalog.split_file_name(source.name):
         made = own(*parts)
