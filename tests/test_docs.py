@@ -18,7 +18,7 @@ from covey.recipe.validation import validate
 from covey.sweep.plan import plan
 from runs import ROOT, recipe, rows, train
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 

@@ -8,6 +8,7 @@ import pytest
 
 import covey
 from covey import UsageError
+from covey.run.provenance import FORMAT
 from runs import recipe, train
 
 LATEST = "checkpoints/step-000006"
@@ -44,7 +45,7 @@ def test_lost_checkpoints_do_not_restart_the_run_over_its_metrics(run):
 
 
 def test_a_newer_format_asks_for_an_upgrade(run):
-    (run / "run.json").write_text(json.dumps({"format": 2}))
+    (run / "run.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(UsageError, match="Upgrade Covey"):
         covey.load(run)
 

@@ -12,7 +12,7 @@ from covey.run.files import Record, sha256
 from covey.run.places import Places
 from covey.run.protocols import Task
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Surroundings(Record):
