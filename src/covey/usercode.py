@@ -6,8 +6,8 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -21,16 +21,23 @@ _OPENED: dict[Path, bool] = {}  # the files that the user's code has opened, and
 
 
 def load(file: str, name: str) -> Any:
-    watch_reads()
-    modules, read = set(sys.modules), _read_files()
-    module = _import(Path(file))
-    _IMPORTED_WITH.setdefault(file, set()).update(_files(sys.modules.keys() - modules), _read_files() - read)
+    with working_for(file):
+        module = _import(Path(file))
     if not callable(getattr(module, name, None)):
         mine = [
             key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
         ]
         raise UsageError(f'{file} has no class or function "{name}". {suggest(name, mine) if mine else ""}')
     return getattr(module, name)
+
+
+@contextmanager
+def working_for(file: str) -> Iterator[None]:
+    """Add the user's files that are imported or read meanwhile to `imported_with(file)`."""
+    watch_reads()
+    modules, read = set(sys.modules), _read_files()
+    yield
+    _IMPORTED_WITH.setdefault(file, set()).update(_files(sys.modules.keys() - modules), _read_files() - read)
 
 
 def _import(path: Path) -> ModuleType:

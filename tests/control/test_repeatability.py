@@ -1,6 +1,5 @@
 """An episode depends on its seed and actions alone, or the environment is refused."""
 
-import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -258,10 +257,3 @@ def test_an_actuator_with_no_range_is_named():
     )
     with pytest.raises(UsageError, match=r"no ctrlrange \(knee\)"):
         train(recipe("gym:Hopper-v5", xml_file=str(Path("hopper.xml").resolve())), "run")
-
-
-def test_files_that_a_model_includes_are_among_the_tasks_files():
-    shutil.copy(TOYS.with_name("slider.xml"), "inner.xml")
-    Path("outer.xml").write_text('<mujoco><include file="inner.xml"/></mujoco>')
-    files = sources.model_files(str(Path("outer.xml").resolve()))
-    assert [file.name for file in files] == ["inner.xml", "outer.xml"]

@@ -5,8 +5,6 @@ import dataclasses
 import inspect
 import logging
 import re
-import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -21,6 +19,7 @@ from covey import catalog, usercode
 from covey.control import arguments, atari
 from covey.control.device.environment import JaxEnv
 from covey.control.loading import Loading
+from covey.control.model_files import model_files
 from covey.control.slots import OnDevice, Pulse, Slots
 from covey.errors import UsageError, nearest
 from covey.recipe.settings import EnvironmentSettings
@@ -62,6 +61,8 @@ class Source:
         """Slots for `size` episodes at once, and the user's files that they come from."""
         from covey.control.gym_slots import GymSlots
 
+        if not self.stock:
+            usercode.watch_reads()
         loading = Loading()
         with loading.importing():
             make, limit = self._constructor()
@@ -69,7 +70,9 @@ class Source:
         first, files = fresh(), usercode.imported_files()
         if isinstance(first, gymnasium.Env):
             xml = getattr(first.unwrapped, "fullpath", None)  # of Gymnasium's MuJoCo environments
-            return GymSlots(first, fresh, limit, pulse, self.stock), files + model_files(xml)
+            return GymSlots(first, fresh, limit, pulse, self.stock), files + model_files(
+                xml, files, self.args
+            )
 
         if isinstance(first, JaxEnv):
             raise OnDevice
@@ -83,7 +86,7 @@ class Source:
             )
         if limit and limit != first.max_episode_steps:
             first.max_episode_steps = limit
-        return RobotSlots(first, size, threads, pulse), files + model_files(xml_path(first))
+        return RobotSlots(first, size, threads, pulse), files + model_files(xml_path(first), files, self.args)
 
     def _constructor(self) -> tuple[partial[Any], int | None]:
         """What makes the environment, and the time limit that is still to be applied to it."""
@@ -102,15 +105,6 @@ class Source:
             import_module(spec.entry_point.partition(":")[0])
         args: dict[str, Any] = {"disable_env_checker": True, "max_episode_steps": self.limit} | self.args
         return partial(gymnasium.make, spec, **args), None
-
-
-def model_files(xml: object) -> list[Path]:
-    """A MuJoCo model of the user's own, with the files that it includes and its meshes."""
-    files = usercode.own([xml])
-    if files and (mujoco := sys.modules.get("mujoco")):
-        with suppress(mujoco.FatalError):  # it is not MJCF, and may be URDF
-            return usercode.own([xml, *mujoco.mju_getXMLDependencies(xml)])
-    return files
 
 
 def _with_own_arguments(make: partial[Any]) -> Any:

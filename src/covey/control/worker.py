@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from covey import usercode
 from covey.control import loading, messages, randomness, repeatability
 from covey.control.episodes import EpisodeError, Episodes, Job, play
+from covey.control.model_files import model_files
 from covey.control.recording import record
 from covey.control.repeatability import Audit, Check, Take, Unrepeatable
 from covey.control.sampling import Sample, sample
@@ -59,7 +60,7 @@ class Sampled:
 @dataclass
 class Checked:
     reference: Take | None = None
-    files: Sequence[Path] = ()  # the user's modules, with any that reset and step have imported
+    files: Sequence[Path] = ()  # the user's files, with any that reset and step have imported or read
     drawn: bool = False  # whether importing them drew random numbers
 
 
@@ -106,7 +107,8 @@ def _reply(source: Source, slots: Slots, job: Request, pulse: Pulse) -> Reply:
         if isinstance(job, Sample):
             return Sampled(sample(slots, job))
         if isinstance(job, Check):
-            return Checked(_check(source, slots, job, pulse), usercode.imported_files(), loading.drawn)
+            reference, files = _check(source, slots, job, pulse), usercode.imported_files()
+            return Checked(reference, files + model_files(None, files, source.args), loading.drawn)
         if isinstance(job, Audit):
             repeatability.audit(slots, job)
             return Checked()

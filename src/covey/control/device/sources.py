@@ -6,7 +6,7 @@ import inspect
 import io
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -19,6 +19,7 @@ from covey.control.device.environment import JaxEnv
 from covey.control.device.rehearsal import explain, rehearse
 from covey.control.device.repeatability import check_repeats
 from covey.control.loading import Loading, keeping_globals
+from covey.control.model_files import model_files
 from covey.control.slots import Description
 from covey.errors import UsageError, suggest
 from covey.recipe.settings import EnvironmentSettings
@@ -33,15 +34,17 @@ def check(task: EnvironmentSettings) -> None:
 def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, Description, list[Path]]:
     """The environment, known to compile, and the user's files that it comes from."""
     source = _find(task)
+    parts = catalog.split_file_name(source.name)
     try:
-        env, xml = _limited(task.name, source)
-        description = rehearse(env)
-        if catalog.split_file_name(task.name) and not task.name.startswith("mjx:"):
+        with usercode.working_for(parts[0]) if parts else nullcontext():
+            env, xml = _limited(task.name, source)
+            description = rehearse(env)
+        if parts and not task.name.startswith("mjx:"):
             check_repeats(env, _limited(task.name, source)[0])
     except Exception as error:
         raise UsageError(f"Could not make {task.name}. {explain(error)}") from error
-    parts = catalog.split_file_name(source.name)
-    return env, description, (usercode.imported_with(parts[0]) if parts else []) + sources.model_files(xml)
+    files = usercode.imported_with(parts[0]) if parts else []
+    return env, description, files + model_files(xml, files, source.args)
 
 
 def _limited(name: str, source: sources.Source) -> tuple[JaxEnv, str | None]:
