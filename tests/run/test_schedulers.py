@@ -83,3 +83,13 @@ def test_without_flock_a_killed_writer_leaves_the_folder_free(no_flock):
     with lock.locked(Path()):
         pass
     assert not Path(".lock-lease").exists()
+
+
+@pytest.mark.parametrize("out", [None, "run"])
+def test_no_run_is_written_where_ray_will_delete_it(monkeypatch, out):
+    job = Path("ray/session_1/runtime_resources/working_dir_files/_ray_pkg_0")
+    job.mkdir(parents=True)
+    monkeypatch.chdir(job)
+    with pytest.raises(UsageError, match="which Ray deletes"):
+        train(recipe("Bandit"), out)
+    assert not os.listdir()

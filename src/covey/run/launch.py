@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import re
 import shlex
 import time
@@ -45,6 +46,7 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
     started = time.perf_counter()
     streams.reopen_closed()
     outputs.require(recipe.log)
+    check_lasting(out or Path("runs"))
     if recipe.compute.cores > 1 and not (recipe.compute.ray or recipe.compute.workers):
         log.warning("compute.cores counts only with compute.ray. Without Ray, set compute.workers.")
     with interrupts.held(), ExitStack() as stack:
@@ -125,6 +127,14 @@ def _occupied(out: Path) -> bool:
         raise unusable(out, error) from None
     check_empty(out)
     return False
+
+
+def check_lasting(out: Path) -> None:
+    if "/runtime_resources/working_dir_files/" in os.path.realpath(out):
+        raise UsageError(
+            f"{out} is in a Ray job's working directory, which Ray deletes, so the run would be lost. "
+            "Give --out an absolute path on a disk that lasts."
+        )
 
 
 def check_empty(out: Path) -> None:

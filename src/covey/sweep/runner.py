@@ -17,7 +17,7 @@ from covey.run import files, interrupts, outputs
 from covey.run.attempt import Attempt, Underway
 from covey.run.child import POLL_SECONDS
 from covey.run.folder import RunFolder
-from covey.run.launch import check_empty, check_same, is_done, unusable
+from covey.run.launch import check_empty, check_lasting, check_same, is_done, unusable
 from covey.run.lock import locked
 from covey.run.progress import Progress, score
 from covey.sweep.plan import Outline, Plan
@@ -41,6 +41,7 @@ def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
         raise UsageError("A sweep runs in one place. Give compute.ray one value.")
     for recipe in plan.runs.values():
         outputs.require(recipe.log)
+    check_lasting(out)
     _check_folder(plan.outline, out)
     waiting = deque((name, x) for name, x in plan.runs.items() if not _done(RunFolder(out / name), x))
     if not waiting:
