@@ -31,7 +31,7 @@ class Table:
 def read(source: str, split: str, names: Collection[str], others: Collection[str] = ()) -> Table:
     """The rows that `task.<split> = source` names.
 
-    `names` are the columns of prompts and answers, and `others` are those that a reward function asks for.
+    `names` are the column of prompts and then that of answers. A reward function asks for the `others`.
     A column that differs from one of them only in letter case or spacing takes that name.
     """
     path, wanted = Path(source), [*names, *others]
@@ -61,7 +61,7 @@ def read(source: str, split: str, names: Collection[str], others: Collection[str
         for index, (label, row) in enumerate(rows):
             rows[index] = Problem(label, columns.row([(spellings[k], v) for k, v in row.items()], label))
     present = list(dict.fromkeys(spellings.values()))
-    rows = leftovers.checked(rows, [column for column in present if column in wanted])
+    rows = leftovers.checked(rows, [column for column in dict.fromkeys(wanted) if column in present])
     if not rows:
         raise UsageError(f"{name} has no rows. Add some, or set task.{split} to another file.")
     return Table(name, present, rows, files)

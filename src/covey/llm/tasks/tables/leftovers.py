@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from covey.errors import UsageError, printable
+from covey.llm.tasks import units
 from covey.llm.tasks.protocol import Problem
 from covey.llm.tasks.tables.columns import folded
 
@@ -23,13 +24,15 @@ _ERROR = re.compile(
     r"|NULL|SPILL|CALC|FIELD|BLOCKED|CONNECT|BUSY|UNKNOWN|PYTHON|ERROR|WERT|BEZUG|ZAHL|VALEUR|VALORE?|NOMBRE"
     r"|RIF|ЗНАЧ|ССЫЛКА)!)|Err:[57]\d\d"
 )
+_MISSING = ("NA", "<NA>", "NaN", "nan", "NULL", "\\N", "#n/a")  # as R, pandas and databases write no value
 _ABOUT_SPREADSHEETS = re.compile(
     r"\b(excel|spreadsheets?|google sheets|libreoffice|[vhx]lookup)\b|=[A-Z]+\(|=\w+/0", re.IGNORECASE
 )
 _STATISTIC = (
     r"(grand |sub-? ?|overall )?(totals?|sums?|averages?|avg|mean|median|count|min|max|minimum|maximum"
-    r"|st\.? ?dev|std|summe|gesamt|gesamtergebnis|mittelwert|durchschnitt|somme|moyenne|suma|soma|promedio"
-    r"|totale|totaal|итого|всего|合计|合計|总计|平均)"
+    r"|overall|summary|variance|std?\.? ?dev|std|standard deviation|Σ|∑|summe|gesamt(summe|ergebnis)?"
+    r"|mittelwert|durchschnitt|somme|moyenne|suma|soma|promedio|totale|totaal"
+    r"|итого|всего|合计|合計|总计|平均)"
 )
 _LABEL = re.compile(rf"[\s*]*{_STATISTIC}( ?\(.*\))?[\s*:.=]*", re.IGNORECASE)
 _LONGER_LABEL = re.compile(rf"([^\W\d]+ ){{0,2}}{_STATISTIC}( [^\W\d]+){{0,3}}:?", re.IGNORECASE)
@@ -41,10 +44,11 @@ _UNIT = re.compile(
     r"|label|category|date|count|points?|usd|eur|gbp|[kcm]?m[23²³]?|[km]?g|m?s|min|h|m?l|k?m/[sh]",
     re.IGNORECASE,
 )
+_FEW_WORDS = re.compile(r"[^\W\d]+( [^\W\d]+)?")
 
 
 def checked(rows: list[Problem], used: Sequence[str]) -> list[Problem]:
-    """`rows` without repeated headers. `used` are the columns that the task reads."""
+    """`rows` without repeated headers. `used` are the columns that the task reads, prompts first."""
     if not (rows and used):
         return rows
     sample = rows[:_SAMPLE]
@@ -53,6 +57,11 @@ def checked(rows: list[Problem], used: Sequence[str]) -> list[Problem]:
     def holds_words(column: str) -> bool:
         """Whether the column is a list of single words, among which "total" or "prompt" is just one more."""
         return _mostly(sample, column, lambda cell: cell.replace("_", "").isalpha())
+
+    @cache
+    def holds_numbers(column: str) -> bool:
+        cells = [cell for row in sample if (cell := _text(row.data.get(column))) not in _MISSING]
+        return len(cells) > 2 and all(map(_NUMBER.fullmatch, cells))
 
     names = set(map(folded, used))
     first_letters = {name[:1] for name in names} | {name[:1].upper() for name in names} | set('\ufeff" ')
@@ -64,8 +73,12 @@ def checked(rows: list[Problem], used: Sequence[str]) -> list[Problem]:
                 continue
             if _ERROR.fullmatch(cell) and column in used:
                 _refuse_error(row, column)
+            elif cell in _MISSING and column in used and holds_numbers(column):
+                raise _no_value(row, column, "a missing value among numbers")
             elif (match := _LABEL.fullmatch(cell)) or index >= len(rows) - _FOOT:
-                _refuse_summary(rows, index, column, used, plain=bool(match) and not holds_words(column))
+                # Outside the prompts, "sum" may well be an answer or a category.
+                plain = bool(match) and column == used[0] and not holds_words(column)
+                _refuse_summary(rows, index, column, used, plain)
             if column == used[0] and cell[:1] in first_letters and folded(cell) in names:
                 is_header = _repeats_header(row, used, all(map(holds_words, used)))
         if not is_header:
@@ -92,11 +105,14 @@ def _shown(row: Problem, used: Sequence[str]) -> str:
 
 def _refuse_error(row: Problem, column: str) -> None:
     if not any(_ABOUT_SPREADSHEETS.search(str(cell)) for cell in row.data.values()):
-        raise UsageError(
-            f'In {row.label}, "{printable(column)}" is {row.data[column]}, a spreadsheet\'s error value. '
-            f'Correct it, or delete the row. If that text is meant, write it as "{row.data[column]} ", '
-            "in quotes and with a space after it."
-        )
+        raise _no_value(row, column, "a spreadsheet's error value")
+
+
+def _no_value(row: Problem, column: str, what: str) -> UsageError:
+    return UsageError(
+        f'In {row.label}, "{printable(column)}" is {row.data[column]}, {what}. Correct it, or delete the '
+        f'row. If that text is meant, write it as "{row.data[column]} ", in quotes and with a space after it.'
+    )
 
 
 def _repeats_header(row: Problem, used: Sequence[str], among_words: bool) -> bool:
@@ -129,6 +145,8 @@ def _refuse_summary(rows: list[Problem], index: int, column: str, used: Sequence
     if not plain:
         bare = bool(_LABEL.fullmatch(label))
         if index < len(rows) - _FOOT or not (bare or _LONGER_LABEL.fullmatch(label)):
+            return
+        if any(above.data.get(column) == label for above in rows[:index]):
             return
         if not any(_sums_up(rows[:index], other, cell, bare) for other, cell in figures.items()):
             return
@@ -173,8 +191,8 @@ def _refuse_units(sample: list[Problem], used: Sequence[str]) -> None:
     def only_units(cells: list[str]) -> bool:
         return all(map(_UNIT.fullmatch, cells))
 
-    # Few words in each cell, and one of them heads a column of numbers.
-    terse = all(_UNIT.fullmatch(cell) or re.fullmatch(r"[^\W\d]+( [^\W\d]+)?", cell) for cell in first)
+    rest = [cell for cell in first if not (_UNIT.fullmatch(cell) or units.read(cell, any_words=False))]
+    terse = len(rest) < len(first) and all(map(_FEW_WORDS.fullmatch, rest))
     heads_numbers = len(below) > 2 and any(
         cell and all(_NUMBER.fullmatch(cells[index]) for cells in below) for index, cell in enumerate(first)
     )
