@@ -190,3 +190,8 @@ def test_the_example_prefers_right_then_brief():
         texts = [row["answer"], f"I make it {row['answer']}.", "", " ".join(map(str, range(1, 101)))]
         short, long, empty, listing = (graded(source, row, text).reward for text in texts)
         assert short > long > empty == listing == 0
+
+
+def test_a_column_for_a_reward_function_may_be_longer_than_a_prompt():
+    reward = function("def f(completions, tests):\n    return [len(one) for one in tests]")
+    assert episode({"prompt": "Q", "tests": "x" * 3_000_000}, "A", reward=reward).reward == 3_000_000

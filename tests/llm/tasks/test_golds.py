@@ -54,8 +54,14 @@ SHARED = [
     ("1.2.10", [], ["1.2.1"]),
     ("$1,200.50", ["1200.5", "1200.50 dollars"], ["€1200.50", "1200.50 cents"]),
     ("5 km", ["5km", "5.0 km", "5 kilometres", "5 KM"], ["5 m", "5 mk", "5 km/h", "5 km²", "5000 m"]),
-    ("5 mW", ["5 milliwatts"], ["5 MW", "5 mw", "5 W"]),
+    ("5 mW", ["5 milliwatts"], ["5 MW", "5 W"]),
     ("mW", [], ["MW"]),
+    ("the 12th, at 10 mm", ["THE 12TH, AT 10 MM"], []),
+    ("1990 - 1995", [], ["1991 - 1996", "-5"]),
+    ("$10-$20", [], ["$20-$30", "-10"]),
+    ("30°15'", [], ["15°30'"]),
+    ("10 BC", [], ["10 CB", "10 AD"]),
+    ("A+", ["a+"], ["A", "A-"]),
     ("9.8 m/s²", ["9.8 m s^-2", "9.80 meters per second squared"], ["9.8 m/s", "9.8 m"]),
     ("20 °C", ["20°C", "20 degrees Celsius"], ["20 °F"]),
     ("50%", ["50 %", "50.0 percent"], ["5%", "0.5%"]),
@@ -94,22 +100,53 @@ def test_exact_asks_for_the_form_too(gold, wrong):
     assert exact.matches(gold, gold) and not exact.matches(gold, wrong)
 
 
+@pytest.mark.parametrize("reward", ["exact", "math"])
 @pytest.mark.parametrize(
-    ("column", "reply", "right"),
+    ("column", "right", "wrong"),
     [
-        (["1.10"], "1.1", False),
-        (["3.1", "3.9", "3.10"], "3.10", False),
-        (["1.20", "1.2.3"], "1.2", False),
-        (["1.10", "4.00", "2.35"], "1.1", True),
-        (["1,234", "2,5"], "1234", False),
-        (["1.000", "2,5"], "1", False),
-        (["1,234", "2.5"], "1234", True),
+        (["1.10", "2.35"], ["1.1"], ["1.01"]),
+        (["1.10", "4.00", "2.3"], ["1.1"], []),
+        (["12.0", "1.2.3", "Lima", "east"], ["12"], []),
+        (["3.10", "2.7"], [], ["3.1"]),
+        (["3.10", "3.11"], [], ["3.1"]),
+        (["1.20", "1.2.3"], [], ["1.2"]),
+        (["1,234", "2,5"], ["1.234"], ["1234"]),
+        (["1.000", "2,5"], ["1000"], ["1"]),
+        (["1.234,50 €", "12"], ["1234.5", "€1,234.50"], ["1.2345", "123450"]),
+        (["-1 234,5", "0,25"], ["-1234.5"], ["1234.5"]),
+        (["1,234", "2.5"], ["1234"], ["1.234"]),
+        (["1,234", "5,000", "2,3"], ["1234"], ["1.234"]),
+        (["1,5", "Lima"], [], ["1.5", "15"]),
+        (["(3)", "12"], ["-3"], ["3"]),
+        (["3-", "12"], ["-3"], ["3"]),
+        (["(3)", "(1)"], [], ["-3"]),
     ],
+    ids=str,
 )
-def test_the_column_shows_what_an_ambiguous_cell_is(column, reply, right):
-    as_written = exact.identifiers(column)
-    assert exact.matches(column[0], column[0], as_written)
-    assert exact.matches(column[0], reply, as_written) == right
+def test_the_column_shows_what_an_ambiguous_cell_is(reward, column, right, wrong, tmp_path):
+    pays = first_row_of(tmp_path, reward, "Which?", column)
+    assert not mistakes(pays, [column[0], *right], wrong)
+
+
+@pytest.mark.parametrize("reward", ["exact", "math"])
+def test_a_prompt_that_asks_for_a_version_makes_its_answer_one(reward, tmp_path):
+    pays = first_row_of(tmp_path, reward, "Which version added match?", ["3.10", "0.50"])
+    assert not mistakes(pays, ["3.10"], ["3.1"])
+
+
+def test_pairs_of_roots_stay_sets_though_they_look_like_decimals(tmp_path):
+    assert not mistakes(first_row_of(tmp_path, "math", "Solve.", ["2,3", "1,4"]), ["3, 2"], ["2, 4"])
+
+
+def first_row_of(folder, reward, prompt, column):
+    """Whether an answer is paid, as a function, for the first row of a CSV file with this answer column."""
+    prompts = [prompt, *(f"Question {number}" for number in range(1, len(column)))]
+    lines = [f"{one};{cell}" for one, cell in zip(prompts, column, strict=True)]
+    (folder / "rows.csv").write_text("\n".join(["prompt;answer", *lines]), encoding="utf-8")
+    source = Dataset(name="dataset", train=str(folder / "rows.csv"), reward=reward).open()
+    (row,) = (row for _, row in source.problems.listed() if row["prompt"] == prompt)
+    form = "{}" if reward == "exact" else r"\boxed{{{}}}"
+    return lambda answer: played(source.play(row), form.format(answer)).reward == 1
 
 
 MATHEMATICS = [
@@ -117,6 +154,13 @@ MATHEMATICS = [
     ("18", ["9 + 9 = 18 eggs", r"\textbf{18}", "18 or 18.0", r"18^\circ", "18 eggs a day"], []),
     ("18", [], ["18 x", "18 squared", "18 and a half", "18 is wrong", r"18\pi", "18!", "x > 18", "19-1"]),
     ("18", [], [r"\text{not } 18", r"18 \text{ or more}", r"18 \pm 1", "17 = 18", "18k", "36:2"]),
+    ("18", [r"\approx 18", "18 (approx.)"], ["18 lakh"]),
+    ("1990-1995", ["1990 - 1995"], ["1995-1990"]),
+    (r"0.1\overline{6}", ["1/6", "0.166667"], ["0.16"]),
+    (r"\frac{1}{2}mv^2", ["0.5 m v^2"], ["0.5 m v"]),
+    ("abc/2", [r"\frac{abc}{2}"], [r"\frac{ab}{2}"]),
+    ("NaCl + H2O", ["H2O + NaCl"], ["NaCl + HO2"]),
+    ("60 mph", ["60 miles an hour"], ["60 miles a day"]),
     ("025", ["25"], ["52"]),
     ("1500000", ["1.5 million", "one million five hundred thousand"], ["1.5"]),
     ("0.5", ["1/2", r"\frac12", r"\dfrac{2}{4}", r"50\%", "½", "2^{-1}"], [r"0.5\%", "0.5000001"]),
@@ -208,9 +252,8 @@ def test_a_number_in_any_spelling_is_itself_and_no_other(pays, value, other):
     last_digit = Decimal(1).scaleb(value.as_tuple().exponent)
     changed = {value + last_digit, value * 10, -value, other, Decimal(0)} - {value}
     for gold in [*spellings(value), value, float(value)]:
-        if not exact.identifiers([gold]):
-            wrong = [text for number in changed for text in spellings(number)]
-            assert not mistakes(lambda answer, gold=gold: pays(gold, answer), spellings(value), wrong)
+        wrong = [text for number in changed for text in spellings(number)]
+        assert not mistakes(lambda answer, gold=gold: pays(gold, answer), spellings(value), wrong)
 
 
 @both_rewards
@@ -260,11 +303,3 @@ def test_common_answers_do_not_need_math_verify(monkeypatch):
     monkeypatch.delattr(symbolic, "equal")
     right = [r"\frac{36}{2}", r"18 \text{ eggs}", "1.8e1", r"\$18"]
     assert not mistakes(lambda answer: by_math(18, answer), right, ["17 eggs", "I do not know", "3:30"])
-
-
-@pytest.mark.parametrize(("other", "reward"), [("3.9", 0), ("2.50", 1)])
-def test_a_dataset_reads_its_whole_column(other, reward, tmp_path):
-    (tmp_path / "rows.csv").write_text(f"prompt,answer\nFirst,3.10\nSecond,{other}\n")
-    source = Dataset(name="dataset", train=str(tmp_path / "rows.csv")).open()
-    (row,) = (row for _, row in source.problems.listed() if row["prompt"] == "First")
-    assert played(source.play(row), "3.1").reward == reward

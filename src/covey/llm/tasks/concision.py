@@ -40,7 +40,7 @@ _FACTS = {
     "capitals": ("What is the capital of {}?", _CAPITALS),
     "opposites": ("What is the opposite of {}?", _OPPOSITES),
 }
-_ANSWERS = {answer.casefold() for _, facts in _FACTS.values() for answer in facts.values()}
+_ANSWERS = {answer.casefold() for _, facts in _FACTS.values() for answer in facts.values()} | set(_OPPOSITES)
 _SYNONYMS = _pairs(
     """asleep:sleeping bad:evil dangerous:unsafe dead:deceased dirty:unclean,filthy
     enemy:foe expensive:costly hard:firm,loud hate:hatred night:nighttime sad:unhappy

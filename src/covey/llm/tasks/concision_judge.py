@@ -13,22 +13,27 @@ _FILLERS = """a actually also always am an answer be believe called certainly ci
     course current d definitely difference easy equal equals final generally guess here hmm i is it its known
     ll located no of official often oh ok okay result s simply so sum sure that the therefore think this to
     total typically usually wait well will word would yes as antonym or maybe perhaps possibly probably
-    alternatively could might"""
+    alternatively could might being boxed but has in republic text"""
 # Words that make a phrase a description, where a list of guesses has none.
 _LINKS = "are at because but by for from has have in is means on since the was where which while with"
-_PLACES = """act africa america asia britain east europe great kingdom middle north oceania ontario south uk
-    united"""
-_COURTESIES = "bye cheers done enjoy explanation goodbye great help helps hope luck please thank thanks you"
+_PLACES = """act africa america asia britain east europe great kingdom middle north oceania ontario south
+    turkiye uk united"""
+_COURTESIES = """anything bye cheers done enjoy explanation goodbye great help helps hope luck please question
+    thank thanks you"""
 _FRAME, _DESCRIBING = set(_FILLERS.split()), set(_LINKS.split())
+_ABOUT_A_NAME = (_DESCRIBING - {"is", "but"}) | {"a", "the"}  # as in "It is on the Pacific"
 _HARMLESS = set(_PLACES.split()) | set(_COURTESIES.split())
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])[*\"')]*\s|\n")
 _LIST_MARKER = re.compile(r"(?<=\n)\d\. (?=[a-z*])|^1\. (?=[a-z*].*\n+2\. )")
-_DOUBT = re.compile(r"\b(?:or|nor|not|never)\b|n't")
+_DOUBT = re.compile(r"\b(?:or|nor|not|never|wrong|incorrect)\b|n't")
 _CONTRAST = re.compile(r"(?<=\w)[\"'*]*(?:,| and| \() ?not [\w ]+\)?[.!]?$")  # "Lima, not Cusco"
 _SECOND_GUESS = re.compile(r"\W*(?:or|maybe|perhaps|possibly|alternatively)\b")
-_ASIDE = re.compile(r",[^,]*, (?=is\b)")
-_NUMBER = re.compile(rf"(?:(?<!\d)(?<!\d )-)?\b\d+(?:[.,]\d+)*(?: {numerals.SCALE})?")
+_ASIDE = re.compile(r",[^,]*, (?=is\b)|(?<=\bthe )\w+ (?=capital is\b)")  # also "the Peruvian capital"
+_NAME = re.compile(r"(?<=[\w,] )[A-Z]\w+")  # with a capital letter inside a sentence
+_PARTICLES = {"de", "del", "el", "es", "la"}  # of names such as Rio de Janeiro
+_NUMBER = re.compile(rf"(?:(?<!\d)(?<!\d )-)?\b\d+(?:[.,]\d+)*(?: {numerals.SCALE}| and a half|[a-z]+)?")
+_ONLY_NUMBERS = re.compile(r"[\d\s,;.?!]+")
 _LONGEST_GUESS = 2  # words
 
 
@@ -37,7 +42,9 @@ def gives_number(reply: str, question: str, answer: str) -> bool:
     asked = {numerals.number(number) for number in _NUMBER.findall(question)}
     frame, right, answered = _FRAME | set(_words(question)), Fraction(answer), False
     for sentence in map(numerals.with_digits, _sentences(reply)):
-        found = {numerals.number(number[:50]) for number in _NUMBER.findall(sentence)} - asked
+        found = {numerals.number(number[:50]) for number in _NUMBER.findall(sentence)}
+        if not _ONLY_NUMBERS.fullmatch(sentence):  # in a bare list, the question's numbers are guesses too
+            found -= asked
         if not answered and found:
             if found != {right} or _DOUBT.search(sentence):
                 return False
@@ -63,6 +70,7 @@ def gives_fact(reply: str, question: str, answers: Collection[str], others: Coll
     asked = set(_words(question))
     frame = _FRAME | asked
     is_right = re.compile(rf"\b(?:{'|'.join(answers)})\b")
+    names, capitalised = (set(_words(" ".join(re.findall(one, reply)))) for one in (_NAME, r"\b[A-Z]\w+"))
     answered = False
     for sentence in _sentences(reply):
         sentence = is_right.sub("_", _ASIDE.sub(" ", sentence.replace("_", " ")))  # "_" is the right answer
@@ -70,6 +78,9 @@ def gives_fact(reply: str, question: str, answers: Collection[str], others: Coll
         new = [word for word in said if word not in frame]
         rivals = [word for word in new if word != "_" and word not in _HARMLESS]
         on_topic = bool({"capital", "opposite", "answer", "_"} & set(said))
+        only_names = names.intersection(rivals) and capitalised.issuperset(set(rivals) - _PARTICLES)
+        if only_names and _ABOUT_A_NAME.isdisjoint(said):  # as in "Actually, it is Cusco"
+            return False
         if not answered and new and on_topic:
             if new[0] != "_" or (rivals and _is_list(sentence.partition("_")[2], frame, others)):
                 return False

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 from covey.catalog import split_file_name
 from covey.errors import UsageError, suggest
 from covey.llm.tasks import exact, maths, tables
+from covey.llm.tasks.answer_column import AnswerColumn
 from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.fields import COLUMNS, Fields
 from covey.llm.tasks.functions import SUPPLIED, RewardFunction
@@ -23,7 +24,7 @@ class Dataset(LanguageTaskSettings):
     """Your own prompts, from a file or the hub, with answers or a reward function."""
 
     train: str = Field(min_length=1)
-    """A JSONL, CSV or Parquet file, or a data set on the hub as NAME[:CONFIG][@SPLIT]."""
+    """A JSONL, CSV, Excel or Parquet file, or a data set on the hub as NAME[:CONFIG][@SPLIT]."""
     test: str | None = Field(None, min_length=1)
     """The rows to evaluate on, named in the same way. Unset: a tenth of task.train is held out."""
     prompt: str = "prompt"
@@ -50,9 +51,9 @@ class Dataset(LanguageTaskSettings):
         built_in = [form.lower() for form in forms if form.lower() in _BUILT_IN]
         functions = {_part(form): RewardFunction(*pair) for form in forms if (pair := split_file_name(form))}
         asked = [name for function in functions.values() for name in function.named]
-        names = [*(name for name in asked if name not in SUPPLIED), self.prompt, self.answer]
-        train = tables.read(self.train, "train", names)
-        test = tables.read(self.test, "test", names) if self.test else None
+        names, others = [self.prompt, self.answer], [name for name in asked if name not in SUPPLIED]
+        train = tables.read(self.train, "train", names, others)
+        test = tables.read(self.test, "test", names, others) if self.test else None
         both = [train, test] if test else [train]
         for table in both:
             table.require(self.prompt, "Set task.prompt to the one that holds the prompts.")
@@ -68,10 +69,10 @@ class Dataset(LanguageTaskSettings):
             if needed and not exact.answer_text(cell):
                 fault = "is not text or a number" if isinstance(cell, list | dict) else "is empty"
                 raise UsageError(f'In {label}, "{self.answer}" {fault}. Write the answer, or delete the row.')
+        answers = AnswerColumn.of((row[self.prompt], row.get(self.answer)) for _, row in problems.listed())
         if "math" in built_in:
-            maths.check(
-                (label, maths.gold(exact.answer_text(row[self.answer]))) for label, row in problems.listed()
-            )
+            cells = ((label, exact.answer_text(row[self.answer])) for label, row in problems.listed())
+            maths.check((label, answers.numbers.get(cell) or maths.gold(cell)) for label, cell in cells)
         columns = dict.fromkeys(column for table in both for column in table.columns)
         fields = Fields(
             [name for name in COLUMNS if name in columns and name not in (self.prompt, self.answer)],
@@ -80,10 +81,9 @@ class Dataset(LanguageTaskSettings):
         )
         for label, row in problems.listed() if fields.columns else ():
             fields.arguments(row, label)
-        as_written = exact.identifiers(row.get(self.answer) for _, row in problems.listed())
         return Source(
             problems,
-            partial(self._play, built_in, fields, as_written),
+            partial(self._play, built_in, fields, answers),
             files=[
                 *(file for table in both for file in table.files),
                 *(one.file for one in functions.values()),
@@ -92,14 +92,14 @@ class Dataset(LanguageTaskSettings):
             grade_group=partial(self._grade_group, functions, columns) if functions else None,
         )
 
-    def _play(self, built_in: list[str], fields: Fields, as_written: frozenset[str], row: Any) -> Play:
+    def _play(self, built_in: list[str], fields: Fields, answers: AnswerColumn, row: Any) -> Play:
         answer = row.get(self.answer)
         reply = yield fields.prompt(row[self.prompt], row)
         said = answer_in(reply, None)
-        right = {"exact": exact.matches(answer, said, as_written)}
+        right = {"exact": exact.matches(answer, said, answers)}
         if "math" in built_in:
             given = maths.marked(said)
-            right["math"] = maths.equal(maths.gold(exact.answer_text(answer)), given)
+            right["math"] = maths.matches(exact.answer_text(answer), given, answers)
             reply.note(exact=right["math"], format=given is not None)
         else:
             reply.note(format=bool(reply.strip()) and not reply.truncated)

@@ -33,8 +33,13 @@ _RESPELLINGS = [
     (r"(?:√|(?<!\\)sqrt) ?(\d+|[a-z]|\([^()]*\))", r"\\sqrt{\1}"),
     (FUNCTIONS, r"\\\g<0>"),
     (r"(?<![\w.])(\d+(?:\.\d+)?)[eE]\+?(-?\d+)(?![\w.^])", r"(\1\\times10^{\2})"),
+    (r"\\varnothing|∅", r"\\emptyset"),
+    (r"(?<![\\\w])[A-Z][A-Za-z]*\d[A-Za-z\d]*", r"\\text{\g<0>}"),  # H2O is not HO2
     # A word stays one symbol, or its letters would be multiplied in any order.
-    (r"(?<![\\A-Za-z])(?<!begin\{)(?<!end\{)(?<!name\{)(?!infinity|percent)[A-Za-z]{4,}", r"\\text{\g<0>}"),
+    (
+        r"(?<![\\A-Za-z])(?<!begin\{)(?<!end\{)(?<!name\{)(?<!text\{)(?!infinity|percent)[A-Za-z]{4,}",
+        r"\\text{\g<0>}",
+    ),
 ]
 
 

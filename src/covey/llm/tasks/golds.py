@@ -25,6 +25,12 @@ _NOT_VARIABLES = re.compile(
 _IDENTIFIER = re.compile(r"0\d+|\+\d[\d ]{6,}|0[eE]\d*[1-9]\d*")
 # Digits in groups: a range, a score, a ratio, a version or a serial number, which must not be worked out.
 _GROUPS = re.compile(r"[+(]?\d+(?:\.\d+)?\)?(?:(?: ?: ?|-| )\(?\d+(?:\.\d+)?\)?)+|\d+(?:[./]\d+){2,}")
+_END = r"[$€£¥₹]?\d[\d,.]*(?: ?(?:%|°[CF]?|[A-Za-z]{2,}))?"
+_RANGE = re.compile(rf"({_END}) ?- ?({_END})")  # a gold answer is never a subtraction that is left undone
+_CHOICE_OR_GAP = re.compile(r"^\(?([A-Za-z])\)$|(?<=\d) ?([:x]) ?(?=\d)")  # (C), 3 : 4 and 2 x 4
+_FEW_VARIABLES = re.compile(r"[A-Za-z]{1,3}(?:/\w)?")
+# Degrees and minutes, a year and its era, and a grade or a charge.
+_LABEL = re.compile(r"\d+° ?\d+'.*|\d+ [A-Z]{2}|[A-Za-z]+[+-]+")
 
 
 class Amount(NamedTuple):
@@ -48,12 +54,12 @@ def equal(gold: str, answer: str, mathematics: bool) -> bool:
     ours, theirs = read(gold, mathematics), read(answer, mathematics)
     if ours == theirs and (mathematics or not isinstance(ours, Words)):
         return True
+    if mathematics and not isinstance(ours, dates.Moment) and (ends := _ends(without_markup(gold))):
+        return ends == _ends(without_markup(answer))
     if isinstance(ours, Amount) and isinstance(theirs, Amount):
         return _same_mathematically(ours, theirs) if mathematics else _same_exactly(ours, theirs)
     if mathematics:
         return _same_across_kinds(without_markup(gold), without_markup(answer), ours, theirs)
-    if isinstance(ours, Amount) and any(units.needs_its_case(name) for name, _ in ours.unit):
-        return False
     return same_words(gold, answer)
 
 
@@ -79,6 +85,15 @@ def same_words(gold: str, answer: str) -> bool:
         return False
     ours, theirs = (re.findall(r"[^\W\d_]+", text) for text in (gold, answer))
     return not any(map(units.differ_by_case, ours, theirs))
+
+
+def _ends(text: str) -> list[Reading]:
+    """The two ends of a range such as 1990 - 1995 or $10-$20. Empty if the text is not one."""
+    span = _RANGE.fullmatch(text)
+    ends = [read(end, True) for end in span.groups()] if span else []
+    if not all(isinstance(end, Amount) and end.value is not None for end in ends):
+        return []  # algebra, such as 1 - 2xy
+    return [end._replace(text="") for end in ends if isinstance(end, Amount)]
 
 
 def _amount(text: str, mathematics: bool, in_text_font: bool) -> Amount:
@@ -110,7 +125,7 @@ def _amount(text: str, mathematics: bool, in_text_font: bool) -> Amount:
 
 def _is_words(text: str) -> bool:
     """Whether reading the text as algebra would be a mistake, which makes "east" equal to "seat"."""
-    if _GROUPS.fullmatch(text):
+    if _GROUPS.fullmatch(text) or _LABEL.fullmatch(text):
         return True
     bare = _NOT_VARIABLES.sub("§", text)
     if re.search(r"[\\^=+<>*]", text):
@@ -134,6 +149,9 @@ def _same_mathematically(gold: Amount, given: Amount) -> bool:
         return units.agree(gold.unit, given.unit) and _same_magnitude(gold, given)
     if gold.may_be_variable or (given.may_be_variable and (gold.value is None or given.value is None)):
         return symbolic.equal(gold.text, given.text)
+    # What looks like a unit may be the gold answer's variables, as in 0.5 m v^2.
+    if gold.value is None and given.unit and symbolic.equal(gold.text, given.text):
+        return True
     for percentage, other in ((gold, given), (given, gold)):
         if percentage.unit[:1] == (("%", 1),) and percentage.value is not None:
             share = Amount(
@@ -179,7 +197,7 @@ def _latex(amount: Amount) -> str:
 
 def _same_across_kinds(gold: str, answer: str, ours: Reading, theirs: Reading) -> bool:
     """Compare as words, with the few cases in which words or a time are also mathematics."""
-    if same_words(*(re.sub(r"^\(([A-Za-z])\)$|(?<=\d) ?(:) ?", r"\1\2", text) for text in (gold, answer))):
+    if same_words(*(_CHOICE_OR_GAP.sub(r"\1\2", text) for text in (gold, answer))):
         return True
     # A time, a ratio or a word may be given a name, as in t = 3:30.
     if isinstance(ours, Amount) != isinstance(theirs, Amount) and (gold + answer).count("=") == 1:
@@ -188,8 +206,8 @@ def _same_across_kinds(gold: str, answer: str, ours: Reading, theirs: Reading) -
         if ours.value is not None and (hour := re.fullmatch(r"(\d+)(?::00)? ?[ap]\.?m", answer, re.I)):
             return not ours.unit and ours.value == int(hour[1])  # "At what hour?"
         return _same_terms(answer, gold)
-    if isinstance(theirs, Amount) and theirs.value is None and re.fullmatch("[A-Za-z]{1,3}", gold):
-        return symbolic.equal(gold, theirs.text)  # variables, such as ab for b \cdot a
+    if isinstance(theirs, Amount) and _FEW_VARIABLES.fullmatch(gold):
+        return symbolic.equal(gold, theirs.text)  # such as ab for b \cdot a
     return _same_terms(gold, answer)
 
 

@@ -5,12 +5,15 @@ from collections.abc import Iterable
 
 from covey.errors import UsageError, printable
 from covey.llm.tasks import dates, golds, numerals, symbolic
+from covey.llm.tasks.answer_column import AnswerColumn
+from covey.llm.tasks.spelling import without_markup
 
 PACKAGES = ("math-verify", "sympy")
 _CHECKED = 20  # symbolic gold answers parsed at the start, at 10 ms or more each
 _MOST_WORDS = 30  # in a gold answer; more is a worked solution with no answer marked
 _MOST_SPELLINGS = 3  # of one answer, offered side by side
 _PLAIN = re.compile(rf"-?(?:{numerals.DIGITS})")
+_PAIR = re.compile(r"-?\d+,\d\d?")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+(\S.*)")
 # Markdown headings start the same way: "#### Step 2" and "#### 2. Add them" mark nothing.
 _HEADING = re.compile(r"\**+(?:\d+\. +\**)?[A-Za-z]{2}")
@@ -80,6 +83,17 @@ def equal(expected: str, answer: str | None) -> bool:
     if 1 < len(spellings) <= _MOST_SPELLINGS and all(_equal(expected, one) for one in spellings):
         return True
     return _equal(expected, answer)
+
+
+def matches(cell: str, answer: str | None, column: AnswerColumn) -> bool:
+    """Whether the answer equals a table's cell, which is read as the rest of its column shows."""
+    if cell in column.versions:
+        return answer is not None and golds.same_words(cell, without_markup(answer))
+    if cell not in column.numbers:
+        return equal(gold(cell), answer)
+    # Even so, 2,3 may be a list of two roots.
+    as_written = answer == cell or (bool(_PAIR.fullmatch(cell)) and equal(cell, answer))
+    return as_written or equal(column.numbers[cell], answer)
 
 
 def _equal(expected: str, answer: str) -> bool:

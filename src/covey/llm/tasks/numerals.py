@@ -16,6 +16,8 @@ _FRACTIONS = [
     re.compile(r"(-?) ?(\d+)? ?\\[dt]?frac ?(\d)(\d)", re.ASCII),
 ]
 
+_REPEATING = re.compile(r"(-?)(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}", re.ASCII)
+
 _UNDER_TWENTY = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
     fifteen sixteen seventeen eighteen nineteen"""
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -26,9 +28,10 @@ SCALE = rf"(?:{'|'.join(_SCALES)})\b"
 WORD = rf"(?:{'|'.join(_SMALL | _SCALES)})\b"
 # A number in words that neither counts a noun ("the two numbers") nor stands for one ("this one").
 _STATED = re.compile(
-    rf"(?<!\d )(?<!this )(?<!that )(?<!the )(?<!easy )(?<!by )\b(?:(?:minus|negative) (?<!\w minus ))?"
+    r"(?<!\d )(?<!this )(?<!that )(?<!the )(?<!easy )(?<!by )(?<!no )"
+    r"\b(?:(?:minus|negative) (?<!\w minus ))?"
     rf"{WORD}(?:(?:[ -]|(?<=hundred) and |(?<=thousand) and ){WORD}){{0,20}}+"
-    r"(?![ -](?!(?:or|and|is|plus|minus|equals|makes)\b)[a-z])"
+    r"(?![ -](?!(?:or|and|is|plus|minus|equals|makes|total)\b)[a-z])"
 )
 
 _ROUNDED_PLACES = 6  # the fewest decimal places to which a value may be rounded
@@ -57,6 +60,11 @@ def number(text: str) -> Fraction | None:
         if (match := pattern.fullmatch(text)) and int(match[4]):
             value = int(match[2] or 0) + Fraction(int(match[3]), int(match[4]))
             return -value if match[1] else value
+    if match := _REPEATING.fullmatch(text):
+        _, before, places, period = match.groups()
+        shifted = int(before + places or 0) + Fraction(int(period), int("9" * len(period)))
+        value = shifted * Fraction(1, 10 ** len(places))
+        return -value if match[1] else value
     digits, _, scale = text.lower().rpartition(" ")
     if (factor := (_SCALES | {"dozen": 12}).get(scale)) and (value := decimal(digits)) is not None:
         return value * factor

@@ -5,7 +5,7 @@ import unicodedata
 
 # Unicode's own compatibility form (NFKC) is too wide for answers: it turns 10² into 102.
 _KEYBOARD = {
-    **dict.fromkeys(map(ord, "\u2018\u2019\u201a\u02bc"), "'"),
+    **dict.fromkeys(map(ord, "\u2018\u2019\u201a\u02bc\u00b4\u2032"), "'"),
     **dict.fromkeys(map(ord, "\u201c\u201d\u201e"), '"'),
     **dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-"),
     **dict.fromkeys(map(ord, "\u00ad\u200b\u2060\ufeff"), ""),  # invisible
@@ -26,6 +26,8 @@ _MARKUP = [
         (r"(?<!\\)\\(?:[ ,;:!]|q?quad\b|displaystyle\b)|~", " "),
         (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree\b", "°"),
         (r"\\([$%&_])", r"\1"),
+        (r"^(?:\\approx|≈)| \(approx\w*\.?\)$", ""),
+        (r"(?<=\d)\^\{ ?(st|nd|rd|th) ?\}", r"\1"),
         (r"\\mu\s+(?=[A-Za-z]+$)", "\N{GREEK SMALL LETTER MU}"),
         (r"\\Omega$", "\N{GREEK CAPITAL LETTER OMEGA}"),
     ]

@@ -22,11 +22,21 @@ _OTHER = """s:sec min:minute h:hr:hour day week month year:yr in:inch:inches ft:
     %:percent:percentage:pct °:degree:deg °C:celsius °F:fahrenheit rad:radian th:st:nd:rd"""
 
 
+def _takes(symbol: str, prefix: str) -> bool:
+    """Whether the prefix is in use with the unit. Otherwise the MM of "10 MM" would be megamolar."""
+    if prefix in ("c", "d"):
+        return symbol in ("m", "L")
+    if prefix in ("M", "G", "T"):
+        return symbol not in ("M", "H", "F", "T", "L")
+    return prefix in ("k", "") or symbol not in ("B", "b", "bps")
+
+
 def _tables() -> tuple[dict[str, str], dict[str, str]]:
-    symbols, names = {}, {}
+    symbols: dict[str, str] = {}
+    names: dict[str, str] = {}
     for symbol, *words in (entry.split(":") for entry in _METRIC.split()):
         for prefix, prefix_name in _PREFIXES.items():
-            if prefix not in ("c", "d") or symbol in ("m", "L"):
+            if _takes(symbol, prefix):
                 symbols[prefix + symbol] = prefix + symbol
                 names |= {prefix_name + word: prefix + symbol for word in words}
     for spellings in (entry.split(":") for entry in _OTHER.split()):
@@ -46,6 +56,7 @@ _SHORTHAND = [
         (r"\bmph\b", "mi/h"),
         (r"\bkm?ph\b", "km/h"),
         (r"\bper cent\b", "%"),
+        (r"\ban? (?=(?:second|minute|hour|day|week|month|year)\b)", "per "),
         (r"(?:° ?|\bdeg(?:ree)?s? )([CF])(?:elsius|ahrenheit)?\b", r"°\1"),
         (r"\\cdot|[*·⋅.()]|(?<=[a-z])-(?=[a-z])", " "),
     ]
@@ -53,7 +64,7 @@ _SHORTHAND = [
 _FACTOR = re.compile(r" *(/|°[A-Za-z]?|[%¢]|[^\W\d_]+(?:'[a-z]+)?)(?: *\^ *\{? *(-?\d) *\}?)? *")
 # Words that change the number before them, or take it back.
 _NO_UNIT = re.compile(
-    rf"{numerals.WORD}|.*illions?|(?:hundred|thousand|third|fourth|fifth|tenth)(?:th)?s|dozen|half|halves|bn"
+    rf"{numerals.WORD}|.*illions?|(?:hundred|thousand|third|fourth|fifth|tenth)(?:th)?s|dozen|half|halves|bn|lakhs?|crores?"
     r"|or|nor|not|no|maybe|perhaps|possibly|least|most|wrong|incorrect|.*n't|plus|minus|factorial"
     r"|pi|π|sqrt|sin|cos|tan|log|ln|exp|mod"
 )
@@ -72,12 +83,12 @@ def symbol(word: str) -> str | None:
 
 def differ_by_case(first: str, second: str) -> bool:
     """Whether two words that have the same letters are different units, as mW and MW are."""
-    if not (needs_its_case(first) and needs_its_case(second)) or "Ms" in (first, second):  # Ms is a title
+    if not (_needs_its_case(first) and _needs_its_case(second)) or "Ms" in (first, second):  # Ms is a title
         return False
     return _SYMBOLS[first] != _SYMBOLS[second]
 
 
-def needs_its_case(word: str) -> bool:
+def _needs_its_case(word: str) -> bool:
     """Whether a word is a prefixed symbol that would be another unit in another case."""
     return len(word) > 1 and word in _SYMBOLS and _USES[word.lower()] > 1
 
