@@ -46,7 +46,7 @@ def last(run: Path, key: str) -> float:
 def paced(out: Path, recipes: list[str], minutes: float) -> list[str]:
     """The recipes, with schedules that end about when the time does on this machine.
 
-    A run stops there: with no updates, its policy would only fall behind its normaliser.
+    A run stops there: with no updates, its policy would only stay as it is.
     """
     for name, pilots in sweep(out, recipes, f"budget.minutes={PILOT * minutes}", seeds=SEEDS[:2]).items():
         rate = SPEED_UP * statistics.mean(last(run, "step") / last(run, "seconds") for run in pilots)

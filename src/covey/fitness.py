@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 
 Fitness = TypeVar("Fitness", bound=Any)  # [members]
 
+_FLOAT32_EPSILON = 2.0**-23
+_CROWDED = 2.0**-15  # fitness that spans less of its size than this has under 256 float32 values to take
+
 
 def is_flat(fitness: Any) -> Any:
     """Whether no member did better than another, beyond rounding. One that failed did worse."""
@@ -13,6 +16,22 @@ def is_flat(fitness: Any) -> Any:
     finite = xp.isfinite(fitness)
     low, high = _range(fitness)
     return ~xp.any(finite) | (xp.all(finite) & (high - low <= _rounding(low, high)))
+
+
+def refined(fitness: Fitness, sums: Any, residuals: Any, length: Any) -> Fitness:
+    """`fitness`, unless float32 sums have blurred it. Then it is each member's exact lead over the worst.
+
+    `sums` are [members, episodes], of up to `length` rewards each, and `residuals` are what they rounded off.
+    """
+    xp = fitness.__array_namespace__()
+    low, high = _range(fitness)
+    size = xp.maximum(xp.abs(low), xp.abs(high))
+    leads = xp.mean((sums - low) + residuals, axis=1)
+    least, most = _range(leads)
+    # Each reward was rounded too, and no sum can undo that.
+    real = most - least > 2 * _FLOAT32_EPSILON * size / xp.sqrt(xp.maximum(length, 1))
+    result: Fitness = xp.where((high - low < _CROWDED * size) & real, leads, fitness)
+    return result
 
 
 def failures_last(fitness: Fitness) -> Fitness:

@@ -95,6 +95,16 @@ def test_it_is_torchs_convolution_and_batch_norm_with_the_references_statistics(
     np.testing.assert_allclose(policy.act(images), expected, atol=2e-4)
 
 
+def test_images_in_a_tiny_unit_give_the_same_actions():
+    def actions(unit):
+        rng = np.random.default_rng(0)
+        images = (unit * rng.normal(size=(16, 6, 9))).astype(np.float32)
+        plan = architecture(Box(-9, 9, (6, 9)), network="conv")
+        return Policy.new(plan, rng, reference=images[:12].reshape(12, -1)).act(images[12:])
+
+    np.testing.assert_allclose(actions(1e-9), actions(1), atol=1e-3 * abs(actions(1)).max())
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_onnx_reproduces_a_saved_policy(name, tmp_path):
     policy, _, images = random_policy(name)

@@ -101,6 +101,42 @@ def test_a_feature_that_never_varied_is_read_as_zero():
     assert replace(policy, weights=np.float32([1]), moments=moments).act([5]) == 0
 
 
+@pytest.mark.parametrize("unit", [1e-12, 1e-7, 1, 1e12])
+@pytest.mark.parametrize("offset", [0, 1e10])
+def test_a_feature_is_standardised_in_any_unit(unit, offset):
+    seen = np.random.default_rng(0).normal(size=(100, 1))
+    given = unit * (seen + offset)
+    moments = Moments.empty(1).merged(np.ones(100, int), given, np.zeros_like(given))
+    policy = replace(new_policy(Box(-9, 9, (1,)), Box(-1, 1, (1,))), moments=moments)
+    standardized = policy.standardized(given, policy.standardizer)
+    np.testing.assert_allclose(standardized, (seen - seen.mean()) / seen.std(), atol=1e-4)
+
+
+@pytest.mark.parametrize(("later", "size"), [(10, 0.02), (250, 0.4), (99_000, 1)])
+def test_a_feature_that_starts_to_vary_is_faded_in(later, size):
+    moments = Moments.empty(1).merged(np.array([1000]), np.ones((1, 1)), np.zeros((1, 1)))
+    moments = moments.merged(np.array([later]), np.ones((1, 1)), np.full((1, 1), later * 1e-3**2))
+    assert 1e-3 / moments.divisor() == pytest.approx(size, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "action"),
+    [
+        (0, 2.4e9, 1.8e9),
+        (-5e12, 5e12, 2.5e12),
+        (1e9, 1e10, 7.75e9),
+        (-1e-9, 1e-9, 5e-10),
+        (0, 1e9, 0.5),
+        (-1e10, 1e10, 0.5),
+        (-(2**31), 2**31 - 1, 0.5),
+        (-3.4e38, 3.4e38, 0.5),
+    ],
+)
+def test_a_large_range_is_spanned_unless_its_bound_stands_for_none(low, high, action):
+    policy = new_policy(Box(-9, 9, (1,)), Box(low, high, (1,)))
+    assert replace(policy, weights=np.float32([0, 0.5])).act([0]) == pytest.approx(action, rel=1e-6, abs=0)
+
+
 def test_bins_are_evenly_spaced_over_the_range():
     policy = random_policy(Box(-9, 9, (6,)), ACTIONS["scalar"], bins=5)
     assert {*policy.act(np.random.default_rng(0).normal(0, 9, (500, 6)))} == {2, 3, 4, 5, 6}

@@ -12,8 +12,18 @@ from numpy.typing import NDArray
 from covey.control.spaces import Space
 from covey.errors import UsageError
 
-# Bounds this wide, such as the largest float, stand for "none": scaling by them would swamp any search.
-_WIDEST = 1e9
+# A large bound, such as 1e10 or the largest float, can stand for "none". Scaling by it would swamp a search.
+_LARGE, _HUGE = 1e9, 1e18
+_ALIKE = 1000  # the most that two large bounds of one real range differ by, as a factor
+
+
+def _bounded(low: NDArray[Any], high: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which ranges are real. [0, 2.4e9] and [1e9, 1e10] are, and [0, 1e9] and [-2**31, 2**31] are not."""
+    near, far = np.sort(abs(np.array([low, high], np.float64)), axis=0).clip(1, _HUGE)
+    powers = np.array([np.log10(far), np.log2(far)])
+    is_round = (abs(powers - np.rint(powers)) < 1e-4).any(axis=0)
+    lopsided = (far / _ALIKE < near) & ((low > 0) | (high < 0) | (near < 0.999 * far))
+    return np.asarray((far < _LARGE) | ((far < _HUGE) & (lopsided | ~is_round)))
 
 
 class Continuous:
@@ -25,7 +35,7 @@ class Continuous:
         # Clipping comes last and in the action's own precision, so rounding cannot leave the space.
         self.precision = np.dtype(np.float32 if space.dtype == "float32" else np.float64)
         self.low, self.high = np.array(space.low, self.precision), np.array(space.high, self.precision)
-        self.bounded = (self.low > -_WIDEST) & (self.high < _WIDEST)
+        self.bounded = _bounded(self.low, self.high)
         low, high = np.where(self.bounded, self.low, -1), np.where(self.bounded, self.high, 1)
         self.scale = (high - low) / 2
         self.centre = np.clip((high + low) / 2, self.low, self.high)
@@ -34,6 +44,7 @@ class Continuous:
         self._scaled = self.precision != np.float32 or (self.scale != 1).any() or self.centre.any()
         self._low, self._high = (b[0, ...] if (b == b[0]).all() else b for b in (self.low, self.high))
         self._dtype, self._shape = np.dtype(space.dtype), (-1, *space.shape)
+        self._device_dtype = np.dtype(space.dtype.replace("64", "32"))  # JAX warns of any wider one
 
     def __call__(self, outputs: Any) -> Any:
         return self.emit(self.choose(outputs))
@@ -51,7 +62,7 @@ class Continuous:
         if self.integer:
             actions = xp.rint(actions)
         actions = xp.minimum(xp.maximum(actions, self._low), self._high)
-        return xp.asarray(actions, xp.result_type(self._dtype)).reshape(self._shape)
+        return xp.asarray(actions, self._dtype if xp is np else self._device_dtype).reshape(self._shape)
 
 
 class Choice:

@@ -30,6 +30,7 @@ class Episodes:
     mean: NDArray[np.float64]
     m2: NDArray[np.float64]
     steps: Any = None  # if they were recorded: an array of objects, each an episode's Transitions
+    residual: Any = None  # if the rewards were summed in float32: what that rounded off
 
     @classmethod
     def failed(cls, n: int, parts: int, features: int) -> Self:
@@ -49,8 +50,8 @@ class Episodes:
         """Without their steps."""
         if len(batches) == 1:
             return batches[0]
-        names = [field.name for field in fields(cls) if field.name != "steps"]
-        return cls(*(np.concatenate([getattr(batch, name) for batch in batches]) for name in names))
+        names = [name for name, x in vars(batches[0]).items() if name != "steps" and x is not None]
+        return cls(**{name: np.concatenate([getattr(batch, name) for batch in batches]) for name in names})
 
     def __setitem__(self, rows: Any, other: Self) -> None:
         for field in fields(self):

@@ -136,7 +136,8 @@ class EsTrainer:
     ) -> Row:
         metrics = scoring.report(episodes, fitness, self._task.description.parts, self._step)
         scoring.check_finite(search.mean, self._step)
-        moments, metrics["sigma"] = scoring.observed(self._policy, episodes), sigma
+        resting, metrics["sigma"] = scoring.at_rest(self._strategy, self._step), sigma
+        moments = self._policy.moments if resting else scoring.observed(self._policy, episodes)
         before = self._policy.weights
         self._advance(search, moments)
         if self._step <= OPENING:

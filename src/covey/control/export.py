@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,13 +13,15 @@ from onnx import TensorProto, helper, numpy_helper
 from covey.control.actions import Binary, Choice, Head
 from covey.control.networks.conv import Conv
 from covey.control.networks.own import FEATURES, OUTPUTS, WEIGHTS, Own
+from covey.control.policy import FAR, Policy
 from covey.control.spaces import Space
 
-if TYPE_CHECKING:
-    from covey.control.policy import Policy
+log = logging.getLogger(__name__)
 
 # Old enough for any runtime since 2022. The library's defaults can be newer than every released runtime.
 OPSET, IR_VERSION = 17, 8
+# Standard deviations from zero, past which a float32 input would be rounded by over an eighth of one.
+_BEYOND_FLOAT32 = 2.0**21
 
 
 class _Graph:
@@ -54,7 +57,12 @@ def to_onnx(policy: Policy) -> bytes:
     x = _features(graph, observations)
     if architecture.normalize:
         offset, scale = policy.standardizer
-        x = graph.add("Mul", graph.add("Sub", x, offset), scale)
+        if policy.distance > FAR:
+            x = graph.add("Sub", graph.add("Cast", x, to=TensorProto.DOUBLE), policy.offset)
+            x = graph.add("Cast", x, to=TensorProto.FLOAT)
+        else:
+            x = graph.add("Sub", x, offset)
+        x = graph.add("Mul", x, scale)
         if limit := architecture.obs_clip:
             x = graph.add("Clip", x, np.float32(-limit), np.float32(limit))
     x = _network(graph, policy, x)
@@ -63,7 +71,7 @@ def to_onnx(policy: Policy) -> bytes:
     graph.nodes[-1].output[0] = "action"
 
     shape = (observations.features,) if observations.children else observations.shape
-    inputs = [helper.make_tensor_value_info("observation", TensorProto.FLOAT, ["batch", *shape])]
+    inputs = [helper.make_tensor_value_info("observation", _input_type(policy), ["batch", *shape])]
     outputs = [helper.make_tensor_value_info("action", _type(actions.dtype), ["batch", *actions.shape])]
     model = helper.make_model(
         helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
@@ -74,6 +82,16 @@ def to_onnx(policy: Policy) -> bytes:
     )
     onnx.checker.check_model(model, full_check=True)
     return bytes(model.SerializeToString())
+
+
+def _input_type(policy: Policy) -> int:
+    if policy.distance <= _BEYOND_FLOAT32 or not policy.architecture.double:
+        return TensorProto.FLOAT
+    log.warning(
+        "The exported policy takes its observation as float64, because a feature lies "
+        f"{policy.distance:.2g} standard deviations from zero, where float32 would blur it."
+    )
+    return TensorProto.DOUBLE
 
 
 def _features(graph: _Graph, space: Space) -> str:

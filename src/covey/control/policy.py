@@ -30,7 +30,10 @@ from covey.control.spaces import Space
 from covey.errors import UsageError
 from covey.run.files import Record, read_record
 
-_CONSTANT = 1e-7  # a feature whose spread is below this is read as 0, as in ARS
+# Standard deviations between a feature's mean and zero, past which float32 blurs it by a part in 250.
+FAR = 2.0**16
+# A model file that has no "still" was trained to read any feature with a smaller deviation as 0.
+_UNREAD = 1e-7
 
 # What a network needs besides weights, and training leaves alone: a "reference" batch, or a traced "graph".
 Frozen = Mapping[str, NDArray[Any]]
@@ -53,6 +56,7 @@ class Architecture(Record):
     network: str = "mlp"
     conv: Filters | None = None
     reference: int = 128
+    double: bool = False  # whether the environment declares observations that float32 cannot hold
     # As TOML, which keeps every value that a recipe can hold, and can be hashed.
     args: Annotated[str, BeforeValidator(lambda x: tomli_w.dumps(x) if isinstance(x, dict) else x)] = ""
 
@@ -100,12 +104,13 @@ class Policy:
     @classmethod
     def new(cls, architecture: Architecture, rng: np.random.Generator, **frozen: NDArray[Any]) -> Self:
         weights = architecture.make_network(frozen).init(rng)
-        return cls(architecture, weights, Moments.empty(architecture.observations.features), frozen)
+        moments = Moments.empty(architecture.observations.features, architecture.double)
+        return cls(architecture, weights, moments, frozen)
 
     def trained(self, weights: NDArray[np.float32], moments: Moments) -> Self:
         """This policy after a step. What the step leaves alone is not worked out again."""
         policy = type(self)(self.architecture, weights, moments, self.frozen)
-        for name in ("head", "network", *["standardizer"] * (moments is self.moments)):
+        for name in ("head", "network", *["standardizer", "distance"] * (moments is self.moments)):
             vars(policy)[name] = getattr(self, name)
         return policy
 
@@ -135,24 +140,36 @@ class Policy:
 
     def standardized(self, features: Any, standardizer: tuple[Any, Any]) -> Any:
         """For any array library. The standardizer is an argument so that compiled code does not freeze it."""
-        architecture, x = self.architecture, features.astype(np.float32)
-        if architecture.normalize:
+        architecture = self.architecture
+        if not architecture.normalize:
+            return features.astype(np.float32)
+        if self.distance > FAR and isinstance(features, np.ndarray):
+            x = (features - self.offset).astype(np.float32)
+        else:
+            x = features.astype(np.float32)
             x -= standardizer[0]
-            x *= standardizer[1]
-            if limit := architecture.obs_clip:
-                xp = x.__array_namespace__()
-                x = xp.minimum(xp.maximum(x, -limit), limit)
+        x *= standardizer[1]
+        if limit := architecture.obs_clip:
+            xp = x.__array_namespace__()
+            x = xp.minimum(xp.maximum(x, -limit), limit)
         return x
 
     @cached_property
     def standardizer(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """What to subtract from the features, then multiply them by. Categories stay 0 or 1."""
-        std = np.maximum(self.moments.std(), self.architecture.std_floor)
-        scale = np.divide(1, std, out=np.zeros_like(std), where=std >= _CONSTANT)
-        keep = self.architecture.observations.categorical()
-        return np.where(keep, 0, self.moments.mean).astype(np.float32), np.where(keep, 1, scale).astype(
-            np.float32
-        )
+        scale = 1 / np.maximum(self.moments.divisor(), self.architecture.std_floor)
+        scale[self.architecture.observations.categorical()] = 1
+        return self.offset.astype(np.float32), scale.astype(np.float32)
+
+    @cached_property
+    def offset(self) -> NDArray[np.float64]:
+        """What the standardizer subtracts, before it is rounded to float32."""
+        return np.where(self.architecture.observations.categorical(), 0, self.moments.mean)
+
+    @cached_property
+    def distance(self) -> float:
+        """The most standard deviations that any feature lies from zero."""
+        return float(abs(self.offset * self.standardizer[1]).max())
 
     @cached_property
     def head(self) -> Head:
@@ -167,8 +184,9 @@ class Policy:
         return self.layers(self.weights[None])
 
     def save(self, folder: Path) -> None:
-        seen, mean, m2 = self.moments
+        seen, mean, m2, still, _ = self.moments
         arrays = {"weights": self.weights, "seen": np.array(seen), "mean": mean, "m2": m2}
+        arrays["still"] = np.full(len(mean), still, np.int64)
         arrays |= {_FROZEN + name: array for name, array in self.frozen.items()}
         (folder / "model.json").write_text(self.architecture.model_dump_json(), encoding="utf-8")
         (folder / "model.safetensors").write_bytes(save(arrays))
@@ -176,9 +194,13 @@ class Policy:
     @classmethod
     def load(cls, folder: Path) -> Self:
         arrays = load((folder / "model.safetensors").read_bytes())
-        moments = Moments(int(arrays["seen"]), arrays["mean"], arrays["m2"])
+        architecture = read_record(folder / "model.json", Architecture)
+        moments = Moments(int(arrays["seen"]), arrays["mean"], arrays["m2"], double=architecture.double)
+        if (still := arrays.get("still")) is None:
+            unread = np.maximum(moments.std(), architecture.std_floor) < _UNREAD
+            still = np.where(unread | moments.constant(), moments.seen, 0)
         frozen = {name.removeprefix(_FROZEN): x for name, x in arrays.items() if name.startswith(_FROZEN)}
-        return cls(read_record(folder / "model.json", Architecture), arrays["weights"], moments, frozen)
+        return cls(architecture, arrays["weights"], moments._replace(still=still), frozen)
 
     def export(self, out: Path, merge: bool) -> None:
         from covey.control.export import to_onnx

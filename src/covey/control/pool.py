@@ -4,6 +4,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,8 @@ class Pool:
                 self._start(threads)
             self._trusted, self._audits = source.stock or self.description.nondeterministic, 0
             self._reference = None if self._trusted else self._check(min(self._size + standing, 2))
+            if self._reference and self._reference.double:  # whatever its space declares
+                self.description = replace(self.description, double=True)
         except BaseException:
             self.close()
             raise

@@ -82,6 +82,14 @@ class Take(NamedTuple):
     rewards: NDArray[np.float64]  # [steps + 1, 1], from the reset on, where it is 0
     endings: NDArray[np.float64]  # [steps + 1, 2]: terminated and truncated
 
+    @property
+    def double(self) -> bool:
+        """Whether float32 would round one of the first observations. Sums of features cannot show that."""
+        first = self.observations[: _LEAST_STEPS + 1]
+        with np.errstate(over="ignore"):
+            exact = np.array_equal(first, first.astype(np.float32), equal_nan=True)
+        return first.shape[-1] < _COLUMNS and not exact
+
 
 @dataclass
 class Check:

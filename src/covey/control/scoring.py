@@ -1,6 +1,7 @@
 """What a population's episodes, which lie member by member, say of it."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,10 @@ from covey.control.moments import Moments
 from covey.control.networks.mlp import Mlp
 from covey.control.policy import Policy
 from covey.errors import RunError
-from covey.fitness import is_flat
+from covey.evolution.strategy import Strategy
+from covey.fitness import is_flat, refined
+from covey.recipe.es import Schedule
+from covey.recipe.settings import MethodSettings
 from covey.run.protocols import Row
 
 _REACH_WEIGHTS = 2**18  # of noise, drawn for one estimate
@@ -30,6 +34,10 @@ def fitness(episodes: Episodes, members: int, shift: float) -> NDArray[np.float6
     """
     rewards, lengths = by_member(episodes.reward, members), by_member(episodes.length, members)
     fitness = rewards - shift * lengths
+    if episodes.residual is not None:
+        sums, residuals = (x.reshape(members, -1) for x in (episodes.reward, episodes.residual))
+        shifted = sums - shift * episodes.length.reshape(members, -1)
+        fitness = refined(fitness, shifted, residuals, lengths.max())
     rounding = np.finfo(float).eps * lengths * np.maximum(abs(rewards), abs(shift * lengths))
     order = np.argsort(fitness)
     ranked, rounding = fitness[order], rounding[order]
@@ -57,6 +65,21 @@ def check_finite(mean: NDArray[np.float32], step: int) -> None:
 def observed(policy: Policy, episodes: Episodes) -> Moments:
     """The policy's normaliser, once it has seen the episodes that did not fail."""
     return episodes.merged_into(policy.moments) if policy.architecture.normalize else policy.moments
+
+
+def at_rest(method: MethodSettings, step: int, searched: Mapping[str, Any] | None = None) -> bool:
+    """Whether a rate of 0 keeps the weights where they are in a step. The normaliser must then stay too.
+
+    `searched` are settings in place of the method's own, each with a value for every member of PBT.
+    """
+
+    def is_zero(key: str) -> bool:
+        first = (searched or {}).get(key, getattr(method, key, 1))
+        schedule = getattr(method, f"{key}_schedule", None)
+        now = schedule.at(first, np.asarray(step)) if isinstance(schedule, Schedule) else first
+        return bool(np.all(now == 0))
+
+    return is_zero("lr") or (isinstance(method, Strategy) and is_zero("sigma"))
 
 
 def reach(policy: Policy, sigma: float) -> float | None:

@@ -1,5 +1,6 @@
 """The policy that a run starts from: a new one, or a saved one once it is known to fit."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +18,14 @@ from covey.errors import UsageError
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import spell
 
+log = logging.getLogger(__name__)
+_CHANGEABLE = ("std_floor", "obs_clip")  # the settings that a recipe may change in a trained model
+
 
 def new_policy(recipe: Recipe, player: Player) -> Policy:
     observations, frozen = player.description.observations, {}
     settings = recipe.model.model_dump(exclude={"init"})
+    settings["double"] = player.description.double
     architecture = Architecture.of(observations, player.description.actions, **settings)
     if code := architecture.code():
         frozen["graph"] = np.frombuffer(tracing.trace(code), np.uint8)
@@ -53,6 +58,7 @@ def checked_policy(recipe: Recipe, player: Player, start: Policy) -> Policy:
             player, start, {key: given.pop(key) for key in ("network", "args") if key in given}
         )
     given.pop("args", None)  # empty, if it is still here
+    changes = {key: given.pop(key) for key in _CHANGEABLE if key in given}
     for key, value in given.items():
         if (has := getattr(architecture, key)) != value:
             raise UsageError(
@@ -60,7 +66,12 @@ def checked_policy(recipe: Recipe, player: Player, start: Policy) -> Policy:
                 f"Leave model.{key} out, or set it to that."
             )
     _check_memory(recipe, player, architecture, start.network)
-    return start
+    for key, value in changes.items():
+        if (has := getattr(architecture, key)) != value:
+            log.warning(f"The model was trained with model.{key} = {has:g}, and goes on with {value:g}.")
+    double = player.description.double
+    architecture = start.architecture.model_copy(update=changes | {"double": double})
+    return replace(start, architecture=architecture, moments=start.moments._replace(double=double))
 
 
 def _with_code(player: Player, start: Policy, named: dict[str, Any]) -> Policy:

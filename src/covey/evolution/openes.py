@@ -19,7 +19,7 @@ from covey.recipe.settings import Real, Whole
 class OpenEs(Mirrored):
     """OpenAI's ES: Adam on a gradient estimated from the centred ranks of mirrored pairs."""
 
-    model_defaults: ClassVar[dict[str, Any]] = {"hidden": (64, 64), "std_floor": 0.1, "obs_clip": 5.0}
+    model_defaults: ClassVar[dict[str, Any]] = {"hidden": (64, 64), "obs_clip": 5.0}
     lr_follows_sigma: ClassVar[bool] = True
 
     population: Population = 64

@@ -18,6 +18,7 @@ from covey.rl.ledger import Ledger
 from covey.rl.networks import Actor
 from covey.rl.rounds import Occasion
 from covey.rl.trainer import MOST_BARREN, observed
+from covey.rl.units import Units
 from covey.run.protocols import Arrays, Blocks
 from covey.seeds import Stream
 
@@ -27,6 +28,7 @@ class Stage(NamedTuple):
     # Episodes in progress stay where they are, under whichever policy comes to play them.
     underway: Any
     ledger: Ledger
+    units: Units
     barren: int = 0  # steps in a row without one sound sample
 
 
@@ -46,14 +48,16 @@ class Learners:
         )
         self._stacked, self._keys = jax.device_put((self._stacked, self._keys), self._driver.place)
         self._copy = copier(state, self._driver.place)
-        self.first = Stage(
-            state, self._driver.first, Ledger.blank(len(keys) * learner.envs, len(self._parts))
-        )
+        envs = len(keys) * learner.envs
+        ledger, units = Ledger.blank(envs, len(self._parts)), Units.first(envs, policy)
+        self.first = Stage(state, self._driver.first, ledger, units)
 
     def advanced(self, stage: Stage, settings: Settings, policy: Policy, weights: Any, step: int) -> Advance:
         learners, occasion = self._stacked.model_copy(update=settings), Occasion.of(step, self._keys, policy)
         replay = self._archive.replay if self._archive else None
-        done = self._driver.run(learners, stage.state, replay, stage.underway, occasion, policy, weights)
+        done, units = self._driver.run(
+            learners, stage.state, replay, stage.underway, occasion, policy, stage.units, weights
+        )
         reward, over, parts = (
             np.concatenate(np.asarray(x), axis=1) for x in (done.reward, done.over, done.parts)
         )
@@ -72,12 +76,12 @@ class Learners:
             state = jax.device_put(state, self._driver.place)
         seen, fresh = jax.tree.map(lambda x: x[learnt.sound & ~idle], (learnt.moments, learnt.fresh))
         return Advance(
-            stage=Stage(state, done.underway, ledger, barren),
+            stage=Stage(state, done.underway, ledger, units, barren),
             weights=moved,
             sound=learnt.sound | idle,
             samples=reward.size,
-            moments=observed(policy.moments, self._learner, step, seen),
-            metrics=metrics,
+            moments=observed(policy.moments, self._learner, step, seen, learnt.metrics["lr"], units),
+            metrics=metrics | units.row(),
             own=learnt.metrics if step >= rounds.first_update(self._learner) else {},
             fresh=fresh,
         )
@@ -91,7 +95,7 @@ class Learners:
 
     def arrays(self, stage: Stage) -> Arrays:
         own = leaves.named(stage.state, "learner") | leaves.named(stage.ledger, "ledger")
-        own["barren"] = np.array(stage.barren)
+        own |= stage.units.arrays() | {"barren": np.array(stage.barren)}
         return own | self._driver.arrays(stage.underway) | (self._archive.arrays() if self._archive else {})
 
     def blocks(self) -> Blocks:
@@ -105,5 +109,6 @@ class Learners:
             state,
             self._driver.restored(arrays),
             leaves.rebuilt(self.first.ledger, arrays, "ledger"),
+            self.first.units.restored(arrays),
             int(arrays["barren"]),
         )

@@ -79,13 +79,13 @@ class Searches:
     def advanced(self, stage: State, settings: Settings, policy: Policy, weights: Any, step: int) -> Advance:
         starts = seeds.training_seeds(self._seed, step, self._strategy.episodes)
         state, episodes, fitness = self._generation(stage, settings, policy, starts)
-        weights = np.asarray(state.mean)
+        weights, resting = np.asarray(state.mean), scoring.at_rest(self._strategy, step, settings)
         return Advance(
             stage=state,
             weights=weights,
             sound=np.isfinite(weights).all(axis=1),
             samples=int(episodes.length.sum()),
-            moments=scoring.observed(policy, episodes),
+            moments=policy.moments if resting else scoring.observed(policy, episodes),
             metrics=scoring.report(episodes, fitness.ravel(), self._parts, step),
             own={},
         )

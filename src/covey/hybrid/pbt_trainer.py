@@ -87,8 +87,10 @@ class PbtTrainer:
             episodes = self._score(policy, done.weights[np.where(done.sound, everyone, best)], starts)
             fitness = np.where(done.sound, scoring.by_member(episodes.reward, method.population), np.nan)
             ranked = np.where(np.isnan(fitness), -np.inf, fitness)
-            best = best if ranked[best] == ranked.max() else int(ranked.argmax())
-            roster = self._selected(ranked) if method.selection else roster
+            # Once nobody learns, chance alone would keep changing which member is the model.
+            if not scoring.at_rest(method.learner, self._step, self._settings_by_name()):
+                best = best if ranked[best] == ranked.max() else int(ranked.argmax())
+                roster = self._selected(ranked) if method.selection else roster
             samples, columns["fitness"] = samples + int(episodes.length.sum()), fitness
             metrics["failed"] += int((~episodes.whole).sum())
 

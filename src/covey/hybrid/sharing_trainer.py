@@ -32,6 +32,7 @@ from covey.rl.learner import Metrics
 from covey.rl.networks import Actor
 from covey.rl.replay import Replay
 from covey.rl.rounds import Occasion
+from covey.rl.units import Units
 from covey.run.protocols import Arrays, Blocks, Row
 
 _MOST_SPOILT = 5  # generations in a row whose updates are thrown away
@@ -64,6 +65,7 @@ class SharingTrainer:
         assert isinstance(recipe.method, Sharing)  # the catalog pairs them
         self._method, self._seed, self._policy, self._counts = recipe.method, recipe.seed, policy, Counts()
         self._parts, self._strategy = task.description.parts, recipe.method.evolving
+        self._units = Units.first(1, policy)
         self._shift = self._strategy.shift_for(task.survival_bonus)
         with recipe.method.explained(tracing=True):
             self._prepare(task, Lanes(find_devices(recipe.compute)[:1]))
@@ -128,6 +130,10 @@ class SharingTrainer:
             metrics |= {"rl_elites": elites, "rl_elite_rate": (counts.elites + elites) / offered}
         samples = sum(int(some.length.sum()) for some in played)
         held = policy.moments.seen and self._archive.total < self._learner.hold
+        held = held or (
+            scoring.at_rest(self._strategy, counts.step) and (search.mean == policy.weights).all()
+        )
+        metrics |= self._units.row()
         self._keep(played)
         self._policy = policy.trained(
             search.mean, policy.moments if held else scoring.observed(policy, episodes)
@@ -160,8 +166,8 @@ class SharingTrainer:
         if self._counts.spoilt + 1 >= _MOST_SPOILT:
             raise RunError(
                 f"For {_MOST_SPOILT} steps up to step {self._counts.step + 1}, RL's loss or weights "
-                "became NaN or infinite. Train a new run with a lower method.learner.lr, or smaller "
-                "rewards and observations; model.init can start it from this one."
+                "became NaN or infinite. Train a new run with a lower method.learner.lr; "
+                "model.init can start it from this one."
             )
 
     def _elites(self, fitness: NDArray[np.float64], which: NDArray[np.int64]) -> int:
@@ -173,17 +179,21 @@ class SharingTrainer:
         """The steps before a failure may be on the way to it, so none of that episode's are kept."""
         whole = [steps for some in played for steps in some.steps[some.whole] if steps is not None]
         if whole:
-            self._archive.extend(Transitions(*map(np.concatenate, zip(*whole, strict=True))))
+            steps = Transitions(*map(np.concatenate, zip(*whole, strict=True)))
+            in_a_row = Transitions(*(x[:, None] for x in steps))  # as if one environment had played them all
+            self._units = self._units.anchored(self._learner.ordinary_rewards, in_a_row, self._policy)
+            self._archive.extend(self._units.narrowed(steps))
 
     def _occasion(self) -> Occasion:
-        return Occasion.of(self._counts.step, self._key, self._policy)
+        return Occasion.of(self._counts.step, self._key, self._policy, self._units)
 
     def model(self) -> Policy:
         return self._policy
 
     def state(self) -> Arrays:
         counts = {name: np.array(count) for name, count in self._counts._asdict().items()}
-        return counts | leaves.named(self._state, "learner") | self._search.arrays() | self._archive.arrays()
+        own = leaves.named(self._state, "learner") | self._units.arrays()
+        return counts | own | self._search.arrays() | self._archive.arrays()
 
     def blocks(self) -> Blocks:
         return self._archive.blocks()
@@ -191,7 +201,7 @@ class SharingTrainer:
     def restore(self, state: Arrays) -> None:
         self._counts = Counts(*(int(state[name]) for name in Counts._fields))
         self._state = jax.device_put(leaves.rebuilt(self._state, state, "learner"), self._teach.sharding)
-        self._search = self._search.restored(state)
+        self._search, self._units = self._search.restored(state), self._units.restored(state)
         self._archive.restore(state)
 
 

@@ -11,8 +11,8 @@ from covey.evolution.deferred import jax, jnp, optax
 from covey.evolution.strategy import LearningRate
 from covey.recipe.settings import Real, Whole
 from covey.rl.advantages import td_target
-from covey.rl.learner import Batch, GradientLimit, Metrics, Rollout, Trained, clipped
-from covey.rl.off_policy import Capacity, ReplayLearner
+from covey.rl.learner import Band, Batch, GradientLimit, Metrics, Rollout, Trained, clipped
+from covey.rl.off_policy import CRITICS_BAND, Capacity, ReplayLearner
 
 if TYPE_CHECKING:
     from covey.control.segments import Transitions
@@ -45,6 +45,10 @@ class Dqn(ReplayLearner):
     target_every: Whole = Field(128, ge=1, le=2**31 - 1)
     """Gradient updates between two copies of the network to its target."""
     max_grad_norm: GradientLimit = 10.0
+
+    @property
+    def ordinary_rewards(self) -> Band:
+        return CRITICS_BAND
 
     def fitted(self, actor: Actor) -> Self:
         actions, bins = actor.policy.architecture.actions, actor.policy.architecture.bins

@@ -24,6 +24,7 @@ from covey.rl.learner import Learner
 from covey.rl.off_policy import ReplayLearner
 from covey.rl.replay import Replay
 from covey.rl.rounds import Learnt, Occasion
+from covey.rl.units import Units
 from covey.run.protocols import Arrays
 from covey.seeds import Stream
 
@@ -33,6 +34,7 @@ class Round(NamedTuple):
     underway: Any
     # [steps, environments], for the ledger
     reward: Any
+    terminated: Any
     over: Any
     parts: Any
     abandoned: NDArray[np.bool_] | None = None
@@ -43,6 +45,8 @@ class Driver(Protocol):
 
     For a population, all but the buffer and the policy have a first axis of members, and so do the results.
     `members` is then their flat weights, for the workers to act with.
+
+    A segment is learnt from in the units that take it into account, and `run` returns those.
     """
 
     place: Any  # where a learner and its state belong
@@ -57,8 +61,9 @@ class Driver(Protocol):
         underway: Any,
         occasion: Occasion,
         policy: Policy,
+        units: Units,
         members: Any = None,
-    ) -> Round: ...
+    ) -> tuple[Round, Units]: ...
 
     def arrays(self, underway: Any) -> Arrays: ...
 
@@ -127,20 +132,27 @@ class OnHost:
         underway: Any,
         occasion: Occasion,
         policy: Policy,
+        units: Units,
         members: Any = None,
-    ) -> Round:
+    ) -> tuple[Round, Units]:
         exploration = jax.tree.map(np.asarray, self._explore(learner, state, occasion))
         underway, collected, lost = self._collector.collect(
             underway, policy, exploration, int(occasion.step), members
         )
-        if members is not None:
-            collected = jax.tree.map(lambda x: np.stack(np.split(x, len(members), axis=1)), collected)
         segment, parts = collected
-        narrowed = Transitions(
-            *(x.astype(like.dtype, copy=False) for x, like in zip(segment, self._like, strict=True))
-        )
-        learnt = self._learn(learner, state, replay, narrowed, occasion)
-        return Round(learnt, underway, segment.reward, segment.terminated | segment.truncated, parts, lost)
+        after = units.restarted(lost).anchored(learner.ordinary_rewards, segment, policy)
+        if after.conversion != units.conversion:
+            state = learner.without_reward_statistics(state)
+        pairs = zip(after.narrowed(segment), self._like, strict=True)
+        kept, reward = Transitions(*(x.astype(like.dtype, copy=False) for x, like in pairs)), segment.reward
+        if members is not None:
+            kept, reward, parts = jax.tree.map(
+                lambda x: np.stack(np.split(x, len(members), axis=1)), (kept, reward, parts)
+            )
+        learnt = self._learn(learner, state, replay, kept, occasion.under(after, policy))
+        return Round(
+            learnt, underway, reward, kept.terminated, kept.terminated | kept.truncated, parts, lost
+        ), after
 
     def arrays(self, underway: collector.Underway) -> Arrays:
         return underway.arrays()
@@ -176,10 +188,18 @@ class OnDevice:
         underway: Any,
         occasion: Occasion,
         policy: Policy,
+        units: Units,
         members: Any = None,
-    ) -> Round:
-        done: Round = self._round(learner, state, replay, underway, occasion)
-        return done
+    ) -> tuple[Round, Units]:
+        done: Round = self._round(learner, state, replay, underway, occasion.under(units, policy))
+        steps = [np.asarray(x) for x in (done.reward, done.terminated, done.over)]
+        if members is not None:
+            steps = [np.concatenate(x, axis=1) for x in steps]
+        after = units.after(learner.ordinary_rewards, *steps)
+        if after.conversion != units.conversion:  # which is rare, and the same segment is played again
+            state = learner.without_reward_statistics(state)
+            done = self._round(learner, state, replay, underway, occasion.under(after, policy))
+        return done, after
 
     def arrays(self, underway: segments.Underway) -> Arrays:
         return leaves.named(jax.tree.leaves(underway), "episodes")
@@ -203,4 +223,5 @@ def _whole_round(
         player.env, player.description, learner, state, underway, occasion
     )
     learnt = rounds.learn(learner, state, replay, segment, occasion)
-    return Round(learnt, underway, segment.reward, segment.terminated | segment.truncated, parts)
+    over = segment.terminated | segment.truncated
+    return Round(learnt, underway, segment.reward, segment.terminated, over, parts)

@@ -70,7 +70,7 @@ class Lanes(NamedTuple):
 def _by_member(argument: Any) -> Any:
     """Whether each member has its own: for the whole argument, or for each of its parts."""
     if isinstance(argument, Occasion):
-        return Occasion(step=False, key=True, standardizer=False)  # type: ignore[arg-type]
+        return Occasion(step=False, key=True, standardizer=False, conversion=False)  # type: ignore[arg-type]
     return not isinstance(argument, Replay | None)
 
 

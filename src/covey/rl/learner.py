@@ -41,6 +41,14 @@ class Trained(NamedTuple):
     moments: Any  # the optimiser's
 
 
+class Band(NamedTuple):
+    """The rewards that a learner takes as they are. `covey.rl.units` converts any others."""
+
+    least: float  # of their range
+    most: float  # of their root mean square
+    offset: float  # the most times their range that their mean may lie from zero
+
+
 class State(NamedTuple):
     """A learner may use any other pytree that has an `actor`."""
 
@@ -55,7 +63,7 @@ class Learner(MethodSettings):
     """
 
     trainer: ClassVar[str] = "covey.rl.trainer:RlTrainer"
-    model_defaults: ClassVar[dict[str, Any]] = {"hidden": (64, 64), "std_floor": 1e-4, "obs_clip": 10.0}
+    model_defaults: ClassVar[dict[str, Any]] = {"hidden": (64, 64), "obs_clip": 10.0}
     updates_on_device: ClassVar[bool] = True
     default_samples: ClassVar[int] = 200_000
     first_values: ClassVar[tuple[str, ...]] = ()  # the settings that only `init` reads
@@ -83,6 +91,15 @@ class Learner(MethodSettings):
     @property
     def samples_per_step(self) -> int:
         return self.envs * self.rollout
+
+    @property
+    def ordinary_rewards(self) -> Band | None:
+        """None takes any. This band is wide, since a user's learner may have settings in the task's units."""
+        return Band(1e-3, 1e4, 100)
+
+    def without_reward_statistics(self, state: Any) -> Any:
+        """The state to go on from when the units of the rewards have changed. It is not traced."""
+        return state
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         samples = max(self.default_samples, _LEAST_STEPS * self.samples_per_step)

@@ -9,7 +9,7 @@ from pydantic import Field
 from covey.errors import UsageError
 from covey.evolution.deferred import jax, jnp, optax
 from covey.recipe.settings import Real, Whole
-from covey.rl.learner import Batch, Envs, Layers, Learner, Metrics, Rollout, Trained
+from covey.rl.learner import Band, Batch, Envs, Layers, Learner, Metrics, Rollout, Trained
 
 if TYPE_CHECKING:
     from covey.control.segments import Transitions
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Capacity = Annotated[
     Whole, Field(ge=1, le=2**30, description="The latest samples that are kept to learn from.")
 ]
+# What a critic of action values can fit in good time, since it starts near 0 and moves by about lr.
+CRITICS_BAND = Band(least=0.3, most=20, offset=2)
 
 
 class ReplayLearner(Learner):
@@ -26,7 +28,7 @@ class ReplayLearner(Learner):
     model_defaults: ClassVar[dict[str, Any]] = {
         "hidden": (256, 256),
         "activation": "relu",
-        "normalize": False,
+        "obs_clip": 10.0,
     }
     # The policy's own samples are worth more than random ones, and a new critic would mislead it.
     tuning_defaults: ClassVar[dict[str, Any]] = {"random_warmup": False, "hold": 5_000, "lr": 3e-4}
@@ -56,6 +58,10 @@ class ActorCritic(ReplayLearner):
     critic: Layers = (256, 256)
     tau: Real = Field(0.005, gt=0, le=1)
     """The share of the way that a target network moves toward its own at each of its updates."""
+
+    @property
+    def ordinary_rewards(self) -> Band:
+        return CRITICS_BAND
 
     def fitted(self, actor: Actor) -> Self:
         architecture = actor.policy.architecture

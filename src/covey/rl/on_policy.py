@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
-from covey.evolution.deferred import jax, jnp
+from covey.evolution.deferred import jax, jnp, np
 from covey.recipe.settings import Real
 from covey.rl.advantages import RewardScale, advantages
-from covey.rl.learner import GradientLimit, Layers, Learner, Metrics, Trained, clipped, flattened
+from covey.rl.learner import Band, GradientLimit, Layers, Learner, Metrics, Trained, clipped, flattened
 
 if TYPE_CHECKING:
     from covey.control.segments import Transitions
@@ -51,6 +51,14 @@ class OnPolicy(Learner):
     critic: Layers = (64, 64)
     scale_rewards: bool = True
     """Divide rewards by the running standard deviation of discounted returns. Logs are never scaled."""
+
+    @property
+    def ordinary_rewards(self) -> Band | None:
+        """`RewardScale` copes with any size between its epsilon and an overflow, but with no offset."""
+        return Band(1e-3, 1e12, 2) if self.scale_rewards else None
+
+    def without_reward_statistics(self, state: State) -> State:
+        return state._replace(scale=jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.scale))
 
     def init(self, parameters: Any, key: jax.Array) -> State:
         log_std = jnp.full(self.actor.head.outputs, jnp.log(self.noise), jnp.float32)

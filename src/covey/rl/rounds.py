@@ -18,6 +18,7 @@ from covey.errors import UsageError
 from covey.rl.learner import Learner, Metrics, flattened
 from covey.rl.off_policy import ReplayLearner
 from covey.rl.replay import Replay
+from covey.rl.units import Units
 
 _LOGGED = {"episodes", "failed", "flat", "length", "lr", "reward"}  # by the trainer, so by no learner
 
@@ -28,11 +29,21 @@ class Occasion(NamedTuple):
     step: Array  # uint32: the rounds before this one
     key: Array  # uint32[2], the same for the whole run
     standardizer: Any  # the same for acting and for the loss
+    conversion: Any  # float32[2]: what to subtract from a reward as it is kept, and then divide it by
 
     @classmethod
-    def of(cls, step: int, key: Any, policy: Policy) -> Self:
+    def of(cls, step: int, key: Any, policy: Policy, units: Units | None = None) -> Self:
         count: Any = np.uint32(step % 2**32)
-        return cls(count, key, policy.standardizer)
+        occasion = cls(count, key, policy.standardizer, np.array([0, 1], np.float32))
+        return occasion.under(units, policy) if units else occasion
+
+    def under(self, units: Units, policy: Policy) -> Self:
+        """For samples that are kept in these units."""
+        offset, scale = policy.standardizer
+        if units.origin.any():
+            offset = (policy.offset - units.origin).astype(np.float32)
+        conversion = np.array([units.shift - units.base, units.unit], np.float32)
+        return self._replace(standardizer=(offset, scale), conversion=conversion)
 
     def keys(self) -> Array:
         """For collecting and for learning."""
@@ -180,10 +191,12 @@ def updated(
     key: Array,
     count: Array,
 ) -> tuple[Any, Metrics]:
-    """One call of the learner's `update`, or of a hybrid's, on raw samples."""
+    """One call of the learner's `update`, or of a hybrid's, on samples as they are kept."""
     standardized = partial(learner.actor.policy.standardized, standardizer=occasion.standardizer)
     seen, following = standardized(batch.observation), standardized(batch.next_observation)
-    result = update(state, batch._replace(observation=seen, next_observation=following), key, count)
+    reward = (batch.reward - occasion.conversion[0]) / occasion.conversion[1]
+    batch = batch._replace(observation=seen, reward=reward, next_observation=following)
+    result = update(state, batch, key, count)
     if not (type(result) is tuple and len(result) == 2 and isinstance(result[1], dict)):
         raise UsageError(f"{type(learner).__name__}.update must return the next state and a dict of metrics.")
     if taken := sorted(result[1].keys() & _LOGGED):

@@ -21,18 +21,22 @@ from covey.rl.lanes import Lanes
 from covey.rl.learner import Learner
 from covey.rl.ledger import Ledger
 from covey.rl.networks import Actor
+from covey.rl.units import Units
 from covey.run.protocols import Arrays, Blocks, Row
 from covey.seeds import Stream
 
 MOST_BARREN = 5  # steps in a row without one sound sample
 
 
-def observed(moments: Moments, learner: Learner, step: int, seen: Any) -> Moments:
-    """The normaliser after a round. `seen` is `Learnt.moments`, of one learner or of several."""
-    if seen is None or (moments.seen and step < learner.steps_for(learner.hold)):
+def observed(moments: Moments, learner: Learner, step: int, seen: Any, lr: Any, units: Units) -> Moments:
+    """The normaliser after a round. `seen` is `Learnt.moments`, of one learner or of several, as is `lr`.
+
+    It stays while the weights do, or it alone would move the policy.
+    """
+    if seen is None or not np.asarray(lr).any() or (moments.seen and step < learner.steps_for(learner.hold)):
         return moments
     origin, mean, m2 = np.asarray(seen, np.float64).reshape(-1, 3, len(moments.mean)).swapaxes(0, 1)
-    return moments.merged(np.full(len(mean), learner.samples_per_step), origin + mean, m2)
+    return moments.merged(np.full(len(mean), learner.samples_per_step), units.origin + (origin + mean), m2)
 
 
 class RlTrainer:
@@ -56,16 +60,17 @@ class RlTrainer:
         )
         self._learner: Learner = jax.device_put(learner, self._driver.place)
         self._underway, self._ledger = self._driver.first, Ledger.blank(learner.envs, len(self._parts))
+        self._units = Units.first(learner.envs, policy)
 
     def step(self) -> Row:
         replay = self._archive.replay if self._archive else None
-        done = self._driver.run(
-            self._learner, self._state, replay, self._underway, self._occasion(), self._policy
+        done, units = self._driver.run(
+            self._learner, self._state, replay, self._underway, self._occasion(), self._policy, self._units
         )
         reward = np.asarray(done.reward)
         ledger, metrics = self._ledger.entered(reward, done.over, done.parts, done.abandoned, self._parts)
         if not np.isnan(reward).all():
-            metrics |= self._adopt(done.learnt)
+            metrics |= self._adopt(done.learnt, units) | units.row()
         elif self._barren + 1 < MOST_BARREN:
             self._barren += 1
         else:
@@ -73,17 +78,18 @@ class RlTrainer:
                 f"For {MOST_BARREN} steps up to step {self._step + 1}, every action failed, or met a reward "
                 "or observation that is NaN or infinite. Check the environment."
             )
-        self._underway, self._ledger, self._step = done.underway, ledger, self._step + 1
+        self._underway, self._ledger, self._units, self._step = done.underway, ledger, units, self._step + 1
         return {"samples": reward.size} | {f"train/{key}": x for key, x in metrics.items()}
 
-    def _adopt(self, learnt: rounds.Learnt) -> Row:
+    def _adopt(self, learnt: rounds.Learnt, units: Units) -> Row:
         if not learnt.sound:
             raise RunError(
                 f"At step {self._step + 1} the loss or the weights became NaN or infinite, and resuming "
-                "would repeat that. Train a new run with a lower method.lr, or smaller rewards and "
-                "observations; model.init can start it from this one."
+                "would repeat that. Train a new run with a lower method.lr; "
+                "model.init can start it from this one."
             )
-        moments = observed(self._policy.moments, self._learner, self._step, learnt.moments)
+        lr = learnt.metrics["lr"]
+        moments = observed(self._policy.moments, self._learner, self._step, learnt.moments, lr, units)
         if self._archive and learnt.fresh:
             self._archive.add(learnt.fresh)
         self._state, self._barren = learnt.state, 0
@@ -101,7 +107,7 @@ class RlTrainer:
         counters = {"step": np.array(self._step), "barren": np.array(self._barren)}
         own = leaves.named(self._state, "learner") | leaves.named(self._ledger, "ledger")
         buffer = self._archive.arrays() if self._archive else {}
-        return counters | own | buffer | self._driver.arrays(self._underway)
+        return counters | own | buffer | self._units.arrays() | self._driver.arrays(self._underway)
 
     def blocks(self) -> Blocks:
         return self._archive.blocks() if self._archive else {}
@@ -110,6 +116,6 @@ class RlTrainer:
         self._step, self._barren = int(state["step"]), int(state["barren"])
         self._state = jax.device_put(leaves.rebuilt(self._state, state, "learner"), self._driver.place)
         self._ledger = leaves.rebuilt(self._ledger, state, "ledger")
-        self._underway = self._driver.restored(state)
+        self._underway, self._units = self._driver.restored(state), self._units.restored(state)
         if self._archive:
             self._archive.restore(state)

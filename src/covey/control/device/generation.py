@@ -22,6 +22,7 @@ from covey.evolution import lowrank
 from covey.evolution.openes import OpenEs
 from covey.evolution.search import Placed, first_state
 from covey.evolution.strategy import Mirrored, State, Strategy, shared_over
+from covey.fitness import refined
 
 _SMALL_STATE, _TINY_POLICY = 256, 256  # numbers
 _WIDE_BATCH = 1024
@@ -91,7 +92,8 @@ class Generation:
 
         chunk = max(1, self._chunk // self._group)
         tally = rollout.in_chunks(some, strategy.population // self._group, chunk)
-        fitness = tally.shifted.reshape(strategy.population, -1).mean(axis=1)
+        sums, residuals = (x.reshape(strategy.population, -1) for x in (tally.shifted, tally.residual))
+        fitness = refined(sums.mean(axis=1), sums, residuals, tally.length.max())
         # Only here do all the devices work on the same sums.
         return shared_over(strategy, AXIS).tell(state, fitness), tally, fitness, strategy.spread(state)
 

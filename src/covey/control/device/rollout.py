@@ -20,6 +20,7 @@ class Tally(NamedTuple):
 
     reward: Array  # NaN for one that failed
     shifted: Array  # summed apart, or a shift that cancels the reward would leave its rounding as a signal
+    residual: Array  # what float32 has rounded off `shifted`
     length: Array
     parts: Array
     # Of the observations that were acted on, around the first. No columns unless asked for.
@@ -29,9 +30,11 @@ class Tally(NamedTuple):
 
     def episodes(self) -> Episodes:
         """On the host, and in float64."""
-        reward, _, length, parts, origin, sums, squares = (np.asarray(x, np.float64) for x in self)
+        reward, _, residual, length, parts, origin, sums, squares = (np.asarray(x, np.float64) for x in self)
         with np.errstate(invalid="ignore"):  # in the rows of episodes that failed
-            return Episodes.from_sums(reward, length.astype(np.int64), parts, origin, sums, squares)
+            episodes = Episodes.from_sums(reward, length.astype(np.int64), parts, origin, sums, squares)
+        episodes.residual = residual
+        return episodes
 
 
 def start(env: JaxEnv, seeds: Array) -> Any:
@@ -73,9 +76,12 @@ def play(
         # An argmax would hide a NaN, and the normaliser would keep it for good.
         reward = jnp.where(jnp.isfinite(seen).all(axis=1), reward, jnp.nan)
         offsets = jnp.where(live[:, None], seen[:, :columns] - tally.origin, 0)
+        term = jnp.where(live, reward - shift, 0)
+        shifted = tally.shifted + term
         tally = Tally(
             tally.reward + jnp.where(live, reward, 0),
-            tally.shifted + jnp.where(live, reward - shift, 0),
+            shifted,
+            tally.residual + (term - (shifted - tally.shifted)),  # Kahan's compensation
             tally.length + live,
             tally.parts + jnp.where(live[:, None], parts, 0),
             tally.origin,
@@ -91,7 +97,7 @@ def play(
     origin = features(env, description.observations, states)[:, :columns]
     n, zeros = len(origin), jnp.zeros_like(origin)
     total, parts = jnp.zeros(n, jnp.float32), jnp.zeros((n, len(description.parts)), jnp.float32)
-    empty = Tally(total, total, jnp.zeros(n, jnp.int32), parts, origin, zeros, zeros)
+    empty = Tally(total, total, total, jnp.zeros(n, jnp.int32), parts, origin, zeros, zeros)
     *_, tally = jax.lax.while_loop(going, advance, (jnp.int32(0), jnp.ones(n, bool), states, empty))
     sound = jnp.isfinite(tally.reward) & jnp.isfinite(tally.squares).all(axis=1)
     reward, shifted = (jnp.where(sound, x, jnp.nan) for x in (tally.reward, tally.shifted))

@@ -6,7 +6,7 @@ are folded into the matrices and biases, so acting is a plain forward pass.
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import cycle, pairwise
 from typing import Any, NamedTuple
 
@@ -113,6 +113,15 @@ class Conv(Rowwise):
             for layer in self.convolutions
         )
 
+    @cached_property
+    def _first_epsilon(self) -> float:
+        """Images in a tiny unit would vanish beside `EPSILON`, so for them it is relative."""
+        assert self._reference is not None
+        if self._reference.dtype.kind != "f":
+            return EPSILON
+        variance = float(self._reference.var(dtype=np.float64))
+        return EPSILON * variance if 0 < variance < EPSILON else EPSILON
+
     def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
         weights = np.zeros(self.size, np.float32)
         for matrix, _, gain in self._split(weights):
@@ -149,7 +158,7 @@ class Conv(Rowwise):
             x = x.reshape(images, -1, matrix.shape[1])
             mean = _mean(x)
             x -= mean
-            scale = (1 + gain) / xp.sqrt(_mean(x * x) + EPSILON)
+            scale = (1 + gain) / xp.sqrt(_mean(x * x) + (EPSILON if depth else self._first_epsilon))
             layers.append((matrix * scale, bias - mean * scale))
             x *= scale
             x += bias
