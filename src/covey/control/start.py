@@ -91,6 +91,8 @@ def _with_code(player: Player, start: Policy, named: dict[str, Any]) -> Policy:
 def _check_memory(recipe: Recipe, player: Player, architecture: Architecture, network: Network) -> None:
     played = recipe.method.episodes_per_step
     size, at_once = network.size, min(player.at_once, played)
+    if isinstance(player, Pool):
+        at_once = min(at_once, player.processes * player.batch(size, 0))
     # Weights in flight are built, pickled, received and compacted; moments are stored, then pooled.
     moments = 5 * architecture.observations.features * architecture.normalize
     needed = 4 * size * (4 * at_once + 8) + 8 * played * (moments + 16)
