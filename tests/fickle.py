@@ -51,13 +51,18 @@ class Walk(gymnasium.Env):
         self.x += float(action[0]) + self.gust()
         return self.observe(), -20 * abs(self.x - self.goal), False, self.t == self.length, {}
 
+    def render(self):
+        self.gust(), self.np_random.normal()
+        return np.zeros((4, 4, 3), np.uint8)
+
     def gust(self):
         gusts = {
             "own": self.rng.normal,
+            "all": lambda: self.rng.normal() + np.random.normal() + random.random() + self.np_random.normal(),
             "nested": self.parts["motors"][0].random,
             "class": self.shared_rng.normal,
             "module": MODULE_RNG.normal,
-            "numpy": np.random.uniform,
+            "numpy": np.random.normal,
             "python": lambda: random.gauss(0, 1),
             "space": lambda: float(self.action_space.sample()[0]),
             "rare": lambda: np.random.uniform() if self.t == 150 else 0.0,
@@ -72,6 +77,13 @@ class Walk(gymnasium.Env):
             "global": lambda: Walk.wind,
         }
         return gusts.get(self.quirk, float)()
+
+
+class Wide(Walk):
+    observation_space = spaces.Box(-np.inf, np.inf, (100_000,))
+
+    def observe(self):
+        return np.full(100_000, self.x, np.float32)
 
 
 class Centred(gymnasium.ObservationWrapper):

@@ -11,7 +11,8 @@ from gymnasium import spaces
 import covey
 import fickle
 from covey import RunError, UsageError
-from covey.control import loading, repeatability, sources
+from covey.control import loading, randomness, repeatability, sources
+from covey.control.film.video import film
 from covey.control.gym_slots import GymSlots
 from covey.control.robot_slots import RobotSlots
 from covey.control.spaces import action_space
@@ -42,7 +43,8 @@ def returns(slots, seeds, steps):
     return sum(slots.rewards().reward.reshape(steps, -1)).tolist()
 
 
-@pytest.mark.parametrize("quirk", ["own", "nested", "class", "module", "numpy", "space", "seedless", "rare"])
+@pytest.mark.parametrize("quirk", ["own", "nested", "class", "module", "all", "space", "seedless", "rare"])
+@randomness.redirected()
 def test_the_seed_decides_generators_that_the_environment_does_not_seed(quirk):
     def make():
         return fickle.Walk(quirk, length=160)
@@ -61,7 +63,7 @@ def test_generators_differ_between_seeds_and_from_each_other():
     assert len(set(draws)) == 6
 
 
-@pytest.mark.parametrize("quirk", ["python", "import"])
+@pytest.mark.parametrize("quirk", ["python", "numpy", "import"])
 def test_a_score_with_global_draws_is_that_of_plain_gymnasium(quirk, monkeypatch):
     monkeypatch.setattr(fickle, "DRAWN_AT_IMPORT", np.random.RandomState(loading.IMPORT_SEED).uniform())
     with opened(quirk=quirk) as task:
@@ -69,8 +71,19 @@ def test_a_score_with_global_draws_is_that_of_plain_gymnasium(quirk, monkeypatch
     for seed, score in enumerate(scores):
         env = fickle.Walk(quirk)
         fickle.random.seed(seed)
+        np.random.seed(seed)
         env.reset(seed=seed)
         assert score == pytest.approx(sum(env.step(np.zeros(1))[1] for _ in range(7)))
+
+
+def test_the_video_shows_the_episode_that_was_scored_even_if_render_draws():
+    with opened(quirk="all") as task:
+        policy = task.first_model(None)
+        (score,) = task.examine(policy, range(1)).reward
+    np.random.seed(1)
+    tables = validate(recipes.read(recipe(f"{FICKLE}:Walk", quirk="all")))
+    assert film(tables, policy, Path.cwd(), Path("walk.gif"), 10) == f"7 steps, with a reward of {score:.6g}"
+    assert np.random.uniform() == np.random.RandomState(1).uniform()
 
 
 @pytest.mark.parametrize("quirk", ["", "rounding", "cache", "buffer", "edits"])

@@ -1,7 +1,7 @@
 """The general path: a Gymnasium environment in each slot."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -102,6 +102,11 @@ class GymSlots:
 
     def environment(self, slot: int) -> Env:
         return self._envs[slot]
+
+    def render(self, slot: int) -> Any:
+        env = self._envs[slot]
+        with nullcontext() if self._stock else self._randomness[slot].aside(env):
+            return env.render()
 
     def close(self) -> None:
         for slot in list(self._envs):

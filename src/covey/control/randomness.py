@@ -12,7 +12,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from types import FunctionType, ModuleType
@@ -30,21 +30,39 @@ _MOST_OBJECTS, _MOST_ITEMS = 20_000, 256
 _PLAIN = (int, float, str, bytes, type(None), np.ndarray, np.generic, ModuleType, type)
 
 _set_bit_generator = vars(np.random)["set_bit_generator"]  # public, but missing from NumPy's type stubs
-_python = random.Random()  # what the functions of `random` draw from, once they are redirected
+_BUILT_IN: dict[str, Any] = {"random": vars(random)["_inst"], "numpy.random": np.random.mtrand._rand}
+_current = dict(_BUILT_IN)  # what each module's functions draw from, while they are redirected
 
 
-def redirect_python_random() -> None:
-    """Let each episode have a generator behind `random`. Call it before the user's code is imported.
+class _Redirected:
+    """A function of `random` or `np.random`. Like the original, it does not bind as a class attribute."""
 
-    Saving and restoring the module's own generator would take longer than a simple environment's step.
+    def __init__(self, module: str, name: str) -> None:
+        self.__module__, self.__name__, self.__qualname__ = module, name, name
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return getattr(_current[self.__module__], self.__name__)(*args, **keywords)
+
+
+@contextmanager
+def redirected() -> Iterator[None]:
+    """Let each episode have a generator behind `random` and `np.random`. Import the user's code within it.
+
+    Saving and restoring the modules' own generators would take longer than a simple environment's step.
     """
-
-    def redirected(name: str) -> Callable[..., Any]:
-        return lambda *args, **keywords: getattr(_python, name)(*args, **keywords)
-
-    for name in random.__all__:
-        if isinstance(getattr(getattr(random, name), "__self__", None), random.Random):
-            setattr(random, name, redirected(name))
+    bits = vars(np.random)["get_bit_generator"]()
+    modules = [sys.modules[name] for name in _BUILT_IN]
+    originals = [(x, name, getattr(x, name)) for x in modules for name in x.__all__]
+    for module, name, _ in originals:
+        if hasattr(_BUILT_IN[module.__name__], name):
+            setattr(module, name, _Redirected(module.__name__, name))
+    try:
+        yield
+    finally:
+        for module, name, original in originals:
+            setattr(module, name, original)
+        _current.update(_BUILT_IN)
+        _set_bit_generator(bits)
 
 
 def global_state() -> object:
@@ -56,7 +74,9 @@ class Randomness:
     """The generators of one copy of an environment."""
 
     def __init__(self) -> None:
-        self._python, self._numpy = random.Random(), np.random.MT19937()
+        self._bits = np.random.MT19937()
+        # A RandomState keeps a spare normal draw outside its bit generator, so each copy has its own.
+        self._globals = {"random": random.Random(), "numpy.random": np.random.RandomState(self._bits)}
         self._streams: dict[str, _Stream] = {}  # by where they were found, which is alike in every copy
         self.shared: list[_Stream] = []
         self.states: dict[_Stream, Any] = {}  # its place in those that another copy is using
@@ -74,11 +94,21 @@ class Randomness:
 
     def enter(self) -> None:
         """Before each call into the environment."""
-        global _python
-        _python = self._python
-        _set_bit_generator(self._numpy)
+        _current.update(self._globals)
+        _set_bit_generator(self._bits)  # for libraries that reach NumPy's global generator directly
         for stream in self.shared:
             stream.hand_to(self)
+
+    @contextmanager
+    def aside(self, env: Env) -> Iterator[None]:
+        """For a call such as `render`, whose draws must not move the episode's."""
+        own = env.unwrapped.np_random
+        streams = [*self._streams.values(), _Stream(getattr(own, "bit_generator", own))]
+        states = [stream.get() for stream in streams]
+        Randomness().enter()
+        yield
+        for stream, state in zip(streams, states, strict=True):
+            stream.set(state)
 
     def seed(self, seed: int) -> None:
         self.enter()
@@ -96,30 +126,30 @@ class _Stream:
         self._generator = generator
         self.users: WeakSet[Randomness] = WeakSet()
         self.holder: Randomness | None = None
-        self._get: Callable[[], Any]
-        self._set: Callable[[Any], Any]
+        self.get: Callable[[], Any]
+        self.set: Callable[[Any], Any]
         if isinstance(generator, np.random.BitGenerator):
-            self._get, self._set = partial(getattr, generator, "state"), partial(setattr, generator, "state")
+            self.get, self.set = partial(getattr, generator, "state"), partial(setattr, generator, "state")
         elif isinstance(generator, random.Random):
-            self._get, self._set = generator.getstate, generator.setstate
+            self.get, self.set = generator.getstate, generator.setstate
         else:
-            self._get, self._set = generator.get_state, generator.set_state
+            self.get, self.set = generator.get_state, generator.set_state
 
     def hand_to(self, user: Randomness) -> None:
         if self.holder is not user:
             if self.holder:
-                self.holder.states[self] = self._get()
+                self.holder.states[self] = self.get()
             if self in user.states:
-                self._set(user.states[self])
+                self.set(user.states[self])
             self.holder = user
 
     def seed(self, digest: bytes) -> None:
         generator, low = self._generator, int.from_bytes(digest[:16])
         if type(generator) is np.random.PCG64:  # the usual kind, and this is a fifth of the time of a new one
             state = {"state": low, "inc": int.from_bytes(digest[16:]) | 1}
-            self._set({"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0})
+            self.set({"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0})
         elif isinstance(generator, np.random.BitGenerator):
-            self._set(type(generator)(low).state)
+            self.set(type(generator)(low).state)
         elif isinstance(generator, np.random.RandomState | random.Random):
             generator.seed(low % 2**32)
         else:
@@ -156,7 +186,7 @@ def _generators(env: Env, modules: Iterable[ModuleType]) -> Iterator[tuple[str, 
             if issubclass(type(value), (np.random.Generator, *kinds))
         ]
     # These two are seeded as plain `seed` calls would, so that an episode can be replayed without Covey.
-    seen = {id(np.random.mtrand._rand), id(vars(random)["_inst"])}
+    seen = set(map(id, _BUILT_IN.values()))
     while waiting and len(seen) < _MOST_OBJECTS:
         path, value = waiting.popleft()
         if issubclass(type(value), np.random.Generator):

@@ -74,9 +74,9 @@ Request = Job | Sample | Collect | Check | Audit
 Reply = Played | Sampled | Collected | Checked | Failed
 
 
+@randomness.redirected()
 def serve(connection: Connection, pulse_file: int) -> None:
     pulse = SharedPulse(pulse_file)
-    randomness.redirect_python_random()
     try:
         sys.path[:0] = messages.receive(connection)
         source, size, threads = connection.recv()

@@ -68,4 +68,4 @@ def _view(slots: Slots) -> tuple[Callable[[], Any], float]:
     if isinstance(getattr(inner, "model", None), mujoco.MjModel) and hasattr(inner, "data"):
         return partial(Camera(inner.model).picture, inner.data), pace
     inner.render_mode = "rgb_array"
-    return env.render, pace
+    return partial(slots.render, 0), pace

@@ -5,7 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import chdir, closing, redirect_stdout
+from contextlib import chdir, closing, nullcontext, redirect_stdout
 from fractions import Fraction
 from pathlib import Path
 from unittest.mock import patch
@@ -14,7 +14,9 @@ import numpy as np
 from PIL import Image
 
 from covey import seeds, usercode
+from covey.control import randomness
 from covey.control.film import takes
+from covey.control.loading import keeping_globals
 from covey.control.policy import Policy
 from covey.control.task import ControlTask
 from covey.errors import UsageError
@@ -68,6 +70,8 @@ def film(recipe: Recipe, start: Policy, directory: Path, out: Path, seconds: flo
             patch.object(sys, "path", [str(directory), *sys.path]),
             variables(_NO_DISPLAY),
             redirect_stdout(sys.stderr),
+            keeping_globals(),
+            nullcontext() if device else randomness.redirected(),
             closing(take),
         ):
             reel = _Reel(take, seconds)
