@@ -46,7 +46,7 @@ def a(llama, tmp_path_factory):
 
 
 @pytest.mark.parametrize("format_1", [False, True])
-def test_a_run_survives_an_export_over_its_base_model(a, tmp_path, format_1):
+def test_a_run_survives_an_export_over_its_base_model(a, tmp_path, format_1, caplog):
     b = train(tiny.recipe(export(a, "model", step=0), steps=1), "b")
     before = replies(b)
     if format_1:
@@ -56,6 +56,7 @@ def test_a_run_survives_an_export_over_its_base_model(a, tmp_path, format_1):
     assert replies(b) == before
     assert replies(train(tiny.recipe(export(b, "adapter", merge=False), steps=0), "c")) == before
     assert rows(covey.resume(b, {"budget.steps": 2}, progress=False))[-1]["step"] == 2
+    assert "changed" not in caplog.text
     after = replies(b)
     shutil.rmtree("model")
     shutil.move("model.earlier-1", "model")
@@ -85,6 +86,16 @@ def test_every_command_refuses_a_base_model_that_has_changed(llama, tmp_path):
     ):
         with pytest.raises(UsageError, match=r"base holds another: model\.safetensors has changed"):
             command()
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_a_loaded_model_is_not_changed_by_a_copy_over_its_files(llama, tmp_path, quantize):
+    run = train(tiny.recipe(llama, steps=0), "first", {"model.quantize": quantize})
+    file = export(run, "base") / "model.safetensors"
+    model = covey.load(train(tiny.recipe(file.parent, steps=0), "run"))
+    before = model.generate(QUESTIONS)
+    file.write_bytes(bytes(file.stat().st_size))  # in place, as cp does
+    assert model.generate(QUESTIONS) == before
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,10 @@ from safetensors import SafetensorError
 
 from covey.errors import UsageError
 from covey.llm import lora
-from covey.llm.model_folder import EARLIER, Hashes
+from covey.llm.model_folder import Hashes
 from covey.run import files
-from covey.run.folder import RunFolder
+from covey.run.places import EARLIER
+from covey.run.targets import check_outside
 
 ADAPTER, BASE = "adapter", "base"  # the folders inside an export that has an adapter on quantized weights
 _LISTING = ".covey-export"
@@ -36,8 +37,7 @@ def writing(out: Path, needed: Iterable[str], base: Hashes | None) -> Iterator[P
     # A folder would also hide a hub model of its name.
     if any(out in (Path(name).resolve(), _export_at(name)) for name in needed):
         raise UsageError(f"{out} would take the place of this run's base model. Choose another --out.")
-    if run := next((x for x in map(RunFolder, out.parents) if x.is_run() and x.owns(out)), None):
-        raise UsageError(f"{out} is among the files inside the run {run.path}. Choose another --out.")
+    check_outside(out)
     _check_replaceable(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:

@@ -144,9 +144,18 @@ def load_network(
         raise UsageError(
             f"{name} lacks {len(missing)} of its weights, such as {missing[0]}. Fetch or save it again."
         )
+    if os.path.isabs(name) and device.type == "cpu":
+        _unmap(module)
     network = Network(module)
     attention.install(module.config.get_text_config(), network.layers)
     return network
+
+
+def _unmap(module: torch.nn.Module) -> None:
+    """transformers maps weights from their files, so copying another model over those would change them."""
+    for name, weight in module.named_parameters():
+        for part in quantization.parts(name, weight).values():
+            part.data = part.data.clone()
 
 
 @contextmanager

@@ -3,19 +3,16 @@
 A hub model needs none of this, because its commit fixes its files.
 """
 
-import glob
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from covey.errors import UsageError
 from covey.run.files import sha256
 from covey.run.folder import RunFolder
+from covey.run.places import export_places
 
 Hashes = dict[str, str]  # the SHA-256 of each file, by its path inside the folder
-
-EARLIER = ".earlier-"  # with a number, after the name of an export that was set aside
 
 # The files that transformers reads. A folder may hold others, such as scores, which are free to change.
 TOKENIZER = (
@@ -56,7 +53,7 @@ def identify(
     if not os.path.isabs(name):
         return name, None
     today, changes = Path(moved(name) if moved else name), {}
-    places = dict.fromkeys([*_places(today), *_places(Path(name))] if recorded else [today])
+    places = dict.fromkeys([*export_places(today), *export_places(Path(name))] if recorded else [today])
     for folder in filter(Path.is_dir, places):
         found = {str(path.relative_to(folder)): sha256(path) for path in model_files(folder, patterns)}
         changes[folder] = recorded and _change(recorded, found, patterns)
@@ -73,7 +70,7 @@ def identify(
 
 def was_at(name: str, original: str) -> bool:
     """Whether a model is at `original`, or has been set aside from there."""
-    return name == original or Path(name) in _places(Path(original))
+    return name == original or Path(name) in export_places(Path(original))
 
 
 def recorded_by_run(run: RunFolder, checkpoint: Path, name: str) -> Hashes | None:
@@ -82,16 +79,6 @@ def recorded_by_run(run: RunFolder, checkpoint: Path, name: str) -> Hashes | Non
     current = [provenance, *(change for change in provenance.changes if change.step < step)][-1]
     paths = {Path(path): digest for path, digest in current.files.items()}
     return {path.name: digest for path, digest in paths.items() if path.parent == Path(name)} or None
-
-
-def _places(folder: Path) -> Iterator[Path]:
-    """The folder itself, and then wherever it would be if its export had been set aside or put back."""
-    yield folder
-    for export in (folder, folder.parent):
-        name = re.sub(rf"{re.escape(EARLIER)}\d+$", "", export.name)
-        earlier = sorted(export.parent.glob(f"{glob.escape(name)}{EARLIER}*"), reverse=True)
-        for place in (export.parent / name, *earlier):
-            yield place / folder.relative_to(export)
 
 
 def _change(recorded: Hashes, found: Hashes, patterns: tuple[str, ...]) -> str | None:

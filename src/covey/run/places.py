@@ -4,8 +4,10 @@ A run records absolute paths, and each place where the run folder has trained. A
 same position relative to the run folder today is the project's own copy, and takes precedence.
 """
 
+import glob
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from covey import catalog
 from covey.recipe.sources import MOVABLE, Tables
 
 PATH_KEYS = (*MOVABLE, "model.name", "model.init")
+EARLIER = ".earlier-"  # with a number, after the name of an export that was set aside
 
 
 class Places:
@@ -44,6 +47,16 @@ class Places:
 
         today: Tables = found(tables, "")
         return today
+
+
+def export_places(folder: Path) -> Iterator[Path]:
+    """The folder itself, and then wherever it would be if its export had been set aside or put back."""
+    yield folder
+    for export in (folder, folder.parent):
+        name = re.sub(rf"{re.escape(EARLIER)}\d+$", "", export.name)
+        earlier = sorted(export.parent.glob(f"{glob.escape(name)}{EARLIER}*"), reverse=True)
+        for place in (export.parent / name, *earlier):
+            yield place / folder.relative_to(export)
 
 
 def first_place(now: Path, directory: str, files: Sequence[str]) -> str:

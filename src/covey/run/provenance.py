@@ -9,7 +9,7 @@ from pydantic import Field
 
 from covey import catalog, usercode
 from covey.run.files import Record, sha256
-from covey.run.places import Places
+from covey.run.places import Places, export_places
 from covey.run.protocols import Task
 
 FORMAT = 2
@@ -23,7 +23,7 @@ class Surroundings(Record):
     def edited_files(self, places: Places) -> list[str]:
         """The recorded files that are still there, with other contents."""
         paths = {places.find(recorded): was for recorded, was in self.files.items()}
-        return [path for path, was in paths.items() if os.path.isfile(path) and sha256(Path(path)) != was]
+        return [path for path, was in paths.items() if os.path.isfile(path) and not _kept(Path(path), was)]
 
     def changes_until(self, now: "Surroundings", places: Places) -> list[str]:
         # A file that is gone is no change if the task has its contents under another name.
@@ -57,6 +57,12 @@ class Provenance(Surroundings, Versioned):
     def latest(self) -> Surroundings:
         """The surroundings in which the run last trained."""
         return self.changes[-1] if self.changes else self
+
+
+def _kept(file: Path, digest: str) -> bool:
+    """A base model's file counts too if a later export has set it aside, since the run follows it there."""
+    copies = (folder / file.name for folder in export_places(file.parent))
+    return any(copy.is_file() and sha256(copy) == digest for copy in copies)
 
 
 def surroundings(task: Task, methods: Iterable[str]) -> Surroundings:
