@@ -132,5 +132,5 @@ def test_a_network_of_your_own_and_its_export():
 def test_loading_a_language_model(llama):
     run = train(tiny.recipe(llama, steps=1), "runs/brief")
     api.export(run, Path("adapter"), best=False, step=None, merge=False)
-    exec(*blocks("language-models.md", "python"), names := {})
+    exec("\n".join(blocks("language-models.md", "python")), names := {})
     assert names["model"].peft_config and isinstance(names["reply"], str)

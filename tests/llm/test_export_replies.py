@@ -73,6 +73,21 @@ def test_an_adapter_on_trained_codes_replies_as_the_run_did(llama):
     assert not again.is_base() and again.generate(list(questions)) == list(replies)
 
 
+@pytest.mark.parametrize("systems", [["be brief"], ["be brief", None]])
+def test_a_system_message_that_all_prompts_bring_travels_too(llama, systems):
+    with Path("rows.jsonl").open("w") as file:
+        for number in range(60):
+            prompt = with_system([{"role": "user", "content": f"{number}+1"}], systems[number % len(systems)])
+            print(json.dumps({"prompt": prompt, "answer": str(number + 1)}), file=file)
+    task = {"name": "dataset", "train": "rows.jsonl", "max_tokens": 12}
+    run = train(tiny.recipe(llama, steps=0) | {"task": task}, "run", {"eval.episodes": 8})
+    talks = [talk for talk in conversations(run) if None not in systems or talk[0]["role"] == "user"]
+    *_, questions, replies = zip(*([x["content"] for x in talk] for talk in talks), strict=True)
+    model = covey.load(run)
+    assert replies_of(model.export(Path("out"), False), questions) == list(replies)
+    assert model.generate(list(questions)) == list(replies)
+
+
 def test_an_adapters_call_names_every_stop_token_and_the_dtype(tmp_path):
     base = tiny.save(tmp_path / "base", generation={"eos_token_id": [20, 21]})
     run = train(tiny.recipe(base, steps=0), "run", {"model.dtype": "bfloat16"})

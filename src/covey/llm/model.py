@@ -202,7 +202,9 @@ class LanguageModel:
         run, moved = RunFolder(folder.resolve().parent.parent), None
         if run.provenance_file.is_file() and run.owns(folder):
             hashes = description.hashes or model_folder.recorded_by_run(run, folder, description.name)
-            description, moved = description.model_copy(update={"hashes": hashes}), run.places().find
+            system = _shared_system(run) if description.system is None else description.system
+            description = description.model_copy(update={"hashes": hashes, "system": system})
+            moved = run.places().find
         # Copies, since the run may prune the file that these are mapped from.
         mapped = load_file(folder / _WEIGHTS) if (folder / _WEIGHTS).exists() else {}
         return cls(
@@ -267,3 +269,16 @@ class LanguageModel:
         chat, network = self.load_chat(), self.load_network(hardware.find_device("auto"))
         limits = Limits(rows=256, memory=hardware.spare(network.device, network.bytes()))
         return Engine(network, chat.stops(network.module), limits), chat
+
+
+def _shared_system(run: RunFolder) -> str | None:
+    """The system message that the task itself gave every held-out prompt, as verifiers' environments do."""
+    try:
+        episodes = run.episodes(0)
+    except UsageError:  # damaged transcripts must not cost the model
+        return None
+    openings = [episode["messages"][0] for episode in episodes if episode["messages"]]
+    if len(openings) < 2 or any(opening != openings[0] for opening in openings):
+        return None
+    role, content = openings[0]["role"], openings[0]["content"]
+    return content if role == "system" and isinstance(content, str) else None
