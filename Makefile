@@ -7,7 +7,7 @@ CLASSIC := verifiers==0.3.1 mcp==1.30.0 openai-agents==0.28.0 aiolimiter griffel
 # The large extras are compiled as they are imported, which takes a fraction of compiling them whole.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-llm test test-all docs bench scores
+.PHONY: demo demo-llm test test-all test-lowest docs bench scores
 
 demo: .venv/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" covey train hopper-ars budget.minutes=2 budget.reward=3000
@@ -24,6 +24,14 @@ test test-all: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(SELECT)
+
+# Each direct dependency at the lowest version that pyproject.toml admits, but torch as pinned.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python $(INSTALL) --no-compile --constraint constraints.txt torch cma hypothesis pytest uv
+	.venv-lowest/bin/uv pip install --python .venv-lowest --resolution lowest-direct \
+		--editable '.[atari,llm,playground,ray,tensorboard,wandb]' --requirements pyproject.toml
+	.venv-lowest/bin/python -m pytest $(TESTS)
 
 docs: .venv/installed
 	$(BIN)/python docs/reference.py

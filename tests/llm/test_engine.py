@@ -1,9 +1,12 @@
 """The PyTorch engine: its layouts, its batching, and the work that it saves."""
 
+from importlib.metadata import version
+
 import hypothesis.strategies as st
 import pytest
 import torch
 from hypothesis import given, settings
+from packaging.version import Version
 
 import tiny
 from covey import UsageError
@@ -51,12 +54,18 @@ def longrope(switch):
 SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 VARIANTS = [
     ("llama", {"rope_parameters": longrope(9)}),
-    ("gemma3_text", {"rope_parameters": {"full_attention": longrope(9), "sliding_attention": longrope(6)}}),
     ("smollm3", SLIDING),
     ("llama", {"rope_parameters": rope("dynamic"), "max_position_embeddings": 32}),
     ("gemma3_text", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
 ]
+ROPE_BY_LAYER = pytest.param(
+    "gemma3_text",
+    {"rope_parameters": {"full_attention": longrope(9), "sliding_attention": longrope(6)}},
+    marks=pytest.mark.skipif(
+        Version(version("transformers")) < Version("5.27"), reason="transformers itself may fail on it"
+    ),
+)
 RARER_VARIANTS = [
     *(
         (layout, {"rope_parameters": parameters})
@@ -76,7 +85,8 @@ RARER_VARIANTS = [
 
 
 @pytest.mark.parametrize(
-    ("layout", "changes"), [*VARIANTS, *(pytest.param(*x, marks=pytest.mark.slow) for x in RARER_VARIANTS)]
+    ("layout", "changes"),
+    [*VARIANTS, ROPE_BY_LAYER, *(pytest.param(*x, marks=pytest.mark.slow) for x in RARER_VARIANTS)],
 )
 def test_generation_scoring_and_the_tree_follow_the_config_as_transformers_does(layout, changes, tmp_path):
     folder = tiny.save(tmp_path, layout, **changes)
