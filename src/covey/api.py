@@ -87,6 +87,21 @@ def evaluate(
     return result
 
 
+def has_fresh_episodes(run: PathLike) -> bool:
+    """Whether the next eval.seed is known to give episodes that had no part in choosing the best model."""
+    folder = RunFolder(run)
+    if folder.transcripts.exists():
+        from covey.llm.history import History
+
+        history = History.of_checkpoint(folder.choose())
+        return bool(history and history.has_fresh)
+    # If episodes have always scored alike, the seed may well change nothing in them.
+    rows = (row for row in folder.rows() if row.get("eval/reward") is not None)
+    return any(
+        row["eval/episodes"] == 1 or row["eval/stderr"] > 1e-9 * abs(row["eval/reward"]) for row in rows
+    )
+
+
 def watch(
     run: Path, overrides: Overrides, best: bool, step: int | None, out: Path | None, seconds: float
 ) -> str:

@@ -207,6 +207,7 @@ def _split(words: list[str] | None) -> tuple[Any, dict[str, Any]]:
 
 
 def _conclude(path: Path) -> None:
+    from covey import api
     from covey.run.folder import RunFolder
     from covey.run.progress import figure, score
 
@@ -228,7 +229,7 @@ def _conclude(path: Path) -> None:
     frozen = schedule.get("final") == 0 and last["step"] >= schedule["steps"]
     lines += [
         "Next:",
-        f"  covey eval {name} eval.seed={best.eval.seed + 1}",
+        *[f"  covey eval {name} eval.seed={best.eval.seed + 1}"] * api.has_fresh_episodes(path),
         *[f"  covey watch {name}"] * (".py:" not in tables["task"]["name"]),  # that may draw nothing
         f"  covey report {name} --out report.html",
         f"  covey export {name} --out {exported}",

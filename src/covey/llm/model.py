@@ -16,6 +16,7 @@ from covey.errors import UsageError
 from covey.llm import export, export_folder, hardware, hub, lora, model_folder, quantization
 from covey.llm.chat import Chat, as_messages, with_system
 from covey.llm.engine import Completion, Engine, Limits, Members, Request, check_prompt
+from covey.llm.history import History
 from covey.llm.lora import Lora
 from covey.llm.model_folder import Hashes
 from covey.llm.network import Network
@@ -70,6 +71,8 @@ class LanguageModel:
     # In place of the base model's: in float32, or a quantized module's codes and scales.
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     adapter: Lora | None = None
+    # For a checkpoint that holds none, the run from which it can be rebuilt.
+    history: History | RunFolder = field(default_factory=History)
 
     @classmethod
     def named(cls, settings: LanguageModelSettings, device: torch.device) -> Self:
@@ -187,6 +190,8 @@ class LanguageModel:
         self.mark_sources()
         alpha = self.adapter and self.adapter.alpha
         files.write_record(folder / _DESCRIPTION, _Saved(**dict(self.description), alpha=alpha))
+        if isinstance(self.history, History):
+            self.history.save(folder)
         try:
             if self.weights:
                 save_file(dict(self.weights), folder / _WEIGHTS)
@@ -211,6 +216,7 @@ class LanguageModel:
             description.verified(moved),
             {name: weight.clone() for name, weight in mapped.items()},
             None if saved.alpha is None else Lora.load(folder / lora.WEIGHTS, saved.alpha),
+            History.of_checkpoint(folder) or (run if run.pointer_file.is_file() else History()),
         )
 
     def export(self, out: Path, merge: bool) -> str:

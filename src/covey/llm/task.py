@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, chdir, closing, redirect_stdout
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -25,16 +26,19 @@ from covey.llm.episodes import Episode, Player, Rules, next_requests
 from covey.llm.gradient_methods import Dapo, Joint
 from covey.llm.groups import GroupGrader
 from covey.llm.guard import Guard, TaskFailed
+from covey.llm.history import History
 from covey.llm.kl import kl_to_base
 from covey.llm.methods import LanguageEs, LanguageMethod
 from covey.llm.model import LanguageModel
 from covey.llm.network import Network
+from covey.llm.rebuilt_history import rebuilt
 from covey.llm.start import model_for
 from covey.llm.summary import summarise, transcript
 from covey.llm.tasks.protocol import Conversation, LanguageTaskSettings, Message, Problem
 from covey.llm.vllm_engine import VllmEngine
 from covey.recipe.settings import Recipe
 from covey.run import stopwatch
+from covey.run.folder import RunFolder
 from covey.run.protocols import Evaluation
 
 log = logging.getLogger(__name__)
@@ -64,11 +68,12 @@ class LanguageTask:
         with ExitStack() as stack:
             self._source = self._while_opening(self._settings.open)
             stack.callback(self._source.close)
+            self._problems = self._source.problems
             self._held_out = self._while_opening(
-                lambda: self._source.problems.evaluation(recipe.eval.seed, recipe.eval.episodes)
+                lambda: self._problems.evaluation(recipe.eval.seed, recipe.eval.episodes)
             )
             if trains:
-                self._while_opening(lambda: self._source.problems.training(recipe.seed, 0, 1))
+                self._while_opening(lambda: self._problems.training(recipe.seed, 0, 1))
             self._resources = stack.pop_all()
         self.packages: tuple[str, ...] = (
             "numpy",
@@ -88,6 +93,7 @@ class LanguageTask:
     def first_model(self, start: LanguageModel | None) -> LanguageModel:
         """Load the model, after every check that can be made without its weights."""
         model = model_for(self._recipe, start, self._device)
+        model = replace(model, history=self._while_opening(partial(self._hold_out, model.history)))
         base = model.description
         outline = hub.outline(base.name, base.revision, base.dtype, base.quantize)
         self._chat = model.load_chat()
@@ -118,7 +124,7 @@ class LanguageTask:
     def training(self, step: int, count: int) -> list[Problem]:
         try:
             with self._guard():
-                return self._source.problems.training(self._recipe.seed, step, count)
+                return self._problems.training(self._recipe.seed, step, count)
         except TaskFailed as failure:
             raise RunError(f"The task failed to make a problem.\n{failure}") from None
 
@@ -185,6 +191,16 @@ class LanguageTask:
             log.warning(f"The device ran out of memory, so the batch is cut to {rows} rows.")
             self.engine.limits.rows = rows
 
+    def _hold_out(self, past: History | RunFolder) -> History:
+        """Choose the problems to evaluate a model with this past on, and return the history that it gets."""
+        settings, trains = self._recipe.eval, self._recipe.budget.steps != 0
+        history = past if isinstance(past, History) else rebuilt(past, self._settings, self._source.problems)
+        self._problems = history.split(self._source.problems)
+        if trains:  # a twin of the run's own training rows is no more held out than one of an earlier run's
+            history = history.with_trained(self._problems)
+        self._held_out = history.held_out(self._problems, settings, trains)
+        return history.with_evaluated(self._problems, self._held_out, settings.seed) if trains else history
+
     def _group_grader(self) -> GroupGrader | None:
         if (grade := self._source.grade_group) is None:
             return None
@@ -216,7 +232,7 @@ class LanguageTask:
         if self._source.background:  # looking at a prompt would set a whole episode going
             return
         shapes = set()
-        for problem in [*self._held_out, *self._source.problems.listed()]:
+        for problem in [*self._held_out, *self._problems.listed()]:
             if (prompt := self._first_prompt(problem)) is None:
                 continue
             messages = with_system(prompt, self._settings.system)

@@ -13,7 +13,7 @@ from covey.llm.tasks.answer_column import AnswerColumn
 from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.fields import COLUMNS, Fields
 from covey.llm.tasks.functions import SUPPLIED, RewardFunction
-from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Reply, Source
+from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problems, Reply, Source
 from covey.llm.tasks.rows import divide
 
 _BUILT_IN = ("exact", "math")
@@ -61,7 +61,7 @@ class Dataset(LanguageTaskSettings):
                 table.require(self.answer, "Set task.answer to the one that holds the answers.")
             for function in functions.values():
                 function.check(table)
-        problems = divide(train.rows, test.rows if test else None, self.prompt)
+        problems = divide(train.rows, test.rows if test else None, self.prompt, self.answer)
         for label, row in problems.listed():
             cell = row.get(self.answer)
             # A function may expect null, as TRL's do for rows that are not theirs.
@@ -91,6 +91,12 @@ class Dataset(LanguageTaskSettings):
             packages=maths.PACKAGES if "math" in built_in else (),
             grade_group=partial(self._grade_group, functions, columns) if functions else None,
         )
+
+    def problems(self) -> Problems:
+        """Without the reward, whose file is not imported."""
+        names = [self.prompt, self.answer]
+        test = tables.read(self.test, "test", names).rows if self.test else None
+        return divide(tables.read(self.train, "train", names).rows, test, self.prompt, self.answer)
 
     def _play(self, built_in: list[str], fields: Fields, answers: AnswerColumn, row: Any) -> Play:
         answer = row.get(self.answer)

@@ -3,14 +3,17 @@
 import hashlib
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
+from functools import cached_property
 from random import Random
 from typing import Any
 
 from covey.errors import UsageError
 from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problem, Source
+from covey.llm.tasks.twins import Twins, Wording, possible_keys
 
 _PATIENCE = 1000  # draws in a row that bring nothing new
+_SHORT_SURVEY, _LONG_SURVEY = 200, 10_000  # draws
 
 
 def is_held_out(text: str, one_in: int = 5) -> bool:
@@ -19,42 +22,95 @@ def is_held_out(text: str, one_in: int = 5) -> bool:
 
 
 class Drawn:
-    """The `Problems` of a function that draws one."""
+    """The `Problems` of a function that draws one.
 
-    def __init__(self, draw: Callable[[Random], Any]) -> None:
-        self._draw = draw
+    They cannot be listed, so a survey stands for them. It finds nearly all of up to a few thousand.
+    """
+
+    def __init__(self, draw: Callable[[Random], Any], by_text: bool = False) -> None:
+        self._draw, self._by_text = draw, by_text
 
     def training(self, seed: int, step: int, count: int) -> list[Problem]:
         found = self._distinct(Random(f"training {seed} {step}"), count, evaluation=False)
         return [found[i % len(found)] for i in range(count)]
 
-    def evaluation(self, seed: int, count: int) -> list[Problem]:
-        return self._distinct(Random(f"evaluation {seed}"), count, evaluation=True)
+    def evaluation(self, seed: int, count: int, without: Set[int] = frozenset()) -> list[Problem]:
+        return self._distinct(Random(f"evaluation {seed}"), count, evaluation=True, without=without)
+
+    def key(self, problem: Problem) -> int:
+        return self._twins.key(self._wording(_text(problem.data)))
+
+    def training_keys(self) -> frozenset[int]:
+        return frozenset(self._twins.key(x) for text, x in self._survey.items() if not self._holds_out(text))
+
+    def split_by_text(self) -> "Drawn":
+        return Drawn(self._draw, by_text=True)
 
     def listed(self) -> Iterable[Problem]:
         return ()
 
-    def _distinct(self, random: Random, count: int, evaluation: bool) -> list[Problem]:
+    @cached_property
+    def _survey(self) -> dict[str, Wording]:
+        """It ends early if no question has come up twice: then there are too many to find, or to meet."""
+        random, misses = Random("survey"), 0
+        found: dict[str, Wording] = {}
+        for drawn in range(1, _LONG_SURVEY + 1):
+            if (text := _text(self._draw(random))) in found:
+                misses += 1
+            else:
+                found[text], misses = Wording.of(json.loads(text)), 0
+            if misses == _PATIENCE or drawn == _SHORT_SURVEY == len({x.question for x in found.values()}):
+                break
+        return found
+
+    @cached_property
+    def _twins(self) -> Twins:
+        return Twins([*self._survey.values()])
+
+    @cached_property
+    def _remainder(self) -> int | None:
+        """That of the held-out keys, divided by five. It is None if a problem's text can decide its side."""
+        keys = {*map(self._twins.key, self._survey.values())}
+        return None if self._by_text or len(keys) == len(self._survey) else min(key % 5 for key in keys)
+
+    def _holds_out(self, text: str) -> bool:
+        if self._remainder is None:
+            return is_held_out(text)
+        return self._twins.key(self._wording(text)) % 5 == self._remainder
+
+    def _wording(self, text: str) -> Wording:
+        return self._survey.get(text) or Wording.of(json.loads(text))
+
+    def _distinct(
+        self, random: Random, count: int, evaluation: bool, without: Set[int] = frozenset()
+    ) -> list[Problem]:
         found: dict[str, Problem] = {}
         misses = 0
         while len(found) < count and misses < _PATIENCE:
-            data = self._draw(random)
-            try:
-                text = json.dumps(data, sort_keys=True, ensure_ascii=False, allow_nan=False)
-            except (TypeError, ValueError) as error:
-                raise UsageError(
-                    f"A problem must be plain data (numbers, strings, lists and dicts), but: {error}."
-                ) from None
-            if text in found or is_held_out(text) != evaluation:
+            text = _text(data := self._draw(random))
+            if (
+                text in found
+                or self._holds_out(text) != evaluation
+                or (without and not without.isdisjoint(possible_keys(self._wording(text))))
+            ):
                 misses += 1
             else:
                 found[text], misses = Problem(f"the problem {text[:300]}", data), 0
-        if not found:
+        if not found and not without:
             raise UsageError(
                 "The task has too few different problems to keep some for evaluation and train on the rest. "
                 "Give it a wider range."
             )
         return list(found.values())
+
+
+def _text(data: Any) -> str:
+    try:
+        return json.dumps(data, sort_keys=True, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"A problem must be plain data (numbers, strings, lists and dicts), but: {error}."
+        ) from None
 
 
 class Generated(LanguageTaskSettings):

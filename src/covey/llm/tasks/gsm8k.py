@@ -11,7 +11,7 @@ from pydantic import Field
 from covey.errors import UsageError
 from covey.llm.tasks import exact, maths, numerals, tables
 from covey.llm.tasks.answers import answer_in
-from covey.llm.tasks.protocol import LanguageTaskSettings, MaxTokens, Play, Problem, Source
+from covey.llm.tasks.protocol import LanguageTaskSettings, MaxTokens, Play, Problem, Problems, Source
 from covey.llm.tasks.rows import Rows, divide
 from covey.llm.tasks.spelling import typed
 from covey.recipe.settings import Whole
@@ -60,8 +60,9 @@ class Gsm8k(LanguageTaskSettings):
 
         if self.test and not self.train:
             given = read(self.test, "test")
-            divide([], given, "question")  # checks the prompts
-            problems: Rows = _Deferred(given, lambda: divide(read(None, "train"), given, "question"))
+            problems: Problems = _Deferred(
+                divide([], given, "question"), lambda: divide(read(None, "train"), given, "question")
+            )
         else:
             train = read(self.train, "train")
             test = read(self.test, "test") if self.test or not self.train else None
@@ -97,15 +98,21 @@ class Gsm8k(LanguageTaskSettings):
         return {"correct": float(correct)}
 
 
-class _Deferred(Rows):
+class _Deferred:
     """Fetches its training rows when they are first wanted, so that evaluation needs no network."""
 
-    def __init__(self, test: list[Problem], fetch: Callable[[], Rows]) -> None:
-        super().__init__([], test)
-        self._fetch = cache(fetch)
+    def __init__(self, test: Rows, fetch: Callable[[], Rows]) -> None:
+        self._test, self._fetch = test, cache(fetch)
+        self.evaluation, self.key, self.listed = test.evaluation, test.key, test.listed
 
     def training(self, seed: int, step: int, count: int) -> list[Problem]:
         return self._fetch().training(seed, step, count)
+
+    def training_keys(self) -> frozenset[int]:
+        return self._fetch().training_keys()
+
+    def split_by_text(self) -> "_Deferred":
+        return _Deferred(self._test, lambda: self._fetch().split_by_text())
 
 
 def _last_number(reply: str) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Protocol, Self
@@ -87,13 +87,23 @@ class Problem(NamedTuple):
 
 
 class Problems(Protocol):
-    """Each method is a pure function of its arguments. No training problem is ever evaluated on."""
+    """Each method is a pure function of its arguments. No training problem is ever evaluated on.
+
+    A problem's key is a digest that it shares with its twins, as `twins.py` defines them.
+    """
 
     def training(self, seed: int, step: int, count: int) -> list[Problem]:
         """Exactly `count` problems, repeating some if there are too few."""
 
-    def evaluation(self, seed: int, count: int) -> list[Problem]:
-        """`count` different problems, or all that there are."""
+    def evaluation(self, seed: int, count: int, without: Set[int] = frozenset()) -> list[Problem]:
+        """`count` different problems, or all that there are, but none whose key could be among `without`."""
+
+    def key(self, problem: Problem) -> int: ...
+
+    def training_keys(self) -> frozenset[int]: ...
+
+    def split_by_text(self) -> "Problems":
+        """Split with no regard for twins, as they are for a run whose checkpoints hold no history."""
 
     def listed(self) -> Iterable[Problem]:
         """Every problem that is known beforehand, so that its prompt can be checked before training."""
@@ -122,3 +132,9 @@ class LanguageTaskSettings(TaskSettings):
     @abstractmethod
     def open(self) -> Source:
         """Read whatever the task needs, and raise `UsageError` for anything wrong with it."""
+
+    def problems(self) -> Problems:
+        """The task's problems alone, which are not to be played."""
+        source = self.open()
+        source.close()
+        return source.problems

@@ -1,11 +1,13 @@
 """Opening a verifiers environment of either API, with tasks of its own for evaluation."""
 
+import json
 import logging
 import os
 import resource
 import sys
 from collections.abc import Generator
 from contextlib import ExitStack, suppress
+from functools import partial
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
@@ -14,7 +16,8 @@ from typing import Any
 
 from covey.errors import UsageError
 from covey.llm.tasks.protocol import Problem, Reward, Source
-from covey.llm.tasks.rows import Rows, held_out_tenth
+from covey.llm.tasks.rows import Rows
+from covey.llm.tasks.twins import Wording
 from covey.llm.tasks.verifiers.bridge import Bridge, Opened, Outcome
 from covey.llm.tasks.verifiers.endpoint import HOSTED, Endpoint
 from covey.llm.tasks.verifiers.patches import patched
@@ -87,32 +90,26 @@ def _opened(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) -> Opened:
 
 
 def _divided(settings: Verifiers, opened: Opened) -> Rows:
-    keys = [key for key, _ in opened.train]
-    train = [Problem(f"task {number} of {settings.name}", number) for number in range(len(keys))]
-    held = {key for key, _ in opened.test or ()}
-    if opened.test is not None and not held:
+    if opened.test is not None and not opened.test:
         raise UsageError("task.test_args leaves no task to evaluate on. Check it, or leave it out.")
-    if set(keys) - held and held:
-        numbers = range(len(opened.test or ()))
-        test = [
-            Problem(f"evaluation task {number} of {settings.name}", len(keys) + number) for number in numbers
-        ]
-        if shared := sum(key in held for key in keys):
-            log.warning(
-                f"Leaving out {shared:,} of {len(keys):,} training tasks: they are evaluation tasks too."
-            )
-    elif len(set(keys)) < 2:
+    texts, count = [text for text, _ in (*opened.train, *(opened.test or ()))], len(opened.train)
+    wordings = [Wording.of(json.loads(text)) for text in texts]
+    train = [Problem(f"task {number} of {settings.name}", number) for number in range(count)]
+    test = [Problem(f"evaluation task {x - count} of {settings.name}", x) for x in range(count, len(texts))]
+    split = partial(Rows, text=lambda task: texts[task.data], wording=lambda task: wordings[task.data])
+    if test and (rows := split(train, test)).train:
+        return rows
+    try:
+        rows = split(train, None)
+    except UsageError:
         raise UsageError(
             f"{settings.name} has under two different tasks, so none can be kept for evaluation."
-        )
-    else:
-        held = held_out_tenth(set(keys))
-        test = [problem for problem, key in zip(train, keys, strict=True) if key in held]
-        log.warning(
-            f"{settings.name} brings no separate tasks for evaluation, so {len(test):,} of its {len(keys):,} "
-            "are held out of training."
-        )
-    return Rows([problem for problem, key in zip(train, keys, strict=True) if key not in held], test)
+        ) from None
+    log.warning(
+        f"{settings.name} brings no separate tasks for evaluation, so {len(rows.test):,} of its {count:,} "
+        "are held out of training."
+    )
+    return rows
 
 
 def _room_for_episodes() -> int:
