@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 import pytest
 
 import covey
-from covey import catalog, manual
+from covey import catalog, cli, manual
 from covey.recipe import sources
 from covey.recipe.settings import TABLES
 from runs import ROOT, TOYS, command, index, recipe, rows, saved
@@ -34,6 +34,12 @@ def test_no_resume_is_suggested_once_the_rate_has_fallen_to_zero():
     schedule = 'method.lr_schedule={shape = "linear", final = 0, steps = 2}'
     done = command("train", saved(recipe("Track", 2), Path("mine.toml")), schedule)
     assert "covey export" in done.stdout and "covey resume" not in done.stdout
+
+
+@pytest.mark.parametrize(("toy", "varies"), [("Track", True), ("Bandit", False)])
+def test_another_seed_is_suggested_only_if_it_gives_other_episodes(toy, varies, capsys):
+    cli._conclude(covey.train(recipe(toy, 1), out="run", progress=False))
+    assert ("eval.seed=1" in capsys.readouterr().out) == varies
 
 
 def test_eval_repeats_the_logged_scores(run):
