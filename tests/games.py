@@ -29,6 +29,18 @@ class Vowels:
         return {"vowels": total / self.turns, "bonus": 0.25}
 
 
+class Rescaled(Vowels):
+    """1 for a reply with a vowel and otherwise 0, in another unit and from another zero."""
+
+    def __init__(self, unit=1.0, offset=0.0):
+        super().__init__()
+        self.unit, self.offset = unit, offset
+
+    def play(self, problem):
+        reply = yield problem["text"]
+        return self.unit * (self.offset + any(letter in "aeiou" for letter in reply))
+
+
 class Lottery(Vowels):
     def play(self, problem):
         reply = yield problem["text"]

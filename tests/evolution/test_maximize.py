@@ -46,7 +46,7 @@ def test_the_default_is_cma_es_in_float64_which_does_not_leak():
         return sphere(x)
 
     result = covey.maximize(f, [0, 0, 0, 0])
-    assert (result.stop, result.evaluations) == ("converged", 8 * result.steps + 1)
+    assert (result.stop, result.evaluations) == ("converged", 8 * result.steps + 2)
     assert abs(result.x - 0.5).max() < 1e-12
     assert jnp.ones(1).dtype == jnp.float32
 
@@ -88,7 +88,7 @@ def test_no_steps_scores_x0_and_a_callback_can_stop():
     result = covey.maximize(sphere, X0, steps=0)
     assert (result.x.tolist(), result.fitness, result.evaluations) == ([0] * 4, -1, 1)
     result = covey.maximize(sphere, X0, callback=lambda result: result.steps == 3)
-    assert (result.stop, result.steps, result.evaluations) == ("callback", 3, 24)
+    assert (result.stop, result.steps, result.evaluations) == ("callback", 3, 25)
 
 
 def test_it_finds_its_way_beside_a_region_of_nan():
@@ -98,7 +98,7 @@ def test_it_finds_its_way_beside_a_region_of_nan():
 def test_nothing_but_nan_is_an_error_at_first_and_an_end_later(caplog):
     with pytest.raises(RunError, match="NaN or an infinity at every point"):
         covey.maximize(lambda x: np.nan, X0)
-    values = iter(range(8))
+    values = iter(range(-1, 8))
     result = covey.maximize(lambda x: next(values, np.nan), X0)
     assert (result.stop, result.fitness, result.steps) == ("failed", 7, 11)
     assert "last 10 steps" in caplog.text
@@ -112,7 +112,6 @@ NOISE = np.random.default_rng(0)
     [
         (lambda x: 0.35, "flat"),
         (lambda x: 1e-30 * sphere(x), "converged"),
-        (lambda x: -(x[0] ** 2), "condition"),
         (lambda x: x @ x, "diverged"),
         (lambda x: sphere(x) + NOISE.normal(), "stagnated"),
     ],
@@ -121,12 +120,46 @@ def test_cma_es_says_why_it_stopped(f, stop):
     assert covey.maximize(f, X0, steps=5000).stop == stop
 
 
+def test_variables_with_no_effect_end_the_search_once_the_others_are_found():
+    results = [covey.maximize(lambda x: -(x[:, 0] ** 2), X0 + 1, seed=n, batched=True) for n in range(3)]
+    assert {"condition"} <= {result.stop for result in results} <= {"condition", "converged", "flat"}
+    assert all(abs(result.x[0]) < 1e-12 for result in results)
+
+
 def test_f_never_sees_a_point_that_has_overflowed():
     def f(x):
         assert np.isfinite(x).all()
         return abs(x).max()
 
     assert covey.maximize(f, X0, "snes", sigma_lr=50).stop == "diverged"
+
+
+@pytest.mark.parametrize("method", ["sep-cma-es", "cem", "snes"])
+def test_a_search_with_no_maximum_stops_and_one_with_a_far_maximum_gets_there(method):
+    assert covey.maximize(lambda x: x.sum(axis=1), X0, method, batched=True).stop == "diverged"
+    far = covey.maximize(lambda x: sphere(x / 1e6), X0, method, batched=True)
+    np.testing.assert_allclose(far.x, 5e5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("method", STRATEGIES)
+def test_the_result_is_never_worse_than_x0(method, caplog):
+    def peak(x):
+        return 1 / (1 + 1e8 * ((x - 1e-6) ** 2).sum(axis=-1))
+
+    result = covey.maximize(peak, X0, method, steps=20, batched=True, bounds=(0, 1))
+    assert peak(result.x) == result.fitness >= peak(X0) > 0.99
+    if method == "ars":
+        assert "No point was better than x0" in caplog.text
+    assert covey.maximize(peak, X0, method, callback=lambda _: True).fitness == peak(X0)
+
+
+def test_f_may_be_undefined_at_x0_alone():
+    def f(x):
+        return sphere(np.linalg.inv(np.diag(x)).diagonal() ** -1)
+
+    np.testing.assert_allclose(covey.maximize(f, X0, steps=150).x, 0.5, atol=1e-3)
+    with pytest.raises(ZeroDivisionError):
+        covey.maximize(lambda x: 1 / 0, X0)
 
 
 def test_restarts_double_the_population_and_escape_local_optima():
@@ -164,15 +197,15 @@ def test_the_map_into_a_box_has_no_jumps(x, sigma, bounds):
 
 def test_settings_reach_the_method():
     result = covey.maximize(sphere, X0, "OpenES", steps=2, population=np.int64(6), lr=0, lr_schedule="cosine")
-    assert (result.evaluations, result.mean.tolist()) == (13, [0] * 4)
+    assert (result.evaluations, result.mean.tolist()) == (14, [0] * 4)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"f": lambda x: x}, r"f returned the shape \(4,\) for one point"),
-        ({"f": lambda x: x[:, :1], "batched": True}, r"the shape \(8, 1\). It must be \(8,\)"),
-        ({"f": np.sum, "batched": True}, r"the shape \(\). It must be \(8,\)"),
+        ({"f": lambda x: x[:, :1], "batched": True}, r"the shape \(1, 1\). It must be \(1,\)"),
+        ({"f": np.sum, "batched": True}, r"the shape \(\). It must be \(1,\)"),
         ({"f": lambda x: None}, "f returned None"),
         ({"f": lambda x: "1"}, "f returned '1'"),
         ({"f": lambda x: 1j}, "f returned 1j"),
@@ -185,6 +218,9 @@ def test_settings_reach_the_method():
         ({"method": "lora-es"}, "trains language models"),
         ({"method": dict}, "subclass of covey.Strategy"),
         ({"sigma": 0}, "^sigma = 0: should be greater than 0"),
+        ({"sigma": [1, 1]}, r"an array of them with x0's shape, \(4,\)"),
+        ({"sigma": [1, 1, 0, 1]}, "must be a number above 0"),
+        ({"x0": [0, 1e23], "sigma": 1}, r"Entry 1 of x0 is 1e\+23, so a sigma of 1 is lost"),
         ({"steps": -1}, "^steps = -1"),
         ({"seed": 0.5}, "^seed = 0.5"),
         ({"step": 5}, "Did you mean steps"),

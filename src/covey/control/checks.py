@@ -1,11 +1,12 @@
 """The signs, in a run's metrics, that ES cannot teach a policy anything."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from covey.run import signs
-from covey.run.diagnostics import lasting, opening
-from covey.run.protocols import Checks, Row
+from covey.run.diagnostics import opening
+from covey.run.protocols import Check, Checks, Row
 
 _SATURATED = 0.9  # of train/reach; the shipped recipes have 0.05 to 0.7
 _STILL = 0.015  # about a tenth of what published settings have
@@ -34,14 +35,16 @@ def _too_small(rows: Sequence[Row]) -> str | None:
         )
     else:
         return None
+    if not signs.could_raise_sigma(rows):
+        return None  # the probe has shown that the task bears no more
     return (
         f"At step 1 the members acted almost alike: {evidence}. method.sigma = {members['train/sigma']:.3g} "
-        'is too small: try ten times as much, or "auto".'
+        f"is too small: {signs.try_sigma(rows, 'ten times as much')}."
     )
 
 
 def _too_large(rows: Sequence[Row], blank: bool = False) -> str | None:
-    if not (start := _start(rows)):
+    if not (start := _start(rows)) or not signs.could_lower_sigma(rows):
         return None
     model, members = start
     if members.get("train/reach", 0) > _SATURATED:
@@ -56,7 +59,7 @@ def _too_large(rows: Sequence[Row], blank: bool = False) -> str | None:
         return None
     return (
         f"At step 1 the noise drowned the policy in its members: {evidence}. method.sigma = "
-        f'{members["train/sigma"]:.3g} is too large: try a tenth of it, or "auto".'
+        f"{members['train/sigma']:.3g} is too large: {signs.try_sigma(rows, 'a tenth of it')}."
     )
 
 
@@ -78,25 +81,63 @@ def _at_ceiling(rows: Sequence[Row]) -> str | None:
     )
 
 
-def _flat(row: Row) -> str | None:
-    if not row["train/flat"]:
+def _flat(rows: Sequence[Row], too_large: Check, shift: float, scaleless: bool) -> str | None:
+    if not (row := rows[-1]).get("train/flat"):
         return None
+    first, sigma = signs.values(rows, "train/sigma")[0], row["train/sigma"]
+    if shift and row["train/std"] > 1e-9 * abs(row["train/reward"]):
+        advice = (
+            f"Their rewards did differ, but only by the {shift:g} for each step that method.shift takes off. "
+            "If the reward is only for surviving, set method.shift = 0."
+        )
+    elif sigma < first / 100:
+        advice = (
+            f"Sigma has shrunk to {sigma:.3g}, so the search has converged. To search further, start a new "
+            "run from this one with model.init."
+        )
+    else:
+        # Once the first step has left the rows, what the probe found is unknown.
+        young, unmoved = rows[0]["step"] <= 1, all(signs.values(rows, "train/flat"))
+        could_raise = young and not (scaleless and unmoved) and signs.could_raise_sigma(rows, too_large)
+        advice = "If that is not the task's ceiling, " + (
+            "members act too much alike or the reward ignores them: try a larger method.sigma or a denser "
+            "reward."
+            if could_raise
+            else "the reward does not tell what they do apart: try a denser reward, or more members by "
+            "method.population."
+        )
     return (
         f"At step {row['step']} every member had the same fitness (mean reward {row['train/reward']:.6g}), "
-        "so the weights did not move. If that is not the task's ceiling, members act too much alike or "
-        "the reward ignores them: try a larger method.sigma or a denser reward, or method.shift = 0 if "
-        "the reward is only for surviving."
+        f"so the weights did not move. {advice}"
     )
 
 
-ES: Checks = {
-    "sigma too small": _too_small,
-    "sigma too large": _too_large,
-    "lr too large": lambda rows: None if _too_small(rows) else signs.long_strides(rows),
-    "at the ceiling": _at_ceiling,
-    "no signal": lambda rows: signs.no_signal(rows, "episodes"),
-    "flat rewards": lasting(_flat),
-    **signs.FAILURES,
-    **signs.HELD_OUT,
-}
-ES_FROM_BLANK: Checks = {**ES, "sigma too large": lambda rows: _too_large(rows, blank=True)}
+def _ran_away(rows: Sequence[Row], most_sigma: Callable[[], float]) -> str | None:
+    if (sigma := rows[-1].get("train/sigma", 0)) < most_sigma() / 2:
+        return None
+    return (
+        f"By step {rows[-1]['step']} sigma has grown to {sigma:.3g}, and it may not grow past "
+        f"{most_sigma():.3g}. It grows unchecked when larger weights cost no reward, as when actions sit at "
+        "their limits or rewards are mostly noise. If the score has stopped rising, try more "
+        'method.episodes, or a method with a fixed sigma, such as "ars".'
+    )
+
+
+def of_es(blank: bool, scaleless: bool, shift: float, most_sigma: Callable[[], float] | None) -> Checks:
+    """The checks of one run.
+
+    A `blank` policy has learned nothing yet. The members of a `scaleless` one act the same at any sigma,
+    until it first moves. `most_sigma` gives the limit of a method that adapts sigma.
+    """
+    too_large = partial(_too_large, blank=blank)
+    return {
+        "sigma too small": lambda rows: None if scaleless else _too_small(rows),
+        "sigma too large": lambda rows: None if scaleless else too_large(rows),
+        "lr too large": lambda rows: None if _too_small(rows) else signs.long_strides(rows),
+        "at the ceiling": _at_ceiling,
+        "no signal": partial(signs.no_signal, unit="episodes", too_large=too_large),
+        "flat rewards": partial(_flat, too_large=too_large, shift=shift, scaleless=scaleless),
+        **({"sigma ran away": partial(_ran_away, most_sigma=most_sigma)} if most_sigma else {}),
+        **signs.FAILURES,
+        **signs.HELD_OUT,
+    }

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from covey import seeds
 from covey.control import checks, scoring
+from covey.control.actions import Continuous
 from covey.control.device.generation import CompiledSearch
 from covey.control.episodes import Episodes
 from covey.control.moments import Moments
@@ -17,8 +18,11 @@ from covey.control.networks.mlp import Mlp
 from covey.control.player import Contest
 from covey.control.policy import Policy
 from covey.control.task import ControlTask
+from covey.errors import RunError
+from covey.evolution.cma import Cma
 from covey.evolution.search import Search
-from covey.evolution.strategy import Strategy
+from covey.evolution.separable import Separable
+from covey.evolution.strategy import Scheduled, Strategy, most_sigma, with_sigma_growth
 from covey.fitness import agreement
 from covey.recipe.settings import Recipe
 from covey.run import probe, stopwatch
@@ -28,6 +32,8 @@ from covey.run.protocols import Arrays, Blocks, Play, Row, divided
 _REACH = 0.2  # for the probe; further than this, a member is another policy and no neighbour
 _ROUNDS = 4  # shares for each worker, so that one with long episodes takes fewer
 _ROBOT_BATCH = 16  # in a smaller one, the Python between two physics steps would show
+_OPEN_GROWTH = 5000  # of sigma, where raw observations or unbounded actions may need weights of any size
+_LIMITED = (Cma, Separable)  # the strategies that adapt sigma, and keep it under `most_sigma` themselves
 
 
 class Trial(NamedTuple):
@@ -39,9 +45,19 @@ class EsTrainer:
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, Strategy)  # the catalog pairs them
         self._recipe, self._task, self._policy = recipe, task, policy
-        self.checks = checks.ES if recipe.model.init else checks.ES_FROM_BLANK
-        self._asked = self._strategy = recipe.method  # before and after any probe
+        head, strategy = policy.head, recipe.method
+        if not policy.architecture.normalize or (isinstance(head, Continuous) and not head.bounded.all()):
+            strategy = with_sigma_growth(strategy, _OPEN_GROWTH)
+        self._asked = self._strategy = strategy  # before and after any probe
         self._shift = self._strategy.shift_for(task.survival_bonus)
+        linear = isinstance(policy.network, Mlp) and not policy.architecture.hidden
+        self.checks = checks.of_es(
+            blank=not recipe.model.init,
+            # From weights of zero, no scale of the noise changes which output of a linear policy is largest.
+            scaleless=linear and not (isinstance(head, Continuous) or recipe.model.init),
+            shift=self._shift,
+            most_sigma=(lambda: most_sigma(self._strategy)) if isinstance(strategy, _LIMITED) else None,
+        )
         self._search = self._new_search()
         self._step = 0
         self._contests: dict[int, Contest] = {}  # by their number of members
@@ -136,6 +152,7 @@ class EsTrainer:
     ) -> Row:
         metrics = scoring.report(episodes, fitness, self._task.description.parts, self._step)
         scoring.check_finite(search.mean, self._step)
+        self._check_sigma(sigma)
         resting, metrics["sigma"] = scoring.at_rest(self._strategy, self._step), sigma
         moments = self._policy.moments if resting else scoring.observed(self._policy, episodes)
         before = self._policy.weights
@@ -144,6 +161,16 @@ class EsTrainer:
             metrics |= self._evidence(episodes, before, sigma)
         self.news = fitness, moments
         return {"samples": int(episodes.length.sum())} | {f"train/{key}": x for key, x in metrics.items()}
+
+    def _check_sigma(self, sigma: float) -> None:
+        """Covey cannot limit the sigma of the user's own strategy, so it stops one that has run away."""
+        strategy = self._strategy
+        if sigma > 100 * most_sigma(strategy) and not isinstance(strategy, (*_LIMITED, Scheduled)):
+            raise RunError(
+                f"At step {self._step + 1} sigma has run away, from {strategy.sigma:.3g} to {sigma:.3g}. "
+                f"Limit it in {type(strategy).__name__}.update, or raise method.sigma if the weights must be "
+                "that large."
+            )
 
     def _evidence(self, episodes: Episodes, before: NDArray[np.float32], sigma: float) -> Row:
         """For the diagnostics. It would slow the quickest tasks, so only the first steps have it."""

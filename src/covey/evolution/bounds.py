@@ -14,31 +14,38 @@ from covey.errors import UsageError
 Floats = NDArray[np.float64]
 
 _FORM = "bounds is (low, high), each a number, an array of x0's shape, or None."
-_FAR = 1e300  # beyond this a bound is only clipped to, so that the box's width cannot overflow
+FAR = 1e300  # beyond this a bound is only clipped to, so that the box's width cannot overflow
+
+
+def limits(bounds: Any, start: Floats) -> tuple[Floats, Floats]:
+    """The flat lower and upper bounds, from what the user gave, with infinities where there are none."""
+    bounds = (None, None) if bounds is None else bounds
+    if start.shape == (2,) and isinstance(bounds, list) and all(type(x) is tuple for x in bounds):
+        raise UsageError(
+            f"bounds = {bounds!r:.80} could be a pair for each coordinate, as in SciPy. {_FORM} "
+            "Write ([low0, low1], [high0, high1])."
+        )
+    try:
+        low, high = (
+            np.broadcast_to(np.array(default if side is None else side, float), start.shape).ravel()
+            for side, default in zip(bounds, (-np.inf, np.inf), strict=True)
+        )
+    except (TypeError, ValueError):
+        raise UsageError(f"These bounds do not fit an x0 of shape {start.shape}. {_FORM}") from None
+    start = start.ravel()
+    if (outside := np.flatnonzero(~((low <= start) & (start <= high)))).size:
+        i = outside[0]
+        raise UsageError(
+            f"Entry {i} of x0 is {start[i]}, which is not between its bounds, {low[i]} and "
+            f"{high[i]}. {_FORM}"
+        )
+    return low, high
 
 
 class Box:
-    def __init__(self, bounds: Any, start: Floats, sigma: float) -> None:
-        if start.shape == (2,) and isinstance(bounds, list) and all(type(x) is tuple for x in bounds):
-            raise UsageError(
-                f"bounds = {bounds!r:.80} could be a pair for each coordinate, as in SciPy. {_FORM} "
-                "Write ([low0, low1], [high0, high1])."
-            )
-        try:
-            low, high = (
-                np.broadcast_to(np.array(default if side is None else side, float), start.shape).ravel()
-                for side, default in zip(bounds, (-np.inf, np.inf), strict=True)
-            )
-        except (TypeError, ValueError):
-            raise UsageError(f"These bounds do not fit an x0 of shape {start.shape}. {_FORM}") from None
-        self._start, self._limits = start.ravel(), (low, high)
-        if (outside := np.flatnonzero(~((low <= self._start) & (self._start <= high)))).size:
-            i = outside[0]
-            raise UsageError(
-                f"Entry {i} of x0 is {self._start[i]}, which is not between its bounds, {low[i]} and "
-                f"{high[i]}. {_FORM}"
-            )
-        low, high = np.clip(self._limits, -_FAR, _FAR)
+    def __init__(self, bounds: Any, start: Floats, sigma: float | Floats) -> None:
+        self._start, self._limits = start.ravel(), limits(bounds, start)
+        low, high = np.clip(self._limits, -FAR, FAR)
         # Where the box is narrower than the noise, shrink the noise, or all points would look alike.
         self._margin = np.where(high > low, np.minimum(sigma, (high - low) / 4), sigma)
         self._scale = self._margin / sigma

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from covey.evolution.deferred import jax, jnp
 from covey.evolution.separable import Separable
-from covey.evolution.strategy import Share, State, portion
+from covey.evolution.strategy import Share, State, limited, portion
 from covey.fitness import by_rank, log_weights
 from covey.recipe.settings import Real
 
@@ -43,5 +43,5 @@ class Cem(Separable):
         floor = final + (self.floor - final) * self.floor_decay ** state.step.astype(state.mean.dtype)
         return state._replace(
             mean=state.mean + state.own * shift,  # (1)
-            own=jnp.sqrt(state.own**2 * square + floor),  # (3)
+            own=limited(self, jnp.sqrt(state.own**2 * square + floor), state.own),  # (3)
         )

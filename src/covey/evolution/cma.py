@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from covey.evolution.blockwise import blockwise
 from covey.evolution.deferred import jax, jnp
-from covey.evolution.strategy import State, Strategy
+from covey.evolution.strategy import State, Strategy, limited
 from covey.fitness import by_rank, log_weights
 
 
@@ -130,7 +130,7 @@ class Cma(Strategy):
         # The same distribution with all its scale in sigma, or the two could drift apart until one overflows.
         scale = jnp.sqrt(jnp.mean(self.variances(covariance)))
         new = Shape(
-            sigma * scale,
+            limited(self, sigma * scale, old.sigma),
             covariance / scale**2,
             old.root / scale,
             old.condition,

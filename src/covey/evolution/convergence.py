@@ -4,12 +4,13 @@ No test depends on the fitness's units, so there is no absolute tolerance on it.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
+from covey.evolution.bounds import Floats
 from covey.fitness import is_flat
 
-_CONDITION = 1e14
-_SIGMA_RANGE = (1e-12, 1e20)  # as multiples of the first
+_STRETCH = 1e40  # between two variables' scales; past it, some variable has no effect
+_SHRUNK = 1e-12  # of the first sigma
+_DIGITS = 1e-10  # of a variable's own size
 
 
 class Convergence:
@@ -18,16 +19,19 @@ class Convergence:
         self._best: list[float] = []
         self._median: list[float] = []
 
-    def reason(self, fitness: NDArray[np.float64], sigma: float, condition: float) -> str | None:
-        """Why to stop after one more step, if at all. Failures in `fitness` are minus infinity."""
+    def reason(
+        self, fitness: Floats, sigma: float, stretch: float, points: Floats, start: Floats
+    ) -> str | None:
+        """Why to stop after one more step, if at all. Failures in `fitness` are minus infinity.
+
+        `stretch` is the frame's, `points` are the next step's, and `start` is x0.
+        """
         ordered = np.sort(fitness)
         self._best.append(ordered[-1])
         self._median.append(ordered[len(ordered) // 2])
-        if sigma < _SIGMA_RANGE[0] * self._sigma:
+        if sigma < _SHRUNK * self._sigma and self._settled(points, start):
             return "converged"
-        if sigma > _SIGMA_RANGE[1] * self._sigma:
-            return "diverged"
-        if condition > _CONDITION:
+        if stretch > _STRETCH:
             return "condition"
         if len(self._best) % 10:  # the rest read the history, which would be most of a cheap step's time
             return None
@@ -38,6 +42,14 @@ class Convergence:
         if len(self._best) >= recent and not any(_rose(x[-recent:]) for x in (self._best, self._median)):
             return "stagnated"
         return None
+
+    def _settled(self, points: Floats, start: Floats) -> bool:
+        """Whether each variable is known to ten digits, or is 0 beside both its start and the first sigma.
+
+        That sigma has shrunk is not enough, since a variable may be far smaller than the first sigma was.
+        """
+        zero = _SHRUNK**2 * np.where(start == 0, self._sigma, np.minimum(abs(start), self._sigma))
+        return bool((np.ptp(points, axis=0) <= np.maximum(_DIGITS * abs(points[-1]), zero)).all())
 
 
 def _rose(history: list[float]) -> bool:

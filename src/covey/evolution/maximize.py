@@ -1,5 +1,6 @@
 """`covey.maximize`: the ask and tell loop around a Python function."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +18,9 @@ from covey.recipe.settings import Settings, Whole
 from covey.recipe.validation import from_keywords
 
 _STEPS = 1000  # of a method that has no end of its own
+_EVIDENCE = 10  # steps whose points differ in value, and are all worse than x0
+
+log = logging.getLogger(__name__)
 
 
 class _Options(Settings):
@@ -30,7 +34,7 @@ def maximize(
     f: Callable[[Any], Any],
     x0: ArrayLike,
     method: str | type[Strategy] = "cma-es",
-    sigma: float | None = None,
+    sigma: ArrayLike | None = None,
     steps: int | None = None,
     seed: int = 0,
     *,
@@ -43,9 +47,10 @@ def maximize(
     """Search from `x0` for the point where `f` is highest. The result has its `.x` and `.fitness`.
 
     `f` takes a float64 array of x0's shape and returns a number; if `batched`, it takes a stack of them and
-    returns a number for each. `sigma` is the first spread of the points. With `steps` unset, CMA-ES runs
-    until it can gain no more, and other methods take 1,000. `bounds` is (low, high). `callback` gets the
-    result after each step, and ends the search by returning True. Other keywords are the method's settings.
+    returns a number for each. It is called on x0 first, so the result is never worse than that. `sigma` is
+    the first spread of the points, for all variables or for each. With `steps` unset, CMA-ES runs until it
+    can gain no more, and other methods take 1,000. `bounds` is (low, high). `callback` gets the result after
+    each step, and ends the search by returning True. Other keywords are the method's settings.
     """
     for name, function in (("f", f), ("callback", callback or f)):
         if not callable(function):
@@ -59,6 +64,17 @@ def maximize(
             return numbers(f(points), f"For points of shape {points.shape}, f returned", points.shape[:1])
         return [_number(f(point)) for point in points]
 
+    def value_at(point: Floats) -> float:
+        return float(np.asarray(evaluate(point[None].copy()))[0])
+
+    try:
+        first = value_at(optimizer.result.x)
+    except (ArithmeticError, ValueError):
+        # A start such as all zeros may be the one point where f is undefined. Any other fault comes again.
+        if not limit:
+            raise
+        first = math.nan
+    optimizer._start_at(first)
     result = optimizer.result
     while not result.stop and result.steps < limit:
         optimizer.tell(evaluate(optimizer.ask()))
@@ -68,13 +84,19 @@ def maximize(
         if (isinstance(said, bool) or getattr(said, "dtype", None) == np.bool_) and said:
             return replace(result, stop="callback")
 
-    # Under a fixed sigma, the mean ends far nearer to the optimum than any member.
-    last = float(np.asarray(evaluate(result.mean[None].copy()))[0])
-    if result.fitness < last < math.inf:
-        result = replace(result, x=result.mean.copy(), fitness=last)
+    if result.steps:
+        # Under a fixed sigma, the mean ends far nearer to the optimum than any member.
+        last, result = value_at(result.mean), replace(result, evaluations=result.evaluations + 1)
+        if result.fitness < last < math.inf:
+            result = replace(result, x=result.mean.copy(), fitness=last)
     if result.fitness == -math.inf:
         raise RunError(NOTHING_FINITE)
-    return replace(result, evaluations=result.evaluations + 1, stop=result.stop or "steps")
+    if result.fitness == first and not optimizer.converges and result.steps - optimizer._flat >= _EVIDENCE:
+        log.warning(
+            "No point was better than x0. If x0 is not the optimum, sigma is too large for some variable: "
+            'lower it, give one for each variable as in sigma=[...], or use "cma-es", which adapts it.'
+        )
+    return replace(result, stop=result.stop or "steps")
 
 
 def _number(value: Any) -> float:

@@ -11,15 +11,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
 from covey import catalog, seeds
 from covey.errors import RunError, UsageError
-from covey.evolution.bounds import Box, Floats
+from covey.evolution.bounds import Box, Floats, limits
 from covey.evolution.cma import Cma
 from covey.evolution.convergence import Convergence
-from covey.evolution.strategy import State, Strategy, require_memory
+from covey.evolution.frame import MOST_CONDITION, Frame, reframed
+from covey.evolution.strategy import State, Strategy, require_memory, with_sigma_growth
+from covey.evolution.units import default_units, defaults_suit_sigma, names_a_distance
 from covey.fitness import is_flat
 from covey.recipe import own
 from covey.recipe.es import MOST_MEMBERS
@@ -31,6 +33,7 @@ NOTHING_FINITE = (
     "Start from an x0 where it is finite, lower sigma, or keep to its domain with bounds."
 )
 _PATIENCE = 10  # steps in a row at which every point fails, or all tie
+_DIVERGED = 1e20  # times the first sigma
 _KEYWORDS = ("method", "seed", "bounds", "restarts", "steps", "batched", "callback")
 
 log = logging.getLogger(__name__)
@@ -63,7 +66,7 @@ class Optimizer:
         self,
         x0: ArrayLike,
         method: str | type[Strategy] = "cma-es",
-        sigma: float | None = None,
+        sigma: ArrayLike | None = None,
         *,
         seed: int = 0,
         bounds: Any = None,
@@ -74,23 +77,23 @@ class Optimizer:
         if not (self._x0.size and np.isfinite(self._x0).all()):
             raise UsageError("x0 must hold at least one number, and none that is NaN or infinite.")
         self._options = from_keywords(_Options, {"seed": seed, "restarts": restarts})
-        strategy = _strategy(method, self._x0.size, settings | ({} if sigma is None else {"sigma": sigma}))
+        strategy, self._units = _in_units(method, sigma, self._x0, bounds, settings)
         self.converges = isinstance(strategy, Cma)
         if self._options.restarts and not self.converges:
             raise UsageError(
                 f'restarts is for "cma-es" and "sep-cma-es", not "{strategy.name}". Leave it out.'
             )
-        self._box = None if bounds is None else Box(bounds, self._x0, strategy.sigma)
+        self._box = None if bounds is None else Box(bounds, self._x0, strategy.sigma * self._units)
         self._evaluations = self._steps = self._failures = self._flat = 0
         self._stop: str | None = None
-        self._asked = False
+        self._asked, self._start_value = False, -math.inf
         self._begin(strategy, restarts=0)
-        self._best, self._fitness = self._points[-1], -math.inf
-        self._mean, self._best_restart = self._best, 0
+        self._best, self._fitness = self._x0.ravel(), -math.inf
+        self._mean, self._best_restart = self._points[-1], 0
 
     @property
     def result(self) -> Result:
-        """The search so far. Before the first `tell`, its fitness is minus infinity."""
+        """The search so far. It knows only the points that were told, and x0 is not among those asked."""
         x, mean = (point.reshape(self._x0.shape).copy() for point in (self._best, self._mean))
         return Result(x, self._fitness, mean, self._evaluations, self._steps, self._restarts, self._stop)
 
@@ -114,28 +117,53 @@ class Optimizer:
         self._asked, self._steps, self._evaluations = False, self._steps + 1, self._evaluations + len(values)
         self._failures = self._failures + 1 if values[best] == -np.inf else 0
         self._flat += bool(is_flat(values))
-        if self._flat == self._steps == _PATIENCE:
+        if self._flat == self._steps == _PATIENCE and values[best] > -np.inf:
+            advice = (
+                "They are all worse than x0, so lower sigma."
+                if values[best] < self._start_value
+                else "Raise sigma, or start where the function has a slope."
+            )
             log.warning(
                 f"In each of the first {_PATIENCE} steps all points had the same value, so the search has "
-                "not moved. Raise sigma, or start where the function has a slope."
+                f"not moved. {advice}"
             )
 
         with _float64_on_host():
-            state = _tell(self._strategy, self._state, values)
-        finite = self._take(self._strategy, state)
+            state, frame = _tell(self._strategy, self._state, values), self._frame
+        if self.converges and float(state.own.condition) > MOST_CONDITION:
+            frame, state = reframed(frame, state)
+        sound = self._take(self._strategy, state, frame)
         if self._restarts == self._best_restart:
             self._mean = self._points[-1]
-        if not finite:
+        if not sound:
             self._end("diverged")
         elif self._failures == _PATIENCE:
-            log.warning(f"The function gave NaN or an infinity at every point of the last {_PATIENCE} steps.")
+            log.warning(
+                f"The function gave NaN or an infinity at every point of the last {_PATIENCE} steps. Lower "
+                "sigma, or keep to its domain with bounds."
+            )
             self._end("failed")
         elif self.converges and not self._stop:
-            self._end(self._convergence.reason(values, float(state.own.sigma), float(state.own.condition)))
+            sigma, stretch = float(state.own.sigma), frame.stretch if frame else 1.0
+            points, start = self._points / self._units, self._x0.ravel() / self._units
+            self._end(self._convergence.reason(values, sigma, stretch, points, start))
+
+    def _start_at(self, value: float) -> None:
+        """Count one evaluation of x0, which is the best point until another beats it."""
+        self._evaluations += 1
+        if math.isfinite(value):
+            self._fitness = self._start_value = value
 
     def __getstate__(self) -> dict[str, Any]:
         # As NumPy's arrays: JAX's would be unpickled in float32.
         return vars(self) | {"_state": jax.device_get(self._state)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_units" not in state:  # pickled by the first release, which gave up at a far lower condition
+            self._units, self._frame, self._start_value = np.ones(self._x0.size), None, -math.inf
+            self._strategy = with_sigma_growth(self._strategy, math.inf)
+            self._stop = None if self._stop == "condition" else self._stop
 
     def _begin(self, strategy: Strategy, restarts: int) -> None:
         require_memory(
@@ -146,20 +174,26 @@ class Optimizer:
         )
         key = seeds.entropy(self._options.seed, seeds.Stream.NOISE, restarts).generate_state(2)
         with _float64_on_host():
-            strategy = strategy.fitted(self._x0.size)
-            state = _init(strategy, self._x0.ravel(), key)
-        if not self._take(strategy, state):
+            # A function's optimum may lie at any distance, so a runaway is stopped and not limited.
+            strategy = with_sigma_growth(strategy.fitted(self._x0.size), math.inf)
+            state = _init(strategy, self._x0.ravel() / self._units, key)
+        if not self._take(strategy, state, None):
             raise UsageError("The first points are NaN or infinite. Lower sigma.")
         self._strategy, self._restarts, self._failures = strategy, restarts, 0
         self._convergence = Convergence(self._x0.size, strategy.population, strategy.sigma)
 
-    def _take(self, strategy: Strategy, state: State) -> bool:
-        """Go on to `state`, unless its points have overflowed."""
+    def _take(self, strategy: Strategy, state: State, frame: Frame | None) -> bool:
+        """Go on to `state`, unless its points have run away or overflowed."""
         with _float64_on_host():
             points = np.asarray(_points(strategy, state))
-        if finite := bool(np.isfinite(points).all()):
-            self._state, self._points = state, self._box(points) if self._box else points
-        return finite
+        with np.errstate(over="ignore", invalid="ignore"):
+            points = frame(points) if frame else points
+            sound = bool(abs(points - points[-1]).max() <= _DIVERGED * strategy.sigma)  # False for NaN
+            points = points * self._units
+        if sound := sound and bool(np.isfinite(points).all()):
+            self._state, self._frame = state, frame
+            self._points = self._box(points) if self._box else points
+        return sound
 
     def _end(self, reason: str | None) -> None:
         self._stop = self._stop or reason
@@ -184,6 +218,42 @@ def numbers(value: Any, source: str, shape: tuple[int, ...] | None = None) -> Fl
     if shape is not None and array.shape != shape:
         raise UsageError(f"{source} the shape {array.shape}. It must be {shape}, one number for each point.")
     return array
+
+
+def _sigmas(sigma: ArrayLike, x0: Floats) -> Floats:
+    """The flat array of a sigma that was given for each variable."""
+    sigmas = numbers(sigma, "sigma is")
+    if sigmas.shape != x0.shape or not (np.isfinite(sigmas) & (sigmas > 0)).all():
+        raise UsageError(
+            f"sigma is {sigma!r:.80}. It must be a number above 0, or an array of them with x0's shape, "
+            f"{x0.shape}."
+        )
+    return sigmas.ravel()
+
+
+def _in_units(
+    method: str | type[Strategy], sigma: ArrayLike | None, x0: Floats, bounds: Any, settings: dict[str, Any]
+) -> tuple[Strategy, Floats]:
+    """The strategy, and the unit in which it measures each variable."""
+    start, (low, high) = x0.ravel(), limits(bounds, x0)
+    each = isinstance(sigma, list | tuple) or bool(np.ndim(sigma))  # type: ignore[arg-type]
+    strategy = _strategy(method, x0.size, settings if sigma is None or each else settings | {"sigma": sigma})
+    named = names_a_distance(strategy, settings)
+    if sigma is None:
+        return strategy, np.ones(x0.size) if named else default_units(start, low, high)
+    sigmas = _sigmas(sigma, x0) if each else np.full(x0.size, strategy.sigma)
+    _require_resolution(sigmas, start, low < high)
+    if not each and (named or defaults_suit_sigma(strategy)):
+        return strategy, np.ones(x0.size)
+    return _strategy(method, x0.size, settings | {"sigma": 1.0}), sigmas
+
+
+def _require_resolution(sigmas: Floats, start: Floats, free: NDArray[np.bool_]) -> None:
+    if (lost := np.flatnonzero(free & (sigmas < np.spacing(abs(start)) / 10))).size:
+        raise UsageError(
+            f"Entry {lost[0]} of x0 is {start[lost[0]]:g}, so a sigma of {sigmas[lost[0]]:g} is lost in its "
+            "rounding. Raise sigma, or give one for each entry, as in sigma=[...]."
+        )
 
 
 def _strategy(method: str | type[Strategy], size: int, settings: dict[str, Any]) -> Strategy:

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 
 from covey.evolution.deferred import jax, jnp
 from covey.evolution.separable import Separable
-from covey.evolution.strategy import LearningRate, State, signed, whole_pairs
+from covey.evolution.strategy import LearningRate, State, limited, signed, whole_pairs
 from covey.fitness import centered_ranks
 from covey.recipe.es import CONSTANT, LrSchedule
 from covey.recipe.settings import Real
@@ -38,5 +38,5 @@ class Pgpe(Separable):
         change = jnp.clip(self.sigma_lr * to_sigma, -self.max_sigma_change, self.max_sigma_change)
         return state._replace(
             mean=state.mean + self.lr_schedule.at(self.lr, state.step) * state.own * to_mean,
-            own=state.own * (1 + change),
+            own=limited(self, state.own * (1 + change), state.own),
         )

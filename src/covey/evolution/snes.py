@@ -8,7 +8,7 @@ from pydantic import Field
 
 from covey.evolution.deferred import jax, jnp
 from covey.evolution.separable import Separable
-from covey.evolution.strategy import LearningRate, State
+from covey.evolution.strategy import LearningRate, State, limited
 from covey.fitness import by_rank, log_weights
 from covey.recipe.es import CONSTANT, LrSchedule
 from covey.recipe.settings import Real
@@ -30,5 +30,5 @@ class Snes(Separable):
         to_mean, to_sigma = self.moments(state, utility, utility)
         return state._replace(
             mean=state.mean + self.lr_schedule.at(self.lr, state.step) * state.own * to_mean,
-            own=state.own * jnp.exp(sigma_lr / 2 * to_sigma),
+            own=limited(self, state.own * jnp.exp(sigma_lr / 2 * to_sigma), state.own),
         )

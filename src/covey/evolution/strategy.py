@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from pkgutil import resolve_name
@@ -70,6 +71,7 @@ class Strategy(MethodSettings):
 
     _axis: str | None = None  # set by `shared_over`
     _replaced: Any = None  # set by `tell`, for the length of one update
+    _sigma_growth: float = 50  # see `most_sigma`
 
     def __hash__(self) -> int:
         # So that any strategy can be a static argument of jit, even one with a list among its settings.
@@ -172,6 +174,28 @@ class Mirrored(Scheduled):
         """Both members along a direction, [2, weights], for the price of one draw."""
         offset: jax.Array = self.spread(state) * self.noise(state, direction)
         return state.mean + jnp.array([[1], [-1]], offset.dtype) * offset
+
+
+def most_sigma(strategy: Strategy) -> Any:
+    """How far an adapted sigma may grow. The 0.1 lets one that starts far too small reach a useful size.
+
+    Where actions saturate, larger weights cost no reward, and sigma would otherwise grow for ever.
+    """
+    return strategy._sigma_growth * (strategy.sigma + 0.1)
+
+
+def limited(strategy: Strategy, new: jax.Array, old: jax.Array) -> jax.Array:
+    """The next value of an adapted sigma. One that a stored run has past the limit can only fall."""
+    if strategy._sigma_growth == math.inf:
+        return new
+    return jnp.minimum(new, jnp.maximum(old, most_sigma(strategy)))
+
+
+def with_sigma_growth(strategy: Strategy, growth: float) -> Strategy:
+    """The strategy with another factor in `most_sigma`."""
+    changed = strategy.model_copy()
+    changed._sigma_growth = growth
+    return changed
 
 
 def shared_over(strategy: Strategy, axis: str) -> Strategy:

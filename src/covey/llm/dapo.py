@@ -7,6 +7,7 @@ from itertools import chain
 from statistics import fmean
 
 import numpy as np
+import torch
 
 from covey.errors import RunError
 from covey.llm import checks, objective
@@ -27,8 +28,6 @@ _COUNTS = ("step", "drawn", "barren")
 
 
 class DapoTrainer:
-    checks = checks.MODEL | checks.DAPO
-
     def __init__(
         self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: LoraSpace | None = None
     ) -> None:
@@ -38,6 +37,8 @@ class DapoTrainer:
             self._method, task.engine.network, model, recipe.seed
         )
         self._descent = Descent(self._method, task, self._space)
+        self.advice = checks.DapoAdvice(task.engine.network.dtype == torch.float32, self._method.mask_truncated)
+        self.checks = checks.MODEL | self.advice.checks()
         self._step = 0
         self._drawn = 0  # problems so far
         self._barren = 0  # steps in a row without an update
@@ -76,9 +77,9 @@ class DapoTrainer:
         qualified = list(filter(qualifies, groups))
         kept = qualified if method.dynamic_sampling or not qualified else groups
         count, updates, diverged = min(method.minibatches, len(kept)), 0, 0
-        columns = defaultdict(list)
+        columns, unit = defaultdict(list), objective.reward_unit(groups)
         for part in list(range(count)) * method.epochs:
-            if not (batch := objective.samples(kept[part::count], method, self._task.max_tokens)):
+            if not (batch := objective.samples(kept[part::count], method, self._task.max_tokens, unit)):
                 continue
             # Once the weights have moved, a signal waits for the end of the step.
             gradient, terms = self._descent.gradient(batch, (lambda: None) if updates else interrupts.check)
@@ -93,9 +94,10 @@ class DapoTrainer:
         own |= {"lr": lr, "updates": updates, "diverged": diverged}
         row |= {f"train/{key}": x for key, x in own.items()}
         if (barren := 0 if updates else self._barren + 1) >= patience:
+            why = self.advice.why_no_update(row, trained=self._step >= barren)
             raise RunError(
                 f"For {barren} steps up to step {self._step + 1}, the weights have not moved. "
-                f"{checks.why_no_update(row)} To go on as it is, resume with a larger method.patience."
+                f"{why} To go on as it is, resume with a larger method.patience."
             )
         self._step, self._drawn, self._barren = self._step + 1, self._drawn + len(groups), barren
         return row

@@ -18,7 +18,7 @@ from covey.llm.episodes import Episode
 from covey.llm.methods import LanguageEs
 from covey.llm.model import LanguageModel
 from covey.llm.network import Network
-from covey.llm.shaping import comparable, shaped
+from covey.llm.shaping import comparable, mean_rewards, shaped
 from covey.llm.spaces import Draws, Space
 from covey.llm.summary import diversity, summarise
 from covey.llm.task import LanguageTask
@@ -104,15 +104,17 @@ class EsTrainer:
             parts = play(members, sigma) if play else [self.score(members, sigma)]
             episodes = comparable(self.graded(parts), method.prompts)
             rewards = _rewards(episodes, len(members))
-            fitness = rewards.mean(axis=1).round(12) if rewards.size else np.full(len(members), np.nan)
+            fitness = mean_rewards(rewards) if rewards.size else np.full(len(members), np.nan)
             scatter = diversity(episodes, method.prompts)["scatter"]
             scattered = checks.is_scattered(scatter, sigma, self._space.needs == "codes")
             samples = sum(one.length for one in episodes)
-            return probe.Rung.of(sigma, fitness, fitness, scattered, samples)
+            floor = float(np.nanmin(rewards)) if rewards.size else 0.0
+            return probe.Rung.of(sigma, fitness, fitness, scattered, samples)._replace(floor=floor)
 
         # A model that bears some noise once does not bear it step after step, so keep under that.
         count = probe.STEPS * method.population // len(members)
-        rungs, self.news = probe.climb(rung, method.sigma, count, margin=0.5)
+        # Rewards that take few values can make two rungs score the same by chance, so that ends nothing.
+        rungs, self.news = probe.climb(rung, method.sigma, count, margin=0.5, stop_early=False)
         self.follow(self.news)
         return probe.row(rungs, self._method)
 

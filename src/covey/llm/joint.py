@@ -30,17 +30,16 @@ def _of_side(role: str, check: Check, rows: Sequence[Row]) -> str | None:
     return finding and finding.replace("method.", f"method.{role}.").replace(', or "auto"', "")
 
 
-_CHECKS: Checks = {
-    **checks.MODEL,
-    **{fault: partial(_of_side, "strategy", check) for fault, check in checks.ES.items()},
-    **{fault: partial(_of_side, "learner", check) for fault, check in checks.DAPO.items()},
-    "ES took over": lasting(checks.taken_over),
-}
+def _checks(learner: Checks) -> Checks:
+    return {
+        **checks.MODEL,
+        **{fault: partial(_of_side, "strategy", check) for fault, check in checks.ES.items()},
+        **{fault: partial(_of_side, "learner", check) for fault, check in learner.items()},
+        "ES took over": lasting(checks.taken_over),
+    }
 
 
 class JointTrainer:
-    checks = _CHECKS
-
     def __init__(self, recipe: Recipe, task: LanguageTask, model: LanguageModel) -> None:
         method = recipe.method
         assert isinstance(method, Joint)  # the catalog pairs them
@@ -50,6 +49,7 @@ class JointTrainer:
         self._dapo = DapoTrainer(
             recipe.model_copy(update={"method": method.learner}), task, model, self._space
         )
+        self.checks = _checks(self._dapo.advice.checks())
         self._trainers: dict[str, Trainer] = {_ES: self._es, _DAPO: self._dapo}
         # Each side's last update, and the sum of all of them.
         self._moves = {side: self._vector.new_zeros(2, len(self._vector)) for side in _SIDES}

@@ -1,5 +1,6 @@
 """DAPO's objective (Yu et al. 2025, arXiv 2503.14476), and GRPO's as a setting of it."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ from covey.llm.episodes import Episode, Turn
 from covey.llm.gradient_methods import Dapo
 
 Group = Sequence[Episode]  # of one problem
+
+_ORDINARY = (0.02, 200)  # sizes of rewards, or of their differences
+_CLOSEST = 1e-3  # under this difference, the epsilon of 1e-4 would swamp a group's deviation
 
 
 class Sample(NamedTuple):
@@ -28,9 +32,26 @@ def qualifies(group: Group) -> bool:
     return not is_flat(np.array([episode.reward for episode in group]))
 
 
-def advantages(group: Group, method: Dapo, max_tokens: int) -> NDArray[np.float64]:
-    """Equation 9, on rewards with the overlong penalty of equation 13."""
-    rewards = np.array([episode.reward for episode in group])
+def reward_unit(groups: Sequence[Group]) -> float:
+    """What stands for 1 in the overlong penalty and in the advantage's epsilon.
+
+    The paper's constants suit rewards of ordinary size, whose unit is 1. That of any others is the power of
+    ten that brings the widest difference within a group between 0.2 and 2.
+    """
+    rewards = [np.array([x.reward for x in group if math.isfinite(x.reward)]) for group in groups]
+    widest = max((np.ptp(some) for some in rewards if some.size), default=0.0)
+    largest = max((abs(some).max() for some in rewards if some.size), default=0.0)
+    low, high = _ORDINARY
+    # Rewards of ordinary size may come close together as the model learns.
+    ordinary = low < widest <= high or (low < largest <= high and widest > _CLOSEST)
+    if ordinary or is_flat(np.array([largest, largest - widest])):
+        return 1.0
+    return 10.0 ** math.ceil(math.log10(widest / 2) - 1e-6)  # rounding must not tip a difference of 2 over
+
+
+def advantages(group: Group, method: Dapo, max_tokens: int, unit: float = 1.0) -> NDArray[np.float64]:
+    """Equation 9, with the overlong penalty of equation 13, on rewards in that `reward_unit`."""
+    rewards = np.array([episode.reward for episode in group]) / unit
     if method.overlong:
         longest = np.array([max((len(x.completion.tokens) for x in one.turns), default=0) for one in group])
         rewards = rewards - np.clip(1 - (max_tokens - longest) / (method.overlong * max_tokens), 0, 1)
@@ -41,7 +62,7 @@ def advantages(group: Group, method: Dapo, max_tokens: int) -> NDArray[np.float6
     return centred
 
 
-def samples(groups: Sequence[Group], method: Dapo, max_tokens: int) -> list[Sample]:
+def samples(groups: Sequence[Group], method: Dapo, max_tokens: int, unit: float = 1.0) -> list[Sample]:
     """Of one update. Their tokens' weights sum to 1, however they are later cut into passes."""
 
     def counts(turn: Turn) -> bool:
@@ -51,7 +72,7 @@ def samples(groups: Sequence[Group], method: Dapo, max_tokens: int) -> list[Samp
     episodes = [
         (turns, advantage, sum(len(turn.completion.tokens) for turn in turns))
         for group in groups
-        for episode, advantage in zip(group, advantages(group, method, max_tokens).tolist(), strict=True)
+        for episode, advantage in zip(group, advantages(group, method, max_tokens, unit).tolist(), strict=True)
         if (turns := list(filter(counts, episode.turns)))
     ]
     total = sum(length for *_, length in episodes)

@@ -1,7 +1,7 @@
 """method.sigma = "auto": trying a ladder of sigmas before the first step, and picking one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ class Rung(NamedTuple):
     std: float
     collapsed: bool
     samples: int
+    floor: float = 0.0  # the reward that counts as nothing
 
     @classmethod
     def of(cls, sigma: float, rewards: Any, fitness: Any, collapsed: bool, samples: int) -> "Rung":
@@ -36,7 +37,9 @@ class Rung(NamedTuple):
             return True
         if blank:
             return abs(self.reward) < lowest.reward / 10
-        return self.mean + self.std < lowest.mean - lowest.std or self.reward < lowest.reward / 10 > 0
+        floor = min(self.floor, lowest.floor)
+        little_left = self.reward - floor < (lowest.reward - floor) / 10 > 0
+        return self.mean + self.std < lowest.mean - lowest.std or little_left
 
 
 def members(population: int) -> int:
@@ -45,12 +48,13 @@ def members(population: int) -> int:
 
 
 def climb(
-    play: Callable[[float], Rung], default: float, count: int, margin: float = 0, blank: bool = False
+    play: Callable[[float], Rung], default: float, count: int, margin: float = 0, blank: bool = False, stop_early: bool = True,
 ) -> tuple[list[Rung], float]:
     """Up to `count` rungs, in order, and the sigma to use. After a coarse pass they close in on the best.
 
     The choice lies `margin` doublings under that, where the last rung tries it. A `blank` model has
     learned nothing, so any move may cost it a little: its members have collapsed only if they earn nothing.
+    With `stop_early`, two first rungs that score the same show that sigma makes no difference.
     """
     rungs: dict[float, Rung] = {}
     while len(rungs) < count:
@@ -58,15 +62,23 @@ def climb(
         if len(rungs) == count - 1 and (best := _best(rungs)) is not None and best - margin not in rungs:
             height = best - margin
         rungs[height] = play(float(f"{default * 2**height:.3g}"))
-        if len(rungs) == 2 and _indifferent(*rungs.values()):
+        if stop_early and len(rungs) == 2 and _indifferent(*rungs.values()):
             return sorted(rungs.values()), rungs[0].sigma
         lowest = rungs[min(rungs)]
         edge = min((at for at, x in rungs.items() if x.has_collapsed(lowest, blank)), default=math.inf)
         rungs |= {at: x._replace(collapsed=True) for at, x in rungs.items() if at >= edge}
     if (best := _best(rungs)) is None:
-        return sorted(rungs.values()), default
+        return sorted(rungs.values()), _fallback(rungs, default)
     usable = [height for height, rung in rungs.items() if rung.std and not rung.collapsed] or [best]
     return sorted(rungs.values()), rungs[min(usable, key=lambda at: abs(at + margin - best))].sigma
+
+
+def _fallback(rungs: dict[float, Rung], default: float) -> float:
+    """Where members differ at no sigma, the default stays, unless they did better under a smaller one."""
+    lowest = rungs[min(rungs)]
+    if rungs[0].mean >= lowest.mean:
+        return default
+    return max(rung.sigma for height, rung in rungs.items() if height < 0 and rung.mean >= lowest.mean)
 
 
 def _indifferent(one: Rung, other: Rung) -> bool:
@@ -108,11 +120,42 @@ def row(rungs: list[Rung], method: Any, extra_samples: int = 0) -> Row:
     return {f"probe/{key}": x for key, x in figures.items()}
 
 
+def tried(row: Row) -> list[Row]:
+    """The rungs that a row records, from the smallest sigma up."""
+    rungs: list[Row] = []
+    while f"{(prefix := f'probe/{len(rungs)}/')}sigma" in row:
+        rungs.append({key: row[prefix + key] for key in ("sigma", "reward", "std", "collapsed")})
+    return rungs
+
+
+def recorded(rows: Sequence[Row]) -> Row | None:
+    """The row that has the probe's figures, if a probe ran."""
+    return next((row for row in rows if "probe/sigma" in row), None)
+
+
+def rules_out_larger(row: Row) -> bool:
+    """Whether the probe has passed over a larger sigma than it chose, or found that sigma changes nothing."""
+    rungs = tried(row)
+    return _made_no_difference(rungs) or any(rung["sigma"] > row["probe/sigma"] for rung in rungs)
+
+
+def rules_out_smaller(row: Row) -> bool:
+    """Whether the probe has tried smaller sigmas than it chose, and none gave sound members that differ."""
+    rungs = tried(row)
+    smaller = [rung for rung in rungs if rung["sigma"] < row["probe/sigma"]]
+    usable = any(rung["std"] and not rung["collapsed"] for rung in smaller)
+    return _made_no_difference(rungs) or (bool(smaller) and not usable)
+
+
+def _made_no_difference(rungs: list[Row]) -> bool:
+    return len(rungs) == 2 and all(rungs[0][key] == rungs[1][key] for key in ("reward", "std"))
+
+
 def table(row: Row) -> tuple[list[tuple[str, ...]], str]:
     """The lines of a row's probe, under their heading, and its conclusion."""
     lines: list[tuple[str, ...]] = [("sigma", "median", "spread", "")]
-    while f"{(prefix := f'probe/{len(lines) - 1}/')}sigma" in row:
-        sigma, reward, std, collapsed = (row[prefix + key] for key in ("sigma", "reward", "std", "collapsed"))
+    for rung in (rungs := tried(row)):
+        sigma, reward, std, collapsed = rung.values()
         chosen = "chosen" * (sigma == row["probe/sigma"])
         verdict = chosen if std and chosen else "collapsed" if collapsed else "" if std else "all alike"
         lines.append((f"{sigma:.3g}", "none" if reward is None else f"{reward:.4g}", f"{std:.3g}", verdict))
@@ -120,7 +163,7 @@ def table(row: Row) -> tuple[list[tuple[str, ...]], str]:
     settings = ", ".join(
         f"method.{key} = {row[f'probe/{key}']:.3g}" for key in ("sigma", "lr") if f"probe/{key}" in row
     )
-    verb = "chose" if found else "found no sigma at which members differ, and kept"
-    if found and len(lines) == 3 and lines[1][1:3] == lines[2][1:3]:
+    verb = "chose" if found else "found no sigma at which members differ, and fell back on"
+    if found and _made_no_difference(rungs):
         verb = "found that sigma makes no difference yet, and kept"
     return lines, f"The probe {verb} {settings}, for {row['probe/samples']:,} samples."

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+from covey.run import probe
 from covey.run.diagnostics import OPENING, lasting, opening
-from covey.run.protocols import Checks, Row
+from covey.run.protocols import Check, Checks, Row
 
 _LONG_STRIDE, _WILD_STRIDE = 2, 5  # the shipped recipes take 0.2 to 1.5
 _AGREEMENT = 0.1
+_FAR = 0.5  # of train/reach; more noise would mostly hold the actions at their limits
 
 
 def _members_failed(row: Row) -> str | None:
@@ -30,8 +32,27 @@ def _leads(one: Row, other: Row, errors: float) -> bool:
     return bool(one["eval/reward"] - other["eval/reward"] > errors * error)
 
 
-def no_signal(rows: Sequence[Row], unit: str) -> str | None:
-    """`unit` is the setting that says how much each member plays."""
+def could_raise_sigma(rows: Sequence[Row], too_large: Check | None = None) -> bool:
+    """Whether nothing speaks against it: not the probe, the members' reach, or the check `too_large`."""
+    if any(reach > _FAR for reach in values(rows, "train/reach")):
+        return False
+    if (probed := probe.recorded(rows)) and probe.rules_out_larger(probed):
+        return False
+    kept = list(rows)
+    return not (too_large and any(too_large(kept[:end]) for end in range(2, len(kept) + 1)))
+
+
+def could_lower_sigma(rows: Sequence[Row]) -> bool:
+    return not ((probed := probe.recorded(rows)) and probe.rules_out_smaller(probed))
+
+
+def try_sigma(rows: Sequence[Row], amount: str) -> str:
+    """The advice to try that much sigma, and to probe for it if the run has not."""
+    return f"try {amount}" + ("" if probe.recorded(rows) else ', or "auto"')
+
+
+def no_signal(rows: Sequence[Row], unit: str, too_large: Check | None = None) -> str | None:
+    """`unit` is the setting that says how much each member plays. `too_large` is the check on sigma."""
     agreements = values(opening(rows), "train/agreement")
     # One step's figure is noisy, so before the last chance the evidence must be stronger.
     if len(agreements) < 5 or fmean(agreements) > _AGREEMENT - 0.04 * (OPENING - rows[-1]["step"]):
@@ -40,11 +61,12 @@ def no_signal(rows: Sequence[Row], unit: str) -> str | None:
     scored = [row for row in rows if row.get("eval/reward") is not None]
     if scored and _leads(scored[-1], scored[0], 2):
         return None
+    sigma = ", or a larger method.sigma" * could_raise_sigma(rows, too_large)
     return (
         f"Up to step {rows[-1]['step']} there is no signal: the members' ranking on one half of the {unit} "
         f"says little of that on the other (correlation {fmean(agreements):.2f} over {len(agreements)} "
-        f"steps), so the updates are mostly noise. Try four times as many method.{unit}, or a larger "
-        "method.sigma, and check that the reward depends on what the model does."
+        f"steps), so the updates are mostly noise. Try four times as many method.{unit}{sigma}, "
+        "and check that the reward depends on what the model does."
     )
 
 
@@ -56,11 +78,17 @@ def long_strides(rows: Sequence[Row]) -> str | None:
     fell = len(rewards) > 3 and max(rewards[-3:]) < rewards[0] - values(young, "train/std")[0]
     if not (fell or stride > _WILD_STRIDE):
         return None
+    divisor = float(f"{2 * stride:.2g}")
+    advice = f"Divide it by {divisor:g}."
+    if (probed := probe.recorded(rows)) and "probe/lr" in probed:
+        # The recipe may say only "auto" for both, and an lr that is set turns the default probe off.
+        lr, sigma = probed["probe/lr"] / divisor, probed["probe/sigma"]
+        advice = f"Try method.lr = {lr:.2g}, with method.sigma = {sigma:.3g}."
     return (
         f"At step {rows[-1]['step']} method.lr is too large: an update moves the weights {stride:.3g} times "
         "as far as the members lie from them"
         + f", and their reward has fallen from {rewards[0]:.3g} to {rewards[-1]:.3g}" * fell
-        + f". Divide it by {float(f'{2 * stride:.2g}'):g}."
+        + f". {advice}"
     )
 
 
@@ -87,7 +115,7 @@ def overfitting(rows: Sequence[Row]) -> str | None:
         f"From step {then['step']} to step {now['step']}, training reward rose from {fmean(early):.3g} to "
         f"{fmean(late):.3g} while held-out reward fell from {then['eval/reward']:.3g} to "
         f"{now['eval/reward']:.3g}. The model is overfitting what it trains on: try more varied training "
-        "problems (task.train), or a smaller budget.steps. --best selects the earlier model."
+        "problems or start states, or a smaller budget. --best selects the earlier model."
     )
 
 

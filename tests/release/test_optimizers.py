@@ -1,0 +1,39 @@
+"""Optimizers that the first release pickled go on as they did there. Never write these files again."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from projects import FORMAT_1
+
+FOLDER = FORMAT_1 / "optimizers"
+NEXT = json.loads((FOLDER / "next.json").read_text())  # the step that the release took from each
+
+
+def f(x):
+    return -((x - [0.5, 3, -1]) ** 2 * [1, 10, 100]).sum(axis=-1)
+
+
+def load(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", NEXT)
+def test_the_next_step_has_the_same_numbers(name):
+    optimizer, expected = load(name), NEXT[name]
+    if not name.endswith("asked"):
+        assert optimizer.ask().tolist() == expected["points"]
+    optimizer.tell(f(np.array(expected["points"])))
+    np.testing.assert_allclose(optimizer.ask(), expected["next"], rtol=1e-11)
+    assert optimizer.result.stop == expected["result"]["stop"]
+    for field in expected["result"].keys() - {"stop"}:
+        np.testing.assert_allclose(getattr(optimizer.result, field), expected["result"][field], rtol=1e-11)
+
+
+def test_a_stored_search_solves_what_its_release_gave_up_on():
+    optimizer, best = load("cma-es"), np.array([4.7e-9, 2.2e4, 3])
+    while not optimizer.result.stop:
+        optimizer.tell(-((optimizer.ask() / best - 1) ** 2).sum(axis=1))
+    np.testing.assert_allclose(optimizer.result.mean, best, rtol=1e-6)
