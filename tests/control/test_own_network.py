@@ -82,6 +82,11 @@ def test_resuming_is_exact_and_refuses_a_network_that_computes_something_else(or
     assert_same_state(run, orphan)
 
 
+def test_in_a_copied_project_a_model_uses_the_copy_of_its_file(orphan):
+    copy = shutil.copytree(orphan.parent, Path.cwd() / "copy")
+    assert covey.load(copy / "run").architecture.network == f"{copy / EXAMPLE.name}:Gated"
+
+
 def test_a_model_starts_another_run_with_its_file_in_a_new_place(orphan):
     run = train(gated_recipe(EXAMPLE, 0), "run", {"model.init": str(orphan)})
     assert rows(run)[0]["eval/reward"] == rows(orphan)[-1]["eval/reward"]

@@ -195,6 +195,12 @@ class Policy:
     def load(cls, folder: Path) -> Self:
         arrays = load((folder / "model.safetensors").read_bytes())
         architecture = read_record(folder / "model.json", Architecture)
+        if architecture.code():
+            from covey.run.folder import RunFolder  # only here, so that workers start without it
+
+            if run := RunFolder.holding(folder):
+                network = run.places().find(architecture.network)
+                architecture = architecture.model_copy(update={"network": network})
         moments = Moments(int(arrays["seen"]), arrays["mean"], arrays["m2"], double=architecture.double)
         if (still := arrays.get("still")) is None:
             unread = np.maximum(moments.std(), architecture.std_floor) < _UNREAD

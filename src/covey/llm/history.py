@@ -34,8 +34,7 @@ class History(files.Record):
     @classmethod
     def of_checkpoint(cls, folder: Path) -> Self | None:
         """In a run it is the latest checkpoint's, so that all its models are scored on the same problems."""
-        run = RunFolder(folder.resolve().parent.parent)
-        if run.pointer_file.is_file():
+        if run := RunFolder.holding(folder):
             with suppress(UsageError):  # a running trainer has just replaced that checkpoint
                 return files.read_record(run.choose() / FILE, cls)
         return files.read_record(folder / FILE, cls) if (folder / FILE).exists() else None

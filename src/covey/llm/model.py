@@ -204,8 +204,8 @@ class LanguageModel:
     def load(cls, folder: Path) -> Self:
         saved = files.read_record(folder / _DESCRIPTION, _Saved)
         description = Description(**saved.model_dump(exclude={"alpha"}))
-        run, moved = RunFolder(folder.resolve().parent.parent), None
-        if run.provenance_file.is_file() and run.owns(folder):
+        moved = None
+        if run := RunFolder.holding(folder):
             hashes = description.hashes or model_folder.recorded_by_run(run, folder, description.name)
             system = _shared_system(run) if description.system is None else description.system
             description = description.model_copy(update={"hashes": hashes, "system": system})
@@ -216,7 +216,7 @@ class LanguageModel:
             description.verified(moved),
             {name: weight.clone() for name, weight in mapped.items()},
             None if saved.alpha is None else Lora.load(folder / lora.WEIGHTS, saved.alpha),
-            History.of_checkpoint(folder) or (run if run.pointer_file.is_file() else History()),
+            History.of_checkpoint(folder) or run or History(),
         )
 
     def export(self, out: Path, merge: bool) -> str:

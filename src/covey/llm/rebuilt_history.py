@@ -12,7 +12,6 @@ from covey.llm.tasks.gsm8k import Gsm8k
 from covey.llm.tasks.protocol import LanguageTaskSettings, Problems
 from covey.recipe.settings import Recipe
 from covey.recipe.sources import moved
-from covey.run.checkpoint import MANIFEST
 from covey.run.files import sha256
 from covey.run.folder import RunFolder
 from covey.run.provenance import Surroundings
@@ -45,7 +44,7 @@ def _inherited(
 ) -> History:
     """That of the run that model.init names, if it can still be read and no later run has taken its place."""
     start = Path(recipe.model.init or later[-1]).resolve()
-    run = RunFolder(start.parent.parent if (start / MANIFEST).exists() else start)
+    run = RunFolder.holding(start) or RunFolder(start)
     with suppress(UsageError):
         if run.path not in later:
             return History.of_checkpoint(run.choose()) or rebuilt(run, task, problems, later)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, field_validator
 from pydantic_core import from_json
@@ -78,6 +78,12 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.transcripts = self.path / "transcripts"
         self.pointer_file = self.checkpoints / "index.json"
+
+    @classmethod
+    def holding(cls, checkpoint: Path) -> Self | None:
+        """The run that a checkpoint lies in, unless it has been copied out of it."""
+        run = cls(checkpoint.resolve().parent.parent)
+        return run if run.provenance_file.is_file() and run.owns(checkpoint) else None
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"
