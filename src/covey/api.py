@@ -15,8 +15,9 @@ from covey.recipe.settings import Recipe
 from covey.recipe.validation import validate
 from covey.run import interrupts, targets
 from covey.run.assembly import open_task
+from covey.run.continuing import changeable, with_earlier_defaults
 from covey.run.folder import RunFolder
-from covey.run.launch import changeable, launch, starting_model
+from covey.run.launch import launch, starting_model
 from covey.run.protocols import Evaluation, Model
 from covey.run.transcripts import as_text
 
@@ -38,8 +39,14 @@ def train(
     `overrides` has the command line's keys, such as `{"method.sigma": 0.05}`. If `out` already holds a
     run of this recipe, that run continues.
     """
-    resolved = validate(sources.override(sources.read(recipe), overrides or {}))
-    return launch(resolved, None if out is None else Path(out).expanduser(), progress).path
+    tables = sources.override(sources.read(recipe), overrides or {})
+    resolved = validate(tables)
+    if out is None:
+        return launch(resolved, None, progress).path
+    run = RunFolder(out)
+    return launch(
+        with_earlier_defaults(run, resolved, sources.flatten(tables).keys()), run.path, progress
+    ).path
 
 
 def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True) -> Path:

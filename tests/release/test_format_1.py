@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
 from plotly.offline import get_plotlyjs
 from safetensors.numpy import load_file
 
 import covey
 from covey import api, catalog
+from covey.recipe.validation import validate
 from covey.report import page
-from covey.run import checkpoint
+from covey.run import checkpoint, files
 from covey.run.assembly import assembled
 from covey.run.folder import RunFolder
 from covey.sweep import runner
@@ -73,6 +75,23 @@ def test_a_language_run_goes_on_where_its_data_and_reward_have_moved(project):
         shutil.move(project / name, name)
     places = {"task.train": "rows.csv", "task.reward": "mine.py:early", "budget.steps": 3}
     assert rows(covey.resume(project / "lora-es", places, progress=False))[-1]["step"] == 3
+
+
+def test_the_command_that_began_a_run_continues_it_though_a_default_has_changed(project):
+    run = RunFolder(project / "sac")
+    tables = run.tables() | {"model": {"hidden": [8]}}
+    assert validate(tables).model != run.recipe().model
+    with pytest.raises(covey.UsageError, match=r"its model\.normalize is false, not true"):
+        covey.train(tables, {"model.normalize": True}, out=run.path)
+    before = run.recipe().model
+    covey.train(tables, {"budget.steps": 3}, out=run.path, progress=False)
+    assert (rows(run.path)[-1]["step"], run.recipe().model) == (3, before)
+
+    Path("sac.toml").write_text(tomli_w.dumps(tables))
+    again = plan(["sac.toml"], zipped=False)
+    shutil.copytree(run.path, Path("sweep", *again.runs))
+    files.write_record(Path("sweep", runner.OUTLINE), again.outline)
+    assert runner.run(again, Path("sweep"), jobs=1) == {}
 
 
 def test_every_method_has_a_run():

@@ -36,8 +36,7 @@ def limits(bounds: Any, start: Floats) -> tuple[Floats, Floats]:
     if (outside := np.flatnonzero(~((low <= start) & (start <= high)))).size:
         i = outside[0]
         raise UsageError(
-            f"Entry {i} of x0 is {start[i]}, which is not between its bounds, {low[i]} and "
-            f"{high[i]}. {_FORM}"
+            f"Entry {i} of x0 is {start[i]}, which is not between its bounds, {low[i]} and {high[i]}. {_FORM}"
         )
     return low, high
 

@@ -62,6 +62,8 @@ class Optimizer:
 
     converges: bool  # only CMA-ES does: other methods go on for as long as they are told
 
+    _strategy: Strategy
+
     def __init__(
         self,
         x0: ArrayLike,

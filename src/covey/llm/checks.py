@@ -183,7 +183,9 @@ class DapoAdvice(NamedTuple):
     def _no_update(self, rows: Sequence[Row]) -> str | None:
         if not (row := rows[-1])["step"] or row["train/updates"] or row["train/diverged"]:
             return None
-        return f"At step {row['step']} the weights did not move. {self.why_no_update(row, _has_trained(rows))}"
+        return (
+            f"At step {row['step']} the weights did not move. {self.why_no_update(row, _has_trained(rows))}"
+        )
 
     def _diverged(self, rows: Sequence[Row]) -> str | None:
         if not (row := rows[-1]).get("train/diverged"):

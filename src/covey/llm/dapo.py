@@ -37,7 +37,9 @@ class DapoTrainer:
             self._method, task.engine.network, model, recipe.seed
         )
         self._descent = Descent(self._method, task, self._space)
-        self.advice = checks.DapoAdvice(task.engine.network.dtype == torch.float32, self._method.mask_truncated)
+        self.advice = checks.DapoAdvice(
+            task.engine.network.dtype == torch.float32, self._method.mask_truncated
+        )
         self.checks = checks.MODEL | self.advice.checks()
         self._step = 0
         self._drawn = 0  # problems so far

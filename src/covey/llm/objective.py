@@ -72,7 +72,9 @@ def samples(groups: Sequence[Group], method: Dapo, max_tokens: int, unit: float 
     episodes = [
         (turns, advantage, sum(len(turn.completion.tokens) for turn in turns))
         for group in groups
-        for episode, advantage in zip(group, advantages(group, method, max_tokens, unit).tolist(), strict=True)
+        for episode, advantage in zip(
+            group, advantages(group, method, max_tokens, unit).tolist(), strict=True
+        )
         if (turns := list(filter(counts, episode.turns)))
     ]
     total = sum(length for *_, length in episodes)

@@ -15,17 +15,15 @@ from typing import Any
 from covey import catalog
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import Recipe
-from covey.recipe.sources import MOVABLE, method_names, moved
-from covey.recipe.validation import differences, spell
+from covey.recipe.sources import method_names
 from covey.run import checkpoint, files, interrupts, outputs, provenance, streams
 from covey.run.assembly import assembler
+from covey.run.continuing import check_same, is_done
 from covey.run.folder import RunFolder
 from covey.run.lock import LOCK, locked
-from covey.run.loop import Loop, spent
+from covey.run.loop import Loop
 from covey.run.progress import Progress
 from covey.run.writer import RunWriter
-
-_CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "log.", "task.timeout", "task.on_error")
 
 _HARMLESS = (
     f"{LOCK}*",
@@ -79,21 +77,6 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
             output = stack.enter_context(outputs.opened(recipe, writer.run))
             Loop(recipe, task, trainer, writer, time.perf_counter() - started).run(display, output)
         return writer.run
-
-
-def is_done(run: RunFolder, recipe: Recipe) -> bool:
-    """Whether nothing is left of the budget. A reward that edited files have outdated counts for nothing."""
-    if not (pointer := run.pointer()) or "eval/reward" not in pointer.row:
-        return False
-    if spent(recipe.budget, pointer.row | {"eval/reward": None}) >= 1:
-        return True
-    return spent(recipe.budget, pointer.row) >= 1 and not run.edited_files()
-
-
-def changeable(recipe: Recipe) -> tuple[str, ...]:
-    """None of these changes what a step that has been taken would have done."""
-    own = (f"method.{key}" for key in recipe.method.changeable)
-    return *_CHANGEABLE, *own
 
 
 def starting_model(recipe: Recipe) -> Any | None:
@@ -163,25 +146,6 @@ def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
     if writer.pointer:  # a run that never got that far has nothing to lose
         check_same(run, recipe)
     return writer
-
-
-def check_same(run: RunFolder, recipe: Recipe) -> None:
-    """Refuse a recipe that cannot continue this run."""
-    # The methods' names first: their settings can be read only with their files, which may be gone.
-    before, now = run.methods(), method_names(recipe.tables())
-    names = {key: (before.get(key), name) for key, name in now.items()}
-    others = {key: pair for key, pair in names.items() if pair[0] != pair[1] and not moved(*pair)}
-    changes = others or differences(run.recipe(now), recipe)
-    for key, (old, new) in changes.items():
-        relocated = key in (*MOVABLE, "model.init") and moved(old, new)
-        # It came with model.init. The code at the new place is checked against the model's graph.
-        inherited = key == "model.network" and old is None
-        if not (relocated or inherited or key.startswith(changeable(recipe))):
-            raise UsageError(
-                f"{run.path} holds a run of another recipe: its {key} is {spell(old)}, "
-                f"not {spell(new)}. Choose another --out; "
-                f"model.init={shlex.quote(str(run.path))} starts from this run's model."
-            )
 
 
 def _new_folder(recipe: Recipe) -> Path:

@@ -48,7 +48,12 @@ def members(population: int) -> int:
 
 
 def climb(
-    play: Callable[[float], Rung], default: float, count: int, margin: float = 0, blank: bool = False, stop_early: bool = True,
+    play: Callable[[float], Rung],
+    default: float,
+    count: int,
+    margin: float = 0,
+    blank: bool = False,
+    stop_early: bool = True,
 ) -> tuple[list[Rung], float]:
     """Up to `count` rungs, in order, and the sigma to use. After a coarse pass they close in on the best.
 

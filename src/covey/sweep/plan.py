@@ -12,8 +12,8 @@ from covey.errors import UsageError
 from covey.recipe import sources
 from covey.recipe.settings import ComputeSettings, Recipe
 from covey.recipe.validation import build, spell, validate
+from covey.run.continuing import changeable
 from covey.run.files import Record
-from covey.run.launch import changeable
 
 MOST_RUNS = 10_000
 _NAME_LENGTH = 120
@@ -32,6 +32,7 @@ class Outline(Record):
 class Plan(NamedTuple):
     outline: Outline
     runs: dict[str, Recipe]  # by folder
+    named: dict[str, set[str]]  # for each, the keys that are not left to their defaults
 
 
 def plan(words: Sequence[str], zipped: bool) -> Plan:
@@ -55,23 +56,24 @@ def plan(words: Sequence[str], zipped: bool) -> Plan:
     stems = stems if len({*stems}) == len(stems) else names
     recipes = dict(zip(stems, map(sources.read, names), strict=True)) or {"": {}}
     columns = [axes[key] for key in varied]
-    runs, shared = {}, _parsed(fixed)
+    runs, named, shared = {}, {}, _parsed(fixed)
     for values in zip(*columns, strict=True) if zipped and varied else itertools.product(*columns):
         chosen = dict(zip(varied, values, strict=True))
         spelt = [f"{key}={chosen[key]}" for key in sorted(chosen, key=lambda key: key == "seed")]
         for stem, tables in recipes.items():
             settings = [stem, *spelt] if stem else spelt
             try:
-                recipe = _checked(sources.override(tables, shared | _parsed(chosen)))
+                given = sources.override(tables, shared | _parsed(chosen))
+                recipe = _checked(given)
             except UsageError as error:
                 shown = " ".join(word[:200] for word in settings)
                 raise UsageError(f"With {shown}: {error}" if settings else str(error)) from None
             if (folder := _folder(settings)) in runs:
                 raise UsageError(f"The sweep has {' '.join(settings)} twice. Give each value once.")
-            runs[folder] = recipe
+            runs[folder], named[folder] = recipe, {*sources.flatten(given)}
     free = tuple({key for recipe in runs.values() for key in changeable(recipe)})
     kept = {key: spell(x) for key, x in shared.items() if not key.startswith(free)}
-    return Plan(Outline(recipes=sorted(stems), fixed=kept, varied=sorted(varied)), runs)
+    return Plan(Outline(recipes=sorted(stems), fixed=kept, varied=sorted(varied)), runs, named)
 
 
 def split(text: str) -> list[str]:

@@ -16,8 +16,9 @@ from covey.recipe.settings import Recipe
 from covey.run import files, interrupts, outputs
 from covey.run.attempt import Attempt, Underway
 from covey.run.child import POLL_SECONDS
+from covey.run.continuing import check_same, is_done, with_earlier_defaults
 from covey.run.folder import RunFolder
-from covey.run.launch import check_empty, check_lasting, check_same, is_done, unusable
+from covey.run.launch import check_empty, check_lasting, unusable
 from covey.run.lock import locked
 from covey.run.progress import Progress, score
 from covey.sweep.plan import Outline, Plan
@@ -43,7 +44,11 @@ def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
         outputs.require(recipe.log)
     check_lasting(out)
     _check_folder(plan.outline, out)
-    waiting = deque((name, x) for name, x in plan.runs.items() if not _done(RunFolder(out / name), x))
+    runs = {
+        name: with_earlier_defaults(RunFolder(out / name), x, plan.named[name])
+        for name, x in plan.runs.items()
+    }
+    waiting = deque((name, x) for name, x in runs.items() if not _done(RunFolder(out / name), x))
     if not waiting:
         return {}
     with interrupts.held(), ExitStack() as stack:

@@ -1,0 +1,81 @@
+"""Whether a recipe continues the run that a folder holds, and whether anything is left to do."""
+
+import logging
+import os
+import shlex
+from collections.abc import Set
+from importlib.metadata import version
+
+from covey.errors import UsageError
+from covey.recipe.settings import Recipe
+from covey.recipe.sources import MOVABLE, method_names, moved, override
+from covey.recipe.validation import differences, spell, validate
+from covey.run.folder import RunFolder
+from covey.run.loop import spent
+
+_CHANGEABLE = ("budget.", "eval.", "checkpoint.", "compute.", "log.", "task.timeout", "task.on_error")
+
+log = logging.getLogger(__name__)
+
+
+def is_done(run: RunFolder, recipe: Recipe) -> bool:
+    """Whether nothing is left of the budget. A reward that edited files have outdated counts for nothing."""
+    if not (pointer := run.pointer()) or "eval/reward" not in pointer.row:
+        return False
+    if spent(recipe.budget, pointer.row | {"eval/reward": None}) >= 1:
+        return True
+    return spent(recipe.budget, pointer.row) >= 1 and not run.edited_files()
+
+
+def changeable(recipe: Recipe) -> tuple[str, ...]:
+    """None of these changes what a step that has been taken would have done."""
+    own = (f"method.{key}" for key in recipe.method.changeable)
+    return *_CHANGEABLE, *own
+
+
+def check_same(run: RunFolder, recipe: Recipe) -> None:
+    """Refuse a recipe that cannot continue this run."""
+    # The methods' names first: their settings can be read only with their files, which may be gone.
+    methods = method_names(recipe.tables())
+    changes = _other_methods(run, methods) or differences(run.recipe(methods), recipe)
+    for key, (old, new) in changes.items():
+        relocated = key in (*MOVABLE, "model.init") and moved(old, new)
+        # It came with model.init. The code at the new place is checked against the model's graph.
+        inherited = key == "model.network" and old is None
+        if not (relocated or inherited or key.startswith(changeable(recipe))):
+            raise UsageError(
+                f"{run.path} holds a run of another recipe: its {key} is {spell(old)}, "
+                f"not {spell(new)}. Choose another --out; "
+                f"model.init={shlex.quote(str(run.path))} starts from this run's model."
+            )
+
+
+def with_earlier_defaults(run: RunFolder, recipe: Recipe, named: Set[str]) -> Recipe:
+    """The recipe as the release that began this run read it, so that the same command still continues it.
+
+    `named` are the keys that the user gave. For the model's and the method's others, the run's values stay.
+    """
+    if not (
+        os.path.isfile(run.provenance_file) and run.provenance().versions.get("covey") != version("covey")
+    ):
+        return recipe
+    methods = method_names(recipe.tables())
+    if not run.pointer() or _other_methods(run, methods):
+        return recipe
+    kept = {
+        key: old
+        for key, (old, new) in differences(run.recipe(methods), recipe).items()
+        if key.startswith(("model.", "method.")) and key not in named and None not in (old, new)
+    }
+    if not kept:
+        return recipe
+    settings = ", ".join(f"{key} = {spell(value)}" for key, value in kept.items())
+    log.warning(f"Another release of Covey began {run.path}, which goes on with its own {settings}.")
+    earlier = validate(override(recipe.tables() | {"compute": {}}, kept))
+    return recipe.model_copy(update={"model": earlier.model, "method": earlier.method})
+
+
+def _other_methods(run: RunFolder, methods: dict[str, str]) -> dict[str, tuple[str | None, str]]:
+    before = run.methods()
+    names = {key: (before.get(key), name) for key, name in methods.items()}
+    return {key: pair for key, pair in names.items() if pair[0] != pair[1] and not moved(*pair)}
