@@ -35,9 +35,13 @@ def load(file: str, name: str) -> Any:
 def working_for(file: str) -> Iterator[None]:
     """Add the user's files that are imported or read meanwhile to `imported_with(file)`."""
     watch_reads()
-    modules, read = set(sys.modules), _read_files()
-    yield
-    _IMPORTED_WITH.setdefault(file, set()).update(_files(sys.modules.keys() - modules), _read_files() - read)
+    modules, earlier = set(sys.modules), _OPENED.copy()
+    _OPENED.clear()  # a file that the calling script wrote is an input here all the same
+    try:
+        yield
+        _IMPORTED_WITH.setdefault(file, set()).update(_files(sys.modules.keys() - modules), _read_files())
+    finally:
+        _OPENED.update({path: _OPENED.get(path, True) and only_read for path, only_read in earlier.items()})
 
 
 def _import(path: Path) -> ModuleType:
@@ -100,7 +104,7 @@ def _read_files() -> set[Path]:
 
 
 def imported_with(file: str) -> list[Path]:
-    """A file that has been loaded, and the user's files that it was the first to import or read."""
+    """A file that has been loaded, and the user's files that it read or was the first to import."""
     return sorted(path for path in {Path(file), *_IMPORTED_WITH.get(file, ())} if path.is_file())
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from covey import usercode
 from covey.control import sources
 from covey.control.device.sources import open_environment
 from covey.control.task import ControlTask
@@ -77,6 +78,7 @@ def test_files_that_step_imports_or_reads_are_listed():
 
 
 def test_so_are_those_of_a_jax_environment_each_time_that_it_is_opened():
+    usercode.watch_reads()  # as in a script that has trained before, and now writes the task's files
     expected, task = lazy("device_bonus"), EnvironmentSettings(name=f"{Path('lazy.py').resolve()}:Device")
     for _ in range(2):
         assert {file.name for file in open_environment(task)[2]} == expected

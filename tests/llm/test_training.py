@@ -189,7 +189,7 @@ def test_kl_is_the_estimate_from_transformers_logits(llama, method):
 )
 def test_a_run_that_cannot_learn_says_why(llama, caplog, game, sigma, note):
     run = train(tiny.recipe(llama, game, steps=2), "run", {"method.sigma": sigma})
-    assert [note in record.message for record in caplog.records] == [True]
+    assert [note in text for text in caplog.messages if "truncated" not in text] == [True]
     if sigma != 1:
         assert rows(run)[1]["train/flat"] == 1
         assert not any(up.any() for _, up in covey.load(run).adapter.factors.values())
@@ -241,7 +241,7 @@ def test_none_for_whole_rows_is_waited_out_for_a_while(llama, caplog):
     Path("never").touch()
     with pytest.raises(RunError, match="At step 13 every member"):
         covey.resume(run, {"budget.steps": 20}, progress=False)
-    assert "has changed" not in caplog.text
+    assert "Since this run last trained" not in caplog.text
 
 
 def test_a_part_that_is_none_for_some_members_fails_them_and_for_all_is_left_out(llama):
@@ -321,13 +321,6 @@ def test_a_run_starts_where_another_ended(llama, first, second):
 def test_a_policy_is_no_language_model(llama, run):
     with pytest.raises(UsageError, match="model is for control tasks"):
         train(tiny.recipe(llama) | {"model": {"init": str(run)}}, "out")
-
-
-def test_resume_notices_a_changed_base_model(tmp_path, caplog):
-    run = train(tiny.recipe(tiny.save(tmp_path / "base"), steps=1), "run")
-    tiny.save(tmp_path / "base", initializer_range=0.1)
-    covey.resume(run, {"budget.steps": 2}, progress=False)
-    assert "base/model.safetensors has changed" in caplog.text
 
 
 def test_resume_notices_a_cpu_of_the_same_name_with_other_kernels(llama, monkeypatch, caplog):

@@ -24,6 +24,11 @@ from runs import rows
 
 # What the release that wrote these runs gave for the step after their last.
 NEXT_STEPS = json.loads((FORMAT_1 / "next-steps.json").read_text())
+WITHOUT_SPECIAL_TOKENS = """
+def early(completions, early=early, **columns):
+    import re
+    return early([re.sub("<(bos|eos|end|user|assistant|system)>", "", text) for text in completions])
+"""
 
 
 def movement(before, after):
@@ -39,6 +44,9 @@ def movement(before, after):
 
 @pytest.mark.parametrize("family", FAMILIES + OTHER_METHODS)
 def test_a_run_keeps_its_state_its_score_and_its_next_step(project, family):
+    # The release dropped special tokens before grading, a fault that would change these numbers.
+    with open(project / "mine.py", "a") as file:
+        file.write(WITHOUT_SPECIAL_TOKENS)
     run = RunFolder(project / family)
     state = checkpoint.load_state(run.choose())
     with assembled(run.recipe(), project, covey.load(run.path), dict(state)) as (task, trainer):

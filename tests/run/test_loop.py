@@ -7,6 +7,7 @@ import pytest
 
 from covey.recipe import sources
 from covey.recipe.validation import validate
+from covey.run import checkpoint
 from covey.run.folder import RunFolder
 from covey.run.loop import Loop
 from covey.run.progress import Progress
@@ -43,11 +44,18 @@ class Scripted:
         return {}
 
     def evaluate(self, model):
-        reward = self.rewards[self.at]
+        reward = self.rewards[model.at]
         if isinstance(reward, BaseException):
             raise reward
         reward, failed = reward if isinstance(reward, tuple) else (reward, 0)
         return Evaluation(reward, 0.0, 4, {"failed": failed})
+
+
+@pytest.fixture(autouse=True)
+def _scripted_checkpoints(monkeypatch):
+    monkeypatch.setattr(
+        checkpoint, "load_model", lambda folder: Scripted([], at=int((folder / "at").read_text()))
+    )
 
 
 def play(script, **tables):
@@ -105,6 +113,15 @@ def test_a_score_with_failed_episodes_is_neither_best_nor_enough():
 def test_counters_pass_two_to_the_31():
     play(Scripted([0] * 4, samples=2**31 - 10), budget={"steps": 3})
     assert [row["samples"] for row in rows("run")] == [step * (2**31 - 10) for step in range(4)]
+
+
+def test_the_best_model_outlasts_a_reward_that_was_broken_for_a_while():
+    rewards = [0, 9, 1, 1, 1]
+    play(Scripted(rewards), budget={"steps": 2}, eval={"every": 1})
+    run = play(Scripted([None] * 5, at=2), budget={"steps": 3}, eval={"every": 1})
+    assert run.pointer().best.reward is None
+    play(Scripted(rewards, at=3), budget={"steps": 4}, eval={"every": 1})
+    assert (run.pointer().best.step, run.pointer().best.reward) == (1, 9)
 
 
 def test_an_evaluation_that_was_interrupted_is_made_on_resuming():

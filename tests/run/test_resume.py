@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -83,7 +84,9 @@ def test_a_signal_saves_the_last_whole_step(undisturbed, number):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_hung_worker_does_not_outlive_the_run(number):
-    with training(recipe("Faulty", fault="hang"), past_step=0) as process:
+    with training(recipe("Faulty", steps=10**6, fault="hang", switch="on"), past_step=0) as process:
+        Path("on").touch()
+        time.sleep(0.5)
         (worker,) = psutil.Process(process.pid).children()
         process.send_signal(number)
         process.wait(timeout=30)

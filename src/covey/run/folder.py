@@ -52,6 +52,7 @@ class Pointer(files.Record):
     findings: list[Finding] = Field(default=[])
     seconds: dict[str, float] = Field(default={})  # by activity, over all resumes
     baseline: Row | None = None  # step 0's evaluation, if it was repeated because something had changed
+    former_bests: list[int] = Field(default=[])  # the steps that were best before each such change
 
     @field_validator("row")
     @classmethod
@@ -66,7 +67,7 @@ class Pointer(files.Record):
 
     @property
     def steps(self) -> set[int]:
-        return {self.latest, self.best.step, *self.kept}
+        return {self.latest, self.best.step, *self.kept, *self.former_bests}
 
 
 class RunFolder:

@@ -45,6 +45,7 @@ class Loop:
         self.row: Row = pointer.row if pointer else {"step": 0, "seconds": 0.0, "samples": 0}
         self.best = pointer.best if pointer else None
         self._baseline = pointer.baseline if pointer else None
+        self._former_bests = {*(pointer.former_bests if pointer else ())}
         self._outdated_step: int | None = None  # whose logged evaluation is no longer true
         self._saved_at = time.monotonic()
         self._diagnostics = Diagnostics(
@@ -110,11 +111,14 @@ class Loop:
 
     def _save(self) -> None:
         if self.best:  # before the first evaluation there is nothing to lose
-            account = {"findings": self._diagnostics.findings, "seconds": self._watch.seconds}
+            account = {
+                "findings": self._diagnostics.findings,
+                "seconds": self._watch.seconds,
+                "baseline": self._baseline,
+                "former_bests": sorted(self._former_bests),
+            }
             with self._watch.timing("saving"):
-                self.writer.commit(
-                    self.trainer, self.row, self.best, self._keeps(), baseline=self._baseline, **account
-                )
+                self.writer.commit(self.trainer, self.row, self.best, self._keeps(), **account)
             self._saved_at = time.monotonic()
 
     def _rescore(self) -> None:
@@ -140,6 +144,9 @@ class Loop:
         if all(_agree(*pair) for pair in pairs):
             return
         cause = "The evaluation episodes have" if old.eval != now.eval else "The task's scoring has"
+        # The change may be a mistake or an outage, so a model that was best stays, and can be so again.
+        self._former_bests.add(old.step)
+        rows |= {step: self._evaluated(step) for step in self._former_bests - rows.keys()}
         self.best = max((self._score(step, rows[step]) for step in sorted(rows)), key=_merit)
         self._outdated_step = self.row["step"]
         self._diagnostics.rescored(self.row["step"])

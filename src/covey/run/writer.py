@@ -67,7 +67,7 @@ class RunWriter:
     def commit(self, trainer: Trainer, row: Row, best: Best, keep: bool, **account: Any) -> None:
         """Make the trainer's present state, whose metrics are `row`, the latest checkpoint.
 
-        `account` is the pointer's findings, seconds and baseline.
+        `account` is the pointer's findings, seconds, baseline and former bests.
         """
         step, old = row["step"], self.pointer
         self.write_row(row)
