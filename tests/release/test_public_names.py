@@ -18,7 +18,7 @@ PINNED = Path(__file__).with_name("public.txt")
 MEMBERS = {
     "covey:JaxEnv": "reset observe step render observation_space action_space max_episode_steps "
     "survival_bonus",
-    "covey:Learner": "explore update init optimizer trainable descend actor",
+    "covey:Learner": "explore update init optimizer trainable descend actor ordinary_rewards",
     "covey:Optimizer": "__init__ ask tell result converges",
     "covey:Pbt": "select space",
     "covey:Robot": "xml model reset observe reward done fields frame_skip max_episode_steps survival_bonus "
@@ -32,7 +32,7 @@ MEMBERS = {
     "covey.hybrid.pbt:Roster": "parents settings velocity",
     "covey.hybrid.pbt_space:Space": "names multiplied positions values",
     "covey.llm.model:LanguageModel": "generate",
-    "covey.llm.tasks.protocol:Reply": "note token_ids truncated",
+    "covey.llm.tasks.protocol:Reply": "note token_ids truncated after_thinking",
     "covey.rl.learner:State": "actor own",
     "covey.rl.learner:Trained": "parameters",
     "covey.rl.networks:Actor": "__call__ action stochastic greedy log_prob entropy critic",
