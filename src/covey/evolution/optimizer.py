@@ -63,6 +63,7 @@ class Optimizer:
     converges: bool  # only CMA-ES does: other methods go on for as long as they are told
 
     _strategy: Strategy
+    _frame: Frame | None
 
     def __init__(
         self,
