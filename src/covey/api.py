@@ -16,7 +16,7 @@ from covey.recipe.validation import validate
 from covey.run import interrupts, targets
 from covey.run.assembly import open_task
 from covey.run.continuing import changeable, with_earlier_defaults
-from covey.run.folder import RunFolder
+from covey.run.folder import RunFolder, read_recipe
 from covey.run.launch import launch, starting_model
 from covey.run.protocols import Evaluation, Model
 from covey.run.transcripts import as_text
@@ -39,7 +39,7 @@ def train(
     `overrides` has the command line's keys, such as `{"method.sigma": 0.05}`. If `out` already holds a
     run of this recipe, that run continues.
     """
-    tables = sources.override(sources.read(recipe), overrides or {})
+    tables = sources.override(read_recipe(recipe), overrides or {})
     resolved = validate(tables)
     if out is None:
         return launch(resolved, None, progress).path
@@ -143,7 +143,7 @@ def _subject(
     if isinstance(source, Mapping) or sources.is_recipe(source):
         if best or step is not None:
             raise UsageError("--best and --step choose among a run's checkpoints, and this is a recipe.")
-        tables = sources.override(sources.read(source), overrides or {})
+        tables = sources.override(read_recipe(source), overrides or {})
     else:
         run = RunFolder(source)
         if not run.path.exists() and (match := nearest(os.fspath(source), sources.shipped())):

@@ -111,7 +111,7 @@ def export(
     """Write a policy as ONNX, or a language model as a PEFT or transformers folder."""
     from covey import api
 
-    if usage := api.export(run, out, best, step, merge):
+    if usage := api.export(run, out.expanduser(), best, step, merge):
         print(printable(usage), file=sys.stderr)
     print(printable(str(out)))
 
@@ -134,6 +134,7 @@ def watch(
     from covey import api
     from covey.recipe.sources import parse_overrides
 
+    out = out and out.expanduser()
     print(printable(api.watch(run, parse_overrides(words or []), best, step, out, seconds)))
 
 
@@ -145,7 +146,7 @@ def report(
     """Write one offline page that compares runs."""
     from covey.report import page
 
-    for warning in page.write(runs, out):
+    for warning in page.write(runs, out.expanduser()):
         _tell("note", warning)
     print(printable(str(out)))
 

@@ -10,8 +10,11 @@ import covey
 from covey import api
 from covey.report import page, runs
 from covey.report.groups import compare
-from covey.run.folder import RunFolder
+from covey.report.rewards import differences, reward_of
+from covey.run.folder import Best, Exam, RunFolder
+from covey.run.loop import _beyond_chance
 from covey.run.places import Places, first_place
+from covey.run.provenance import Surroundings
 from runs import command, index, recipe, rows, saved, train
 
 ENVIRONMENT = """
@@ -20,8 +23,8 @@ import json, os, gymnasium, numpy as np
 class Paid(gymnasium.Env):
     observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
 
-    def __init__(self, extra=0):
-        with open("weights.json") as file:
+    def __init__(self, extra=0, weights="weights.json", separator=None):
+        with open(weights) as file:
             self.bonus = BONUS + extra + json.load(file)["bonus"] + float(os.environ.get("PAID", 0))
 
     def reset(self, *, seed=None, options=None):
@@ -94,6 +97,30 @@ def test_runs_on_different_rewards_are_ranked_apart(project, how):
     assert "clearly ahead" not in Path("report.html").read_text()
 
 
+def test_a_run_whose_reward_changed_outside_its_files_is_ranked_apart(project, monkeypatch):
+    shutil.copytree("runs/first", "runs/continued")
+    monkeypatch.setenv("PAID", "50")
+    covey.resume("runs/continued", {"budget.steps": 6}, progress=False)
+    covey.resume("runs/continued", {"budget.steps": 8}, progress=False)
+    new, old = compare(runs.read([Path("runs")]))
+    assert (new.variant, old.variant) == ({"scoring": "that of continued after step 4"}, {"scoring": "unset"})
+    assert [row["step"] for row in new.groups[0].runs[0].evaluations] == [6, 8]
+
+
+@pytest.mark.parametrize(("reward", "beyond"), [(103, False), (110, True), (None, False)])
+def test_a_score_that_moves_within_its_noise_shows_no_other_reward(reward, beyond):
+    score = Best(step=0, reward=100, failed=0, eval=Exam(seed=0, episodes=32, temperature=0))
+    assert _beyond_chance(score, {"eval/reward": reward, "eval/stderr": 1.0}) == beyond
+
+
+def test_the_version_of_a_verifiers_environment_is_part_of_its_reward():
+    def reward(**versions):
+        surroundings = Surroundings(versions=versions, hardware={}, files={})
+        return reward_of({"task.name": "verifiers:owner/my-game"}, surroundings)
+
+    assert differences([reward(my_game="1", torch="1"), reward(my_game="2", torch="2")]) == ["my_game"]
+
+
 def test_an_edit_that_changes_no_score_keeps_the_runs_history(project):
     Path("env.py").write_text(ENVIRONMENT + "# A comment.\n")
     covey.resume("runs/first", {"budget.steps": 6}, progress=False)
@@ -123,6 +150,38 @@ def test_a_copied_project_uses_its_own_files(project, _project, monkeypatch, rec
     covey.resume("copy/runs/first", {"budget.steps": 6, "task.name": "copy/env.py:Paid"}, progress=False)
     assert all(row["train/reward"] < -100 for row in rows("copy/runs/first")[5:])
     assert RunFolder(_project / "runs/first").tables()["task"]["name"] == f"{_project}/env.py:Paid"
+
+
+def test_the_saved_recipe_of_a_copied_run_names_the_copys_files(project):
+    remove_bonus()
+    assert score("runs/first/recipe.toml") == -0.25
+    train("runs/first/recipe.toml", "runs/again", {"budget.steps": 0})
+    assert rows("runs/again")[0]["eval/reward"] == -0.25
+
+
+def test_a_file_that_a_tasks_argument_names_is_the_copys_too(project, tmp_path):
+    arguments = {"weights": str(project / "weights.json"), "separator": "/"}
+    train("recipe.toml", "runs/named", {"task.args": arguments, "budget.steps": 0})
+    copy = shutil.copytree(project, tmp_path / "deeper/copy")
+    (copy / "weights.json").write_text('{"bonus": -100}')
+    assert score(copy / "runs/named") == -0.25
+    assert RunFolder(copy / "runs/named").tables()["task"]["args"]["separator"] == "/"
+
+
+def test_a_copied_run_may_be_given_a_copy_of_its_task_that_lies_elsewhere(project):
+    remove_bonus()
+    Path("tasks").mkdir()
+    Path("env.py").rename("tasks/env.py")
+    covey.resume("runs/first", {"task.name": "tasks/env.py:Paid", "budget.steps": 5}, progress=False)
+    assert rows("runs/first")[-1]["eval/reward"] <= 0
+    Path("env.py").write_text(ENVIRONMENT)
+    with pytest.raises(covey.UsageError, match="another recipe"):  # it has now trained where it lies
+        covey.resume("runs/first", {"task.name": "env.py:Paid"})
+
+
+def test_no_run_is_written_among_the_checkpoints_of_another(project):
+    with pytest.raises(covey.UsageError, match="would be lost"):
+        train("recipe.toml", "runs/first/checkpoints/step-000009")
 
 
 @pytest.mark.parametrize("place", ["elsewhere/run", "runs/old/run"])

@@ -130,17 +130,18 @@ def _with_one_part(tables: Tables) -> Tables:
     return tables | {"method": method}
 
 
-def moved(old: Any, new: Any) -> bool:
+def moved(old: Any, new: Any, or_copied: bool = False) -> bool:
     """Whether a path, or a `file.py:Name`, is gone from where it was and is now named somewhere else."""
     if isinstance(old, list | tuple) and isinstance(new, list | tuple):  # of rewards
-        return len(old) == len(new) and all(a == b or moved(a, b) for a, b in zip(old, new, strict=True))
+        pairs = zip(old, new, strict=False)
+        return len(old) == len(new) and all(a == b or moved(a, b, or_copied) for a, b in pairs)
     if not (isinstance(old, str) and isinstance(new, str)):
         return False
     if not (old and new) or old.startswith("mjx:") != new.startswith("mjx:"):
         return False
     old, new = old.removeprefix("mjx:"), new.removeprefix("mjx:")
     file, _ = catalog.split_file_name(old) or (old, None)
-    return os.path.isabs(old) and Path(old).name == Path(new).name and not os.path.exists(file)
+    return os.path.isabs(old) and Path(old).name == Path(new).name and (or_copied or not os.path.exists(file))
 
 
 def method_name(tables: Tables) -> str:

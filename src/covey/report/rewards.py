@@ -1,5 +1,6 @@
 """What decides a run's reward. Runs that differ in it are never ranked together."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ Reward = dict[str, str]  # a value for each thing that it depends on, such as "t
 # These change how a model plays or what happens when the task fails, and not what an episode earns.
 _NOT_THE_REWARD = ("task.name", "task.system", "task.timeout", "task.on_error")
 _VERSION = "Covey"
+SCORING = "scoring"  # only a run whose reward has changed, though none of its files shows it, has this
 _MODEL_FILES = (".json", ".jinja", ".safetensors", ".txt", ".model")  # those of a base model in a folder
 
 
@@ -39,8 +41,12 @@ def reward_of(settings: Mapping[str, Any], surroundings: Surroundings) -> Reward
         if path.name not in others and not (path.parent in models and path.suffix in _MODEL_FILES):
             digests[path.name].append(digest[:8])
     reward |= {name: " ".join(sorted(some)) for name, some in digests.items()}
+    name = str(settings.get("task.name"))
+    if name.startswith(catalog.VERIFIERS):  # the environment's package holds the reward
+        words = re.split("[:/@]", name.replace("-", "_").lower())[1:]
+        reward |= {package: x for package, x in surroundings.versions.items() if package in words}
     # A release may correct a grader, or how a user's environment is scored. The stock robots stay the same.
-    if digests or not str(settings.get("task.name")).startswith(catalog.CONTROL_PREFIXES):
+    if digests or not name.startswith(catalog.CONTROL_PREFIXES):
         reward[_VERSION] = ".".join(surroundings.versions.get("covey", "").split(".")[:2])
     return reward
 
@@ -50,7 +56,8 @@ def differences(rewards: Sequence[Reward]) -> list[str]:
     keys = dict.fromkeys(key for reward in rewards for key in reward)
 
     def values(key: str) -> set[str | None]:
-        return {reward.get(key) for reward in rewards if key in reward or key.startswith("task.")}
+        always = key == SCORING or key.startswith("task.")
+        return {reward.get(key) for reward in rewards if always or key in reward}
 
     return [key for key in keys if len(values(key)) > 1]
 

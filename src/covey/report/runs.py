@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from covey.errors import UsageError
 from covey.recipe.settings import BudgetSettings
 from covey.recipe.validation import build
-from covey.report.rewards import Reward, differences, reward_of
+from covey.report.rewards import SCORING, Reward, differences, reward_of
 from covey.run import files
 from covey.run.folder import RunFolder
 from covey.run.loop import finished
@@ -54,11 +54,14 @@ class Run:
     def _last_reward(self, step: int) -> tuple[Reward, int]:
         """The reward on which a step was scored, and the last step that had another, or else -1."""
         record = self.folder.provenance()
-        reward, since = reward_of(self.settings, record), -1
+        reward, since, unseen = reward_of(self.settings, record), -1, {}
         for change in (change for change in record.changes if change.step < step):
             before, reward = reward, reward_of(self.settings, change)
-            since = change.step if differences([before, reward]) else since
-        return reward, since
+            if explained := differences([before, reward]):
+                since = change.step
+            if change.rescored and not explained:
+                since, unseen = change.step, {SCORING: f"that of {self.name} after step {change.step}"}
+        return reward | unseen, since
 
     @property
     def trains(self) -> bool:

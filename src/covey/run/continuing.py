@@ -39,7 +39,9 @@ def check_same(run: RunFolder, recipe: Recipe) -> None:
     methods = method_names(recipe.tables())
     changes = _other_methods(run, methods) or differences(run.recipe(methods), recipe)
     for key, (old, new) in changes.items():
-        relocated = key in (*MOVABLE, "model.init") and moved(old, new)
+        # A copy of a run may be given copies of its task's files, wherever those lie.
+        or_copied = key.startswith("task.") and run.places().has_moved
+        relocated = key in (*MOVABLE, "model.init") and moved(old, new, or_copied)
         # It came with model.init. The code at the new place is checked against the model's graph.
         inherited = key == "model.network" and old is None
         if not (relocated or inherited or key.startswith(changeable(recipe))):

@@ -32,7 +32,7 @@ class Diagnostics:
         """Earlier evaluations were of other episodes, so they are no evidence."""
         self._rows = deque((row | {"eval/reward": None} for row in self._rows), _REMEMBERED)
         if not any(finding.fault == _RESCORED for finding in self.findings):
-            text = f"After step {step} the evaluation episodes changed, so the scores do not pair."
+            text = f"After step {step} the episodes or their scoring changed, so the scores do not pair."
             self.findings.append(Finding(step=step, fault=_RESCORED, text=text))
 
     def examine(self, row: Row) -> bool:

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -118,7 +118,8 @@ class RunFolder:
 
     def places(self) -> Places:
         """Finds what the run recorded by its path, even in a project that has been copied or moved."""
-        return Places(self.path, self.provenance().places)
+        record = self.provenance()
+        return Places(self.path, record.places, record.latest.files)
 
     def directory(self) -> Path:
         """Where the run's environment works: where it was started, or the same folder of a copied project."""
@@ -238,3 +239,14 @@ class RunFolder:
             return any(path != self.checkpoint(0) for path in self.checkpoints.glob("step-*"))
         with self.metrics_file.open("rb") as file:
             return bool(file.readline() and file.readline())
+
+
+def read_recipe(source: sources.Source) -> sources.Tables:
+    """A recipe's tables. If it is the one that a run saved, its files are where that run finds them."""
+    tables = sources.read(source)
+    if not isinstance(source, Mapping):
+        file = Path(source).expanduser()
+        if (run := RunFolder(file.parent)).recipe_file == file:
+            with suppress(UsageError):  # it is the user's own, in a folder that is no run
+                return run.places().recipe(tables)
+    return tables

@@ -16,7 +16,7 @@ from covey import catalog
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import Recipe
 from covey.recipe.sources import method_names
-from covey.run import checkpoint, files, interrupts, outputs, provenance, streams
+from covey.run import checkpoint, files, interrupts, outputs, provenance, streams, targets
 from covey.run.assembly import assembler
 from covey.run.continuing import check_same, is_done
 from covey.run.folder import RunFolder
@@ -113,6 +113,8 @@ def _occupied(out: Path) -> bool:
 
 
 def check_lasting(out: Path) -> None:
+    """Refuse a place that another run, or Ray, would clear."""
+    targets.check_outside(out)
     if "/runtime_resources/working_dir_files/" in os.path.realpath(out):
         raise UsageError(
             f"{out} is in a Ray job's working directory, which Ray deletes, so the run would be lost. "

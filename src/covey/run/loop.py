@@ -15,6 +15,9 @@ from covey.run.protocols import Divisible, Row, Task, Trainer
 from covey.run.stopwatch import Stopwatch
 from covey.run.writer import RunWriter
 
+_ROUNDING = 1e-4
+_CHANCE = 4 * math.sqrt(2)  # four standard errors of a difference, in those of one score
+
 log = logging.getLogger(__name__)
 
 
@@ -135,14 +138,12 @@ class Loop:
             return
         rows |= {step: self._evaluated(step) for step in {0, self.row["step"]} - rows.keys()}
         logged = {0: self._baseline or next(self.writer.run.rows()), self.row["step"]: self.row}
-        pairs = [(old, now)] + [
-            (self._score(step, row), self._score(step, rows[step]))
-            for step, row in logged.items()
-            if "eval/reward" in row
-        ]
+        earlier = [old, *(self._score(step, row) for step, row in logged.items() if "eval/reward" in row)]
         self._baseline = rows[0]
-        if all(_agree(*pair) for pair in pairs):
+        if all(_agree(score, self._score(score.step, rows[score.step])) for score in earlier):
             return
+        if old.eval == now.eval and any(_beyond_chance(score, rows[score.step]) for score in earlier):
+            self.writer.record_other_reward(self.row["step"])
         cause = "The evaluation episodes have" if old.eval != now.eval else "The task's scoring has"
         # The change may be a mistake or an outage, so a model that was best stays, and can be so again.
         self._former_bests.add(old.step)
@@ -186,8 +187,16 @@ def _agree(one: Best, other: Best) -> bool:
     """But for the rounding of another machine."""
     (failed, reward), (other_failed, other_reward) = _merit(one), _merit(other)
     return (one.eval, failed) == (other.eval, other_failed) and math.isclose(
-        reward, other_reward, rel_tol=1e-4
+        reward, other_reward, rel_tol=_ROUNDING
     )
+
+
+def _beyond_chance(score: Best, row: Row) -> bool:
+    """Further apart than another machine's rounding, or a task that does not repeat, would put them."""
+    old, new = score.reward, row["eval/reward"]
+    if old is None or new is None:
+        return False
+    return not math.isclose(old, new, rel_tol=_ROUNDING, abs_tol=_CHANCE * (row.get("eval/stderr") or 0.0))
 
 
 def _merit(score: Best) -> tuple[int, float]:

@@ -7,7 +7,7 @@ same position relative to the run folder today is the project's own copy, and ta
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,14 @@ EARLIER = ".earlier-"  # with a number, after the name of an export that was set
 
 
 class Places:
-    def __init__(self, now: Path, earlier: Sequence[str]) -> None:
-        """`earlier` are the places of the run folder that is at `now`, the oldest first."""
-        self._now, self._earlier = now.resolve(), earlier
+    def __init__(self, now: Path, earlier: Sequence[str], files: Iterable[str] = ()) -> None:
+        """`earlier` are the places of the run that is at `now`, the oldest first. It recorded `files`."""
+        self._now, self._earlier, self._files = now.resolve(), earlier, files
+
+    @property
+    def has_moved(self) -> bool:
+        """Since the run last trained."""
+        return str(self._now) not in self._earlier[-1:]
 
     def find(self, recorded: str) -> str:
         """Where a recorded path, `file.py:Name` or `mjx:file.py:Name` is today. Any other name is kept."""
@@ -43,10 +48,20 @@ class Places:
                 return {name: found(x, f"{key}.{name}".removeprefix(".")) for name, x in value.items()}
             if isinstance(value, list):
                 return [found(x, key) for x in value]
-            return self.find(value) if key in PATH_KEYS and isinstance(value, str) else value
+            if not isinstance(value, str):
+                return value
+            is_path = key in PATH_KEYS or (key.startswith("task.args.") and self._is_the_projects(value))
+            return self.find(value) if is_path else value
 
         today: Tables = found(tables, "")
         return today
+
+    def _is_the_projects(self, text: str) -> bool:
+        """Whether a task's argument names a recorded file, or a folder of the project that holds one."""
+        if (path := self.find(text)) == text:
+            return False
+        inside = (file for file in map(self.find, self._files) if Path(file).is_relative_to(path))
+        return any(Path(path).is_relative_to(os.path.commonpath([self._now, file])) for file in inside)
 
 
 def export_places(folder: Path) -> Iterator[Path]:

@@ -42,6 +42,7 @@ class Surroundings(Record):
 
 class Change(Surroundings):
     step: int  # the checkpoint from which the run went on in these surroundings
+    rescored: bool = False  # whether the same models then earned clearly other rewards on the same episodes
 
 
 class Versioned(Record):

@@ -82,6 +82,14 @@ class RunWriter:
         for dropped in old.steps - pointer.steps if old else ():
             shutil.rmtree(self.run.checkpoint(dropped), ignore_errors=True)
 
+    def record_other_reward(self, step: int) -> None:
+        """After `step` the run has another reward, though its surroundings may not show that."""
+        record = self.run.provenance()
+        same = record.latest.model_dump(include=set(Surroundings.model_fields))
+        earlier = record.changes[: -1 if self.found_changes else None]
+        changes = [*earlier, Change(step=step, rescored=True, **same)]
+        files.write_record(self.run.provenance_file, record.model_copy(update={"changes": changes}))
+
     def _check_log(self) -> None:
         if not self.run.metrics_file.is_file():
             raise files.damaged(self.run.metrics_file, "is missing")

@@ -14,6 +14,7 @@ from covey.recipe.settings import ComputeSettings, Recipe
 from covey.recipe.validation import build, spell, validate
 from covey.run.continuing import changeable
 from covey.run.files import Record
+from covey.run.folder import read_recipe
 
 MOST_RUNS = 10_000
 _NAME_LENGTH = 120
@@ -54,7 +55,7 @@ def plan(words: Sequence[str], zipped: bool) -> Plan:
 
     stems = [Path(name).stem for name in names]
     stems = stems if len({*stems}) == len(stems) else names
-    recipes = dict(zip(stems, map(sources.read, names), strict=True)) or {"": {}}
+    recipes = dict(zip(stems, map(read_recipe, names), strict=True)) or {"": {}}
     columns = [axes[key] for key in varied]
     runs, named, shared = {}, {}, _parsed(fixed)
     for values in zip(*columns, strict=True) if zipped and varied else itertools.product(*columns):
