@@ -104,6 +104,12 @@ def test_a_question_under_many_personas_is_one_problem(questions, answers):
     assert held and not trained & held
 
 
+def test_questions_that_each_have_personas_of_their_own_are_twins():
+    rows = [{"n": n % 50, "prompt": chat(f"You are number {n}.", f"Describe {n % 50}.")} for n in range(750)]
+    trained, held = sides(divide(table(rows), None, "prompt"))
+    assert held and not trained & held
+
+
 def test_tasks_with_other_fields_are_twins_unless_those_make_another_game():
     asked = [
         {"id": f"{n} {system}", "prompt": f"Double {n}", "system_prompt": system, "answer": 2 * n}

@@ -85,13 +85,16 @@ class Twins:
             if counts[one.question] > 1:
                 askings[one.question].add(one)
         spread = Counter(system for system, _ in {(x.system, x.question) for x in wordings if x.system})
+        usual = median(counts.values() or [1])
         answers_vary = any(one.answer != wordings[0].answer for one in wordings)
 
         def is_generic(asked: set[Wording]) -> bool:
             answers, systems = {one.answer for one in asked}, {one.system for one in asked if one.system}
             if answers_vary and len(answers) == 1 and 0 not in answers:
                 return False
-            if len(systems) > min(len(counts), _MOST_SYSTEMS):
+            # Unless its answers show different problems, a question must stand out among the rest.
+            most = _MOST_SYSTEMS * (1 if len(answers) > 1 else usual)
+            if len(systems) > min(len(counts), most):
                 return len(systems) > median(spread[system] for system in systems)
             return len({one.rest for one in asked}) > 1
 
