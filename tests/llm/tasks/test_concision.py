@@ -62,6 +62,7 @@ def test_the_gold_answer_is_right_and_the_question_is_not():
         (CAPITAL, "Lima, but maybe Cusco", 0),
         (CAPITAL, "Lima is wrong.", 0),
         (CAPITAL, "Lima, Peru.", 1),
+        (CAPITAL, "The country's capital is Lima.", 1),
         (CAPITAL, "In Peru, the capital is Lima. It is on the Pacific.", 1),
         (CAPITAL, "The Peruvian capital is Lima. Anything else?", 1),
         (CAPITAL, "Lima. Cusco was the Inca capital.", 1),

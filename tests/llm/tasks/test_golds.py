@@ -185,6 +185,7 @@ MATHEMATICS = [
     ("40_9", ["40_{9}", "40"], ["40_8"]),
     ("1, -2", ["-2, 1", r"x = 1 \text{ or } x = -2"], ["1", "1, -2, 3"]),
     (r"\left( 3, \frac{\pi}{2} \right)", [r"(3, \pi/2)"], [r"(\pi/2, 3)"]),
+    ("infinity", [r"\infty", r"\text{Infinity}"], [r"-\infty"]),
     (r"(-\infty, 2] \cup (3, \infty)", [r"(3,\infty)\cup(-\infty,2]"], [r"(-\infty, 2) \cup (3, \infty)"]),
     ("y = 2x + 3", ["y = 3 + 2x", "2x - y + 3 = 0"], ["y = 2x"]),
     ("6 - 5i", ["-5i + 6"], ["6 + 5i"]),

@@ -205,6 +205,9 @@ def test_what_a_spreadsheet_leaves_behind_is_refused_with_its_line(name, rows, p
         [("Where is Cuba?", "NA"), ("Where is Peru?", "SA"), ("Where is Chad?", "AF")],
         [("Hello, Ann\nHow are you?", "Well"), ("def f():\n\treturn 1", "1"), ('"Hi," I said', '5"')],
         [(f"Sort: {n},1\nAnswer:", "1") for n in range(5)],
+        [("Tom has $1,000.\nHe spends $200. What is left?", "800"), *SUMS],
+        [("max(3, 4)", "4"), *SUMS, ("sum([1, 2])", "3"), ("count('aa')", "2")],
+        [("Average" if n == 5 else f"Film {n} was fine", str(n % 2)) for n in range(30)],
     ],
 )
 def test_honest_rows_are_read(name, rows):

@@ -13,7 +13,7 @@ _FILLERS = """a actually also always am an answer be believe called certainly ci
     course current d definitely difference easy equal equals final generally guess here hmm i is it its known
     ll located no of official often oh ok okay result s simply so sum sure that the therefore think this to
     total typically usually wait well will word would yes as antonym or maybe perhaps possibly probably
-    alternatively could might being boxed but has in republic text"""
+    alternatively could might being boxed but country nation has in republic text"""
 # Words that make a phrase a description, where a list of guesses has none.
 _LINKS = "are at because but by for from has have in is means on since the was where which while with"
 _PLACES = """act africa america asia britain east europe great kingdom middle north oceania ontario south

@@ -29,6 +29,7 @@ _MARKUP = [
         (r"^(?:\\approx|≈)| \(approx\w*\.?\)$", ""),
         (r"(?<=\d)\^\{ ?(st|nd|rd|th) ?\}", r"\1"),
         (r"\\mu\s+(?=[A-Za-z]+$)", "\N{GREEK SMALL LETTER MU}"),
+        (r"(?i)^([+-]?)infinity$", r"\1\\infty"),
         (r"\\Omega$", "\N{GREEK CAPITAL LETTER OMEGA}"),
     ]
 ]

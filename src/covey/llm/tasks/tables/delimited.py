@@ -11,6 +11,7 @@ from covey.llm.tasks.protocol import Problem
 from covey.llm.tasks.tables import columns, limits, text
 
 _SPACES = " \t\xa0"
+_AMOUNT = re.compile(r"(?<![\d,])\d{1,3}(?:,\d{3})+(?:\.\d+)?+(?=[.?!]| \w)")  # in a sentence
 _PEEK = 2**20  # characters of each line that the search for the header looks at
 
 
@@ -135,7 +136,7 @@ class _StrayQuotes:
         self._spanning += 1
         if self._suspect or self._width < 2 or all(_is_quoted(cell, raw) for cell in cells):
             return
-        lines = [self._between.split(line) for line in raw.split("\n") if line.strip()]
+        lines = [self._between.split(line) for line in _AMOUNT.sub("0", raw).split("\n") if line.strip()]
         whole = sum(len(parts) >= self._width and self._is_row(parts, len(cells)) for parts in lines)
         if whole == len(lines) > 1:
             self._suspect = label, whole

@@ -17,6 +17,7 @@ from covey.llm.tasks.tables.columns import folded
 
 _SHORT = 60  # characters; a longer cell is no label, unit or error value
 _SAMPLE = 200  # rows that show what a column usually holds
+_USUAL = 10  # of those rows, which make a value a class or a rating
 _FOOT = 6  # rows at the end in which a summary is tested against the numbers above it
 
 _ERROR = re.compile(
@@ -34,7 +35,8 @@ _STATISTIC = (
     r"|mittelwert|durchschnitt|somme|moyenne|suma|soma|promedio|totale|totaal"
     r"|итого|всего|合计|合計|总计|平均)"
 )
-_LABEL = re.compile(rf"[\s*]*{_STATISTIC}( ?\(.*\))?[\s*:.=]*", re.IGNORECASE)
+_REMARK = r"\((n ?= ?\d+|\d+ [^\W\d]+|[^\d,'\"(\[]*)\)"  # (n=8) or (kg), but not the arguments of max(3, 4)
+_LABEL = re.compile(rf"[\s*]*{_STATISTIC}( ?{_REMARK})?[\s*:.=]*", re.IGNORECASE)
 _LONGER_LABEL = re.compile(rf"([^\W\d]+ ){{0,2}}{_STATISTIC}( [^\W\d]+){{0,3}}:?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+\u2212(]?[$€£¥]?(\d[\d,.\s]*(?:[eE][-+]?\d+)?)\)?\s?(%|[$€£¥]|[^\W\d]{1,10})?")
 _NOTHING = re.compile(r"[-\u2013\u2014=_:\s]*|n/?a|=\w+\(.*\)", re.IGNORECASE)
@@ -142,9 +144,13 @@ def _refuse_summary(rows: list[Problem], index: int, column: str, used: Sequence
     figures = {other: cell for other, cell in beside.items() if not _NOTHING.fullmatch(cell)}
     if not all(map(_NUMBER.fullmatch, figures.values())):
         return
+    at_foot = index >= len(rows) - _FOOT
+    # In the body of a long file, "Average" with a rating that many rows have is a review.
+    if index > 0 and not at_foot and all(_is_usual(rows, other, cell) for other, cell in beside.items()):
+        return
     if not plain:
         bare = bool(_LABEL.fullmatch(label))
-        if index < len(rows) - _FOOT or not (bare or _LONGER_LABEL.fullmatch(label)):
+        if not at_foot or not (bare or _LONGER_LABEL.fullmatch(label)):
             return
         if any(above.data.get(column) == label for above in rows[:index]):
             return
@@ -154,6 +160,10 @@ def _refuse_summary(rows: list[Problem], index: int, column: str, used: Sequence
         f'In {row.label}, the row "{printable(label)}" looks like a summary of the rows above it, and not '
         "like a problem. Delete it. If it is a problem, reword it, for example as a question."
     )
+
+
+def _is_usual(rows: list[Problem], column: str, cell: str) -> bool:
+    return sum(_text(row.data.get(column)) == cell for row in rows[:_SAMPLE]) >= _USUAL
 
 
 def _sums_up(above: list[Problem], column: str, cell: str, bare: bool) -> bool:
