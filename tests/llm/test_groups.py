@@ -129,3 +129,9 @@ def test_a_group_has_the_timeout_of_all_its_replies(llama):
     _, trainer = opened(llama, LETTERS, changes={"task.timeout": 0.2}, before="time.sleep(600)")
     with pytest.raises(RunError, match=r"0\.2 s for each of 6 replies"):
         trainer.step()
+
+
+def test_a_reward_that_draws_from_the_global_generator_repeats(llama):
+    noise = "[random.random() for _ in completions]"
+    first, second = (opened(llama, noise, before="import random")[1].step() for _ in range(2))
+    assert first["train/reward"] == second["train/reward"] and first["train/std"] > 0

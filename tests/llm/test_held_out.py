@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -183,3 +184,34 @@ def test_a_stored_run_whose_rows_are_gone_is_scored_only_on_its_own_test_file(ru
         scored(run)
     write("test.csv", said(range(20, 24)))
     assert scored(run) == {*said(range(20, 24))}
+
+
+def test_a_task_that_draws_from_the_global_generators_repeats(model):
+    Path("loose.py").write_text(
+        "import random, numpy\n"
+        "class Say:\n"
+        "    def problem(self, _):\n"
+        "        return f'say {random.randrange(99)} {numpy.random.randint(99)}'\n"
+        "    def play(self, problem):\n"
+        "        yield problem\n"
+        "        return random.random() + numpy.random.rand()\n"
+    )
+    before = random.getstate()
+    run = train(model, name="loose.py:Say")
+    again = api.evaluate(run, None, False, None, None).transcripts
+    assert again == RunFolder(run).episodes(1) and len({episode["reward"] for episode in again}) == 32
+    assert random.getstate() == before
+
+
+def test_a_task_whose_problems_the_seed_does_not_decide_is_refused(model):
+    Path("counter.py").write_text(
+        "class Say:\n"
+        "    count = 0\n"
+        "    def problem(self, random):\n"
+        "        self.count += 1\n"
+        "        return f'say {self.count}'\n"
+        "    def play(self, problem):\n"
+        "        return len((yield problem))\n"
+    )
+    with pytest.raises(UsageError, match="same seed"):
+        train(model, name="counter.py:Say")

@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from covey.llm.chat import Arguments, Chat, Encoded, as_messages, with_system
 from covey.llm.engine import Completion, Request, check_prompt
 from covey.llm.guard import Guard, TaskFailed
 from covey.llm.network import Network
+from covey.llm.tasks.chance import seeded
 from covey.llm.tasks.protocol import Alive, Conversation, Later, Message, Problem, Reply, Reward
 
 _MAX_TURNS = 1000
@@ -71,6 +73,7 @@ class Rules:
     temperature: float
     stop_on_error: bool
     grouped: bool  # whether the rest of a reward comes later, for a group of episodes at once
+    may_draw: bool  # whether `play` may use the global generators
     seconds: float = 0.0  # spent here, and so not in inference
     paused: list["Player"] = field(default_factory=list)  # those that said `Later`
 
@@ -151,7 +154,8 @@ class Player:
 
     def _send(self, reply: Reply | None) -> bool | None:
         """As `_ask`, but None if the task said only that it is `Alive`."""
-        with self._rules.guard():
+        seed = f"{self._seed} {self._member} {len(self.episode.turns)}"
+        with self._rules.guard(), seeded(seed) if self._rules.may_draw else nullcontext():
             if len(self.episode.turns) > _MAX_TURNS:
                 raise RuntimeError(f"play has not returned after {_MAX_TURNS:,} turns")
             try:

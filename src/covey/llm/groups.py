@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from covey.llm.chat import Chat
 from covey.llm.episodes import Episode, task_failed
 from covey.llm.guard import Guard, TaskFailed
+from covey.llm.tasks.chance import seeded
 from covey.llm.tasks.protocol import GradeGroup, Problem, Reply
 
 _TRIAL_REPLIES = 64  # in which an evaluation looks for a reward that depends on the rest of its group
@@ -102,5 +103,5 @@ class GroupGrader:
         # From the tokens, which are all that a Ray worker sends of a reply.
         completions = [episode.turns[-1].completion for episode in group]
         replies = [Reply(self.chat.decode(one.content), one.tokens, one.truncated) for one in completions]
-        with self.guard(episodes=len(group)):
+        with self.guard(episodes=len(group)), seeded(ascii([problem.label, replies])):
             return self.grade(problem.data, replies)

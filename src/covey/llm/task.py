@@ -277,6 +277,7 @@ class LanguageTask:
             temperature=temperature,
             stop_on_error=self._settings.on_error == "stop",
             grouped=self._source.grade_group is not None,
+            may_draw=self._source.may_draw,
         )
         players = [
             Player(rules, problem, member, f"{seed} {index}")

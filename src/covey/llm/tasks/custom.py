@@ -29,4 +29,6 @@ class Custom(LanguageTaskSettings):
                     f"{parts[1]} has no method `{method}`. A language task needs problem(random) and "
                     "play(problem); for a control task, leave out model.name and use a control method."
                 )
-        return Source(Drawn(task.problem), task.play, [Path(parts[0])])
+        problems = Drawn(task.problem)
+        problems.check_repeats()
+        return Source(problems, task.play, [Path(parts[0])], may_draw=True)

@@ -3,17 +3,20 @@
 import hashlib
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import contextmanager
 from functools import cached_property
 from random import Random
 from typing import Any
 
 from covey.errors import UsageError
+from covey.llm.tasks.chance import seeded
 from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problem, Source
 from covey.llm.tasks.twins import Twins, Wording, possible_keys
 
 _PATIENCE = 1000  # draws in a row that bring nothing new
 _SHORT_SURVEY, _LONG_SURVEY = 200, 10_000  # draws
+_CHECKED = 7  # draws that must repeat; an odd number, which few counters cycle through
 
 
 def is_held_out(text: str, one_in: int = 5) -> bool:
@@ -31,11 +34,13 @@ class Drawn:
         self._draw, self._by_text = draw, by_text
 
     def training(self, seed: int, step: int, count: int) -> list[Problem]:
-        found = self._distinct(Random(f"training {seed} {step}"), count, evaluation=False)
+        with _stream(f"training {seed} {step}") as random:
+            found = self._distinct(random, count, evaluation=False)
         return [found[i % len(found)] for i in range(count)]
 
     def evaluation(self, seed: int, count: int, without: Set[int] = frozenset()) -> list[Problem]:
-        return self._distinct(Random(f"evaluation {seed}"), count, evaluation=True, without=without)
+        with _stream(f"evaluation {seed}") as random:
+            return self._distinct(random, count, evaluation=True, without=without)
 
     def key(self, problem: Problem) -> int:
         return self._twins.key(self._wording(_text(problem.data)))
@@ -49,18 +54,31 @@ class Drawn:
     def listed(self) -> Iterable[Problem]:
         return ()
 
+    def check_repeats(self) -> None:
+        def some() -> list[str]:
+            with _stream("check") as random:
+                return [_text(self._draw(random)) for _ in range(_CHECKED)]
+
+        if some() != some():
+            raise UsageError(
+                "problem(random) gave other problems when it was called again with the same seed, so no two "
+                "scores would be on the same ones. Make every choice with the `random` that it is given, "
+                "and not with a counter, the clock or a generator of its own."
+            )
+
     @cached_property
     def _survey(self) -> dict[str, Wording]:
         """It ends early if no question has come up twice: then there are too many to find, or to meet."""
-        random, misses = Random("survey"), 0
         found: dict[str, Wording] = {}
-        for drawn in range(1, _LONG_SURVEY + 1):
-            if (text := _text(self._draw(random))) in found:
-                misses += 1
-            else:
-                found[text], misses = Wording.of(json.loads(text)), 0
-            if misses == _PATIENCE or drawn == _SHORT_SURVEY == len({x.question for x in found.values()}):
-                break
+        misses = 0
+        with _stream("survey") as random:
+            for drawn in range(1, _LONG_SURVEY + 1):
+                if (text := _text(self._draw(random))) in found:
+                    misses += 1
+                else:
+                    found[text], misses = Wording.of(json.loads(text)), 0
+                if misses == _PATIENCE or drawn == _SHORT_SURVEY == len({x.question for x in found.values()}):
+                    break
         return found
 
     @cached_property
@@ -102,6 +120,12 @@ class Drawn:
                 "Give it a wider range."
             )
         return list(found.values())
+
+
+@contextmanager
+def _stream(seed: str) -> Iterator[Random]:
+    with seeded(seed):
+        yield Random(seed)
 
 
 def _text(data: Any) -> str:

@@ -120,6 +120,7 @@ class Source:
     background: int | None = None  # if its episodes yield `Later`, the most that may be under way
     close: Callable[[], None] = lambda: None
     grade_group: GradeGroup | None = None  # with it, `play` must return named parts, or an empty dict
+    may_draw: bool = False  # whether `play` may use `random` or `np.random`, which each turn then seeds
 
 
 class LanguageTaskSettings(TaskSettings):
