@@ -59,3 +59,32 @@ def test_ulimit_counts(option):
     assert (
         subprocess.check_output(command, text=True) == f"{2**29} `ulimit {option}` allows 0.5 GiB of memory\n"
     )
+
+
+def limited(mebibytes, *words):
+    command = ["bash", "-c", f'ulimit -v {mebibytes * 1024} && exec "$@"', "-", sys.executable, *words]
+    return subprocess.run(command, text=True, capture_output=True, check=False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce these limits")
+def test_threads_do_not_use_up_ulimit():
+    code = """
+import threading, psutil
+from covey import memory
+memory.spare_address_space()
+threading.stack_size(2**18)
+all_started, before = threading.Barrier(7), psutil.Process().memory_info().vms
+for _ in range(6):
+    threading.Thread(target=lambda: (bytearray(10_000), all_started.wait())).start()
+print(psutil.Process().memory_info().vms - before)
+all_started.wait()
+"""
+    assert int(limited(2048, "-c", code).stdout) < 2**26
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce these limits")
+def test_a_command_that_runs_out_of_memory_names_the_limit():
+    code = "from covey import cli; cli.app = lambda *_, **__: bytearray(2**30); cli.main()"
+    result = limited(512, "-c", code)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "`ulimit -v` allows 0.5 GiB" in result.stderr

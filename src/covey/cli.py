@@ -18,6 +18,7 @@ from typing import Annotated, Any
 
 import typer
 
+from covey import memory
 from covey.errors import RunError, UsageError, printable
 from covey.run import interrupts, streams
 
@@ -254,6 +255,7 @@ def main() -> None:
     # Imports make many objects and no garbage. Collecting among them is a sixth of the wait for an error.
     gc.set_threshold(50_000)
     streams.reopen_closed()
+    memory.spare_address_space()
     notes = logging.getLogger("covey")
     notes.handlers, notes.propagate = [_Notes()], False
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold what the terminal's encoding lacks
@@ -272,6 +274,15 @@ def main() -> None:
         status = 128 + signal.SIGINT
     except SystemExit as stop:
         status = stop.code
+    except BaseException as error:  # a panic in a Rust library is no Exception
+        if not memory.ran_out(error):
+            raise
+        _tell(
+            "error",
+            f"There is not enough memory ({type(error).__name__}: {str(error)[:300]}), and "
+            f"{memory.describe()}. Allow more, or use a smaller model, population or buffer.",
+        )
+        status = 1
     if interrupts.left_running.is_set():
         sys.stdout.flush()
         os._exit(status)

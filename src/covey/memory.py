@@ -1,5 +1,8 @@
 """How much memory this process may use, and which limit says so."""
 
+import ctypes
+import os
+import re
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +15,11 @@ import psutil
 _PROC = Path("/proc/self")
 _RLIMITS = {resource.RLIMIT_AS: "ulimit -v", resource.RLIMIT_DATA: "ulimit -d"}
 _CGROUP_FILES = {"cgroup": "memory.limit_in_bytes", "cgroup2": "memory.max"}
+_M_ARENA_MAX = -8  # for glibc's mallopt
+# How JAX, PyTorch, the kernel, the loader of libraries and safetensors say that they got no memory.
+_RAN_OUT = re.compile(
+    "RESOURCE_EXHAUSTED|out of memory|can(not|'t) allocate memory|failed to map segment|pointer is null", re.I
+)
 
 
 class Limit(NamedTuple):
@@ -28,6 +36,18 @@ def describe() -> str:
     """The lowest limit as a clause, such as "`ulimit -v` allows 4.0 GiB of memory"."""
     size, source = _lowest()
     return f"{source} {size / 2**30:,.1f} GiB of memory"
+
+
+def ran_out(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_RAN_OUT.search(str(error)))
+
+
+def spare_address_space() -> None:
+    """glibc reserves 64 MiB for each thread. That costs no memory, but `ulimit -v` counts it."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        os.environ.setdefault("MALLOC_ARENA_MAX", "1")  # for the workers
+        with suppress(AttributeError, ValueError):  # another C library has no such setting
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, int(os.environ["MALLOC_ARENA_MAX"]))
 
 
 def _lowest() -> Limit:

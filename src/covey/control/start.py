@@ -103,9 +103,9 @@ def _check_memory(recipe: Recipe, player: Player, architecture: Architecture, ne
         image = architecture.observations.features + network.workspace
         needed += 4 * passes * architecture.reference * image
         keys += ", model.conv, model.reference"
-    if needed > (total := memory.total()):
+    if needed > memory.total():
         raise UsageError(
             f"A policy of {size:,} weights, in {played:,} episodes a step, needs about "
-            f"{needed / 2**30:,.0f} GiB of memory, and this machine has {total / 2**30:.0f} GiB. "
+            f"{needed / 2**30:,.1f} GiB, and {memory.describe()}. "
             f"Use a smaller {keys}, method.population or compute.chunk."
         )

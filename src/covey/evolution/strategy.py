@@ -42,10 +42,9 @@ def portion(share: float, count: int) -> int:
 
 def require_memory(what: str, numbers: int, copies: int, way_out: str) -> None:
     """Refuse an array that cannot fit, with the copies that working on it takes. A number is 8 bytes."""
-    if copies * (size := 8 * numbers / 2**30) > (total := memory.total() / 2**30):
+    if copies * (size := 8 * numbers / 2**30) > memory.total() / 2**30:
         raise UsageError(
-            f"{what} ({size:,.1f} GiB, and {copies} times that at work), and this machine has "
-            f"{total:,.0f} GiB of memory. {way_out}"
+            f"{what} ({size:,.1f} GiB, and {copies} times that at work), and {memory.describe()}. {way_out}"
         )
 
 

@@ -12,7 +12,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from covey import catalog
+from covey import catalog, memory
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import Recipe
 from covey.recipe.sources import method_names
@@ -43,6 +43,7 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
     """Train to the end of the budget. Nothing is written until the recipe is known to work."""
     started = time.perf_counter()
     streams.reopen_closed()
+    memory.spare_address_space()
     outputs.require(recipe.log)
     check_lasting(out or Path("runs"))
     if recipe.compute.cores > 1 and not (recipe.compute.ray or recipe.compute.workers):
