@@ -16,13 +16,24 @@ from typing import Any
 from covey.errors import UsageError, suggest
 
 _NOT_THE_USERS = (Path(__file__).resolve().parent, Path(sysconfig.get_path("stdlib")).resolve())
+_PREFIX = "covey_user_"
 _IMPORTED_WITH: dict[str, set[Path]] = {}
 _OPENED: dict[Path, bool] = {}  # the files that the user's code has opened, and whether only to read
+_HELPERS: dict[str, tuple[Path, bytes]] = {}  # modules that loaded files import: the file, and its text then
 
 
 def load(file: str, name: str) -> Any:
-    with working_for(file):
-        module = _import(Path(file))
+    root = _root(Path(file))
+    _forget_outdated(root)
+    known = set(sys.modules)
+    try:
+        with working_for(file):
+            module = _import(Path(file), root)
+    finally:
+        for key in sys.modules.keys() - known:
+            if not key.startswith(_PREFIX):
+                paths = (path for path in _files([key]) if path.is_relative_to(root) and path.suffix == ".py")
+                _HELPERS.update((key, (path, path.read_bytes())) for path in paths)
     if not callable(getattr(module, name, None)):
         mine = [
             key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
@@ -44,10 +55,30 @@ def working_for(file: str) -> Iterator[None]:
         _OPENED.update({path: _OPENED.get(path, True) and only_read for path, only_read in earlier.items()})
 
 
-def _import(path: Path) -> ModuleType:
+def _root(path: Path) -> Path:
     root = path.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root = root.parent
+    return root
+
+
+def _forget_outdated(root: Path) -> None:
+    """Python imports a module once, so a program that trains again would miss an edit, or another project."""
+
+    def outdated(name: str, path: Path, text: bytes) -> bool:
+        here = root.joinpath(*name.split("."))
+        others = {x.resolve() for x in (here.with_suffix(".py"), here / "__init__.py") if x.is_file()} - {
+            path
+        }
+        return bool(others) or not path.is_file() or path.read_bytes() != text
+
+    if any(outdated(name, *helper) for name, helper in _HELPERS.items()):
+        for name in _HELPERS:  # all, since one may hold what it took from another
+            sys.modules.pop(name, None)
+        _HELPERS.clear()
+
+
+def _import(path: Path, root: Path) -> ModuleType:
     # As for a script, its neighbours come first. Later they come last, or a rich.py would hide that package.
     sys.path.insert(0, str(root))
     sys.path += [folder for folder in {str(root), str(path.parent)} if folder not in sys.path[1:]]
@@ -55,7 +86,7 @@ def _import(path: Path) -> ModuleType:
         if root != path.parent:  # part of a package, so it may import relatively
             return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
         # Under a name of its own, or a file called random.py would replace that module.
-        spec = importlib.util.spec_from_file_location(f"covey_user_{path.stem.replace('.', '_')}", path)
+        spec = importlib.util.spec_from_file_location(_PREFIX + path.stem.replace(".", "_"), path)
         assert spec and spec.loader  # holds for any .py file
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)

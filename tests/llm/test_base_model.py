@@ -145,6 +145,13 @@ def test_an_edited_export_is_not_replaced(a, tmp_path, format_1):
     assert template.read_text() == "mine"
 
 
+def test_an_export_to_the_working_directory_keeps_that_folder(a):
+    export(a, ".", merge=False)
+    Path(".DS_Store").write_text("from a look at the folder in Finder")
+    export(a, ".")
+    assert Path("config.json").is_file() and not Path("adapter_config.json").exists()
+
+
 def test_nothing_is_exported_among_another_runs_checkpoints(a):
     other = shutil.copytree(a, Path("other"))
     with pytest.raises(UsageError, match="inside"):

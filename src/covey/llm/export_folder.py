@@ -54,8 +54,14 @@ def writing(out: Path, needed: Iterable[str], base: Hashes | None) -> Iterator[P
             return
         if _may_be_in_use(out):
             _set_aside(out)
+        elif os.path.ismount(out) or out == Path.cwd():  # such a folder must itself stay
+            for old in list(out.iterdir()):
+                shutil.rmtree(old) if old.is_dir() else old.unlink()
+            for path in list(new.iterdir()):
+                shutil.move(path, out)
+            return
         elif out.exists():
-            shutil.move(out, Path(scratch, "old"))
+            out.rename(Path(scratch, "old"))
         new.rename(out)
 
 
@@ -95,7 +101,7 @@ def _export_at(name: str) -> Path | None:
 
 def _contents(folder: Path) -> Iterator[str]:
     names = (str(x.relative_to(folder)) for x in folder.rglob("*") if x.is_symlink() or not x.is_dir())
-    return (name for name in names if name not in (_LISTING, _IN_USE))
+    return (name for name in names if Path(name).name not in (_LISTING, _IN_USE, ".DS_Store"))
 
 
 def _listing(folder: Path) -> _Listing | None:
