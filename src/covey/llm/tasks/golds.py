@@ -111,7 +111,8 @@ def _amount(text: str, mathematics: bool, in_text_font: bool) -> Amount:
         magnitude, name = rest[: gap.start()], rest[gap.end() :]
         # Letters that touch the number are a unit only if they are a known one: 5km, but not 5abc.
         unit = units.read(name, any_words=mathematics and (bool(gap[0]) or not name[0].isalpha()))
-        if unit is None or name in ("M", "B", "b") or (name == "K" and not gap[0]):  # 5M may be five million
+        # 5M and $5m may be five million.
+        if unit is None or name in ("M", "B", "b") or (name == "K" and not gap[0]) or (money and name == "m"):
             continue
         value = number(magnitude)
         has_variables = re.search("[A-Za-z]", _NOT_VARIABLES.sub("", magnitude.rpartition("=")[2]))
