@@ -12,7 +12,7 @@ from covey.report import page, runs
 from covey.report.groups import compare
 from covey.report.rewards import differences, reward_of
 from covey.run.folder import Best, Exam, RunFolder
-from covey.run.loop import _beyond_chance
+from covey.run.loop import Loop, _beyond_chance
 from covey.run.places import Places, first_place
 from covey.run.provenance import Surroundings
 from runs import command, index, recipe, rows, saved, train
@@ -105,6 +105,32 @@ def test_a_run_whose_reward_changed_outside_its_files_is_ranked_apart(project, m
     new, old = compare(runs.read([Path("runs")]))
     assert (new.variant, old.variant) == ({"scoring": "that of continued after step 4"}, {"scoring": "unset"})
     assert [row["step"] for row in new.groups[0].runs[0].evaluations] == [6, 8]
+
+
+def stopped_in_next_evaluation(monkeypatch, run, steps):
+    def interrupted(loop):
+        if "eval/reward" not in loop.row:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Loop, "_record", interrupted)
+        covey.resume(run, {"budget.steps": steps}, progress=False)
+
+
+def test_a_last_evaluation_that_was_made_up_after_an_edit_is_on_the_new_reward(project, monkeypatch):
+    shutil.copytree("runs/first", "runs/continued")
+    stopped_in_next_evaluation(monkeypatch, "runs/continued", 5)
+    remove_bonus()
+    covey.resume("runs/continued", progress=False)
+    new, old = compare(runs.read([Path("runs")]))
+    assert new.groups[0].score.mean <= 0 < old.groups[0].score.mean
+
+
+def test_before_and_after_are_of_one_reward_in_a_run_that_stopped_just_after_an_edit(project, monkeypatch):
+    remove_bonus()
+    stopped_in_next_evaluation(monkeypatch, "runs/first", 6)
+    (run,) = runs.read([Path("runs/first")])
+    assert run.baseline["eval/reward"] == 99.75 and run.evaluations[-1]["eval/reward"] > 99
 
 
 @pytest.mark.parametrize(("reward", "beyond"), [(103, False), (110, True), (None, False)])

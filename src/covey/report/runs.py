@@ -17,6 +17,7 @@ from covey.run import files
 from covey.run.folder import RunFolder
 from covey.run.loop import finished
 from covey.run.protocols import Row
+from covey.run.provenance import Provenance
 
 COUNTERS = ("step", "samples", "seconds")
 
@@ -36,11 +37,14 @@ class Run:
         rows = self.folder.logged() or ([pointer.row] if pointer else [])
         try:
             scored = [row for row in rows if row.get("eval/reward") is not None]
-            self.reward, since = self._last_reward(scored[-1]["step"] if scored else 0)
+            record, step = self.folder.provenance(), scored[-1]["step"] if scored else 0
+            self.reward, since = self._last_reward(record, step)
             repeated = pointer and pointer.baseline
             if repeated and not any(finding.fault == "evaluation changed" for finding in self.findings):
                 since = -1  # the models that were scored again after the change earned the same
             self.evaluations = [row for row in scored if row["step"] > since]
+            if not all(change.precedes(step) for change in record.changes):
+                repeated = None  # it is of a reward on which no later step has been scored yet
             self.baseline = repeated or (scored[0] if scored and since < 0 else {})
             self._columns = {"train": _columns(rows, "train/"), "eval": _columns(self.evaluations, "eval/")}
             self.failed = next((x.get("eval/failed", 0) for x in reversed(rows) if "eval/reward" in x), 0)
@@ -51,16 +55,16 @@ class Run:
         except (AttributeError, KeyError, TypeError, ValueError):
             raise files.damaged(self.folder.metrics_file, "has a line that is not a row of metrics") from None
 
-    def _last_reward(self, step: int) -> tuple[Reward, int]:
+    def _last_reward(self, record: Provenance, step: int) -> tuple[Reward, int]:
         """The reward on which a step was scored, and the last step that had another, or else -1."""
-        record = self.folder.provenance()
         reward, since, unseen = reward_of(self.settings, record), -1, {}
-        for change in (change for change in record.changes if change.step < step):
+        for change in (change for change in record.changes if change.precedes(step)):
             before, reward = reward, reward_of(self.settings, change)
-            if explained := differences([before, reward]):
-                since = change.step
+            explained = differences([before, reward])
+            if explained or change.rescored:
+                since = change.step - change.precedes(change.step)
             if change.rescored and not explained:
-                since, unseen = change.step, {SCORING: f"that of {self.name} after step {change.step}"}
+                unseen = {SCORING: f"that of {self.name} after step {change.step}"}
         return reward | unseen, since
 
     @property

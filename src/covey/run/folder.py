@@ -135,7 +135,9 @@ class RunFolder:
 
     def outdated(self, step: int) -> bool:
         """Whether anything has changed since that step was scored, so that it might score otherwise today."""
-        return any(change.step >= step for change in self.provenance().changes) or bool(self.edited_files())
+        return not all(change.precedes(step) for change in self.provenance().changes) or bool(
+            self.edited_files()
+        )
 
     def note_edits(self, consequence: str) -> None:
         if edited := self.edited_files():

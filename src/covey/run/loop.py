@@ -143,7 +143,7 @@ class Loop:
         if all(_agree(score, self._score(score.step, rows[score.step])) for score in earlier):
             return
         if old.eval == now.eval and any(_beyond_chance(score, rows[score.step]) for score in earlier):
-            self.writer.record_other_reward(self.row["step"])
+            self.writer.record_other_reward(self.row)
         cause = "The evaluation episodes have" if old.eval != now.eval else "The task's scoring has"
         # The change may be a mistake or an outage, so a model that was best stays, and can be so again.
         self._former_bests.add(old.step)

@@ -43,6 +43,11 @@ class Surroundings(Record):
 class Change(Surroundings):
     step: int  # the checkpoint from which the run went on in these surroundings
     rescored: bool = False  # whether the same models then earned clearly other rewards on the same episodes
+    evaluated: bool = True  # whether that checkpoint had been evaluated before
+
+    def precedes(self, step: int) -> bool:
+        """Whether that step's evaluation came after this change."""
+        return step > self.step or (step == self.step and not self.evaluated)
 
 
 class Versioned(Record):

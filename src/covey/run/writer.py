@@ -37,7 +37,7 @@ class RunWriter:
             provenance = Provenance(format=FORMAT, directory=directory, places=[place], **now.model_dump())
             files.write_record(self.run.provenance_file, provenance)
         else:
-            self._notice_changes(now, self.pointer.latest)
+            self._notice_changes(now, self.pointer.row)
         committed = {self.run.checkpoint(step) for step in self.pointer.steps} if self.pointer else set()
         for folder in set(self.run.checkpoints.glob("step-*")) - committed:
             shutil.rmtree(folder)
@@ -82,12 +82,11 @@ class RunWriter:
         for dropped in old.steps - pointer.steps if old else ():
             shutil.rmtree(self.run.checkpoint(dropped), ignore_errors=True)
 
-    def record_other_reward(self, step: int) -> None:
-        """After `step` the run has another reward, though its surroundings may not show that."""
+    def record_other_reward(self, row: Row) -> None:
+        """After this row the run has another reward, though its surroundings may not show that."""
         record = self.run.provenance()
-        same = record.latest.model_dump(include=set(Surroundings.model_fields))
         earlier = record.changes[: -1 if self.found_changes else None]
-        changes = [*earlier, Change(step=step, rescored=True, **same)]
+        changes = [*earlier, _change(row, record.latest, rescored=True)]
         files.write_record(self.run.provenance_file, record.model_copy(update={"changes": changes}))
 
     def _check_log(self) -> None:
@@ -98,12 +97,17 @@ class RunWriter:
             if self._start and file.read(1) != b"\n":
                 raise files.damaged(self.run.metrics_file, "was cut short or edited")
 
-    def _notice_changes(self, now: Surroundings, step: int) -> None:
+    def _notice_changes(self, now: Surroundings, row: Row) -> None:
         record = self.run.provenance()
         if changes := record.latest.changes_until(now, self.run.places()):
             log.warning(f"Since this run last trained, {'; '.join(changes)}. It may go on differently.")
             self.found_changes = True
-            record.changes.append(Change(step=step, **now.model_dump()))
+            record.changes.append(_change(row, now))
         if (place := str(self.run.path.resolve())) != record.places[-1]:
             record.places.append(place)
         files.write_record(self.run.provenance_file, record.model_copy(update={"format": FORMAT}))
+
+
+def _change(row: Row, now: Surroundings, rescored: bool = False) -> Change:
+    surroundings = now.model_dump(include=set(Surroundings.model_fields))
+    return Change(step=row["step"], rescored=rescored, evaluated="eval/reward" in row, **surroundings)
