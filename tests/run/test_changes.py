@@ -200,9 +200,21 @@ def test_a_copied_run_may_be_given_a_copy_of_its_task_that_lies_elsewhere(projec
     Path("env.py").rename("tasks/env.py")
     covey.resume("runs/first", {"task.name": "tasks/env.py:Paid", "budget.steps": 5}, progress=False)
     assert rows("runs/first")[-1]["eval/reward"] <= 0
+    assert str(project / "tasks/env.py") in RunFolder("runs/first").provenance().latest.files
     Path("env.py").write_text(ENVIRONMENT)
     with pytest.raises(covey.UsageError, match="another recipe"):  # it has now trained where it lies
         covey.resume("runs/first", {"task.name": "env.py:Paid"})
+
+
+@pytest.mark.parametrize("symlinks", [False, True])
+def test_a_project_whose_runs_are_on_another_disk_can_be_copied(project, tmp_path, symlinks):
+    (disk := tmp_path / "scratch/of/mine").mkdir(parents=True)
+    Path("linked").symlink_to(disk)
+    train("recipe.toml", "linked/run", {"budget.steps": 0})
+    copy = shutil.copytree(project, tmp_path / "second", symlinks=symlinks)
+    for run, owner in [(copy / "linked/run", copy), ("linked/run", project), (disk / "run", project)]:
+        assert RunFolder(run).tables()["task"]["name"] == f"{owner}/env.py:Paid"
+        assert RunFolder(run).directory() == owner
 
 
 def test_no_run_is_written_among_the_checkpoints_of_another(project):

@@ -7,7 +7,7 @@ same position relative to the run folder today is the project's own copy, and ta
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,26 +19,32 @@ EARLIER = ".earlier-"  # with a number, after the name of an export that was set
 
 
 class Places:
-    def __init__(self, now: Path, earlier: Sequence[str], files: Iterable[str] = ()) -> None:
+    def __init__(self, now: Path, earlier: Sequence[str], files: Collection[str] = ()) -> None:
         """`earlier` are the places of the run that is at `now`, the oldest first. It recorded `files`."""
-        self._now, self._earlier, self._files = now.resolve(), earlier, files
+        self._earlier, self._files = earlier, files
+        names = _names(now)
+        self._now = next((x for x in names if any(self._copy(file, x) for file in files)), names[0])
 
     @property
     def has_moved(self) -> bool:
         """Since the run last trained."""
-        return str(self._now) not in self._earlier[-1:]
+        return self._now not in self._earlier[-1:]
 
     def find(self, recorded: str) -> str:
         """Where a recorded path, `file.py:Name` or `mjx:file.py:Name` is today. Any other name is kept."""
         prefix = "mjx:" if recorded.startswith("mjx:") else ""
         name = recorded.removeprefix(prefix)
         path, _ = catalog.split_file_name(name) or (name, "")
+        copy = self._copy(path, self._now)
+        return prefix + copy + name.removeprefix(path) if copy else recorded
+
+    def _copy(self, path: str, now: str) -> str | None:
         if not (os.path.isabs(path) and self._earlier):
-            return recorded
+            return None
         # The path was recorded while the run was in the same project, which is the place nearest to it.
         then = max(reversed(self._earlier), key=lambda place: len(os.path.commonpath([place, path])))
-        copy = os.path.normpath(self._now / os.path.relpath(path, then))
-        return prefix + copy + name.removeprefix(path) if os.path.exists(copy) else recorded
+        copy = os.path.normpath(Path(now, os.path.relpath(path, then)))
+        return copy if os.path.exists(copy) else None
 
     def recipe(self, tables: Tables) -> Tables:
         """A saved recipe, with each of its paths as it is today."""
@@ -62,6 +68,15 @@ class Places:
             return False
         inside = (file for file in map(self.find, self._files) if Path(file).is_relative_to(path))
         return any(Path(path).is_relative_to(os.path.commonpath([self._now, file])) for file in inside)
+
+
+def place_of(run: Path, directory: str) -> str:
+    """Where a run lies, seen from its project: `runs` may be a link to another disk."""
+    return max(_names(run), key=lambda name: len(os.path.commonpath([name, directory])))
+
+
+def _names(run: Path) -> tuple[str, str]:
+    return os.path.realpath(run), os.path.abspath(run)
 
 
 def export_places(folder: Path) -> Iterator[Path]:

@@ -26,11 +26,15 @@ class Surroundings(Record):
         return [path for path, was in paths.items() if os.path.isfile(path) and not _kept(Path(path), was)]
 
     def changes_until(self, now: "Surroundings", places: Places) -> list[str]:
-        # A file that is gone is no change if the task has its contents under another name.
+        def is_replaced(path: str) -> bool:
+            namesake = path not in now.files and Path(path).name in (Path(file).name for file in now.files)
+            return namesake or not os.path.isfile(path)
+
+        # That is no change if the task has the same contents under another name.
         replaced = [
             recorded
             for recorded, was in self.files.items()
-            if not os.path.isfile(places.find(recorded)) and was not in now.files.values()
+            if was not in now.files.values() and is_replaced(places.find(recorded))
         ]
         changes = [f"{path} has changed" for path in (*self.edited_files(places), *replaced)]
         present = now.versions | now.hardware

@@ -11,6 +11,7 @@ from covey.recipe.settings import Recipe
 from covey.recipe.validation import to_toml
 from covey.run import checkpoint, files
 from covey.run.folder import Best, Pointer, RunFolder
+from covey.run.places import place_of
 from covey.run.protocols import Row, Trainer
 from covey.run.provenance import FORMAT, Change, Provenance, Surroundings
 
@@ -33,11 +34,11 @@ class RunWriter:
         """Record what is about to run, and drop whatever came after the last commit."""
         if self.pointer is None:
             # run.json first: it is what marks the folder as Covey's.
-            place = str(self.run.path.resolve())
+            place = place_of(self.run.path, directory)
             provenance = Provenance(format=FORMAT, directory=directory, places=[place], **now.model_dump())
             files.write_record(self.run.provenance_file, provenance)
         else:
-            self._notice_changes(now, self.pointer.row)
+            self._notice_changes(now, self.pointer.row, directory)
         committed = {self.run.checkpoint(step) for step in self.pointer.steps} if self.pointer else set()
         for folder in set(self.run.checkpoints.glob("step-*")) - committed:
             shutil.rmtree(folder)
@@ -97,13 +98,13 @@ class RunWriter:
             if self._start and file.read(1) != b"\n":
                 raise files.damaged(self.run.metrics_file, "was cut short or edited")
 
-    def _notice_changes(self, now: Surroundings, row: Row) -> None:
+    def _notice_changes(self, now: Surroundings, row: Row, directory: str) -> None:
         record = self.run.provenance()
         if changes := record.latest.changes_until(now, self.run.places()):
             log.warning(f"Since this run last trained, {'; '.join(changes)}. It may go on differently.")
             self.found_changes = True
             record.changes.append(_change(row, now))
-        if (place := str(self.run.path.resolve())) != record.places[-1]:
+        if (place := place_of(self.run.path, directory)) != record.places[-1]:
             record.places.append(place)
         files.write_record(self.run.provenance_file, record.model_copy(update={"format": FORMAT}))
 
