@@ -171,7 +171,7 @@ def test_an_environment_registered_by_the_calling_program():
 
 
 def test_a_policy_too_large_for_memory_is_refused(tmp_path):
-    with pytest.raises(UsageError, match=r"needs about [\d,]+ GiB"):
+    with pytest.raises(UsageError, match=r"needs about [\d,.]+ GiB"):
         train(recipe("Bandit"), "run", {"model.hidden": [1_000_000, 1_000_000]})
     assert not (tmp_path / "run").exists()
 
