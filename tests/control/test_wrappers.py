@@ -40,6 +40,15 @@ def rewarded(function):
     return lambda env: wrappers.TransformReward(env, function)
 
 
+def stepping(observation=lambda x: x, reward=lambda x: x):
+    class TransformStep(gymnasium.Wrapper):
+        def step(self, action):
+            seen, earned, *rest = self.env.step(action)
+            return observation(seen), reward(earned) - abs(action[0]), *rest
+
+    return TransformStep
+
+
 def stacked(env):
     return wrappers.FrameStackObservation(env, 2)
 
@@ -65,6 +74,8 @@ CAPPED, MASKED = transformed(lambda x: np.minimum(x, 50)), transformed(lambda x:
         ([NormalizeObservation, HALVED, stacked], [HALVED, stacked]),
         ([NormalizeReward, CAPPED], [CAPPED]),
         ([NormalizeObservation, MASKED, FIRST], [MASKED, FIRST]),
+        ([NormalizeObservation, NormalizeReward, stepping()], [stepping()]),
+        ([NormalizeReward, stepping(observation=np.tanh)], [stepping(observation=np.tanh)]),
     ],
 )
 def test_normalisers_and_their_clips_are_bypassed_and_other_wrappers_stay(given, meant):
@@ -85,6 +96,8 @@ def test_a_frozen_normaliser_is_part_of_the_task():
     [
         [NormalizeReward, rewarded(lambda x: x - 1)],
         [NormalizeObservation, transformed(lambda x: np.clip(x, -5, 5)[:1], (1,))],
+        [NormalizeObservation, stepping(observation=lambda x: np.clip(x, -5, 5))],
+        [NormalizeReward, stepping(reward=lambda x: max(x, -5))],
     ],
 )
 def test_a_wrapper_that_needs_normalised_values_is_refused(layers):

@@ -4,6 +4,7 @@
 which make a score depend on the episodes before it. Covey has normalisers of its own, so it bypasses these.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -49,8 +50,13 @@ def bypass_normalizers(env: Env) -> None:
             shape = wrapper.env.observation_space.shape
             if _keeps_signs(wrapper.observation, shape):
                 vars(wrapper)["observation"] = _unchanged
-            elif _bends(wrapper, shape):
+            elif _bends(partial(_observed, wrapper), shape):
                 raise _depends_on_units(wrapper, NormalizeObservation)
+        elif (observations or rewards) and _has_own_step(wrapper):
+            if observations and _bends(partial(_stepped, wrapper, 0), wrapper.env.observation_space.shape):
+                raise _depends_on_units(wrapper, NormalizeObservation)
+            if rewards and _bends(partial(_stepped, wrapper, 1), ()):
+                raise _depends_on_units(wrapper, NormalizeReward)
 
 
 def action_space(env: Env) -> gymnasium.Space[Any]:
@@ -82,6 +88,10 @@ def _transforms_observations(wrapper: Env) -> bool:
     return users and isinstance(wrapper, gymnasium.ObservationWrapper)
 
 
+def _has_own_step(wrapper: Env) -> bool:
+    return not type(wrapper).step.__module__.startswith("gymnasium.")
+
+
 def _unchanged(value: Any) -> Any:
     return value
 
@@ -105,24 +115,57 @@ def _keeps_signs(function: Callable[[Any], Any], shape: tuple[int, ...]) -> bool
         return False
 
 
-def _bends(wrapper: Any, shape: tuple[int, ...]) -> bool:
+def _bends(function: Callable[[Any], Any], shape: tuple[int, ...]) -> bool:
     """Whether it is known to do more than select, mask, scale or append, which suit any units."""
-
-    def flat(x: Any) -> Any:
-        return np.asarray(gymnasium.spaces.flatten(wrapper.observation_space, wrapper.observation(x)), float)
-
     try:
-        *_, large = _trials(shape)
-        at_zero, small, whole = (flat(large * np.float32(share)) for share in (0, 1e-3, 1))
+        *_, one, other = _trials(shape)
+        for large in (one, other):
+            at_zero, small, whole = (np.float64(function(large * np.float32(x))) for x in (0, 1e-3, 1))
+            if not np.allclose(whole - at_zero, (small - at_zero) * 1e3, rtol=0.01, atol=0.01):
+                return True
     except Exception:
         return False
-    return not np.allclose(whole - at_zero, (small - at_zero) * 1e3, rtol=0.01, atol=0.01)
+    return False
+
+
+def _observed(wrapper: Any, observation: Any) -> Any:
+    return gymnasium.spaces.flatten(wrapper.observation_space, wrapper.observation(observation))
+
+
+class _Constant(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Stands in for an environment, which it never plays."""
+
+    def __init__(self, env: Env, observation: Any, reward: float) -> None:
+        super().__init__(env)
+        self._observation, self._reward = observation, reward
+
+    def reset(self, **_: Any) -> Any:
+        return copy.deepcopy(self._observation), {}
+
+    def step(self, action: Any) -> Any:
+        return copy.deepcopy(self._observation), self._reward, False, False, {}
+
+
+def _stepped(wrapper: Any, place: int, value: Any) -> Any:
+    """What a copy of the wrapper's `step` makes of an observation (at place 0) or of a reward (at 1)."""
+    action, observation = map(_sample, (wrapper.action_space, wrapper.env.observation_space))
+    inner = _Constant(wrapper.env, *((observation, float(value)) if place else (value, 0.0)))
+    trial = copy.deepcopy(wrapper, {id(wrapper.env): inner})
+    trial.reset(seed=0)
+    result = trial.step(action)[place]
+    return result if place else gymnasium.spaces.flatten(wrapper.observation_space, result)
+
+
+def _sample(space: gymnasium.Space[Any]) -> Any:
+    space = copy.deepcopy(space)
+    space.seed(0)
+    return space.sample()
 
 
 def _depends_on_units(wrapper: Env, normalizer: type) -> UsageError:
     name, kind = type(wrapper).__name__, normalizer.__name__
     return UsageError(
-        f"Its {name} works on the values that {kind} gives, and does more than clip or scale them. Covey "
+        f"Its {name} works on the values that {kind} gives, and would distort the task's own. Covey "
         f"bypasses {kind}, whose running statistics a run cannot keep, and normalises by itself. Remove "
         f"{kind}, and write {name} for the task's own values."
     )
