@@ -91,6 +91,27 @@ def test_an_honest_environment_passes(quirk):
     assert repeatability.check(slots_of(lambda: fickle.Walk(quirk)), 2, None).actions
 
 
+@pytest.mark.parametrize(("unit", "offset"), [(1e-15, 0), (1, 1e8)])
+def test_a_reward_that_does_not_repeat_is_found_in_any_unit(unit, offset):
+    def make():
+        return gymnasium.wrappers.TransformReward(
+            fickle.Walk(), lambda x: unit * (x + fickle.entropy()) + offset
+        )
+
+    with pytest.raises(repeatability.Unrepeatable, match="its reward"):
+        repeatability.check(slots_of(make), 2, None)
+
+
+def test_a_large_feature_does_not_hide_one_that_does_not_repeat():
+    def make():
+        return gymnasium.wrappers.TransformObservation(
+            fickle.Walk(), lambda x: [1e9 * x[0], fickle.entropy()], None
+        )
+
+    with pytest.raises(repeatability.Unrepeatable, match="observation"):
+        repeatability.check(slots_of(make), 2, None)
+
+
 def test_rounding_that_chaos_magnifies_passes():
     class Chaotic(fickle.Walk):
         def gust(self):

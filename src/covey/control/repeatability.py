@@ -29,6 +29,8 @@ _COLUMNS = 1024  # a longer observation is kept as this many sums
 
 # A difference below this share of a value's size is rounding.
 _ROUNDING = 1e-5
+# A value far from zero counts as this many times its range, down to what its precision can hold.
+_RANGES, _FLOAT32_SHARE, _FLOAT64_SHARE = 1000, 0.05, 1e-5
 # Physics can magnify rounding without bound, but not by this factor in one step.
 _JUMP = 1e5
 
@@ -86,9 +88,7 @@ class Take(NamedTuple):
     def double(self) -> bool:
         """Whether float32 would round one of the first observations. Sums of features cannot show that."""
         first = self.observations[: _LEAST_STEPS + 1]
-        with np.errstate(over="ignore"):
-            exact = np.array_equal(first, first.astype(np.float32), equal_nan=True)
-        return first.shape[-1] < _COLUMNS and not exact
+        return first.shape[-1] < _COLUMNS and not _fits_float32(first).all()
 
 
 @dataclass
@@ -259,7 +259,17 @@ def _gaps(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np
     finite = np.isfinite(first) & np.isfinite(second)
     first, second = np.where(finite, first, 0), np.where(finite, second, 0)
     sizes = np.maximum(abs(first), abs(second)).max(axis=0)
+    if len(first) > _LEAST_STEPS:
+        both = np.vstack([first[1:], second[1:]])  # a reset has no reward
+        least = sizes * np.where(_fits_float32(both), _FLOAT32_SHARE, _FLOAT64_SHARE)
+        sizes = np.clip(_RANGES * np.ptp(both, axis=0), least, sizes)
     # A column that should be zero holds only rounding, which takes its size from the other columns.
-    sizes = np.maximum(sizes, max(0.01 * sizes.max(), 1e-6))
+    sizes = np.maximum(sizes, np.clip(0.01 * sizes.max(), np.finfo(float).tiny, 1))
     gaps: NDArray[np.float64] = (abs(first - second) / sizes).max(axis=1)
     return gaps
+
+
+def _fits_float32(values: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """For each column, whether float32 holds it exactly."""
+    with np.errstate(over="ignore"):
+        return np.asarray(((values == values.astype(np.float32)) | np.isnan(values)).all(axis=0))
