@@ -153,6 +153,15 @@ def test_the_result_is_never_worse_than_x0(method, caplog):
     assert covey.maximize(peak, X0, method, callback=lambda _: True).fitness == peak(X0)
 
 
+@pytest.mark.parametrize(("method", "bound"), [("ars", 100), ("cma-es", 1e6)])
+def test_generous_bounds_cost_no_precision(method, bound):
+    def peak(x):
+        return np.exp(-((x - 0.5) ** 2).sum(axis=-1))
+
+    result = covey.maximize(peak, X0, method, batched=True, bounds=(-bound, bound))
+    assert result.fitness > 0.999
+
+
 def test_f_may_be_undefined_at_x0_alone():
     def f(x):
         return sphere(np.linalg.inv(np.diag(x)).diagonal() ** -1)

@@ -50,6 +50,10 @@ class Box:
         self._scale = self._margin / sigma
         self._low, self._high = low - self._margin, high + self._margin
 
+    @property
+    def limits(self) -> tuple[Floats, Floats]:
+        return self._limits
+
     def __call__(self, points: Floats) -> Floats:
         low, high, margin = self._low, self._high, self._margin
         x = np.where(self._scale < 1, self._start + self._scale * (points - self._start), points)

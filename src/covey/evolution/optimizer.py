@@ -33,6 +33,7 @@ NOTHING_FINITE = (
     "Start from an x0 where it is finite, lower sigma, or keep to its domain with bounds."
 )
 _PATIENCE = 10  # steps in a row at which every point fails, or all tie
+_STALL = 50  # steps without a better point, in which any method can cross its bounds
 _DIVERGED = 1e20  # times the first sigma
 _KEYWORDS = ("method", "seed", "bounds", "restarts", "steps", "batched", "callback")
 
@@ -81,6 +82,7 @@ class Optimizer:
             raise UsageError("x0 must hold at least one number, and none that is NaN or infinite.")
         self._options = from_keywords(_Options, {"seed": seed, "restarts": restarts})
         strategy, self._units = _in_units(method, sigma, self._x0, bounds, settings)
+        self._guessed, self._stalled = sigma is None, 0
         self.converges = isinstance(strategy, Cma)
         if self._options.restarts and not self.converges:
             raise UsageError(
@@ -112,7 +114,9 @@ class Optimizer:
         values = numbers(fitness, "tell was given", (self._strategy.population,))
         values = np.where(np.isfinite(values), values, -np.inf)
         best = values.argmax()
+        self._stalled += 1
         if values[best] > self._fitness:
+            self._stalled = 0
             self._best, self._fitness = self._points[best].copy(), float(values[best])
             self._best_restart = self._restarts
         if self._fitness == -math.inf:
@@ -120,6 +124,9 @@ class Optimizer:
         self._asked, self._steps, self._evaluations = False, self._steps + 1, self._evaluations + len(values)
         self._failures = self._failures + 1 if values[best] == -np.inf else 0
         self._flat += bool(is_flat(values))
+        if self._is_too_coarse(values):
+            self._narrow()
+            return
         if self._flat == self._steps == _PATIENCE and values[best] > -np.inf:
             advice = (
                 "They are all worse than x0, so lower sigma."
@@ -151,6 +158,23 @@ class Optimizer:
             points, start = self._points / self._units, self._x0.ravel() / self._units
             self._end(self._convergence.reason(values, sigma, stretch, points, start))
 
+    def _is_too_coarse(self, values: Floats) -> bool:
+        """Whether units that were guessed from wide bounds or a large x0 are what holds the search up."""
+        missed = self._flat == self._steps and values.max() < self._start_value
+        if not (self._guessed and (missed or (self._stalled >= _STALL and not self.converges))):
+            return False
+        return bool(((self._units > 1) & (self._points.std(axis=0) > self._strategy.sigma)).any())
+
+    def _narrow(self) -> None:
+        """Go on in units a tenth as large, but no smaller than 1, with the schedules where they are."""
+        centre = self._best if self._fitness == self._start_value else self._points[-1]
+        self._units, self._stalled = np.clip(1.0, self._units / 10, self._units), 0
+        if self._box:
+            self._box = Box(self._box.limits, centre, self._strategy.sigma * self._units)
+        with _float64_on_host():
+            state = _init(self._strategy, centre / self._units, self._state.key)
+        self._take(self._strategy, state._replace(step=self._state.step), None)
+
     def _start_at(self, value: float) -> None:
         """Count one evaluation of x0, which is the best point until another beats it."""
         self._evaluations += 1
@@ -165,6 +189,7 @@ class Optimizer:
         vars(self).update(state)
         if "_units" not in state:  # pickled by the first release, which gave up at a far lower condition
             self._units, self._frame, self._start_value = np.ones(self._x0.size), None, -math.inf
+            self._guessed, self._stalled = False, 0
             self._strategy = with_sigma_growth(self._strategy, math.inf)
             self._stop = None if self._stop == "condition" else self._stop
 
