@@ -225,6 +225,10 @@ def _conclude(path: Path) -> None:
     ]
     if best.reward not in (None, last.get("eval/reward")) and best.step != last["step"]:
         lines.append(f"Best:   reward {figure(best.reward)} at step {best.step}; --best selects it")
+    if run.edited_files():  # a finished run was left as it is, so its scores may no longer be true
+        lines[1:] = [
+            f"Your files have changed since it was scored. `covey eval {name}` scores it on today's."
+        ]
     exported = "model" if run.transcripts.exists() else "policy.onnx"
     tables = run.tables()
     schedule = tables["method"].get("lr_schedule", {})

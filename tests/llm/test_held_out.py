@@ -98,6 +98,12 @@ def test_the_history_follows_model_init_and_stays_out_of_exports(model, run):
     assert not any(digest.encode() in file.read_bytes() for file in Path("exported").iterdir())
 
 
+def test_an_export_is_not_scored_on_the_rows_that_its_run_trained_on(run):
+    api.export(run, Path("exported"), False, None, False)
+    files = {"train": write("b.csv", said(range(30, 40))), "test": write("c.csv", said([5, 60]))}
+    assert logged(train("exported", "child", **files), 0) == {"say 60?"}
+
+
 def test_no_fresh_score_is_offered_or_given_when_every_held_out_row_chose(run, capsys):
     assert "eval.seed" not in suggestions(run, capsys)
     with pytest.raises(UsageError, match="no fresh problems"):

@@ -74,6 +74,12 @@ def test_after_a_change_of_reward_the_best_and_the_first_are_scored_again(projec
     assert "Before: reward -0.25 " in printed
 
 
+def test_a_finished_run_prints_no_score_of_the_old_reward(project):
+    remove_bonus()
+    printed = command("resume", "runs/first").stdout
+    assert "have changed since it was scored" in printed and "reward" not in printed
+
+
 def test_a_reward_budget_is_not_met_by_a_score_on_the_old_reward(project):
     remove_bonus()
     covey.resume("runs/first", {"budget.reward": 50, "budget.steps": 6}, progress=False)

@@ -16,6 +16,7 @@ from covey.errors import UsageError
 from covey.llm import lora
 from covey.llm.model_folder import Hashes
 from covey.run import files
+from covey.run.folder import RunFolder
 from covey.run.places import EARLIER
 from covey.run.targets import check_outside
 
@@ -29,10 +30,11 @@ log = logging.getLogger(__name__)
 class _Listing(files.Record):
     files: Hashes
     base: Hashes | None  # of the folder that the export's adapter names as its base model
+    run: str | None = None  # the run that knows what the model was trained on, relative to the export
 
 
 @contextmanager
-def writing(out: Path, needed: Iterable[str], base: Hashes | None) -> Iterator[Path]:
+def writing(out: Path, needed: Iterable[str], base: Hashes | None, run: Path | None) -> Iterator[Path]:
     """A folder to write in, which takes the place of `out` once it is whole."""
     # A folder would also hide a hub model of its name.
     if any(out in (Path(name).resolve(), _export_at(name)) for name in needed):
@@ -47,10 +49,17 @@ def writing(out: Path, needed: Iterable[str], base: Hashes | None) -> Iterator[P
             yield new
         except SafetensorError as error:  # its word for a full disk
             raise OSError(None, str(error)) from None
-        listing = _Listing(files={name: files.sha256(new / name) for name in _contents(new)}, base=base)
+        hashes = {name: files.sha256(new / name) for name in _contents(new)}
+        listing = _Listing(files=hashes, base=base, run=run and os.path.relpath(run, out))
         files.write_record(new / _LISTING, listing)
         _check_replaceable(out)  # again, since writing a large model takes minutes
-        if _listing(out) == listing and set(_contents(out)) == listing.files.keys():
+        old_listing = _listing(out)
+        if old_listing and (old_listing.files, old_listing.base, {*_contents(out)}) == (
+            hashes,
+            base,
+            {*hashes},
+        ):
+            files.write_record(out / _LISTING, listing)
             return
         if _may_be_in_use(out):
             _set_aside(out)
@@ -83,6 +92,14 @@ def base_hashes(adapter: str) -> Hashes | None:
     inside = Path(BASE if export == Path(adapter) else "")  # where a base model that was exported with it is
     own = {Path(name): digest for name, digest in listing.files.items()}
     return listing.base or {x.name: digest for x, digest in own.items() if x.parent == inside} or None
+
+
+def source_run(name: str) -> RunFolder | None:
+    """The run that an export was made from, if that is still in the same place beside it."""
+    if (export := _export_at(name)) and (listing := _listing(export)) and listing.run:
+        run = RunFolder((export / listing.run).resolve())
+        return run if os.path.isfile(run.pointer_file) else None
+    return None
 
 
 def whole_model(name: str) -> str:

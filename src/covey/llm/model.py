@@ -73,6 +73,7 @@ class LanguageModel:
     adapter: Lora | None = None
     # For a checkpoint that holds none, the run from which it can be rebuilt.
     history: History | RunFolder = field(default_factory=History)
+    run: Path | None = None  # that it was loaded from
 
     @classmethod
     def named(cls, settings: LanguageModelSettings, device: torch.device) -> Self:
@@ -106,7 +107,10 @@ class LanguageModel:
             tokenizer=tokenizer,
             hashes=hashes,
         )
-        return cls(description.verified(), {}, adapter)
+        run = export_folder.source_run(settings.name)
+        return cls(
+            description.verified(), {}, adapter, (run and History.of_checkpoint(run.choose())) or History()
+        )
 
     def load_network(self, device: torch.device) -> Network:
         base = self.description.verified()
@@ -217,6 +221,7 @@ class LanguageModel:
             {name: weight.clone() for name, weight in mapped.items()},
             None if saved.alpha is None else Lora.load(folder / lora.WEIGHTS, saved.alpha),
             History.of_checkpoint(folder) or run or History(),
+            run.path if run else None,
         )
 
     def export(self, out: Path, merge: bool) -> str:
@@ -227,7 +232,7 @@ class LanguageModel:
             outline = hub.outline(base.name, base.revision, base.dtype)
             hub.read_generation_config(outline, base.name, base.revision)
             decoding = export.decoding(chat, outline, base.max_tokens)
-            with export_folder.writing(out, base.sources(), base.hashes) as folder:
+            with export_folder.writing(out, base.sources(), base.hashes, self.run) as folder:
                 export.adapter(adapter, outline, base.name, base.revision, folder)
                 export.conversation(chat, base.system, decoding, [folder])
             export_folder.mark_in_use(base.name, out)
@@ -236,7 +241,7 @@ class LanguageModel:
         # Merging would round an adapter on quantized weights, so it is saved beside them.
         weights_in = export_folder.BASE if adapter and not self.weights else ""
         adapter_in = export_folder.ADAPTER if adapter and self.weights else ""
-        with export_folder.writing(out, base.sources(), None) as folder:
+        with export_folder.writing(out, base.sources(), None, self.run) as folder:
             network = self.load_network(torch.device("cpu"))
             decoding = export.decoding(chat, network, base.max_tokens)
             network.wear((self if adapter else self.merged(network)).weights)

@@ -60,7 +60,7 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
                     f"{out} has used up its budget, so nothing was run or changed. A larger budget continues "
                     "it, and `covey eval` scores it."
                 )
-                writer.run.note_edits("Its scores are those from before that.")
+                writer.run.note_edits("The scores in its log are those from before that.")
                 return writer.run
         else:
             start, state, directory = starting_model(recipe), None, directory or Path.cwd()

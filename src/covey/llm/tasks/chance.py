@@ -4,12 +4,12 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
 
 @contextmanager
 def seeded(seed: str) -> Iterator[None]:
     """Inside it, `seed` decides the two global generators. They then go on from where they were."""
+    import numpy as np  # here, so that a recipe is checked without it
+
     python, numpy = random.getstate(), np.random.get_state(legacy=False)
     random.seed(f"global {seed}")
     np.random.seed(random.getrandbits(32))
