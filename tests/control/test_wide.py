@@ -22,6 +22,7 @@ def test_a_wide_policy_plays_a_few_members_at_a_time_and_is_refused_only_if_thos
     with closing(
         ControlTask(validate(recipes.override(recipes.read(tables), overrides)), Path.cwd())
     ) as task:
+        assert not task.description.double  # which would double the size of RL's samples
         monkeypatch.setattr(memory, "total", lambda: 2**27)
         with pytest.raises(UsageError, match=r"3,200,0\d\d weights.*GiB"):
             task.first_model(None)

@@ -4,7 +4,6 @@ Scores, comparisons between members and resuming all rest on that. So a few shor
 then played again: later, in another copy of the environment, and beside other episodes.
 """
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -236,7 +235,7 @@ def _play(slots: Slots, scripts: dict[int, tuple[int, Act]], bulk: int) -> dict[
 
 
 def _shortened(features: NDArray[Any]) -> NDArray[np.float64]:
-    starts = np.arange(0, len(features), math.ceil(len(features) / _COLUMNS))
+    starts = np.linspace(0, len(features), min(len(features), _COLUMNS), endpoint=False, dtype=int)
     return np.add.reduceat(features, starts, dtype=np.float64)
 
 
