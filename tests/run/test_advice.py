@@ -45,6 +45,11 @@ def test_what_the_probe_has_tried_is_not_advised(check, steps, figures, rungs, a
     assert advice not in (check(history(steps, rungs, **figures)) or "")
 
 
+def test_a_sigma_that_has_grown_until_members_tie_is_not_to_be_raised():
+    *earlier, last = history(3, flat=1)
+    assert "method.sigma" not in CONTROL["flat rewards"]([*earlier, last | {"train/sigma": 3.0}])
+
+
 def test_a_run_with_no_signal_after_a_probe_is_advised_more_episodes():
     run = train(recipe("Lottery"), "run", TEN | {"method.episodes": 8, "method.sigma": "auto"})
     assert probe.tried(rows(run)[1])[-1]["collapsed"]

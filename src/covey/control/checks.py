@@ -98,7 +98,9 @@ def _flat(rows: Sequence[Row], too_large: Check, shift: float, scaleless: bool) 
     else:
         # Once the first step has left the rows, what the probe found is unknown.
         young, unmoved = rows[0]["step"] <= 1, all(signs.values(rows, "train/flat"))
-        could_raise = young and not (scaleless and unmoved) and signs.could_raise_sigma(rows, too_large)
+        grown = sigma > 2 * first  # so members tie because their actions sit at the limits
+        could_raise = young and not (grown or (scaleless and unmoved))
+        could_raise = could_raise and signs.could_raise_sigma(rows, too_large)
         advice = "If that is not the task's ceiling, " + (
             "members act too much alike or the reward ignores them: try a larger method.sigma or a denser "
             "reward."
