@@ -44,7 +44,7 @@ def stepping(observation=lambda x: x, reward=lambda x: x):
     class TransformStep(gymnasium.Wrapper):
         def step(self, action):
             seen, earned, *rest = self.env.step(action)
-            return observation(seen), reward(earned) - abs(action[0]), *rest
+            return observation(seen), reward(earned) - abs(action[0] - self.np_random.uniform()), *rest
 
     return TransformStep
 

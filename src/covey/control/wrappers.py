@@ -135,9 +135,11 @@ def _observed(wrapper: Any, observation: Any) -> Any:
 class _Constant(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Stands in for an environment, which it never plays."""
 
+    np_random: Any = None  # in place of the property, so that a wrapper draws alike in every trial
+
     def __init__(self, env: Env, observation: Any, reward: float) -> None:
         super().__init__(env)
-        self._observation, self._reward = observation, reward
+        self._observation, self._reward, self.np_random = observation, reward, np.random.default_rng(0)
 
     def reset(self, **_: Any) -> Any:
         return copy.deepcopy(self._observation), {}
