@@ -2,7 +2,7 @@
 
 import gymnasium
 
-from covey.control.device.classic import CartPole
+from covey.control.jax_envs.classic import CartPole
 
 
 class EndlessCartPole(CartPole):

@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from covey.report import runs
-from covey.report.groups import compare
+from covey.reports import runs
+from covey.reports.groups import compare
 
 CONTROL = "0.003,0.01,0.03,0.1,0.3"
 CASES = {

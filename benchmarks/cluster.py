@@ -21,7 +21,7 @@ import gymnasium
 import numpy as np
 import psutil
 
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import assembler
 from covey.run.folder import RunFolder
@@ -55,7 +55,7 @@ class Sleeper(gymnasium.Env):
 def opened(source, workers: int | None, overrides: dict | None = None):
     """With no workers, in this process."""
     compute = {"compute.ray": "local", "compute.workers": workers} if workers else {}
-    recipe = validate(sources.override(sources.read(source), (overrides or {}) | compute))
+    recipe = validate(loading.override(loading.read(source), (overrides or {}) | compute))
     return assembler(recipe.compute)(recipe, Path.cwd(), None, None)
 
 

@@ -26,10 +26,10 @@ from speed import spread
 from trl.rewards import get_soft_overlong_punishment
 
 from covey import api
-from covey.llm import objective
-from covey.llm.dapo import DapoTrainer
 from covey.llm.tasks.protocol import Reply
-from covey.recipe import sources
+from covey.llm.trainers import dapo_loss
+from covey.llm.trainers.dapo import DapoTrainer
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import open_task
 from covey.run.provenance import cpu_name
@@ -39,7 +39,7 @@ SAME = {"method.dynamic_sampling": False, "method.overlong": 0.25}
 
 
 def opened(overrides: dict) -> tuple:
-    recipe = validate(sources.override(sources.read("concision-dapo"), SAME | overrides))
+    recipe = validate(loading.override(loading.read("concision-dapo"), SAME | overrides))
     task = open_task(recipe, Path.cwd())
     return recipe, task, DapoTrainer(recipe, task, task.first_model(None))
 
@@ -104,7 +104,7 @@ def loss(overrides: dict, out: Path) -> None:
     inputs = theirs._generate_and_score_completions(rows)
 
     trainer.apply(groups)
-    batch = objective.samples(groups, recipe.method, recipe.task.max_tokens)
+    batch = dapo_loss.samples(groups, recipe.method, recipe.task.max_tokens)
     gradient, terms = trainer._descent.gradient(batch, lambda: None)
     peft.set_peft_model_state_dict(theirs.model, trainer.model().adapter.tensors())
     (value := theirs._compute_loss(theirs.model, inputs)).backward()

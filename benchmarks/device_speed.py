@@ -39,7 +39,7 @@ SETUPS = [(1, ""), (CORES, ""), (CORES, " ".join(f"{name}={value}" for name, val
 
 def child(task: str, method: dict, hidden: list[int], steps: int, seed: int, shared: bool) -> None:
     """Train, and with `shared`, play each step's episodes again under the mean alone."""
-    from covey.control.es import EsTrainer
+    from covey.control.es.trainer import EsTrainer
     from covey.control.task import ControlTask
 
     model = {"hidden": hidden, "normalize": False}

@@ -10,7 +10,7 @@ import logging
 import tempfile
 
 import covey
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.run.folder import RunFolder
 
 FAULTS = [
@@ -27,7 +27,7 @@ FAULTS = [
 def findings(words: str, steps: int) -> dict[str, int]:
     name, *overrides = words.split()
     with tempfile.TemporaryDirectory() as out:
-        changes = {"budget.steps": steps} | sources.parse_overrides(overrides)
+        changes = {"budget.steps": steps} | loading.parse_overrides(overrides)
         pointer = RunFolder(covey.train(name, changes, out=out, progress=False)).pointer()
     return {finding.fault: finding.step for finding in pointer.findings}
 
@@ -41,7 +41,7 @@ def main() -> None:
     for fault, words in FAULTS if "faults" in options.names else ():
         found = findings(words, 10)
         print(f"{'named' if fault in found else 'MISSED'} {fault} in {words}: {found}", flush=True)
-    for name, path in sources.shipped().items():
+    for name, path in loading.shipped().items():
         if name in options.names or ("shipped" in options.names and "For a GPU" not in path.read_text()):
             print(f"{name}: {findings(name, options.steps) or 'quiet'}", flush=True)
 

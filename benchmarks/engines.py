@@ -12,15 +12,15 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
 
 
 def measure(engine: str, words: list[str], steps: int) -> float:
     name = next((word for word in words if "=" not in word), "concision-lora-es")
-    overrides = sources.parse_overrides([word for word in words if "=" in word]) | {"compute.engine": engine}
-    recipe, started = validate(sources.override(sources.read(name), overrides)), time.perf_counter()
+    overrides = loading.parse_overrides([word for word in words if "=" in word]) | {"compute.engine": engine}
+    recipe, started = validate(loading.override(loading.read(name), overrides)), time.perf_counter()
     with assembled(recipe, Path.cwd(), None, None) as (task, trainer):
         start_up, first = time.perf_counter() - started, trainer.step()
         task.engine.adapter_seconds, started = 0.0, time.perf_counter()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rl_scores import SEEDS, last, listed
 
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.folder import RunFolder
 
@@ -29,7 +29,7 @@ RULES = {"none": ("pbt", {"method.selection": False}), "pbt": ("pbt", {}), "pbt-
 
 def alone(recipe: str, part: str) -> dict:
     """A hybrid's part as a recipe of its own, with the same settings, policy and budget."""
-    tables = validate(sources.read(recipe)).tables()
+    tables = validate(loading.read(recipe)).tables()
     population = {"population": tables["method"]["population"]} if part == "strategy" else {}
     return tables | {"method": tables["method"][part] | population}
 

@@ -17,12 +17,12 @@ import numpy as np
 from rl_speed import HERE, QUIET, figures
 from speed import CORES, spread
 
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
 
 MEMBERS, WARM_UP, STEPS = 32, 2, 5
-SHIPPED = {key: x for key, x in sources.read("cartpole-pbt")["method"]["learner"].items() if key != "name"}
+SHIPPED = {key: x for key, x in loading.read("cartpole-pbt")["method"]["learner"].items() if key != "name"}
 LEARNERS = {"cartpole-pbt": SHIPPED, "PPO's defaults": {"envs": 8, "rollout": 256, "epochs": 10, "batch": 64}}
 UPDATES, BATCH, ROUNDS, EPISODES = 200, 256, 3, 4
 

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 import covey
-from covey.recipe.sources import parse_overrides
+from covey.recipe.loading import parse_overrides
 from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
 

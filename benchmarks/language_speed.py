@@ -17,10 +17,10 @@ from pathlib import Path
 import torch
 import transformers
 
-from covey.llm import products
-from covey.llm.engine import Members
-from covey.llm.es import EsTrainer
-from covey.llm.task import LanguageTask
+from covey.llm.engine.protocol import Members
+from covey.llm.model import cpu_matmul
+from covey.llm.rollout.runner import LanguageTask
+from covey.llm.trainers.es import EsTrainer
 from covey.recipe.validation import validate
 from covey.run.provenance import cpu_name
 
@@ -106,7 +106,7 @@ def plain_model():
 def speed(repeats):
     full, upper = opened(), opened(layers=10)
     stops, plain, loop = full[1].engine.stops, plain_model(), PeftLoop(*full)
-    products.quicken(lent := plain_model().requires_grad_(False))  # only frozen weights are quickened
+    cpu_matmul.quicken(lent := plain_model().requires_grad_(False))  # only frozen weights are quickened
     turns, *_ = step(*full, stops)  # also the warm-up
     played = full[1].play(Members({}), 1, full[1].training(0, PROMPTS), 0, "")
     prompts = [episode.turns[0].prompt for episode in played] * MEMBERS

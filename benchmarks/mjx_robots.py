@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from covey import catalog
-from covey.control.device.sources import open_environment
+from covey.control.jax_envs.registry import open_environment
 from covey.recipe.settings import EnvironmentSettings
 from covey.run.provenance import cpu_name
 

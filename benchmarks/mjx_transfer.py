@@ -13,8 +13,8 @@ from pathlib import Path
 from scores import score
 
 import covey
-from covey.control.export import to_onnx
-from covey.recipe.sources import parse_overrides
+from covey.control.policy.onnx_export import to_onnx
+from covey.recipe.loading import parse_overrides
 from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
 

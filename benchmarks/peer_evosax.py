@@ -17,7 +17,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
-from covey.control.device import classic
+from covey.control.jax_envs import classic
 
 
 class Mlp(nn.Module):

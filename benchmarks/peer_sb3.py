@@ -18,7 +18,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from covey import seeds
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
 
 
@@ -61,7 +61,7 @@ def score(model, name: str, settings) -> float:
 
 def main(source: str, overrides: str, threads: str, processes: str) -> None:
     torch.set_num_threads(int(threads))
-    recipe = validate(sources.override(sources.read(source), json.loads(overrides)))
+    recipe = validate(loading.override(loading.read(source), json.loads(overrides)))
     name, kind = recipe.task.name.partition(":")[2], SubprocVecEnv if int(processes) else DummyVecEnv
     model = build(recipe, make_vec_env(name, recipe.method.envs, recipe.seed, vec_env_cls=kind))
     model.learn(getattr(recipe.method, "warmup", 0) + recipe.method.samples_per_step)

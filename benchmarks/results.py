@@ -18,7 +18,7 @@ from pathlib import Path
 import tomli_w
 
 from covey import api
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
 
@@ -51,7 +51,7 @@ def paced(out: Path, recipes: list[str], minutes: float) -> list[str]:
     for name, pilots in sweep(out, recipes, f"budget.minutes={PILOT * minutes}", seeds=SEEDS[:2]).items():
         rate = SPEED_UP * statistics.mean(last(run, "step") / last(run, "seconds") for run in pilots)
         steps = round(60 * minutes * rate)
-        tables = sources.override(sources.read(name), {"method.lr_schedule.steps": steps})
+        tables = loading.override(loading.read(name), {"method.lr_schedule.steps": steps})
         tables["budget"] = {"minutes": minutes, "steps": steps}
         (out / f"{name}.toml").write_text(tomli_w.dumps(tables))
     return [str(out / f"{name}.toml") for name in recipes]

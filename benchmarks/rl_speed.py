@@ -16,7 +16,7 @@ from pathlib import Path
 
 from speed import CORES, spread
 
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
@@ -79,7 +79,7 @@ def main() -> None:
         ]
         report(name, f"Stable-Baselines3 (threads, processes: {best})", pairs, target)
         if name == "cartpole-jax-ppo":
-            tables = json.dumps(validate(sources.override(sources.read(name), LONG)).tables())
+            tables = json.dumps(validate(loading.override(loading.read(name), LONG)).tables())
             pairs = [
                 (ours(name, LONG | QUIET), figures(options.rejax, HERE / "peer_rejax.py", tables)["rate"])
                 for _ in range(options.repeats)

@@ -19,10 +19,10 @@ import numpy as np
 from mujoco.batch import Batch
 
 import covey
-from covey.control import sources
-from covey.control.episodes import Job, play
-from covey.control.es import EsTrainer
-from covey.control.robot import Random
+from covey.control.envs import registry
+from covey.control.envs.robot import Random
+from covey.control.es.trainer import EsTrainer
+from covey.control.host.episodes import Job, play
 from covey.control.task import ControlTask
 from covey.recipe.validation import validate
 from covey.run.launch import starting_model
@@ -62,7 +62,7 @@ class Recorder(ControlTask):
         super().__init__(settings, Path.cwd())
         first = self.first_model(starting_model(settings))
         self.close()  # its workers would play out of sight
-        self.slots, _ = sources.find(settings.task).open(settings.method.population, CORES, lambda _: None)
+        self.slots, _ = registry.find(settings.task).open(settings.method.population, CORES, lambda _: None)
         self.robot, self.tape = self.slots.robot, []
         trainer = EsTrainer(settings, self, first)
         self.samples = sum(trainer.step()["samples"] for _ in range(settings.budget.steps))

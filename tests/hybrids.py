@@ -5,7 +5,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from covey.control.task import ControlTask
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from runs import TOYS, recipe
 
@@ -24,12 +24,12 @@ def tables(task, method, steps=6, args=None, **settings):
 
 
 def method_of(name, **settings):
-    return validate(sources.read({"task.name": "gym:Hopper-v5", "method": {"name": name} | settings})).method
+    return validate(loading.read({"task.name": "gym:Hopper-v5", "method": {"name": name} | settings})).method
 
 
 @contextmanager
 def trainer_for(made):
-    checked = validate(sources.read(made))
+    checked = validate(loading.read(made))
     task = ControlTask(checked, Path.cwd())
     try:
         yield resolve_name(checked.method.trainer)(checked, task, task.first_model(None))

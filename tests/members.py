@@ -6,8 +6,8 @@ import random
 import torch
 
 import tiny
-from covey.llm.adapters import Adapters
-from covey.llm.engine import Members, Request
+from covey.llm.engine.protocol import Members, Request
+from covey.llm.model.multi_lora import Adapters
 
 
 def population(network, members, layers=None):

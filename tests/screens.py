@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 import covey
-from covey.evolution.deferred import jax, jnp  # so that a worker for `Spot` starts quickly
+from covey.lazy import jax, jnp  # so that a worker for `Spot` starts quickly
 
 
 class Spot(gymnasium.Env):

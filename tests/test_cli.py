@@ -10,7 +10,7 @@ import pytest
 
 import covey
 from covey import catalog, cli, manual
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.settings import TABLES
 from runs import ROOT, TOYS, command, index, recipe, rows, saved
 
@@ -121,7 +121,7 @@ def test_help_and_recipe_errors_import_no_framework(words):
 def test_everything_listed_can_be_shown():
     for name in [
         *catalog.METHODS,
-        *sources.shipped(),
+        *loading.shipped(),
         *TABLES,
         *catalog.LANGUAGE_TASKS,
         *(f"gym:{id}" for id in catalog.STOCK_ROBOTS),

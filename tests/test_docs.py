@@ -13,9 +13,9 @@ from plotly.offline import get_plotlyjs
 
 import tiny
 from covey import api, cli
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
-from covey.sweep.plan import plan
+from covey.sweeps.plan import plan
 from runs import ROOT, recipe, rows, train
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,8 +47,8 @@ def test_its_commands_are_understood(page):
         if name == "sweep":
             assert plan(given["words"], given["zipped"]).runs
         elif name == "train" or (name == "eval" and not first.startswith("runs/")):
-            source, settings = (first, rest) if sources.is_source(first) else ({}, [first, *rest])
-            validate(sources.override(sources.read(source), sources.parse_overrides(settings)))
+            source, settings = (first, rest) if loading.is_source(first) else ({}, [first, *rest])
+            validate(loading.override(loading.read(source), loading.parse_overrides(settings)))
 
 
 @every_page
@@ -56,7 +56,7 @@ def test_its_recipes_are_valid(page):
     for block in blocks(page, "toml"):
         language = "joint" in block or "vllm" in block
         rest = {"task.name": "concision", "model.name": MODEL} if language else {"task.name": "gym:Hopper-v5"}
-        validate(sources.override(sources.read(rest), tomllib.loads(block)))
+        validate(loading.override(loading.read(rest), tomllib.loads(block)))
 
 
 @every_page

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import open_task
 
@@ -144,6 +144,6 @@ def recipe(model, game="Vowels", method="lora-es", steps=4, **args):
 
 def opened(tables, overrides=None):
     """A task and its trainer, without a run folder."""
-    resolved = validate(sources.override(sources.read(tables), overrides or {}))
+    resolved = validate(loading.override(loading.read(tables), overrides or {}))
     task = open_task(resolved, Path.cwd())
     return task, resolve_name(resolved.method.trainer)(resolved, task, task.first_model(None))

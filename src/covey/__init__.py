@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from covey.api import load, resume, train
-    from covey.control.device.environment import JaxEnv
-    from covey.control.robot import Robot
+    from covey.control.envs.jax_env import JaxEnv
+    from covey.control.envs.robot import Robot
     from covey.errors import RunError, UsageError
     from covey.evolution.maximize import maximize
     from covey.evolution.optimizer import Optimizer
     from covey.evolution.strategy import Strategy
-    from covey.hybrid.pbt import Pbt
+    from covey.hybrid.pbt.pbt import Pbt
     from covey.rl.learner import Learner
-    from covey.rl.off_policy import ReplayLearner
+    from covey.rl.learners.off_policy import ReplayLearner
 
 __all__ = [
     "JaxEnv",
@@ -33,12 +33,12 @@ __all__ = [
 
 # Imported on first use: the command line and each worker need only a part of the package.
 _HOMES = {
-    "JaxEnv": "covey.control.device.environment",
+    "JaxEnv": "covey.control.envs.jax_env",
     "Learner": "covey.rl.learner",
     "Optimizer": "covey.evolution.optimizer",
-    "Pbt": "covey.hybrid.pbt",
-    "ReplayLearner": "covey.rl.off_policy",
-    "Robot": "covey.control.robot",
+    "Pbt": "covey.hybrid.pbt.pbt",
+    "ReplayLearner": "covey.rl.learners.off_policy",
+    "Robot": "covey.control.envs.robot",
     "RunError": "covey.errors",
     "Strategy": "covey.evolution.strategy",
     "UsageError": "covey.errors",

@@ -18,7 +18,10 @@ class Field(NamedTuple):
 
 CONTROL = Field("control", "covey.control.task:ControlTask", "covey.recipe.settings:PolicySettings", "ars")
 LANGUAGE = Field(
-    "language", "covey.llm.task:LanguageTask", "covey.llm.settings:LanguageModelSettings", "lora-es"
+    "language",
+    "covey.llm.rollout.runner:LanguageTask",
+    "covey.llm.settings.model:LanguageModelSettings",
+    "lora-es",
 )
 
 
@@ -34,26 +37,26 @@ STRATEGIES = {
     "ga": "covey.evolution.ga:Ga",
 }
 LEARNERS = {
-    "a2c": "covey.rl.a2c:A2c",
-    "ppo": "covey.rl.ppo:Ppo",
-    "dqn": "covey.rl.dqn:Dqn",
-    "ddpg": "covey.rl.ddpg:Ddpg",
-    "td3": "covey.rl.td3:Td3",
-    "sac": "covey.rl.sac:Sac",
+    "a2c": "covey.rl.learners.a2c:A2c",
+    "ppo": "covey.rl.learners.ppo:Ppo",
+    "dqn": "covey.rl.learners.dqn:Dqn",
+    "ddpg": "covey.rl.learners.ddpg:Ddpg",
+    "td3": "covey.rl.learners.td3:Td3",
+    "sac": "covey.rl.learners.sac:Sac",
 }
 HYBRIDS = {
-    "erl": "covey.hybrid.erl:Erl",
-    "cem-rl": "covey.hybrid.cem_rl:CemRl",
-    "pbt": "covey.hybrid.pbt:Pbt",
-    "pbt-cso": "covey.hybrid.pbt_cso:PbtCso",
+    "erl": "covey.hybrid.shared_replay.erl:Erl",
+    "cem-rl": "covey.hybrid.shared_replay.cem_rl:CemRl",
+    "pbt": "covey.hybrid.pbt.pbt:Pbt",
+    "pbt-cso": "covey.hybrid.pbt.cso:PbtCso",
 }
 LANGUAGE_METHODS = {
-    "lora-es": "covey.llm.methods:LoraEs",
-    "lowrank-es": "covey.llm.methods:LowRankEs",
-    "full-es": "covey.llm.methods:FullEs",
-    "quantized-es": "covey.llm.methods:QuantizedEs",
-    "dapo": "covey.llm.gradient_methods:Dapo",
-    "joint": "covey.llm.gradient_methods:Joint",
+    "lora-es": "covey.llm.settings.es:LoraEs",
+    "lowrank-es": "covey.llm.settings.es:LowRankEs",
+    "full-es": "covey.llm.settings.es:FullEs",
+    "quantized-es": "covey.llm.settings.es:QuantizedEs",
+    "dapo": "covey.llm.settings.dapo:Dapo",
+    "joint": "covey.llm.settings.dapo:Joint",
 }
 METHODS = STRATEGIES | LEARNERS | HYBRIDS | LANGUAGE_METHODS
 
@@ -69,7 +72,7 @@ LANGUAGE_TASKS = {
 
 # The Gymnasium tasks that have a twin on mujoco.batch.
 STOCK_ROBOTS = {
-    f"{name}-v5": f"covey.control.stock:{name}"
+    f"{name}-v5": f"covey.control.envs.mujoco_tasks:{name}"
     for name in (
         "Ant",
         "HalfCheetah",
@@ -98,8 +101,8 @@ TASK_FORMS = {
 }
 
 MODEL_KINDS = {
-    "policy": ("covey.control.policy:Policy", CONTROL),
-    "language": ("covey.llm.model:LanguageModel", LANGUAGE),
+    "policy": ("covey.control.policy.policy:Policy", CONTROL),
+    "language": ("covey.llm.language_model:LanguageModel", LANGUAGE),
 }
 
 _LLM_EXTRA = ("torch", "transformers", "peft", "datasets", "math_verify", "torchao")
@@ -111,7 +114,7 @@ def method_field(name: str) -> Field:
 
 def method_class(name: str) -> Any:
     if parts := split_file_name(name):
-        return resolve_name("covey.recipe.own:load")(*parts)
+        return resolve_name("covey.recipe.user_method:load")(*parts)
     if name.endswith(".py"):
         raise UsageError(f'method.name = "{name}" needs the name of a class too, as in "{name}:MyEs".')
     if name == "grpo":

@@ -18,9 +18,8 @@ from typing import Annotated, Any
 
 import typer
 
-from covey import memory
 from covey.errors import RunError, UsageError, printable
-from covey.run import interrupts, streams
+from covey.system import memory, signals, streams
 
 app = typer.Typer(
     help="Train control policies and language models with evolution strategies. Try: covey train hopper-ars",
@@ -66,7 +65,7 @@ def resume(
 ) -> None:
     """Continue a run from its latest checkpoint."""
     from covey import api
-    from covey.recipe.sources import parse_overrides
+    from covey.recipe.loading import parse_overrides
 
     _conclude(api.resume(run, parse_overrides(words or [])))
 
@@ -133,7 +132,7 @@ def watch(
 ) -> None:
     """Film a policy, with no display, or show a language model's transcripts."""
     from covey import api
-    from covey.recipe.sources import parse_overrides
+    from covey.recipe.loading import parse_overrides
 
     out = out and out.expanduser()
     print(printable(api.watch(run, parse_overrides(words or []), best, step, out, seconds)))
@@ -145,7 +144,7 @@ def report(
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")] = Path("report.html"),
 ) -> None:
     """Write one offline page that compares runs."""
-    from covey.report import page
+    from covey.reports import page
 
     for warning in page.write(runs, out.expanduser()):
         _tell("note", warning)
@@ -166,11 +165,11 @@ def sweep(
     ] = None,
 ) -> None:
     """Train one run for each combination, or continue the sweep in --out, and rank them."""
-    from covey.sweep.plan import plan
+    from covey.sweeps.plan import plan
 
     planned, out = plan(words, zipped), out.expanduser()
 
-    from covey.sweep import results, runner
+    from covey.sweeps import results, runner
 
     failures = runner.run(planned, out, jobs)
     print(printable(results.results(out, planned.runs, failures)))
@@ -201,7 +200,7 @@ def show(name: Annotated[str, _words("NAME", "A method, task, recipe or recipe t
 
 def _split(words: list[str] | None) -> tuple[Any, dict[str, Any]]:
     """The recipe or run, if the first word names one, and the overrides."""
-    from covey.recipe.sources import is_source, parse_overrides
+    from covey.recipe.loading import is_source, parse_overrides
 
     if words and is_source(words[0]):
         return words[0], parse_overrides(words[1:])
@@ -264,8 +263,8 @@ def main() -> None:
     notes.handlers, notes.propagate = [_Notes()], False
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    for number in (signal.SIGTERM, *interrupts.WARNINGS):
-        signal.signal(number, interrupts.exit_on)
+    for number in (signal.SIGTERM, *signals.WARNINGS):
+        signal.signal(number, signals.exit_on)
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="covey", standalone_mode=False)
     except typer.TyperException as error:
@@ -287,7 +286,7 @@ def main() -> None:
             f"{memory.describe()}. Allow more, or use a smaller model, population or buffer.",
         )
         status = 1
-    if interrupts.left_running.is_set():
+    if signals.left_running.is_set():
         sys.stdout.flush()
         os._exit(status)
     gc.freeze()  # likewise the collection at exit

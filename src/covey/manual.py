@@ -9,7 +9,7 @@ from typing import Any
 
 from covey import catalog
 from covey.errors import UsageError, nearest
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.settings import AUTO, TABLES, EnvironmentSettings, MethodSettings, Recipe, Settings
 from covey.recipe.validation import automatic, spell, validate
 
@@ -24,7 +24,7 @@ def listing() -> str:
         | catalog.TASK_FORMS
         | {name: summary(resolve_name(cls)) for name, cls in catalog.LANGUAGE_TASKS.items()},
         "Recipes": {
-            name: _first_comment(path.read_text("utf-8")) for name, path in sources.shipped().items()
+            name: _first_comment(path.read_text("utf-8")) for name, path in loading.shipped().items()
         },
         "Tables": {name: summary(cls) for name, cls in TABLES.items()},
     }
@@ -36,7 +36,7 @@ def show(name: str) -> str:
     robots = {f"gym:{robot}".lower(): robot for robot in catalog.STOCK_ROBOTS}
     folded = name.lower()
     file = catalog.split_file_name(name) if name not in catalog.TASK_FORMS else None
-    if folded in catalog.METHODS or (file and resolve_name("covey.recipe.own:is_method")(*file)):
+    if folded in catalog.METHODS or (file and resolve_name("covey.recipe.user_method:is_method")(*file)):
         return _method(name if file else folded)
     if folded in TABLES:
         tables = [TABLES[folded], *[resolve_name(catalog.LANGUAGE.model_settings)] * (folded == "model")]
@@ -49,10 +49,10 @@ def show(name: str) -> str:
         return _robot(robot)
     if name.startswith(catalog.CONTROL_PREFIXES) or catalog.split_file_name(name):
         return _task(name)
-    if sources.is_recipe(name):
-        return _recipe(validate(sources.override(sources.read(name), {})))
+    if loading.is_recipe(name):
+        return _recipe(validate(loading.override(loading.read(name), {})))
     match = nearest(
-        name, [*catalog.METHODS, *TABLES, *sources.shipped(), *catalog.STOCK_ROBOTS, *catalog.LANGUAGE_TASKS]
+        name, [*catalog.METHODS, *TABLES, *loading.shipped(), *catalog.STOCK_ROBOTS, *catalog.LANGUAGE_TASKS]
     )
     hint = f'Did you mean "{match}"?' if match else "`covey list` names them."
     raise UsageError(f'"{name}" is not a method, task, recipe or table. {hint}')

@@ -20,7 +20,7 @@ import tiny
 from covey import RunError, UsageError
 from covey.cluster.driver import assembled_on_ray
 from covey.cluster.replica import Job
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
 from runs import (
@@ -45,10 +45,10 @@ def on(cluster, workers):
 @contextmanager
 def twins(tables, changes):
     """A trainer over Ray, and a function that steps it and holds it to one in this process."""
-    tables = sources.read(tables)
+    tables = loading.read(tables)
     with (
         assembled(validate(tables), Path.cwd(), None, None) as (_, alone),
-        assembled_on_ray(validate(sources.override(tables, changes)), Path.cwd(), None, None) as (_, shared),
+        assembled_on_ray(validate(loading.override(tables, changes)), Path.cwd(), None, None) as (_, shared),
     ):
 
         def step():

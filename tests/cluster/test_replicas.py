@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import tiny
-from covey.cluster.parcels import Listing, Snapshot, relocated
-from covey.control.es import EsTrainer
-from covey.recipe import sources
+from covey.cluster.transfer import Listing, Snapshot, relocated
+from covey.control.es.trainer import EsTrainer
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
 from runs import STRATEGIES, recipe
@@ -39,7 +39,7 @@ def assert_copies_keep_up(whole, driver, copy):
 
 @pytest.mark.parametrize("method", STRATEGIES)
 def test_control_copies_keep_up(method):
-    resolved = validate(sources.read(recipe("Track", method=method)))
+    resolved = validate(loading.read(recipe("Track", method=method)))
     with assembled(resolved, Path.cwd(), None, None) as (task, whole):
         assert_copies_keep_up(whole, *(EsTrainer(resolved, task, whole.model()) for _ in range(2)))
 
@@ -51,7 +51,7 @@ def test_language_copies_keep_up(llama, method):
 
 def test_what_travels_does_not_grow_with_the_policy():
     def size(hidden):
-        tables = sources.read(recipe("Track") | {"model": {"hidden": hidden}})
+        tables = loading.read(recipe("Track") | {"model": {"hidden": hidden}})
         with assembled(validate(tables), Path.cwd(), None, None) as (_, trainer):
             trainer.apply(scores := trainer.score(range(8)))
             return len(pickle.dumps((scores, trainer.news)))

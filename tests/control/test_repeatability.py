@@ -11,13 +11,14 @@ from gymnasium import spaces
 import covey
 import fickle
 from covey import RunError, UsageError
-from covey.control import loading, randomness, repeatability, sources
-from covey.control.film.video import film
-from covey.control.gym_slots import GymSlots
-from covey.control.robot_slots import RobotSlots
-from covey.control.spaces import action_space
+from covey.control import repeatability
+from covey.control.envs import importing, randomness, registry
+from covey.control.envs.gym_batch import GymSlots
+from covey.control.envs.robot_batch import RobotSlots
+from covey.control.envs.spaces import action_space
 from covey.control.task import ControlTask
-from covey.recipe import sources as recipes
+from covey.control.video.video import film
+from covey.recipe import loading
 from covey.recipe.settings import EnvironmentSettings
 from covey.recipe.validation import validate
 from runs import TOYS, assert_same_state, recipe, train
@@ -31,7 +32,7 @@ def slots_of(make):
 
 
 def opened(name="Walk", overrides=None, **args):
-    tables = recipes.override(recipes.read(recipe(f"{FICKLE}:{name}", **args)), overrides or {})
+    tables = loading.override(loading.read(recipe(f"{FICKLE}:{name}", **args)), overrides or {})
     return closing(ControlTask(validate(tables), Path.cwd()))
 
 
@@ -65,7 +66,7 @@ def test_generators_differ_between_seeds_and_from_each_other():
 
 @pytest.mark.parametrize("quirk", ["python", "numpy", "import"])
 def test_a_score_with_global_draws_is_that_of_plain_gymnasium(quirk, monkeypatch):
-    monkeypatch.setattr(fickle, "DRAWN_AT_IMPORT", np.random.RandomState(loading.IMPORT_SEED).uniform())
+    monkeypatch.setattr(fickle, "DRAWN_AT_IMPORT", np.random.RandomState(importing.IMPORT_SEED).uniform())
     with opened(quirk=quirk) as task:
         scores = task.examine(task.first_model(None), range(4)).reward
     for seed, score in enumerate(scores):
@@ -81,7 +82,7 @@ def test_the_video_shows_the_episode_that_was_scored_even_if_render_draws():
         policy = task.first_model(None)
         (score,) = task.examine(policy, range(1)).reward
     np.random.seed(1)
-    tables = validate(recipes.read(recipe(f"{FICKLE}:Walk", quirk="all")))
+    tables = validate(loading.read(recipe(f"{FICKLE}:Walk", quirk="all")))
     assert film(tables, policy, Path.cwd(), Path("walk.gif"), 10) == f"7 steps, with a reward of {score:.6g}"
     assert np.random.uniform() == np.random.RandomState(1).uniform()
 
@@ -182,7 +183,7 @@ def with_a_drawn_goal(parent, at_import, draw):
 @pytest.mark.parametrize("parent", ["Walk", "Pusher"])
 def test_a_constructor_may_draw_from_a_generator_that_its_module_has_seeded(parent):
     name = with_a_drawn_goal(parent, "np.random.seed(0)", "np.random.uniform()")
-    slots, _ = sources.find(EnvironmentSettings(name=name)).open(2, 1, lambda _: None)
+    slots, _ = registry.find(EnvironmentSettings(name=name)).open(2, 1, lambda _: None)
     repeatability.check(slots, 2, None)
     made = [slots.robot] if parent == "Pusher" else map(slots.environment, (0, 1))
     assert {each.goal for each in made} == {np.random.RandomState(0).uniform()}
@@ -238,7 +239,7 @@ def test_an_environment_may_change_its_action_and_reuse_its_observation():
 
 def test_each_copy_has_its_own_arguments():
     task = EnvironmentSettings(name=f"{FICKLE}:Walk", args={"goals": [1.0, 2.0]})
-    slots, _ = sources.find(task).open(2, 1, lambda _: None)
+    slots, _ = registry.find(task).open(2, 1, lambda _: None)
     slots.reset(BOTH, BOTH)
     assert [slots.environment(slot).goal for slot in (0, 1)] == [2.0, 2.0]
     assert task.args == {"goals": [1.0, 2.0]}

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
-from covey import RunError, UsageError, memory
+from covey import RunError, UsageError
 from covey.evolution.bounds import Box
+from covey.system import memory
 from runs import STRATEGIES
 
 X0 = np.zeros(4)  # one size and one sigma wherever they will do, so that little is compiled

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from covey import UsageError
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from hybrids import method_of
 from runs import train
@@ -50,7 +50,7 @@ def test_what_cannot_work_is_refused_before_any_folder_is_made(name, changes, me
 
 def test_a_part_is_a_word_or_a_table_and_its_settings_leave_with_its_name():
     def changed(overrides):
-        return validate(sources.override(sources.read("pendulum-erl"), overrides)).method
+        return validate(loading.override(loading.read("pendulum-erl"), overrides)).method
 
     assert method_of("erl", learner="SAC") == method_of("erl", Learner={"Name": "sac"})
     assert changed({"method.learner": "td3", "method.learner.tau": 0.1}).learner.discount == 0.98

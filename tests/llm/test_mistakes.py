@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from covey import UsageError, catalog
-from covey.llm import hub
-from covey.recipe import sources
+from covey.llm.model import hub
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from runs import train
 
@@ -166,7 +166,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it(llama, monkeypatch):
 
 
 def resolved(tables, **overrides):
-    return validate(sources.override(sources.read(tables), overrides))
+    return validate(loading.override(loading.read(tables), overrides))
 
 
 def test_a_language_recipe_needs_a_model_and_nothing_else():

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from covey.errors import UsageError
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import to_toml, validate
-from covey.sweep.plan import plan
+from covey.sweeps.plan import plan
 
 TASK = 'task.name = "gym:CartPole-v1"\n'
 
@@ -36,7 +36,7 @@ def nested(depth, wrap):
 def test_a_file_past_a_limit_is_refused(text, message):
     Path("a.toml").write_text(TASK + text)
     with pytest.raises(UsageError, match=message):
-        sources.read("a.toml")
+        loading.read("a.toml")
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_file_past_a_limit_is_refused(text, message):
 )
 def test_a_deep_override_is_refused_in_a_command_and_in_a_sweep(word):
     with pytest.raises(UsageError, match="limit is 32 levels"):
-        sources.override({}, sources.parse_overrides([word]))
+        loading.override({}, loading.parse_overrides([word]))
     with pytest.raises(UsageError, match="limit is 32 levels") as refusal:
         plan(["task.name=gym:CartPole-v1", "seed=0,1", word], zipped=False)
     assert len(str(refusal.value)) < 500
@@ -62,17 +62,17 @@ def test_a_dict_past_a_limit_is_refused():
     endless["a"] = endless
     for args in (endless, nested(2000, lambda x: {"a": x}), {"a": nested(2000, lambda x: (x,))}):
         with pytest.raises(UsageError, match="limit is 32 levels"):
-            sources.read({"task": {"args": args}})
+            loading.read({"task": {"args": args}})
     with pytest.raises(UsageError, match="too large"):
-        sources.read({"task.args.a": nested(10, lambda x: [x] * 1000)})
+        loading.read({"task.args.a": nested(10, lambda x: [x] * 1000)})
 
 
 def test_a_recipe_is_refused_if_its_run_could_not_read_it_back():
     def recipe(numbers):
-        return validate(sources.read({"task.name": "gym:CartPole-v1", "task.args.a": [0.5] * numbers}))
+        return validate(loading.read({"task.name": "gym:CartPole-v1", "task.args.a": [0.5] * numbers}))
 
     Path("a.toml").write_text(to_toml(recipe(60_000)))
-    assert len(sources.read("a.toml")["task"]["args"]["a"]) == 60_000
+    assert len(loading.read("a.toml")["task"]["args"]["a"]) == 60_000
     with pytest.raises(UsageError, match=r"recipe\.toml is over 1,000,000 characters"):
         recipe(120_000)
 
@@ -87,7 +87,7 @@ def test_a_sweep_with_more_runs_than_can_be_printed_is_refused():
 def test_dots_in_strings_and_comments_are_no_keys(text, multiline):
     written = tomli_w.dumps({"task": {"system": text}}, multiline_strings=multiline) + "# " + "a." * 40
     Path("a.toml").write_text(written)
-    assert sources.read("a.toml") == tomllib.loads(written)
+    assert loading.read("a.toml") == tomllib.loads(written)
     Path("a.toml").write_text(written + "\n" + "a." * 40 + "a = 1")
     with pytest.raises(UsageError, match="A key in"):
-        sources.read("a.toml")
+        loading.read("a.toml")

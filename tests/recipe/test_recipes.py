@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey import UsageError
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import to_toml, validate
 
 TEXT = """seed = 3
@@ -23,7 +23,7 @@ BASE = tomllib.loads(TEXT)
 
 
 def resolve(*words, source=BASE):
-    return validate(sources.override(sources.read(source), sources.parse_overrides(words)))
+    return validate(loading.override(loading.read(source), loading.parse_overrides(words)))
 
 
 def test_a_task_is_enough_and_the_run_ends():
@@ -122,7 +122,7 @@ def test_a_reward_budget_that_is_never_checked_is_refused():
 
 def test_arguments_that_cannot_be_saved_are_refused():
     with pytest.raises(UsageError, match=r"task\.args\.hook cannot be saved"):
-        validate(sources.read({"task": {"name": "gym:X", "args": {"hook": print}}}))
+        validate(loading.read({"task": {"name": "gym:X", "args": {"hook": print}}}))
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, data, message):
         resolve(source="r.toml")
 
 
-@pytest.mark.parametrize("name", sources.shipped())
+@pytest.mark.parametrize("name", loading.shipped())
 def test_a_resolved_recipe_resolves_to_itself(name):
     text = to_toml(resolve(source=name))
     assert to_toml(resolve(source=tomllib.loads(text))) == text
@@ -187,4 +187,4 @@ def test_any_overrides_give_a_recipe_that_can_be_saved_or_a_message(pairs):
 def test_a_no_break_space_is_named(tmp_path):
     (tmp_path / "pasted.toml").write_text("seed =\xa03\n")
     with pytest.raises(UsageError, match=r"line 1.*no-break spaces"):
-        sources.read("pasted.toml")
+        loading.read("pasted.toml")

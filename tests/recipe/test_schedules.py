@@ -7,7 +7,7 @@ import pytest
 
 import covey
 from covey import UsageError
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.es import Schedule
 from covey.recipe.validation import to_toml, validate
 from runs import assert_same_state, leaves, recipe, train
@@ -23,7 +23,7 @@ CONTROL, LANGUAGE = {"task.name": "gym:Hopper-v5"}, {"task.name": "wordle", "mod
 
 
 def resolve(*words, source=CONTROL):
-    return validate(sources.override(sources.read(source), sources.parse_overrides(words)))
+    return validate(loading.override(loading.read(source), loading.parse_overrides(words)))
 
 
 @pytest.mark.parametrize("shape", REFERENCES)

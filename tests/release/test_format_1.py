@@ -13,12 +13,13 @@ from safetensors.numpy import load_file
 import covey
 from covey import api, catalog
 from covey.recipe.validation import validate
-from covey.report import page
-from covey.run import checkpoint, files
+from covey.reports import page
+from covey.run import checkpoint
 from covey.run.assembly import assembled
 from covey.run.folder import RunFolder
-from covey.sweep import runner
-from covey.sweep.plan import plan
+from covey.sweeps import runner
+from covey.sweeps.plan import plan
+from covey.system import files
 from projects import FAMILIES, FORMAT_1, OTHER_METHODS
 from runs import rows
 

@@ -10,7 +10,7 @@ import typer.main
 
 import covey
 from covey import catalog, cli
-from covey.recipe import es, sources
+from covey.recipe import es, loading
 from covey.recipe.settings import TABLES, Recipe
 
 PINNED = Path(__file__).with_name("public.txt")
@@ -24,14 +24,15 @@ MEMBERS = {
     "covey:Robot": "xml model reset observe reward done fields frame_skip max_episode_steps survival_bonus "
     "dt xp",
     "covey:Strategy": "member update init spread fitted noise weighted_noise key",
-    "covey.control.policy:Policy": "act",
-    "covey.control.robot:Random": "uniform normal",
-    "covey.control.segments:Transitions": "observation action reward terminated truncated next_observation",
+    "covey.control.policy.policy:Policy": "act",
+    "covey.control.envs.robot:Random": "uniform normal",
+    "covey.control.rollout.types:Transitions": "observation action reward terminated truncated "
+    "next_observation",
     "covey.evolution.optimizer:Result": "x fitness mean evaluations steps restarts stop",
     "covey.evolution.strategy:State": "mean own step",
-    "covey.hybrid.pbt:Roster": "parents settings velocity",
-    "covey.hybrid.pbt_space:Space": "names multiplied positions values",
-    "covey.llm.model:LanguageModel": "generate",
+    "covey.hybrid.pbt.pbt:Roster": "parents settings velocity",
+    "covey.hybrid.pbt.search_space:Space": "names multiplied positions values",
+    "covey.llm.language_model:LanguageModel": "generate",
     "covey.llm.tasks.protocol:Reply": "note token_ids truncated after_thinking",
     "covey.rl.learner:State": "actor own",
     "covey.rl.learner:Trained": "parameters",
@@ -75,14 +76,14 @@ def choices(annotation):
 
 
 def recipes():
-    yield from (f"recipe {name}" for name in sources.shipped())
+    yield from (f"recipe {name}" for name in loading.shipped())
     yield from (f"task {name}" for name in catalog.TASK_FORMS)
-    yield from (f"task jax:{name}" for name in resolve_name("covey.control.device.classic:CLASSIC"))
+    yield from (f"task jax:{name}" for name in resolve_name("covey.control.jax_envs.classic:CLASSIC"))
     yield from (f"task dataset: reward = {x}" for x in resolve_name("covey.llm.tasks.dataset:_BUILT_IN"))
     owners = TABLES | {
         "model (language)": resolve_name(catalog.LANGUAGE.model_settings),
         "top": Recipe,
-        "task Atari, args": resolve_name("covey.control.atari:Preprocessing"),
+        "task Atari, args": resolve_name("covey.control.envs.atari:Preprocessing"),
         "schedule": es.Schedule,
         "task verifiers": catalog.task_settings(catalog.VERIFIERS, catalog.LANGUAGE),
         **{f"task {name}": resolve_name(cls) for name, cls in catalog.LANGUAGE_TASKS.items()},

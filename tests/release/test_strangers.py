@@ -10,7 +10,7 @@ import torch
 
 import covey
 from covey import UsageError, api
-from covey.report import page
+from covey.reports import page
 from projects import FAMILIES
 
 

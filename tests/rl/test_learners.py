@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from covey import catalog
-from covey.control import spaces
-from covey.control.policy import Architecture, Policy
-from covey.control.segments import Transitions
+from covey.control.envs import spaces
+from covey.control.policy.policy import Architecture, Policy
+from covey.control.rollout.types import Transitions
 from covey.control.task import ControlTask
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
+from covey.rl.learners.ppo import shuffled
 from covey.rl.networks import Actor
-from covey.rl.ppo import shuffled
 from covey.rl.trainer import RlTrainer
 from jax_toys import Probe
 
@@ -38,7 +38,7 @@ def recipe(name, discrete=False, **settings):
     task = {"name": PROBE, "args": {"discrete": discrete or name == "dqn"}}
     method = {"name": name, "discount": 0.9} | SETTINGS[name] | settings
     return validate(
-        sources.read({"task": task, "method": method, "model": {"hidden": [16], "normalize": False}})
+        loading.read({"task": task, "method": method, "model": {"hidden": [16], "normalize": False}})
     )
 
 

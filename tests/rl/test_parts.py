@@ -8,11 +8,11 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.control.segments import Transitions
-from covey.rl.advantages import RewardScale, advantages
-from covey.rl.archive import Archive
-from covey.rl.ledger import Ledger
-from covey.rl.rounds import mended
+from covey.control.rollout.types import Transitions
+from covey.rl.episode_stats import Ledger
+from covey.rl.iteration import mended
+from covey.rl.learners.advantages import RewardScale, advantages
+from covey.rl.replay_store import Archive
 
 
 def segment(seed, steps=12, envs=3):
@@ -79,7 +79,7 @@ def test_the_buffer_holds_the_newest_samples_before_and_after_they_are_added():
 
 
 def test_a_saved_buffer_comes_back_whole_even_past_two_to_the_31(monkeypatch):
-    monkeypatch.setattr("covey.rl.archive._BLOCK_BYTES", 72)  # four rows
+    monkeypatch.setattr("covey.rl.replay_store._BLOCK_BYTES", 72)  # four rows
     place = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     one, other = (Archive(numbered(0, 3), 10, place) for _ in range(2))
     one.total = 2**31 - 8  # a multiple of the capacity

@@ -10,7 +10,7 @@ import pytest
 
 import covey
 from covey import RunError, UsageError, api
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run import checkpoint
 from runs import ROOT, TOYS, assert_same_state, index, leaves, recipe, rows, timeless, train
@@ -166,7 +166,7 @@ def test_the_normaliser_sees_what_was_acted_on_however_far_from_zero():
 
 
 def test_checkpoints_share_the_buffers_old_blocks_and_notice_damage(monkeypatch):
-    monkeypatch.setattr("covey.rl.archive._BLOCK_BYTES", 300)
+    monkeypatch.setattr("covey.rl.replay_store._BLOCK_BYTES", 300)
     run = train(tables("jax:Pendulum-v1", "ddpg"), "run", {"checkpoint.keep_every": 1})
     old, new = (run / "checkpoints" / f"step-00000{step}" for step in (5, 6))
     blocks = list(new.glob("state-replay-*"))
@@ -182,7 +182,7 @@ def test_checkpoints_share_the_buffers_old_blocks_and_notice_damage(monkeypatch)
 
 def test_defaults_follow_the_size_of_a_step_and_a_model_to_start_from():
     def resolved(**changes):
-        return validate(sources.read({"task.name": "gym:Hopper-v5", "method.name": "ppo"} | changes))
+        return validate(loading.read({"task.name": "gym:Hopper-v5", "method.name": "ppo"} | changes))
 
     assert (resolved().budget.samples, resolved().eval.every) == (204_800, 10)
     short = resolved(**{"method.rollout": 5})

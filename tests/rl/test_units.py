@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from covey.rl.off_policy import CRITICS_BAND
+from covey.rl.learners.off_policy import CRITICS_BAND
 from covey.rl.units import Lengths, Units
 
 STEPS, ENVS = 50, 2

@@ -8,9 +8,9 @@ import pytest
 
 import covey
 from covey import api
-from covey.report import page, runs
-from covey.report.groups import compare
-from covey.report.rewards import differences, reward_of
+from covey.reports import page, runs
+from covey.reports.groups import compare
+from covey.reports.rewards import differences, reward_of
 from covey.run.folder import Best, Exam, RunFolder
 from covey.run.loop import Loop, _beyond_chance
 from covey.run.places import Places, first_place

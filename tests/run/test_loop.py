@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run import checkpoint
 from covey.run.folder import RunFolder
@@ -60,7 +60,7 @@ def _scripted_checkpoints(monkeypatch):
 
 def play(script, **tables):
     recipe, run = (
-        validate(sources.read({"task.name": "gym:None", "method.sigma": 0.1} | tables)),
+        validate(loading.read({"task.name": "gym:None", "method.sigma": 0.1} | tables)),
         RunFolder("run"),
     )
     run.path.mkdir(exist_ok=True)

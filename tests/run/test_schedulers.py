@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from covey import UsageError
-from covey.run import interrupts, lock
+from covey.system import lock, signals
 from runs import COVEY, recipe, rows, saved, train
 
 SCRIPT = [sys.executable, "-c", "import covey; covey.train('recipe.toml', out='run')"]
@@ -44,7 +44,7 @@ def test_a_reader_that_has_gone_causes_no_traceback():
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU])
 def test_a_schedulers_warning_is_held_unless_the_program_handles_it(number):
-    with pytest.raises(SystemExit) as stop, interrupts.held():
+    with pytest.raises(SystemExit) as stop, signals.held():
         assert signal.getsignal(number) != signal.SIG_DFL
         signal.raise_signal(number)
     assert stop.value.code == 128 + number
@@ -52,7 +52,7 @@ def test_a_schedulers_warning_is_held_unless_the_program_handles_it(number):
     heard = []
     signal.signal(number, lambda *_: heard.append(number))
     try:
-        with interrupts.held():
+        with signals.held():
             signal.raise_signal(number)
     finally:
         signal.signal(number, signal.SIG_DFL)
@@ -76,7 +76,7 @@ def test_without_flock_a_run_trains_and_a_second_writer_is_still_refused(no_floc
 
 
 def test_without_flock_a_killed_writer_leaves_the_folder_free(no_flock):
-    killed = "import os, pathlib, covey.run.lock as x; x.LEASE_SECONDS = 0.5\n"
+    killed = "import os, pathlib, covey.system.lock as x; x.LEASE_SECONDS = 0.5\n"
     killed += "with x._leased(pathlib.Path()): os._exit(0)"
     subprocess.run([sys.executable, "-c", killed], check=True)
     assert Path(".lock-lease").exists()

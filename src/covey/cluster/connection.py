@@ -19,8 +19,8 @@ from ray.exceptions import RayError
 
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import ComputeSettings
-from covey.run import interrupts
-from covey.run.variables import variables
+from covey.system import signals
+from covey.system.environ import variables
 
 _CONNECT_SECONDS, _BUSY_HEAD_SECONDS = 5, 15
 _THROWAWAY_TOKEN = secrets.token_hex(32)
@@ -47,12 +47,12 @@ def connected(compute: ComputeSettings) -> Iterator[None]:
                 raise UsageError(f"There is no Ray cluster at {compute.ray}: {cause}. {_START_ONE}")
             settings, options = {"RAY_USAGE_STATS_ENABLED": "0"}, {}
         try:
-            with variables(settings), interrupts.kept():
+            with variables(settings), signals.kept():
                 ray.init(compute.ray, log_to_driver=False, logging_level=logging.ERROR, **options)
         except Exception as error:
             cause = str(error).strip()[:500]
             raise UsageError(f'Cannot use Ray at "{compute.ray}": {cause}\n{_START_ONE}') from None
-        interrupts.check()
+        signals.check()
         yield
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from covey import catalog
 from covey.cluster.connection import connected
-from covey.cluster.crew import Crew
-from covey.cluster.ledger import Ledger
-from covey.cluster.needs import Needs
-from covey.cluster.parcels import Listing, Snapshot
 from covey.cluster.replica import GradesGroups, Job
+from covey.cluster.resources import Needs
+from covey.cluster.transfer import Listing, Snapshot
+from covey.cluster.update_log import Ledger
+from covey.cluster.worker_pool import Crew
+from covey.recipe.loading import method_names
 from covey.recipe.settings import Recipe
-from covey.recipe.sources import method_names
 from covey.run import provenance
 from covey.run.assembly import assembled
 from covey.run.protocols import Arrays, Divisible, DivisibleTask, Evaluation, Row, divided

@@ -13,9 +13,9 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from covey.cluster.parcels import Listing, Snapshot, relocated
+from covey.cluster.transfer import Listing, Snapshot, relocated
 from covey.errors import RunError, UsageError
-from covey.recipe.sources import Tables
+from covey.recipe.loading import Tables
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
 from covey.run.protocols import Divisible, DivisibleTask

@@ -10,11 +10,11 @@ import ray
 from ray.exceptions import RayError
 
 from covey.cluster.connection import HeadLost, check_head, connected, gist
-from covey.cluster.needs import Needs
+from covey.cluster.resources import Needs
+from covey.recipe.loading import Tables
 from covey.recipe.settings import Recipe
-from covey.recipe.sources import Tables
-from covey.run.attempt import SAVING_SECONDS, Attempt, Underway
-from covey.run.child import POLL_SECONDS
+from covey.run.background import SAVING_SECONDS, Attempt, Underway
+from covey.system.child_process import POLL_SECONDS
 
 _RETRIES = 2  # after a node is lost, from the run's last checkpoint
 _REVIEW_SECONDS = 1.0

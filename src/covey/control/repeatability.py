@@ -13,11 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import seeds, usercode
-from covey.control import randomness
-from covey.control.actions import make_head
-from covey.control.episodes import EpisodeError
-from covey.control.policy import Policy
-from covey.control.slots import Slots
+from covey.control.envs import randomness
+from covey.control.envs.batched import EpisodeError, Slots
+from covey.control.policy.heads import make_head
+from covey.control.policy.policy import Policy
 
 # The opening check records episodes until it reaches one of these.
 _EPISODES, _STEPS, _SECONDS = 8, 200, 0.1

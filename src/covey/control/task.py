@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import catalog, seeds, usercode
-from covey.control import atari, sources
-from covey.control.episodes import Episodes
-from covey.control.player import Player, Weights
-from covey.control.policy import Policy
-from covey.control.pool import Pool
-from covey.control.slots import OnDevice
-from covey.control.start import checked_policy, new_policy
+from covey.control.envs import atari, registry
+from covey.control.envs.batched import OnDevice
+from covey.control.host.pool import Pool
+from covey.control.initial_policy import checked_policy, new_policy
+from covey.control.policy.policy import Policy
+from covey.control.rollout.backend import Player, Weights
+from covey.control.rollout.types import Episodes
 from covey.errors import UsageError
 from covey.recipe.settings import HOST_ONLY, EnvironmentSettings, Recipe
 from covey.run.protocols import Evaluation, divided
@@ -51,9 +51,9 @@ class ControlTask:
     def check(settings: EnvironmentSettings) -> None:
         """Refuse a task that does not exist, as far as that shows without running the user's code."""
         if settings.name.startswith(catalog.DEVICE_PREFIXES):
-            resolve_name("covey.control.device.sources:check")(settings)
+            resolve_name("covey.control.jax_envs.registry:check")(settings)
         else:
-            sources.find(settings)
+            registry.find(settings)
 
     def first_model(self, start: Policy | None) -> Policy:
         recipe, player = self._recipe, self._player
@@ -111,13 +111,13 @@ class ControlTask:
             most = max(self._recipe.method.episodes_per_step, self._recipe.eval.episodes)
             with suppress(OnDevice):
                 pool = Pool(
-                    sources.find(settings), settings, compute, most, self._recipe.method.standing, directory
+                    registry.find(settings), settings, compute, most, self._recipe.method.standing, directory
                 )
                 if not self._recipe.misplaced:
                     return pool
                 pool.close()
                 raise UsageError(HOST_ONLY)
         # By name, so that a host task never imports JAX.
-        self.device = resolve_name("covey.control.device.player:DevicePlayer")(settings, compute, directory)
+        self.device = resolve_name("covey.control.device.backend:DevicePlayer")(settings, compute, directory)
         player: Player = self.device
         return player

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import LearningRate, Mirrored, Share, Sigma, State, portion
 from covey.fitness import is_flat
+from covey.lazy import jax, jnp
 from covey.recipe.es import CONSTANT, SIGMA, LrSchedule, Population
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from covey.evolution.deferred import jax, jnp
+from covey.lazy import jax, jnp
 
 _BLOCK_WEIGHTS = 2**18  # of noise, drawn at once: enough for a vector unit, and few enough to stay cached
 

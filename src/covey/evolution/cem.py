@@ -6,10 +6,10 @@ from typing import Self
 
 from pydantic import Field
 
-from covey.evolution.deferred import jax, jnp
 from covey.evolution.separable import Separable
 from covey.evolution.strategy import Share, State, limited, portion
 from covey.fitness import by_rank, log_weights
+from covey.lazy import jax, jnp
 from covey.recipe.settings import Real
 
 

@@ -10,9 +10,9 @@ from abc import abstractmethod
 from typing import NamedTuple
 
 from covey.evolution.blockwise import blockwise
-from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import State, Strategy, limited
 from covey.fitness import by_rank, log_weights
+from covey.lazy import jax, jnp
 
 
 def epsilon(x: jax.Array) -> float:

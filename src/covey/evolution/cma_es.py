@@ -6,8 +6,8 @@ import logging
 from typing import Self
 
 from covey.evolution.cma import Cma, Rates, Shape, epsilon
-from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import Matrices, require_memory
+from covey.lazy import jax, jnp
 
 _SLOW_ABOVE = 3000  # weights
 _EXACT = "highest"  # a GPU's default keeps three digits, too few for a matrix's short axes

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field
 
-from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import Matrices, Scheduled, Share, Sigma, State, portion, require_memory
 from covey.fitness import centered_ranks
+from covey.lazy import jax, jnp
 from covey.recipe.es import Population
 from covey.recipe.settings import AnyCase, Real, Whole
 

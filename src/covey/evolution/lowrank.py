@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 from itertools import accumulate
 
-from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import Matrices
+from covey.lazy import jax, jnp
 
 # For each matrix, A / √rank as [..., rank, rows] and B as [..., rank, columns].
 Factors = list[tuple["jax.Array", "jax.Array"]]

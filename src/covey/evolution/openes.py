@@ -9,9 +9,9 @@ from pydantic import Field
 from covey.errors import UsageError
 from covey.evolution import lowrank
 from covey.evolution.blockwise import blockwise
-from covey.evolution.deferred import jax, jnp, optax
 from covey.evolution.strategy import LearningRate, Matrices, Mirrored, Sigma, State, signed
 from covey.fitness import centered_ranks
+from covey.lazy import jax, jnp, optax
 from covey.recipe.es import CONSTANT, LrSchedule, Population
 from covey.recipe.settings import Real, Whole
 

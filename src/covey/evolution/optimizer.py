@@ -23,7 +23,7 @@ from covey.evolution.frame import MOST_CONDITION, Frame, reframed
 from covey.evolution.strategy import State, Strategy, require_memory, with_sigma_growth
 from covey.evolution.units import default_units, defaults_suit_sigma, names_a_distance
 from covey.fitness import is_flat
-from covey.recipe import own
+from covey.recipe import user_method
 from covey.recipe.es import MOST_MEMBERS
 from covey.recipe.settings import Seed, Settings, Whole
 from covey.recipe.validation import from_keywords
@@ -294,7 +294,7 @@ def _strategy(method: str | type[Strategy], size: int, settings: dict[str, Any])
             "give the spread of the points as sigma=."
         )
     else:
-        cls = own.checked(method)
+        cls = user_method.checked(method)
         name = cls.__name__
     if not issubclass(cls, Strategy):
         trains = (

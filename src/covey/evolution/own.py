@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any
 
 from covey.errors import UsageError
-from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import Matrices, State, Strategy
-from covey.recipe.own import blamed
+from covey.lazy import jax, jnp
+from covey.recipe.user_method import blamed
 
 
 @cache

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from pydantic import Field, field_validator
 
-from covey.evolution.deferred import jax, jnp
 from covey.evolution.separable import Separable
 from covey.evolution.strategy import LearningRate, State, limited, signed, whole_pairs
 from covey.fitness import centered_ranks
+from covey.lazy import jax, jnp
 from covey.recipe.es import CONSTANT, LrSchedule
 from covey.recipe.settings import Real
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from covey.evolution.cma import Cma, Rates, Shape, epsilon
-from covey.evolution.deferred import jax, jnp
+from covey.lazy import jax, jnp
 
 
 class SepCmaEs(Cma):

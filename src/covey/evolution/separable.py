@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from covey.evolution.blockwise import blockwise
-from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import State, Strategy
+from covey.lazy import jax, jnp
 
 
 class Separable(Strategy):

@@ -6,10 +6,10 @@ import math
 
 from pydantic import Field
 
-from covey.evolution.deferred import jax, jnp
 from covey.evolution.separable import Separable
 from covey.evolution.strategy import LearningRate, State, limited
 from covey.fitness import by_rank, log_weights
+from covey.lazy import jax, jnp
 from covey.recipe.es import CONSTANT, LrSchedule
 from covey.recipe.settings import Real
 

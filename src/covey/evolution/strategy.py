@@ -10,13 +10,13 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator
 
-from covey import memory
 from covey.errors import UsageError
 from covey.evolution.blockwise import blockwise
-from covey.evolution.deferred import jax, jnp
 from covey.fitness import failures_last, is_flat
+from covey.lazy import jax, jnp
 from covey.recipe.es import CONSTANT, SIGMA, Population, SigmaSchedule, unpaired
 from covey.recipe.settings import AnyCase, MethodSettings, Real, Whole
+from covey.system import memory
 
 Sigma = Annotated[Real, Field(gt=0, description=SIGMA)]
 LearningRate = Annotated[Real, Field(ge=0, description="Step size of the update.")]
@@ -58,7 +58,7 @@ class State(NamedTuple):
 class Strategy(MethodSettings):
     """Settings as fields, and pure JAX functions. Define `member` and `update`; see docs/own-method.md."""
 
-    trainer: ClassVar[str] = "covey.control.es:EsTrainer"
+    trainer: ClassVar[str] = "covey.control.es.trainer:EsTrainer"
     divisible: ClassVar[bool] = True
 
     population: Population = 32

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from covey.evolution.deferred import jax, jnp
 from covey.evolution.strategy import Scheduled, Share, Sigma, State, portion
 from covey.fitness import by_rank, log_weights
+from covey.lazy import jax, jnp
 from covey.recipe.es import Population
 
 

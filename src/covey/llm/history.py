@@ -11,8 +11,8 @@ from pydantic import PlainSerializer
 from covey.errors import UsageError
 from covey.llm.tasks.protocol import Problem, Problems
 from covey.recipe.settings import EvalSettings
-from covey.run import files
 from covey.run.folder import RunFolder
+from covey.system import files
 
 FILE = "history.json"
 

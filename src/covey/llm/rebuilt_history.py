@@ -10,11 +10,11 @@ from covey.llm.history import History, fingerprint
 from covey.llm.tasks.dataset import Dataset
 from covey.llm.tasks.gsm8k import Gsm8k
 from covey.llm.tasks.protocol import LanguageTaskSettings, Problems
+from covey.recipe.loading import moved
 from covey.recipe.settings import Recipe
-from covey.recipe.sources import moved
-from covey.run.files import sha256
 from covey.run.folder import RunFolder
 from covey.run.provenance import Surroundings
+from covey.system.files import sha256
 
 _SAME_PROBLEMS = {*LanguageTaskSettings.model_fields, "reward"} - {"name"}  # whatever these settings are
 

@@ -14,8 +14,8 @@ from covey import catalog
 from covey.errors import UsageError, nearest
 from covey.recipe import limits
 from covey.recipe.es import Schedule
+from covey.recipe.loading import PARTS, Tables, flatten, method_name
 from covey.recipe.settings import AUTO, TABLES, MethodSettings, Recipe, Settings
-from covey.recipe.sources import PARTS, Tables, flatten, method_name
 
 S = TypeVar("S", bound=Settings)
 

@@ -3,11 +3,11 @@
 import logging
 
 from covey.recipe.settings import BudgetSettings
+from covey.rl.iteration import first_update
 from covey.rl.learner import Learner
-from covey.rl.rounds import first_update
-from covey.run.diagnostics import lasting
+from covey.run.diagnostics.monitor import lasting
+from covey.run.diagnostics.shared import HELD_OUT
 from covey.run.protocols import Checks, Row
-from covey.run.signs import HELD_OUT
 
 log = logging.getLogger(__name__)
 

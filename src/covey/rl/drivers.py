@@ -8,22 +8,22 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from covey.control import collector
 from covey.control.device import segments
-from covey.control.device.player import DevicePlayer
-from covey.control.exploration import Noise
-from covey.control.policy import Policy
-from covey.control.pool import Pool
-from covey.control.segments import Transitions
+from covey.control.device.backend import DevicePlayer
+from covey.control.host import collector
+from covey.control.host.pool import Pool
+from covey.control.policy.distributions import Noise
+from covey.control.policy.policy import Policy
+from covey.control.rollout.types import Transitions
 from covey.control.task import ControlTask
 from covey.evolution import leaves
-from covey.rl import rounds
-from covey.rl.archive import Archive, check_memory
-from covey.rl.lanes import Lanes
+from covey.rl import iteration
+from covey.rl.iteration import Learnt, Occasion
 from covey.rl.learner import Learner
-from covey.rl.off_policy import ReplayLearner
+from covey.rl.learners.off_policy import ReplayLearner
 from covey.rl.replay import Replay
-from covey.rl.rounds import Learnt, Occasion
+from covey.rl.replay_store import Archive, check_memory
+from covey.rl.sharding import Lanes
 from covey.rl.units import Units
 from covey.run.protocols import Arrays
 from covey.seeds import Stream
@@ -78,7 +78,7 @@ def blank_segment(learner: Learner, state: Any, occasion: Occasion) -> Transitio
         return jax.ShapeDtypeStruct((learner.rollout, learner.envs, *shape), dtype)
 
     def actions(state: Any, occasion: Occasion, features: Array, noise: Noise) -> Array:
-        return jax.vmap(rounds.acting(learner, state, occasion))(features, noise)[0]
+        return jax.vmap(iteration.acting(learner, state, occasion))(features, noise)[0]
 
     seen, flag = like(space.features, dtype=space.dtype), like(dtype=bool)
     action = jax.eval_shape(actions, state, occasion, seen, Noise(like(outputs), like(outputs + 1)))
@@ -115,12 +115,12 @@ class OnHost:
         occasion: Occasion,
     ) -> None:
         def explore(learner: Learner, state: Any, occasion: Occasion) -> Any:
-            return rounds.exploration(learner, state, occasion.step)
+            return iteration.exploration(learner, state, occasion.step)
 
         envs = learner.envs * (lanes.members or 1)
         self._collector = collector.Collector(pool, envs, learner.rollout, seed)
         self._like = blank_segment(learner, state, occasion)
-        self._learn = lanes.program(rounds.learn, learner, state, replay, self._like, occasion)
+        self._learn = lanes.program(iteration.learn, learner, state, replay, self._like, occasion)
         self._explore = lanes.program(explore, learner, state, occasion)
         self.place, self.shared, self.first = self._learn.sharding, self._learn.whole, self._collector.first()
 
@@ -173,7 +173,7 @@ class OnDevice:
         occasion: Occasion,
     ) -> None:
         def start(key: Array) -> segments.Underway:
-            return segments.first(player.env, learner.envs, rounds.as_key(key))
+            return segments.first(player.env, learner.envs, iteration.as_key(key))
 
         self.first = lanes.program(start, occasion.key)(lanes.keys(seed, Stream.EPISODES))
         underway, whole = jax.eval_shape(start, occasion.key), partial(_whole_round, player)
@@ -219,9 +219,9 @@ def _whole_round(
     underway: Any,
     occasion: Occasion,
 ) -> Round:
-    underway, (segment, parts) = rounds.collect(
+    underway, (segment, parts) = iteration.collect(
         player.env, player.description, learner, state, underway, occasion
     )
-    learnt = rounds.learn(learner, state, replay, segment, occasion)
+    learnt = iteration.learn(learner, state, replay, segment, occasion)
     over = segment.terminated | segment.truncated
     return Round(learnt, underway, segment.reward, segment.terminated, over, parts)

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field
 
-from covey.evolution.deferred import jax, jnp, optax
 from covey.evolution.strategy import LearningRate
+from covey.lazy import jax, jnp, optax
 from covey.recipe.es import CONSTANT, LrSchedule
 from covey.recipe.settings import MethodSettings, Real, Whole, Width
 from covey.rl import pytree
 
 if TYPE_CHECKING:
-    from covey.control.exploration import Exploration
-    from covey.control.segments import Transitions
+    from covey.control.policy.distributions import Exploration
+    from covey.control.rollout.types import Transitions
     from covey.rl.networks import Actor
 
 Metrics = dict[str, Any]  # numbers, logged as train/NAME

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from covey.control import exploration
-from covey.control.actions import Choice, Continuous
-from covey.control.networks.conv import Conv
-from covey.control.networks.mlp import Mlp
-from covey.control.policy import Policy
+from covey.control.policy import distributions
+from covey.control.policy.conv import Conv
+from covey.control.policy.heads import Choice, Continuous
+from covey.control.policy.mlp import Mlp
+from covey.control.policy.policy import Policy
 
 
 class Actor:
@@ -49,8 +49,8 @@ class Actor:
     def stochastic(self, log_std: Any = 0.0) -> Any:
         """The distribution that suits the actions. Only a continuous one has a use for `log_std`."""
         if isinstance(self.head, Continuous):
-            return exploration.Gaussian(jnp.broadcast_to(log_std, (self.head.outputs,)))
-        return exploration.Categorical() if isinstance(self.head, Choice) else exploration.Bernoulli()
+            return distributions.Gaussian(jnp.broadcast_to(log_std, (self.head.outputs,)))
+        return distributions.Categorical() if isinstance(self.head, Choice) else distributions.Bernoulli()
 
     def log_prob(self, outputs: Array, action: Array, log_std: Any = 0.0) -> Any:
         return self.stochastic(log_std).log_prob(self.head, outputs, action)
@@ -58,11 +58,11 @@ class Actor:
     def entropy(self, outputs: Array, log_std: Any = 0.0) -> Any:
         return self.stochastic(log_std).entropy(self.head, outputs)
 
-    def greedy(self, epsilon: Any = 0.0, noise: Any = 0.0) -> exploration.Randomised:
+    def greedy(self, epsilon: Any = 0.0, noise: Any = 0.0) -> distributions.Randomised:
         """The policy's own action, with `noise` if it is continuous, or by the chance `epsilon` any."""
         continuous = isinstance(self.head, Continuous)
-        return exploration.Randomised(
-            exploration.Jittered(noise) if continuous else exploration.Greedy(), epsilon
+        return distributions.Randomised(
+            distributions.Jittered(noise) if continuous else distributions.Greedy(), epsilon
         )
 
     def critic(self, hidden: Sequence[int], activation: str = "tanh", actions: bool = False) -> "Critic":

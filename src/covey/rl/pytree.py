@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import TYPE_CHECKING
 
-from covey.evolution.deferred import jax
+from covey.lazy import jax
 
 if TYPE_CHECKING:
     from covey.rl.learner import Learner

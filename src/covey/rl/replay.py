@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from covey.control.segments import Transitions
+from covey.control.rollout.types import Transitions
 
 
 class Replay(NamedTuple):

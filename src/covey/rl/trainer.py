@@ -8,19 +8,19 @@ import numpy as np
 
 from covey import catalog
 from covey.control.device.hardware import find_devices
-from covey.control.moments import Moments
-from covey.control.policy import Policy
+from covey.control.policy.normalizer import Moments
+from covey.control.policy.policy import Policy
 from covey.control.task import ControlTask
 from covey.errors import RunError
 from covey.evolution import leaves
-from covey.recipe.own import blamed
 from covey.recipe.settings import Recipe
-from covey.rl import drivers, rounds
+from covey.recipe.user_method import blamed
+from covey.rl import drivers, iteration
 from covey.rl.checks import CHECKS, steps_in, warn_if_idle
-from covey.rl.lanes import Lanes
+from covey.rl.episode_stats import Ledger
 from covey.rl.learner import Learner
-from covey.rl.ledger import Ledger
 from covey.rl.networks import Actor
+from covey.rl.sharding import Lanes
 from covey.rl.units import Units
 from covey.run.protocols import Arrays, Blocks, Row
 from covey.seeds import Stream
@@ -54,7 +54,7 @@ class RlTrainer:
         lanes = Lanes(find_devices(recipe.compute)[:1])
         self._key = lanes.keys(recipe.seed, Stream.NOISE)
         arguments = learner, policy.weights, lanes.keys(recipe.seed, Stream.WEIGHTS)
-        self._state = lanes.program(rounds.first_state, *arguments)(*arguments)
+        self._state = lanes.program(iteration.first_state, *arguments)(*arguments)
         self._driver, self._archive = drivers.prepare(
             task, lanes, recipe.seed, learner, self._state, self._occasion()
         )
@@ -81,7 +81,7 @@ class RlTrainer:
         self._underway, self._ledger, self._units, self._step = done.underway, ledger, units, self._step + 1
         return {"samples": reward.size} | {f"train/{key}": x for key, x in metrics.items()}
 
-    def _adopt(self, learnt: rounds.Learnt, units: Units) -> Row:
+    def _adopt(self, learnt: iteration.Learnt, units: Units) -> Row:
         if not learnt.sound:
             raise RunError(
                 f"At step {self._step + 1} the loss or the weights became NaN or infinite, and resuming "
@@ -94,11 +94,11 @@ class RlTrainer:
             self._archive.add(learnt.fresh)
         self._state, self._barren = learnt.state, 0
         self._policy = self._policy.trained(np.asarray(learnt.weights), moments)
-        updated = self._step >= rounds.first_update(self._learner)
+        updated = self._step >= iteration.first_update(self._learner)
         return {name: float(x) for name, x in learnt.metrics.items()} if updated else {}
 
-    def _occasion(self) -> rounds.Occasion:
-        return rounds.Occasion.of(self._step, self._key, self._policy)
+    def _occasion(self) -> iteration.Occasion:
+        return iteration.Occasion.of(self._step, self._key, self._policy)
 
     def model(self) -> Policy:
         return self._policy

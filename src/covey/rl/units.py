@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.control.policy import Policy
-from covey.control.segments import LARGEST, Transitions
+from covey.control.policy.policy import Policy
+from covey.control.rollout.types import LARGEST, Transitions
 from covey.rl.learner import Band
 from covey.run.protocols import Arrays, Row
 

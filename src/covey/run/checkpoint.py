@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from covey import catalog
-from covey.run import files
 from covey.run.protocols import Arrays, Trainer
+from covey.system import files
 
 MANIFEST = "checkpoint.json"
 STATE = "state.safetensors"

@@ -7,8 +7,8 @@ from collections.abc import Set
 from importlib.metadata import version
 
 from covey.errors import UsageError
+from covey.recipe.loading import MOVABLE, method_names, moved, override
 from covey.recipe.settings import Recipe
-from covey.recipe.sources import MOVABLE, method_names, moved, override
 from covey.recipe.validation import differences, spell, validate
 from covey.run.folder import RunFolder
 from covey.run.loop import spent

@@ -14,14 +14,15 @@ from pydantic_core import from_json
 
 from covey import catalog
 from covey.errors import UsageError
-from covey.recipe import sources
+from covey.recipe import loading
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import validate
-from covey.run import checkpoint, files
-from covey.run.diagnostics import Finding
+from covey.run import checkpoint
+from covey.run.diagnostics.monitor import Finding
 from covey.run.places import Places, first_place
 from covey.run.protocols import Row
 from covey.run.provenance import FORMAT, Provenance, Versioned
+from covey.system import files
 
 log = logging.getLogger(__name__)
 
@@ -173,13 +174,13 @@ class RunFolder:
             raise files.damaged(self.transcript(step), "has a line that is not JSON") from None
 
     def methods(self) -> dict[str, str]:
-        return sources.method_names(self.tables())
+        return loading.method_names(self.tables())
 
     def recipe(self, stand_ins: Mapping[str, str] | None = None) -> Recipe:
         """`stand_ins` name methods to take the place of the user's own, whose files are then not imported."""
         tables = self.tables()
         if any(map(catalog.split_file_name, self.methods().values())):  # a fault may be that file's
-            return validate(sources.override(tables, stand_ins or {}))
+            return validate(loading.override(tables, stand_ins or {}))
         with self._reading_recipe():
             return validate(tables)
 
@@ -219,13 +220,13 @@ class RunFolder:
                 if self.choose(best, step) == folder:  # else a running trainer has just replaced it
                     raise
 
-    def tables(self) -> sources.Tables:
+    def tables(self) -> loading.Tables:
         """The recipe, with its files where they are today. Nothing that it names is imported."""
         places = self.places()
         if not self.recipe_file.is_file():
             raise files.damaged(self.recipe_file, "is missing")
         with self._reading_recipe():
-            return places.recipe(sources.read(self.recipe_file))
+            return places.recipe(loading.read(self.recipe_file))
 
     @contextmanager
     def _reading_recipe(self) -> Iterator[None]:
@@ -243,9 +244,9 @@ class RunFolder:
             return bool(file.readline() and file.readline())
 
 
-def read_recipe(source: sources.Source) -> sources.Tables:
+def read_recipe(source: loading.Source) -> loading.Tables:
     """A recipe's tables. If it is the one that a run saved, its files are where that run finds them."""
-    tables = sources.read(source)
+    tables = loading.read(source)
     if not isinstance(source, Mapping):
         file = Path(source).expanduser()
         if (run := RunFolder(file.parent)).recipe_file == file:

@@ -12,18 +12,19 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from covey import catalog, memory
+from covey import catalog
 from covey.errors import RunError, UsageError
+from covey.recipe.loading import method_names
 from covey.recipe.settings import Recipe
-from covey.recipe.sources import method_names
-from covey.run import checkpoint, files, interrupts, outputs, provenance, streams, targets
+from covey.run import checkpoint, loggers, out_files, provenance
 from covey.run.assembly import assembler
 from covey.run.continuing import check_same, is_done
 from covey.run.folder import RunFolder
-from covey.run.lock import LOCK, locked
 from covey.run.loop import Loop
 from covey.run.progress import Progress
 from covey.run.writer import RunWriter
+from covey.system import files, memory, signals, streams
+from covey.system.lock import LOCK, locked
 
 _HARMLESS = (
     f"{LOCK}*",
@@ -44,11 +45,11 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
     started = time.perf_counter()
     streams.reopen_closed()
     memory.spare_address_space()
-    outputs.require(recipe.log)
+    loggers.require(recipe.log)
     check_lasting(out or Path("runs"))
     if recipe.compute.cores > 1 and not (recipe.compute.ray or recipe.compute.workers):
         log.warning("compute.cores counts only with compute.ray. Without Ray, set compute.workers.")
-    with interrupts.held(), ExitStack() as stack:
+    with signals.held(), ExitStack() as stack:
         writer = _claim(RunFolder(out), recipe, stack) if out is not None and _occupied(out) else None
         if writer and writer.pointer:
             start, state = writer.run.model()[0], checkpoint.load_state(writer.run.choose())
@@ -67,7 +68,7 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
 
         task, trainer = stack.enter_context(assembler(recipe.compute)(recipe, directory, start, state))
 
-        interrupts.check()
+        signals.check()
         writer = writer or _claim(RunFolder(out or _new_folder(recipe)), recipe, stack)
         if writer.pointer and state is None:
             raise UsageError(f"Another process has just written a run in {out}. Repeat the command to go on.")
@@ -75,7 +76,7 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
             methods = method_names(recipe.tables()).values()
             writer.begin(recipe, provenance.surroundings(task, methods), str(directory))
             display.say(f"{recipe.method.name} on {recipe.task.name}, in {writer.run.path}")
-            output = stack.enter_context(outputs.opened(recipe, writer.run))
+            output = stack.enter_context(loggers.opened(recipe, writer.run))
             Loop(recipe, task, trainer, writer, time.perf_counter() - started).run(display, output)
         return writer.run
 
@@ -115,7 +116,7 @@ def _occupied(out: Path) -> bool:
 
 def check_lasting(out: Path) -> None:
     """Refuse a place that another run, or Ray, would clear."""
-    targets.check_outside(out)
+    out_files.check_outside(out)
     if "/runtime_resources/working_dir_files/" in os.path.realpath(out):
         raise UsageError(
             f"{out} is in a Ray job's working directory, which Ray deletes, so the run would be lost. "

@@ -6,14 +6,15 @@ import time
 from typing import cast
 
 from covey.recipe.settings import BudgetSettings, Recipe
-from covey.run import checkpoint, interrupts
-from covey.run.diagnostics import Diagnostics
+from covey.run import checkpoint
+from covey.run.diagnostics.monitor import Diagnostics
 from covey.run.folder import Best, Exam
-from covey.run.outputs import Output
+from covey.run.loggers import Output
 from covey.run.progress import Progress
 from covey.run.protocols import Divisible, Row, Task, Trainer
-from covey.run.stopwatch import Stopwatch
 from covey.run.writer import RunWriter
+from covey.system import signals
+from covey.system.timing import Stopwatch
 
 _ROUNDING = 1e-4
 _CHANCE = 4 * math.sqrt(2)  # four standard errors of a difference, in those of one score
@@ -68,7 +69,7 @@ class Loop:
                 progress.show(self.row, self._spent())
                 if self._over():
                     return
-                interrupts.check()
+                signals.check()
                 self._step(progress)
         except OSError:
             raise  # the disk failed, so the last commit stands

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from covey import catalog
-from covey.recipe.sources import MOVABLE, Tables
+from covey.recipe.loading import MOVABLE, Tables
 
 PATH_KEYS = (*MOVABLE, "model.name", "model.init")
 EARLIER = ".earlier-"  # with a number, after the name of an export that was set aside

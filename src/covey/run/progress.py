@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Self
 
 from covey.errors import printable
-from covey.run import probe
+from covey.run import sigma_search
 from covey.run.protocols import Row
 
 _QUIET_SECONDS = 30  # the longest that a log file goes without a line
@@ -69,7 +69,7 @@ class Progress:
             self.say(line)
 
     def show_probe(self, row: Row) -> None:
-        lines, conclusion = probe.table(row)
+        lines, conclusion = sigma_search.table(row)
         self.say(
             "\n".join(["{:>9} {:>10} {:>10}  {}".format(*line).rstrip() for line in lines] + [conclusion])
         )

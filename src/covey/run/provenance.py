@@ -8,9 +8,9 @@ from pathlib import Path
 from pydantic import Field
 
 from covey import catalog, usercode
-from covey.run.files import Record, sha256
 from covey.run.places import Places, export_places
 from covey.run.protocols import Task
+from covey.system.files import Record, sha256
 
 FORMAT = 2
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import to_toml
-from covey.run import checkpoint, files
+from covey.run import checkpoint
 from covey.run.folder import Best, Pointer, RunFolder
 from covey.run.places import place_of
 from covey.run.protocols import Row, Trainer
 from covey.run.provenance import FORMAT, Change, Provenance, Surroundings
+from covey.system import files
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from covey.errors import UsageError
-from covey.llm.tasks import symbolic, tables
+from covey.llm.graders import symbolic
+from covey.llm.tasks import data_files
 from covey.llm.tasks.gsm8k import Gsm8k
 from covey.llm.tasks.protocol import Problem
 from dialogue import played
@@ -36,7 +37,7 @@ def fetched(monkeypatch):
         calls.append((source, split))
         return (Problem(f"row of {split}", row) for row in rows(f"Hub {split}"))
 
-    monkeypatch.setattr(tables, "_hub", hub)
+    monkeypatch.setattr(data_files, "_hub", hub)
     return calls
 
 

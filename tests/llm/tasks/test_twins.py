@@ -8,7 +8,7 @@ from covey.llm.tasks.countdown import Countdown
 from covey.llm.tasks.generated import Drawn
 from covey.llm.tasks.protocol import Problem
 from covey.llm.tasks.reverse_text import ReverseText
-from covey.llm.tasks.rows import Rows, divide
+from covey.llm.tasks.splits import Rows, divide
 from covey.llm.tasks.twins import plain
 from covey.llm.tasks.wordle import Wordle
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import loky
 
-from covey import memory
 from covey.errors import UsageError
 from covey.recipe.settings import ComputeSettings
+from covey.system import memory
 
 XLA_FLAGS = {
     # Or XLA kills the process when one core's episodes take a minute longer than another's.

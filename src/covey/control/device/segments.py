@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from covey.control.device import rollout
-from covey.control.device.environment import JaxEnv
-from covey.control.exploration import TINY, Noise
-from covey.control.segments import LARGEST, Segment, Transitions
-from covey.control.slots import Description
+from covey.control.device import episodes
+from covey.control.envs.batched import Description
+from covey.control.envs.jax_env import JaxEnv
+from covey.control.policy.distributions import TINY, Noise
+from covey.control.rollout.types import LARGEST, Segment, Transitions
 
 Act = Callable[[Array, Noise], tuple[Array, Array]]  # from features to the learner's actions and the task's
 
@@ -34,10 +34,10 @@ def collect(
 
     def advance(underway: Underway, now: tuple[Noise, Array]) -> tuple[Underway, Segment]:
         noise, reset_key = now
-        seen = rollout.features(env, space, underway.states)
+        seen = episodes.features(env, space, underway.states)
         action, played = act(seen, noise)
-        states, reward, parts, terminated = rollout.step(env, description, underway.states, played)
-        following, age = rollout.features(env, space, states), underway.age + 1
+        states, reward, parts, terminated = episodes.step(env, description, underway.states, played)
+        following, age = episodes.features(env, space, states), underway.age + 1
         sound = _sound(seen) & _sound(reward[:, None]) & (terminated | _sound(following))
         truncated = (age >= env.max_episode_steps) | (~sound & ~terminated)
         over = terminated | truncated

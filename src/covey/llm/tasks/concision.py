@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from covey.llm.graders.concision_judge import gives_fact, gives_number
 from covey.llm.tasks.answers import answer_in
-from covey.llm.tasks.concision_judge import gives_fact, gives_number
 from covey.llm.tasks.generated import Generated
 from covey.llm.tasks.protocol import MaxTokens, Play
 from covey.recipe.settings import AnyCase, Real, Whole

@@ -9,10 +9,10 @@ from typing import Self, TypedDict
 
 from pydantic import Field, model_validator
 
+from covey.llm.graders.spelling import without_markup
 from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.generated import Generated
 from covey.llm.tasks.protocol import MaxTokens, Play
-from covey.llm.tasks.spelling import without_markup
 from covey.recipe.settings import Real, Whole
 
 _SIGNS = str.maketrans("xX\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DIVISION SIGN}", "****/")

@@ -8,13 +8,14 @@ from pydantic import Field, field_validator
 
 from covey.catalog import split_file_name
 from covey.errors import UsageError, suggest
-from covey.llm.tasks import exact, maths, tables
-from covey.llm.tasks.answer_column import AnswerColumn
+from covey.llm.graders import exact, maths
+from covey.llm.graders.answer_column import AnswerColumn
+from covey.llm.tasks import data_files
 from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.fields import COLUMNS, Fields
 from covey.llm.tasks.functions import SUPPLIED, RewardFunction
 from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problems, Reply, Source
-from covey.llm.tasks.rows import divide
+from covey.llm.tasks.splits import divide
 
 _BUILT_IN = ("exact", "math")
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -52,8 +53,8 @@ class Dataset(LanguageTaskSettings):
         functions = {_part(form): RewardFunction(*pair) for form in forms if (pair := split_file_name(form))}
         asked = [name for function in functions.values() for name in function.named]
         names, others = [self.prompt, self.answer], [name for name in asked if name not in SUPPLIED]
-        train = tables.read(self.train, "train", names, others)
-        test = tables.read(self.test, "test", names, others) if self.test else None
+        train = data_files.read(self.train, "train", names, others)
+        test = data_files.read(self.test, "test", names, others) if self.test else None
         both = [train, test] if test else [train]
         for table in both:
             table.require(self.prompt, "Set task.prompt to the one that holds the prompts.")
@@ -95,8 +96,8 @@ class Dataset(LanguageTaskSettings):
     def problems(self) -> Problems:
         """Without the reward, whose file is not imported."""
         names = [self.prompt, self.answer]
-        test = tables.read(self.test, "test", names).rows if self.test else None
-        return divide(tables.read(self.train, "train", names).rows, test, self.prompt, self.answer)
+        test = data_files.read(self.test, "test", names).rows if self.test else None
+        return divide(data_files.read(self.train, "train", names).rows, test, self.prompt, self.answer)
 
     def _play(self, built_in: list[str], fields: Fields, answers: AnswerColumn, row: Any) -> Play:
         answer = row.get(self.answer)

@@ -14,7 +14,7 @@ from typing import Any
 
 from covey import usercode
 from covey.errors import UsageError
-from covey.llm.tasks import tables
+from covey.llm.tasks import data_files
 from covey.llm.tasks.protocol import Reply
 
 SUPPLIED = ("prompts", "completions", "completion_ids")
@@ -35,7 +35,7 @@ class RewardFunction:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
-    def check(self, table: tables.Table) -> None:
+    def check(self, table: data_files.Table) -> None:
         for name, parameter in self.named.items():
             if parameter.default is parameter.empty and name not in SUPPLIED:
                 table.require(

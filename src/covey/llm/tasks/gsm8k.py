@@ -9,11 +9,12 @@ from typing import Any
 from pydantic import Field
 
 from covey.errors import UsageError
-from covey.llm.tasks import exact, maths, numerals, tables
+from covey.llm.graders import exact, maths, numerals
+from covey.llm.graders.spelling import typed
+from covey.llm.tasks import data_files
 from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.protocol import LanguageTaskSettings, MaxTokens, Play, Problem, Problems, Source
-from covey.llm.tasks.rows import Rows, divide
-from covey.llm.tasks.spelling import typed
+from covey.llm.tasks.splits import Rows, divide
 from covey.recipe.settings import Whole
 
 _HUB = "openai/gsm8k:main"
@@ -54,7 +55,7 @@ class Gsm8k(LanguageTaskSettings):
         files: list[Path] = []
 
         def read(source: str | None, split: str) -> list[Problem]:
-            table = tables.read(source or _HUB, split, _COLUMNS)
+            table = data_files.read(source or _HUB, split, _COLUMNS)
             files.extend(table.files)
             return self._problems(table)
 
@@ -69,7 +70,7 @@ class Gsm8k(LanguageTaskSettings):
             problems = divide(train, test, "question")
         return Source(problems, self._play, tuple(files), maths.PACKAGES)
 
-    def _problems(self, table: tables.Table) -> list[Problem]:
+    def _problems(self, table: data_files.Table) -> list[Problem]:
         for column in _COLUMNS:
             table.require(column, 'Rename the column, or use task.name = "dataset".')
         problems = []

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple, Protocol, Self
 
 from pydantic import Field
 
-from covey.llm.tasks.thinking import Marks
+from covey.llm.graders.thinking import Marks
 from covey.recipe.settings import TaskSettings, Whole
 
 Message = dict[str, Any]  # {"role": ..., "content": ...}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from covey.errors import UsageError
 from covey.llm.tasks.protocol import Alive, Conversation, Later, Message, Reply, Reward
-from covey.run.child import POLL_SECONDS
+from covey.system.child_process import POLL_SECONDS
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 5.0

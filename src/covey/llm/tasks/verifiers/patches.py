@@ -19,7 +19,7 @@ from covey.errors import UsageError
 from covey.llm.tasks.verifiers.bridge import Bridge, current_line
 from covey.llm.tasks.verifiers.endpoint import Endpoint
 from covey.llm.tasks.verifiers.settings import Verifiers
-from covey.run.variables import variables
+from covey.system.environ import variables
 
 EXECUTES = (
     "The environment runs programs, which may include the model's replies. To allow that, set "

@@ -16,13 +16,13 @@ from typing import Any
 
 from covey.errors import UsageError
 from covey.llm.tasks.protocol import Problem, Reward, Source
-from covey.llm.tasks.rows import Rows
+from covey.llm.tasks.splits import Rows
 from covey.llm.tasks.twins import Wording
 from covey.llm.tasks.verifiers.bridge import Bridge, Opened, Outcome
 from covey.llm.tasks.verifiers.endpoint import HOSTED, Endpoint
 from covey.llm.tasks.verifiers.patches import patched
 from covey.llm.tasks.verifiers.settings import Verifiers
-from covey.run import interrupts
+from covey.system import signals
 
 _AT_ONCE = 512  # episodes; the library's client stops at 1,000 connections
 _SOCKETS = 8  # that an episode may hold
@@ -36,7 +36,7 @@ def open_source(settings: Verifiers) -> Source:
         bridge.hold(endpoint.serving())
         stack.enter_context(patched(settings, bridge, endpoint))
         sys.path += {os.getcwd()} - set(sys.path)
-        with interrupts.kept():
+        with signals.kept():
             opened = _opened(settings, bridge, endpoint)
         tasks = [task for _, task in (*opened.train, *(opened.test or ()))]
 

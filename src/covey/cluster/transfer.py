@@ -1,0 +1,86 @@
+"""What travels to a worker once, and not each step: the user's files, and a copy of the trainer."""
+
+import glob
+import os
+import sys
+import tempfile
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from covey import catalog
+from covey.run.protocols import Arrays, Model
+from covey.system.files import sha256
+
+
+class Snapshot(NamedTuple):
+    """In a checkpoint's own formats, so a worker starts as exactly as a resumed run does."""
+
+    kind: str
+    files: dict[str, bytes]
+    state: Arrays
+
+    @classmethod
+    def of(cls, model: Model, state: Arrays) -> Self:
+        with tempfile.TemporaryDirectory() as folder:
+            model.save(Path(folder))
+            return cls(model.kind, {path.name: path.read_bytes() for path in Path(folder).iterdir()}, state)
+
+    def model(self) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, data in self.files.items():
+                Path(folder, name).write_bytes(data)
+            return catalog.model_class(self.kind).load(Path(folder))
+
+
+class Listing(NamedTuple):
+    """The user's files, as the driver has them."""
+
+    hashes: dict[str, str]
+    directory: str
+    imports: list[str]  # the entries of sys.path that lead to some
+
+    @classmethod
+    def of(cls, hashes: dict[str, str], directory: Path) -> Self:
+        entries = [Path(entry).resolve() for entry in sys.path]
+        imports = [str(entry) for entry in entries if any(Path(x).is_relative_to(entry) for x in hashes)]
+        return cls(hashes, str(directory), imports)
+
+    def read(self) -> dict[str, bytes]:
+        return {path: Path(path).read_bytes() for path in self.hashes}
+
+    def is_here(self) -> bool:
+        try:
+            return Path(self.directory).is_dir() and all(sha256(Path(x)) == h for x, h in self.hashes.items())
+        except OSError:
+            return False
+
+    def write(self, files: Mapping[str, bytes], root: str) -> None:
+        """Each at its whole path below `root`, so that they find each other as before."""
+        Path(root + self.directory).mkdir(parents=True)
+        for path, data in files.items():
+            Path(root + path).parent.mkdir(parents=True, exist_ok=True)
+            Path(root + path).write_bytes(data)
+        for folder, _, _ in list(os.walk(root)):  # and what this node has beside them, such as meshes
+            for entry in glob.iglob(glob.escape(folder.removeprefix(root)) + "/*", include_hidden=True):
+                with suppress(FileExistsError):
+                    os.symlink(entry, root + entry)
+
+    def paths(self, task: Mapping[str, Any]) -> set[str]:
+        """With the folders that the task's data is in, if it names those."""
+        named = (str(task.get(key)) for key in ("train", "test"))
+        return {*self.hashes, *(x for x in named if any(Path(y).is_relative_to(x) for y in self.hashes))}
+
+
+def relocated(value: Any, paths: Collection[str], root: str) -> Any:
+    """Part of a recipe, with `root` before each of these paths, alone or as in `mjx:PATH:Name`."""
+    if isinstance(value, dict):
+        return {key: relocated(x, paths, root) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [relocated(x, paths, root) for x in value]
+    if isinstance(value, str):
+        path = value.removeprefix("mjx:")
+        if path in paths or path.rpartition(":")[0] in paths:
+            return value.removesuffix(path) + root + path
+    return value

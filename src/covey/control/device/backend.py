@@ -1,0 +1,103 @@
+"""A device environment, open for work: its devices, and episodes under one policy."""
+
+from contextlib import chdir
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from covey.control.device.compilation import Program
+from covey.control.device.episodes import Tally, features, in_chunks, play, start
+from covey.control.device.hardware import find_devices
+from covey.control.device.population import Entrants, Recording, Scoring
+from covey.control.jax_envs.registry import open_environment
+from covey.control.policy.distributions import Exploration
+from covey.control.policy.policy import Architecture, Policy
+from covey.control.rollout.backend import Contest, Weights
+from covey.control.rollout.types import Episodes
+from covey.recipe.settings import ComputeSettings, EnvironmentSettings
+from covey.system import signals
+
+# Episodes in a batch on one device, and numbers of the members' own that they may hold between them.
+# A CPU wants those in its cache, and few episodes waiting for the longest; a GPU wants to be filled.
+_CPU_CHUNK, _GPU_CHUNK = (64, 2**19), (16_384, 2**28)
+SHARED_BATCH = 128  # episodes that share their matrices, whose products want more rows
+_SAMPLE_STEPS = 200
+
+
+class DevicePlayer:
+    def __init__(self, task: EnvironmentSettings, compute: ComputeSettings, directory: Path) -> None:
+        self.devices = find_devices(compute)
+        with signals.immediate(), chdir(directory), jax.default_device(self.devices[0]):
+            self.env, self.description, self.files = open_environment(task)
+        self.survival_bonus = self.description.survival_bonus
+        self.versions = {"device": f"{len(self.devices)} x {self.devices[0].device_kind}"}
+        self.at_once = 1  # a program checks its own memory, which the compiler knows exactly
+        self._chunk = compute.chunk
+        self._programs: dict[tuple[Architecture, int], Program] = {}
+
+    def chunk(self, episodes: int, numbers: int, least: int = 0) -> int:
+        """How many members to play at once on a device, if each has `episodes` and `numbers` of its own."""
+        rows, room = _CPU_CHUNK if self.devices[0].platform == "cpu" else _GPU_CHUNK
+        return max(
+            1, self._chunk // episodes if self._chunk else min(max(rows, least) // episodes, room // numbers)
+        )
+
+    def play(
+        self, policy: Policy, seeds: NDArray[np.int64], weights: Weights | None = None, observe: bool = False
+    ) -> Episodes:
+        assert not (weights or observe), "members play in a contest or a CompiledSearch"
+
+        def episodes(weights: Array, standardizer: Any, seeds: Array) -> Tally:
+            layers = policy.network.layers(weights[None])
+
+            def act(features: Array) -> Any:
+                return policy.head(policy.network(layers, policy.standardized(features, standardizer)))
+
+            def some(rows: Array) -> Tally:
+                return play(self.env, self.description, start(self.env, seeds[rows]), act)
+
+            return in_chunks(some, len(seeds), self.chunk(1, 1, SHARED_BATCH))
+
+        arguments = policy.weights, policy.standardizer, seeds.astype(np.uint32)
+        if (kind := (policy.architecture, len(seeds))) not in self._programs:
+            self._programs[kind] = Program(episodes, self.devices[: len(seeds)], *arguments)
+        tally: Tally = self._programs[kind](*arguments)
+        return tally.episodes()
+
+    def contest(
+        self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
+    ) -> Contest:
+        entrants = Entrants(self.env, self.description, policy, members, episodes, observe)
+        if record is None:
+            return Scoring(entrants, self.devices, self.chunk(episodes, policy.weights.size))
+        return Recording(entrants, self.devices[0], record)
+
+    def sample(self, count: int, seed: int) -> NDArray[Any]:
+        """Features under random actions: of each of `count` episodes, those at a random step of its life."""
+        env, space, rng = self.env, self.description.observations, np.random.default_rng(seed)
+        steps = min(env.max_episode_steps, _SAMPLE_STEPS)
+        env.action_space.seed(seed)
+        actions = np.array([[env.action_space.sample() for _ in range(count)] for _ in range(steps)])
+        # Reservoir sampling: step t replaces what is kept with probability 1 / t.
+        picks = rng.random((steps, count)) * np.arange(1, steps + 1)[:, None] < 1
+
+        def advance(carry: tuple[Any, Array, Array], now: tuple[Array, Array]) -> tuple[Any, None]:
+            (states, live, kept), (action, pick) = carry, now
+            kept = jnp.where((live & pick)[:, None], features(env, space, states), kept)
+            states, _, done = jax.vmap(env.step)(states, action)
+            return (states, live & ~done.astype(bool), kept), None
+
+        def gather(seeds: Array, actions: Array, picks: Array) -> Any:
+            first = start(env, seeds), jnp.ones(count, bool), jnp.zeros((count, space.features))
+            return jax.lax.scan(advance, first, (actions, picks))[0][2]
+
+        arguments = rng.integers(2**32, size=count, dtype=np.uint32), actions, picks
+        return np.asarray(Program(gather, self.devices[:1], *arguments)(*arguments))
+
+    def close(self) -> None:
+        self._programs.clear()

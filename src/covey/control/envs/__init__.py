@@ -1,0 +1,1 @@
+"""Environments behind one batched interface: Gymnasium's, MuJoCo robots, and the base class for JAX."""

@@ -1,0 +1,167 @@
+"""The general path: a Gymnasium environment in each slot."""
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Tuple
+from numpy.typing import NDArray
+
+from covey import usercode
+from covey.control.envs import randomness, spaces, wrappers
+from covey.control.envs.batched import Description, Ids, Outcome, Pulse, Rewards
+from covey.control.envs.wrappers import Env
+from covey.errors import UsageError
+
+# Without some limit, one policy that never reaches the goal would hold up the run for ever.
+FALLBACK_LIMIT = 10_000
+
+
+class GymSlots:
+    def __init__(
+        self, first: Env, make: Callable[[], Env], limit: int | None, pulse: Pulse, stock: bool = False
+    ) -> None:
+        """`limit` is a time limit to add to the environment's own.
+
+        A `stock` environment is known to draw only from its seed, so its generators need no managing.
+        """
+        _check_actuators(first)
+        unlimited = limit is None and not (first.spec and first.spec.max_episode_steps)
+        self._limit = FALLBACK_LIMIT if unlimited else limit
+        self._make, self._pulse, self._stock = make, pulse, stock
+        self._modules = [] if stock else randomness.users_modules()
+        self._envs: dict[int, Env] = {}
+        self._randomness: dict[int, randomness.Randomness] = {}
+        self._adopt(0, first)
+        self._elapsed: dict[int, int] = {}
+        self._earned: list[tuple[Ids, NDArray[np.float64]]] = []
+        self.description = Description(
+            spaces.observation_space(first.observation_space),
+            spaces.action_space(wrappers.action_space(first)),
+            imposed_limit=FALLBACK_LIMIT if unlimited else None,
+            double=any(_is_double(getattr(x, "observation_space", None)) for x in wrappers.layers(first)),
+            accepted_actions=spaces.action_space(first.action_space),
+            nondeterministic=_is_nondeterministic(first),
+        )
+        self._features = self.description.observations.features
+        self._dtype = np.uint8 if self.description.observations.pixels else None
+
+    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
+        outcome = Outcome.blank(len(ids), self._features, self._dtype)
+        for row, (slot, seed) in enumerate(zip(ids.tolist(), seeds.tolist(), strict=True)):
+            self._pulse(slot)
+            self._elapsed[slot] = 0
+            try:
+                if slot not in self._envs:
+                    randomness.Randomness().enter()  # so that the constructor draws from no other episode
+                    self._adopt(slot, self._make())
+                    self._pulse(slot)
+                if not self._stock:
+                    self._randomness[slot].seed(seed)
+                _renew_box2d_world(self._envs[slot].unwrapped)
+                result = self._envs[slot].reset(seed=seed)
+                if not (isinstance(result, tuple) and len(result) == 2):
+                    raise TypeError("reset must return (observation, info), as Gymnasium's API has it")
+                outcome.features[row] = self.description.observations.flatten(result[0])
+            except Exception as error:
+                self._fail(outcome, row, slot, error)
+        return outcome
+
+    def step(self, ids: Ids, actions: NDArray[Any]) -> Outcome:
+        outcome = Outcome.blank(len(ids), self._features, self._dtype)
+        features, terminated, truncated, _ = outcome
+        reward = np.zeros(len(ids))
+        self._earned.append((ids, reward))
+        flatten = self.description.observations.flatten
+        plain = actions.tolist() if self.description.actions.kind == "Discrete" else None
+        actions = actions.copy()  # the environment may change its own, and the caller keeps these to replay
+        for row, slot in enumerate(ids.tolist()):
+            self._pulse(slot)
+            self._elapsed[slot] += 1
+            try:
+                if not self._stock:
+                    self._randomness[slot].enter()
+                result = self._envs[slot].step(plain[row] if plain else actions[row, ...])
+                if len(result) != 5 or result[1] is None:
+                    raise TypeError("step must return (observation, reward, terminated, truncated, info)")
+                features[row] = flatten(result[0])
+                reward[row : row + 1] = result[1]  # through a slice, which takes an array of one as well
+                if result[2]:
+                    terminated[row] = True
+                if result[3] or self._elapsed[slot] == self._limit:
+                    truncated[row] = True
+            except Exception as error:
+                self._fail(outcome, row, slot, error)
+        return outcome
+
+    def rewards(self) -> Rewards:
+        ids, reward = map(np.concatenate, zip(*self._earned, strict=True))
+        self._earned.clear()
+        return Rewards(ids, reward, np.zeros((0, len(ids))))
+
+    def environment(self, slot: int) -> Env:
+        return self._envs[slot]
+
+    def render(self, slot: int) -> Any:
+        env = self._envs[slot]
+        with nullcontext() if self._stock else self._randomness[slot].aside(env):
+            return env.render()
+
+    def close(self) -> None:
+        for slot in list(self._envs):
+            self._pulse(slot)
+            self._discard(slot)
+
+    def _adopt(self, slot: int, env: Env) -> None:
+        self._envs[slot] = env
+        wrappers.bypass_normalizers(env)
+        if not self._stock:
+            self._randomness[slot] = randomness.Randomness()
+            self._randomness[slot].adopt(env, self._modules)
+
+    def _fail(self, outcome: Outcome, row: int, slot: int, error: Exception) -> None:
+        outcome.terminated[row] = True
+        outcome.errors[slot] = f"raised {usercode.describe(error)}"
+        self._discard(slot)  # its state is anyone's guess now
+
+    def _discard(self, slot: int) -> None:
+        with suppress(Exception):
+            self._envs.pop(slot).close()
+
+
+def _is_double(space: Any) -> bool:
+    if isinstance(space, Dict | Tuple):
+        return any(map(_is_double, space.values() if isinstance(space, Dict) else space))
+    return isinstance(space, Box) and not np.can_cast(space.dtype, np.float32)
+
+
+def _is_nondeterministic(env: Env) -> bool:
+    inner = env.unwrapped
+    declared = (getattr(layer, "nondeterministic", False) is True for layer in wrappers.layers(env))
+    return any(declared) or bool(inner.spec and inner.spec.nondeterministic)
+
+
+def _renew_box2d_world(env: Any) -> None:
+    """BipedalWalker reuses its Box2D world, whose order of contacts depends on the episodes before.
+
+    LunarLander makes a new world in each reset for that reason. This does the same for the walker.
+    """
+    if any(kind.__name__ == "BipedalWalker" for kind in type(env).__mro__) and getattr(env, "terrain", None):
+        env._destroy()
+        if not env.world.bodyCount:  # a subclass may keep bodies of its own there
+            env.world = type(env.world)(gravity=tuple(env.world.gravity))
+
+
+def _check_actuators(env: Env) -> None:
+    """Gymnasium's MuJoCo environments give the range [0, 0] to an actuator that has no ctrlrange."""
+    model, space = getattr(env.unwrapped, "model", None), getattr(env.unwrapped, "action_space", None)
+    limited = getattr(model, "actuator_ctrllimited", None)
+    if model is None or limited is None or not isinstance(space, Box) or space.shape != np.shape(limited):
+        return
+    if stuck := np.flatnonzero((space.low == space.high) & ~np.asarray(limited, bool)).tolist():
+        names = ", ".join(model.actuator(i).name or f"number {i}" for i in stuck)
+        raise UsageError(
+            f"Its model has actuators with no ctrlrange ({names}), so Gymnasium limits their actions to the "
+            'range [0, 0], and no policy can move them. Give each a range in the XML file: ctrlrange="-1 1".'
+        )

@@ -1,0 +1,195 @@
+"""From `task.name` to slots. The trainer's process finds a source, and only workers run the user's code."""
+
+import copy
+import dataclasses
+import inspect
+import logging
+import re
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, Self
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from covey import catalog, usercode
+from covey.control.envs import arguments, atari
+from covey.control.envs.batched import OnDevice, Pulse, Slots
+from covey.control.envs.importing import Loading
+from covey.control.envs.jax_env import JaxEnv
+from covey.control.envs.model_files import model_files
+from covey.errors import UsageError, nearest
+from covey.recipe.settings import EnvironmentSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    args: dict[str, Any]
+    limit: int | None
+    # A registration goes along whole, since it may have been made by the program that called Covey.
+    spec: EnvSpec | None = None
+    robot: str | None = None  # a stock robot that stands in for the registered environment
+    survival_bonus: float | None = None
+
+    @classmethod
+    def of(cls, task: EnvironmentSettings) -> Self:
+        """The task as it was named, with its time limit taken out of the arguments."""
+        args = copy.deepcopy(task.args)
+        limit = args.pop("max_episode_steps", None)
+        if limit is not None and not (type(limit) in (int, float) and limit >= 1 and limit % 1 == 0):
+            raise UsageError(f"task.args.max_episode_steps = {limit!r} must be a whole number, 1 or more.")
+        return cls(task.name, args, limit and int(limit))
+
+    @property
+    def stock(self) -> bool:
+        """Whether it is an environment as shipped, which is known to be a function of its seed and actions.
+
+        An argument can undo that: FrozenLake with no map draws one when it is made.
+        """
+        if spec := self.spec:
+            shipped = str(spec.entry_point).startswith("gymnasium.envs.") and not spec.additional_wrappers
+            return bool(self.robot) or (shipped and not self.args and None not in spec.kwargs.values())
+        return self.name.startswith(atari.PREFIX)
+
+    def open(self, size: int, threads: int, pulse: Pulse) -> tuple[Slots, list[Path]]:
+        """Slots for `size` episodes at once, and the user's files that they come from."""
+        from covey.control.envs.gym_batch import GymSlots
+
+        if not self.stock:
+            usercode.watch_reads()
+        loading = Loading()
+        with loading.importing():
+            make, limit = self._constructor()
+        fresh = partial(loading.make, partial(_with_own_arguments, make))
+        first, files = fresh(), usercode.imported_files()
+        if isinstance(first, gymnasium.Env):
+            xml = getattr(first.unwrapped, "fullpath", None)  # of Gymnasium's MuJoCo environments
+            return GymSlots(first, fresh, limit, pulse, self.stock), files + model_files(
+                xml, files, self.args
+            )
+
+        if isinstance(first, JaxEnv):
+            raise OnDevice
+
+        from covey.control.envs.robot import Robot, xml_path
+        from covey.control.envs.robot_batch import RobotSlots
+
+        if not isinstance(first, Robot):
+            raise UsageError(
+                f"It makes a {type(first).__name__}. Subclass gymnasium.Env, covey.Robot or covey.JaxEnv."
+            )
+        if limit and limit != first.max_episode_steps:
+            first.max_episode_steps = limit
+        return RobotSlots(first, size, threads, pulse), files + model_files(xml_path(first), files, self.args)
+
+    def _constructor(self) -> tuple[partial[Any], int | None]:
+        """What makes the environment, and the time limit that is still to be applied to it."""
+        if parts := catalog.split_file_name(self.name):
+            own = usercode.load(*parts)
+            return partial(own, **arguments.with_limit(own, self.args, self.limit)), self.limit
+        if self.name.startswith(atari.PREFIX):
+            return partial(atari.make, self.name.removeprefix("gym:"), self.args), self.limit
+        if self.robot:
+            return partial(resolve_name(self.robot), **self.args), self.limit
+        module, _, env_id = self.name.removeprefix("gym:").rpartition(":")
+        if module:
+            import_module(module)
+        spec = self.spec or _registered(env_id)
+        if isinstance(spec.entry_point, str):  # or Gymnasium would import it as it makes the first copy
+            import_module(spec.entry_point.partition(":")[0])
+        args: dict[str, Any] = {"disable_env_checker": True, "max_episode_steps": self.limit} | self.args
+        return partial(gymnasium.make, spec, **args), None
+
+
+def _with_own_arguments(make: partial[Any]) -> Any:
+    """One copy of an environment may change a list among its arguments, and the next must not see that."""
+    return make.func(*make.args, **copy.deepcopy(make.keywords))
+
+
+def find(task: EnvironmentSettings) -> Source:
+    source = Source.of(task)
+    if parts := catalog.split_file_name(task.name):
+        if not Path(parts[0]).is_file():
+            raise UsageError(
+                f"task.name names {parts[0]}, and there is no such file. "
+                "A path is relative to the recipe file or the command that holds it; if a run's file has "
+                "moved, give its new place as task.name."
+            )
+        return source
+    if task.name.startswith(atari.PREFIX):
+        env_id = task.name.removeprefix("gym:")
+        atari.check(env_id, source.args)
+        return dataclasses.replace(source, limit=source.limit or atari.limit(env_id, source.args))
+    if task.name.count(":") > 1:
+        return source
+    spec = _registered(task.name.removeprefix("gym:"))
+    if str(spec.entry_point).startswith("ale_py."):  # an older name, there only if ale_py has been imported
+        raise _unknown(spec.id, [])
+    if str(spec.entry_point).startswith("__main__:"):  # a worker's main module is not the caller's
+        spec = copy.copy(spec)
+        spec.entry_point = resolve_name(str(spec.entry_point))
+    return _tuned(dataclasses.replace(source, spec=spec))
+
+
+def _tuned(source: Source) -> Source:
+    """The source on its stock robot, if one reproduces it."""
+    spec = source.spec
+    assert spec is not None
+    stock = catalog.STOCK_ROBOTS.get(spec.id)
+    if not (stock and str(spec.entry_point).startswith("gymnasium.")) or spec.additional_wrappers:
+        return source
+    robot, args = resolve_name(stock), spec.kwargs | source.args
+    known = {
+        field.name: arguments.typed(field, args[field.name])
+        for field in dataclasses.fields(robot)
+        if field.name in args
+    }
+    if others := sorted(args.keys() - known.keys()):
+        _check_spelling(spec, others)
+        log.warning(f"{spec.id} takes the slower general path: the tuned one lacks {', '.join(others)}.")
+        return dataclasses.replace(source, survival_bonus=robot(**known).survival_bonus)
+    return dataclasses.replace(source, robot=stock, args=known, limit=source.limit or spec.max_episode_steps)
+
+
+def _check_spelling(spec: EnvSpec, keys: list[str]) -> None:
+    """Gymnasium would blame a misspelt argument on a base class, after Covey had spoken of another path."""
+    takers = [gymnasium.make, *resolve_name(str(spec.entry_point)).__mro__[:2]]
+    known = [name for taker in takers for name in inspect.signature(taker).parameters if name != "kwargs"]
+    arguments.check_known(spec.id, keys, known)
+
+
+def _registered(env_id: str) -> EnvSpec:
+    # Gymnasium keeps its retired MuJoCo versions registered, with a function that only raises.
+    working = [key for key, spec in gymnasium.registry.items() if not _retired(spec)]
+    if env_id in working:
+        return gymnasium.registry[env_id]
+    raise _unknown(env_id, working)
+
+
+def _unknown(env_id: str, working: list[str]) -> UsageError:
+    newest = {_family(key): key for key in sorted(working, key=_version)}
+    if game := atari.meant(env_id):
+        hint = f'Did you mean "{game}"?'
+    elif match := nearest(_family(env_id), newest):
+        hint = f'Did you mean "{newest[match]}"?'
+    else:
+        hint = "If a module registers it, write gym:module:ID."
+    return UsageError(f'Gymnasium has no environment "{env_id}" that runs. {hint}')
+
+
+def _retired(spec: EnvSpec) -> bool:
+    return getattr(spec.entry_point, "__name__", "").startswith("_raise_")
+
+
+def _family(env_id: str) -> str:
+    return re.sub(r"-v\d+$", "", env_id)
+
+
+def _version(env_id: str) -> int:
+    return gymnasium.registry[env_id].version or 0

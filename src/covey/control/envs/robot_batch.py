@@ -1,0 +1,280 @@
+"""The tuned path: a `Robot` on `mujoco.batch`, which steps only the slots named, on a pool of threads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import mujoco
+import numpy as np
+from mujoco import batch
+from numpy.typing import NDArray
+
+from covey.control.envs.batched import WHOLE_BATCH, Description, Ids, Outcome, Pulse, Rewards
+from covey.control.envs.robot import Random, Robot
+from covey.control.envs.spaces import Space
+from covey.errors import UsageError, suggest
+
+# mj_step leaves these to mj_rnePostConstraint, which a batch cannot call. A sensor would trigger it, but
+# in RK4's first stage rather than after its last, which is what Gymnasium observes.
+POST_CONSTRAINT = frozenset({"cacc", "cfrc_int", "cfrc_ext"})
+# On these MuJoCo silently restarts the simulation. They are adjacent: QPOS, QVEL, QACC.
+_DIVERGED = slice(int(mujoco.mjtWarning.mjWARN_BADQPOS), int(mujoco.mjtWarning.mjWARN_BADQACC) + 1)
+_NO_STAGE = int(mujoco.mjtStage.mjSTAGE_NONE)
+
+
+class Data(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f'"{name}" is not among the robot\'s `fields`, {tuple(vars(self))}. Add it there.'
+        )
+
+
+@dataclass
+class _Group:
+    """What stays true for as long as the same slots are stepped again and again."""
+
+    ids: Ids
+    rows: NDArray[np.intp]
+    controls: NDArray[np.intp]  # where their controls lie in the flattened state
+    nobody: NDArray[np.bool_]
+    data: Data
+    steps: int = 0
+
+
+class RobotSlots:
+    def __init__(self, robot: Robot, size: int, threads: int, pulse: Pulse) -> None:
+        self.robot, self._pulse = robot, pulse
+        self._limit = robot.max_episode_steps
+        _silence_mujoco()
+        _check(robot)
+        model = robot.model
+        self._late = POST_CONSTRAINT.intersection(robot.fields)
+        sleeps = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+        self._batch = batch.Batch(
+            model, size, threads, persistent=bool(self._late or sleeps or model.nplugin)
+        )
+        self._scratch = mujoco.MjData(model)
+        self._fields = {
+            name: np.array(self._field(name)) if name in self._late else self._field(name)
+            for name in robot.fields
+        }
+        # Physics leaves the caches cold, and then `take` and `put` on the whole state cost about half of
+        # what indexing each field does.
+        self._state = self._batch.state
+        self._columns = {name: _columns(self._state, rows) for name, rows in self._fields.items()}
+        cells = np.arange(self._state.size).reshape(self._state.shape)
+        self._controls = cells[:, _columns(self._state, self._batch.bind("ctrl"))].copy()
+        self._diverged = self._batch.warning[:, _DIVERGED, 1]
+        self._elapsed = np.zeros(size, np.int64)
+        self._defaults: dict[str, NDArray[Any]] = {}  # of the model fields that `reset` has changed
+        self._oldest = 0  # no slot has taken more steps, so the time limit need not be checked until then
+        self._group: _Group | None = None
+        self._unrewarded: list[tuple[Ids, Data, Data, NDArray[Any]]] = []
+        self.description = self._rehearse()
+
+    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
+        outcome = Outcome.blank(len(ids), self.description.observations.features)
+        self._restart(ids, seeds)
+        outcome.features[:] = self.robot.observe(self._read(ids))
+        return outcome
+
+    def step(self, ids: Ids, actions: NDArray[Any]) -> Outcome:
+        """The hot loop: with few members, each NumPy call in it costs about half a percent of training."""
+        self._pulse(WHOLE_BATCH)
+        robot, group, errors = self.robot, self._group, {}
+        if group is None or group.ids is not ids:
+            group = self._regroup(ids)
+        self._state.put(group.controls, actions)
+        try:
+            self._batch.step(None if len(ids) == len(self._state) else ids, robot.frame_skip)
+        except batch.SimulationError as error:
+            errors = {slot: f"failed in MuJoCo: {self._batch.error(slot)}" for slot in error.ids.tolist()}
+        if self._late:
+            self._post_constraint(ids)
+        data = self._read(group.rows)
+        self._unrewarded.append((ids, group.data, data, actions))
+        group.data = data
+        group.steps += 1
+
+        done = robot.done(data)
+        plain = isinstance(done, np.ndarray) and done.dtype == bool and done.ndim == 1
+        terminated = done if plain else group.nobody if done is False else np.logical_or(done, group.nobody)
+        if errors:
+            terminated = terminated | np.isin(ids, list(errors))
+        truncated = group.nobody
+        self._oldest += 1
+        if self._oldest >= self._limit:
+            truncated = self._elapsed[group.rows] + group.steps >= self._limit
+        # A copy, in case the robot writes every observation into the same array.
+        return Outcome(np.array(robot.observe(data), np.float64), terminated, truncated, errors)
+
+    def rewards(self) -> Rewards:
+        self._pulse(WHOLE_BATCH)
+        slots, befores, afters, actions = zip(*self._unrewarded, strict=True)
+        self._unrewarded.clear()
+        ids = np.concatenate(slots)
+        before, after = (
+            Data(**{name: np.concatenate([getattr(data, name) for data in steps]) for name in self._fields})
+            for steps in (befores, afters)
+        )
+        named = self.robot.reward(before, after, np.concatenate(actions))
+        parts = np.empty((len(named), len(ids)))
+        for row, name in enumerate(self.description.parts):
+            parts[row] = named[name]
+        # Part by part: NumPy would sum a single entry's in another order than a batch's.
+        reward = sum(parts[1:], parts[0].copy())
+        reward[self._diverged.any(axis=1)[ids]] = np.nan
+        return Rewards(ids, reward, parts)
+
+    def model(self, slot: int) -> Any:
+        """With whatever the robot's reset has changed in it."""
+        return self._batch.get_model(slot) if self._defaults else self.robot.model
+
+    def data(self, slot: int) -> Any:
+        """A slot's MjData, which holds until the next call."""
+        return self._batch.get_data(slot, self._scratch)
+
+    def close(self) -> None:
+        del self._batch
+
+    def _restart(self, ids: Ids, seeds: NDArray[np.int64]) -> None:
+        self._pulse(WHOLE_BATCH)
+        self._ungroup()
+        start = self.robot.reset(Random(seeds))
+        if not isinstance(start, Mapping):
+            raise UsageError('The robot\'s reset must return a dict of fields, such as {"qpos": ...}.')
+        changes = {name: value for name, value in start.items() if name not in batch.DATA_FIELDS}
+        for name in changes.keys() - self._defaults.keys():
+            self._defaults[name] = self._field(name)[0].copy()
+        if self._defaults:
+            self._write(ids, self._defaults | changes)
+            self._batch.set_const(ids)
+        self._batch.reset(ids, stage=_NO_STAGE)
+        self._write(ids, {name: value for name, value in start.items() if name not in changes})
+        self._batch.forward(ids)
+        self._elapsed[ids] = 0
+        self._elapsed[self._elapsed >= self._limit] = 0  # those episodes are over
+        self._oldest = int(self._elapsed.max())
+        for name in self._late:
+            self._fields[name][ids] = 0
+
+    def _regroup(self, ids: Ids) -> _Group:
+        self._ungroup()
+        rows = ids.astype(np.intp)
+        controls = self._controls.take(rows, 0)
+        self._group = _Group(ids, rows, controls, np.zeros(len(ids), bool), self._read(rows))
+        return self._group
+
+    def _ungroup(self) -> None:
+        if self._group:
+            rows = self._group.rows
+            self._elapsed.put(rows, self._elapsed.take(rows) + self._group.steps)
+        self._group = None
+
+    def _post_constraint(self, ids: Ids) -> None:
+        copies = [(self._fields[name], getattr(self._scratch, name)) for name in self._late]
+        model = self.robot.model
+        for slot in ids.tolist():
+            if self._defaults:
+                model = self._batch.get_model(slot, None if model is self.robot.model else model)
+            mujoco.mj_rnePostConstraint(model, self._batch.get_data(slot, self._scratch))
+            for rows, computed in copies:
+                rows[slot] = computed
+
+    def _read(self, rows: NDArray[Any]) -> Data:
+        """Read-only, since an edit in `observe` or `done` would reach `reward`, which comes later."""
+        data, state = Data(), self._state.take(rows, 0)
+        state.setflags(False)
+        for name, columns in self._columns.items():
+            if columns is None:
+                values = self._fields[name].take(rows, 0)
+                values.setflags(write=False)
+            else:
+                values = state[:, columns]
+            setattr(data, name, values)
+        return data
+
+    def _write(self, ids: Ids, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            rows = self._field(name)
+            if not rows.flags.writeable:
+                raise UsageError(
+                    f"The robot's reset cannot set {name}, which MuJoCo computes from the state."
+                )
+            if np.shape(value) not in (rows.shape[1:], (len(ids), *rows.shape[1:])):
+                raise _wrong_shape(f"{name} from reset", value, len(ids), *rows.shape[1:])
+            rows[ids] = value
+
+    def _field(self, name: str) -> NDArray[Any]:
+        if name not in batch.DATA_FIELDS and name not in batch.MODEL_FIELDS:
+            hint = suggest(name, sorted(batch.DATA_FIELDS | batch.MODEL_FIELDS))
+            raise UsageError(f'The robot names "{name}", which is not a field of MjData or MjModel. {hint}')
+        rows: NDArray[Any] = self._batch.bind(name) if name in batch.DATA_FIELDS else self._batch.expand(name)
+        return rows
+
+    def _rehearse(self) -> Description:
+        """Call each of the robot's functions once, so that a wrong shape is named before any training."""
+        model, ids = self.robot.model, np.arange(min(3, self._batch.nsim), dtype=np.int32)
+        n = len(ids)
+        self._restart(ids, np.arange(n))
+        data = self._read(ids)
+        features = self.robot.observe(data)
+        if np.ndim(features) != 2 or len(features) != n:
+            raise _wrong_shape("observe", features, n, "features")
+        before, after = (Data(**{name: x.copy() for name, x in vars(data).items()}) for _ in range(2))
+        parts = self.robot.reward(before, after, np.zeros((n, model.nu), np.float32))
+        if not (isinstance(parts, Mapping) and parts):
+            raise UsageError(
+                'The robot\'s reward must return a dict of named parts, such as {"forward": ...}.'
+            )
+        per_episode = {"done": self.robot.done(data)} | {f'reward "{name}"': parts[name] for name in parts}
+        for name, value in per_episode.items():
+            if np.asarray(value).dtype.kind not in "biuf":
+                raise UsageError(f"The robot's {name} is {value!r}. Return a number for each episode.")
+            if np.shape(value) not in ((), (n,)):
+                raise _wrong_shape(name, value, n)
+        limited = model.actuator_ctrllimited.astype(bool)[:, None]
+        low, high = (
+            np.where(limited, model.actuator_ctrlrange, [-np.inf, np.inf]).astype(np.float32).T.tolist()
+        )
+        return Description(
+            Space(kind="Box", shape=np.shape(features)[1:]),
+            Space(kind="Box", shape=(model.nu,), low=low, high=high),
+            threaded=True,
+            double=True,
+            parts=tuple(parts),
+            survival_bonus=float(self.robot.survival_bonus),
+        )
+
+
+def _columns(state: NDArray[Any], field: NDArray[Any]) -> slice | None:
+    """Where a field lies in each row of the state, if it is a plain run of columns there."""
+    if field.ndim != 2 or not np.may_share_memory(field, state):
+        return None
+    start = (field.ctypes.data - state.ctypes.data) // state.itemsize
+    return slice(start, start + field.shape[1])
+
+
+def _silence_mujoco() -> None:
+    """It would litter the directory with a log, and print each divergence, which Covey counts instead."""
+    config = mujoco.MjLogConfig.get()
+    config.logto_console = config.logto_file = False
+    config.set()
+
+
+def _check(robot: Robot) -> None:
+    if isinstance(robot.fields, str):
+        raise UsageError(f'The robot\'s fields must be a list of names, such as ["{robot.fields}"].')
+    if not robot.model.nu:
+        raise UsageError("The robot's model has no actuators, so a policy has nothing to control. Add one.")
+    for name in ("frame_skip", "max_episode_steps"):
+        if not (isinstance(value := getattr(robot, name), int) and value > 0):
+            raise UsageError(f"The robot's {name} is {value!r}. It must be a whole number, 1 or more.")
+
+
+def _wrong_shape(what: str, value: Any, n: int, *rest: object) -> UsageError:
+    expected = ", ".join(map(str, (n, *rest)))
+    return UsageError(
+        f"For {n} episodes, the robot's {what} has shape {list(np.shape(value))}. It must be [{expected}]."
+    )

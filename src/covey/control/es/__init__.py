@@ -1,0 +1,1 @@
+"""Training a policy with an evolution strategy."""

@@ -1,0 +1,1 @@
+"""The host backend, which plays episodes in worker processes with NumPy."""

@@ -1,0 +1,96 @@
+"""Playing whole episodes on a batch of slots. Each leaves the batch as it ends."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.control.envs.batched import EpisodeError, Rewards, Slots
+from covey.control.policy.distributions import Exploration
+from covey.control.policy.policy import Policy
+from covey.control.policy.rowwise import Rowwise
+from covey.control.rollout.types import HUGE, Episodes
+
+
+@dataclass
+class Job:
+    policy: Policy
+    seeds: NDArray[np.int64]
+    weights: NDArray[np.float32] | None  # [n, size]: one row for each episode, in place of the policy's own
+    observe: bool  # whether to gather moments
+    tolerant: bool  # whether an error fails only its episode
+    record: Exploration | None = None  # how to act, if every step is to be kept
+
+
+# Observed numbers between two tallies: enough to hide the calls, and few enough to stay cached.
+_BULK = 32_768
+
+
+def play(slots: Slots, job: Job, respond: Any = None) -> tuple[Episodes, str | None]:
+    """Episode i runs in slot i. Also returns the first error that was tolerated."""
+    policy, n, respond = job.policy, len(job.seeds), respond or job.policy.respond
+    weights = policy.weights[None] if job.weights is None else job.weights
+    layers, live = policy.layers(weights), np.arange(n, dtype=np.int32)
+    apart = job.weights is not None and isinstance(policy.network, Rowwise)
+    features, terminated, truncated, errors = slots.reset(live, job.seeds)
+    tally = _Tally(features[:, : None if job.observe else 0], len(slots.description.parts))
+    acted_on: list[NDArray[np.float64]] = []
+    untallied, first_error = 0, None
+    while True:
+        if errors:
+            first_error = first_error or next(iter(errors.values()))
+            if not job.tolerant:
+                raise EpisodeError(first_error)
+            tally.reward[list(errors)] = np.nan
+        # An argmax would hide a NaN, and the normaliser would keep it for good.
+        if not math.isfinite(np.vdot(features, features)):
+            blind = ~((abs(features) < HUGE).all(axis=1) | terminated | truncated)
+            tally.reward[live[blind]], terminated = np.nan, terminated | blind
+        if np.count_nonzero(terminated) or np.count_nonzero(truncated):
+            (going,) = (~(terminated | truncated)).nonzero()
+            live, features = live[going], features.take(going, axis=0)
+            if apart:  # its layers are dear to make
+                layers = [layers[row] for row in going]
+            elif job.weights is not None:
+                weights = weights.take(going, axis=0)
+                layers = policy.layers(weights)
+        over = not len(live)
+        if untallied >= (1 if over else _BULK):
+            tally.add(slots.rewards(), acted_on)
+            acted_on, untallied = [], 0
+        if over:
+            return tally.episodes(), first_error
+        acted_on.append(features)
+        untallied += features.size
+        features, terminated, truncated, errors = slots.step(live, respond(layers, features))
+
+
+class _Tally:
+    """Running sums. `add.at` adds each episode's terms in order of time, whatever else is in the batch."""
+
+    def __init__(self, first: NDArray[np.float64], parts: int) -> None:
+        n = len(first)
+        self.reward, self._parts, self._length = np.zeros(n), np.zeros((parts, n)), np.zeros(n, np.int64)
+        # Sums are taken around the first observation: around zero, a large mean would drown a small spread.
+        self._origin, self._sums, self._squares = first.astype(np.float64), *np.zeros((2, *first.shape))
+        self._cells = np.arange(first.size).reshape(first.shape)
+
+    def add(self, rewards: Rewards, acted_on: list[NDArray[np.float64]]) -> None:
+        ids = rewards.ids.astype(np.intp)
+        np.add.at(self._length, ids, 1)
+        np.add.at(self.reward, ids, rewards.reward)
+        for total, part in zip(self._parts, rewards.parts, strict=True):
+            np.add.at(total, ids, part)
+        if self._origin.size:
+            # Flat, because `add.at` is only quick in one dimension.
+            cells = self._cells.take(ids, axis=0).ravel()
+            offsets = (np.concatenate(acted_on) - self._origin.take(ids, axis=0)).ravel()
+            np.add.at(self._sums.ravel(), cells, offsets)
+            np.add.at(self._squares.ravel(), cells, offsets * offsets)
+
+    def episodes(self) -> Episodes:
+        return Episodes.from_sums(
+            self.reward, self._length, self._parts.T, self._origin, self._sums, self._squares
+        )

@@ -1,0 +1,296 @@
+"""Sharing episodes among worker processes, with results that do not depend on how they were shared."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.control.envs.batched import WHOLE_BATCH, OnDevice
+from covey.control.envs.registry import Source
+from covey.control.host.episodes import Job
+from covey.control.host.reference_batch import Sample
+from covey.control.host.segments import Collected
+from covey.control.host.worker import Checked, Failed, Played, Ready, Sampled
+from covey.control.host.worker_handle import Worker, WorkerLost
+from covey.control.policy.distributions import Exploration
+from covey.control.policy.policy import Policy
+from covey.control.repeatability import Audit, Check, Take
+from covey.control.rollout.backend import Contest, Weights
+from covey.control.rollout.types import Episodes
+from covey.errors import RunError, UsageError
+from covey.recipe.settings import ComputeSettings, TaskSettings
+from covey.system import signals
+from covey.system.child_process import POLL_SECONDS
+
+Rows = NDArray[np.int64]
+
+# A robot's Python runs between the physics steps, on one core. More threads than this would wait for it.
+THREADS_PER_PROCESS = 4
+_ROBOT_CHUNK, _GYM_CHUNK = 128, 32
+_JOB_BYTES = 2**26  # of weights and moments in one job, unless a single episode has more
+_TRIES = 3  # of a dealt job, when episodes may fail: one that takes its worker along loses it all
+
+log = logging.getLogger(__name__)
+
+
+class Pool:
+    def __init__(
+        self,
+        source: Source,
+        task: TaskSettings,
+        compute: ComputeSettings,
+        most: int,
+        standing: int,
+        directory: Path,
+    ) -> None:
+        """`most` is the most episodes that one call of `play` will ask for.
+
+        Each worker has `standing` more slots, which `play` leaves alone.
+        """
+        import loky  # not at the top, where a misspelt environment would wait for it
+
+        self._source, self._task, self._directory = source, task, directory
+        self._size = min(compute.chunk or _ROBOT_CHUNK, most)
+        self.standing_ids = self._size + np.arange(standing, dtype=np.int32)
+        self.tolerant, self._warned = task.on_error == "rank-last", False
+        cores = min(compute.workers or loky.cpu_count(), most)
+        shares = [
+            len(share) for share in np.array_split(range(cores), math.ceil(cores / THREADS_PER_PROCESS))
+        ]
+        self._workers: list[Worker] = []
+        self._jobs: dict[Worker, Rows] = {}
+        try:
+            # The first worker says what kind of environment this is, and so how many more to start.
+            self._start(shares[0])
+            ready = self._greeting()
+            self.description, self.files = ready.description, ready.files
+            for threads in shares[1:] if self.description.threaded else [1] * (cores - 1):
+                self._start(threads)
+            self._trusted, self._audits = source.stock or self.description.nondeterministic, 0
+            self._reference = None if self._trusted else self._check(min(self._size + standing, 2))
+            if self._reference and self._reference.double:  # whatever its space declares
+                self.description = replace(self.description, double=True)
+        except BaseException:
+            self.close()
+            raise
+        self.chunk = self._size if self.description.threaded else min(compute.chunk or _GYM_CHUNK, most)
+        self.processes = len(self._workers)
+        self.at_once = self.chunk * self.processes
+        self.survival_bonus = source.survival_bonus or self.description.survival_bonus
+
+    def play(
+        self,
+        policy: Policy,
+        seeds: NDArray[np.int64],
+        weights: Weights | None = None,
+        observe: bool = False,
+        record: Exploration | None = None,
+    ) -> Episodes:
+        """One episode for each seed. `weights` gives the weights for some of them, as they are needed."""
+        n, tolerant = len(seeds), self.tolerant
+        features = self.description.observations.features if observe else 0
+        results = Episodes.failed(n, len(self.description.parts), features)
+        results.steps = None if record is None else np.full(n, None)
+        chunk = self.batch(policy.weights.size if weights else 0, features)
+        rounds = math.ceil(n / (self.processes * chunk))
+        waiting = deque(np.array_split(np.arange(n), min(n, self.processes * rounds)))
+        while waiting or self._jobs:
+            for worker in self._workers:
+                if waiting and worker.ready and worker not in self._jobs:
+                    rows = self._jobs[worker] = waiting.popleft()
+                    own = weights(rows) if weights else None
+                    worker.send(Job(policy, seeds[rows], own, observe, tolerant, record))
+                    del own  # before the next job's take as much memory
+            for worker, reply in self._replies():
+                if isinstance(reply, Played):
+                    results[self._jobs.pop(worker)] = reply.episodes
+                    self._tolerate(reply.tolerated)
+                elif isinstance(reply, WorkerLost) and tolerant and worker.ready:
+                    waiting.extend(self._recover(worker, str(reply)))
+                elif not isinstance(reply, Ready):
+                    raise self._stop(worker, reply)
+        return results
+
+    def batch(self, weights: int, features: int) -> int:
+        """The most episodes in one job, if each has weights of its own and gathers moments of features."""
+        return max(1, min(self.chunk, _JOB_BYTES // max(4 * weights + 64 * features, 1)))
+
+    def audit(self, policy: Policy | None, seed: int) -> None:
+        """Check again that the environment repeats.
+
+        At the first, second, fourth call and so on, `policy` also plays a whole episode twice.
+        """
+        self._audits += 1
+        if self._trusted:
+            return
+        players = [policy if self._audits.bit_count() == 1 else None] + [None] * (self.processes - 1)
+        for reply in self._ask([Audit(self._reference, player, seed) for player in players]):
+            if isinstance(reply, Failed):
+                raise (UsageError if self._audits == 1 else RunError)(f"The environment {reply.cause}")
+
+    def contest(
+        self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
+    ) -> Contest:
+        def play(
+            policy: Policy, weights: NDArray[np.float32], starts: Rows, record: Exploration | None = None
+        ) -> Episodes:
+            return self.play(
+                policy, np.tile(starts, members), lambda rows: weights[rows // episodes], observe, record
+            )
+
+        return play
+
+    def sample(self, count: int, seed: int) -> NDArray[Any]:
+        """Features [count, features] of observations under random actions, all from one worker."""
+        (reply,) = self.deal(1, lambda _, __, tries: Sample(count, seed + tries, self.tolerant))
+        features: NDArray[Any] = reply.features
+        return features
+
+    def deal(self, count: int, job: Callable[[int, Worker, int], Any]) -> list[Any]:
+        """The replies to one job for each of the first workers: `job(its place, it, the tries so far)`."""
+        replies: dict[int, Any] = {}
+        tries = [0] * count
+        while len(replies) < count:
+            for place, worker in enumerate(self._workers[:count]):
+                if worker.ready and place not in replies and worker not in self._jobs:
+                    self._jobs[worker] = np.array([place])
+                    worker.send(job(place, worker, tries[place]))
+                    tries[place] += 1
+            for worker, reply in self._replies():
+                place = self._workers.index(worker)
+                if isinstance(reply, Sampled | Collected):
+                    del self._jobs[worker]
+                    replies[place] = reply
+                    self._tolerate(reply.tolerated)
+                elif (
+                    isinstance(reply, WorkerLost) and self.tolerant and worker.ready and tries[place] < _TRIES
+                ):
+                    self._recover(worker, str(reply))
+                elif not isinstance(reply, Ready):
+                    raise self._stop(worker, reply)
+        return [replies[place] for place in range(count)]
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.dismiss()
+        while self._workers:
+            worker = self._workers.pop()
+            worker.end(gently=worker.ready and worker not in self._jobs)
+
+    def _check(self, slots: int) -> Take | None:
+        (reply,) = self._ask([Check(slots)])
+        if isinstance(reply, Failed):
+            raise UsageError(f"{self._task.name} {reply.cause}")
+        self.files = sorted({*self.files, *reply.files})
+        if reply.drawn:
+            self._compare_processes(reply.reference)
+        return reply.reference
+
+    def _compare_processes(self, reference: Take | None) -> None:
+        """What a module draws as it is imported is alike in all of one process's copies, so try another."""
+        if len(self._workers) == 1:  # one after the other, in case only one copy can run
+            self._replace(self._workers[0], gently=True)
+        for reply in self._ask([Audit(reference, None, 0, "process")] * len(self._workers)):
+            if isinstance(reply, Failed):
+                raise UsageError(f"{self._task.name} {reply.cause}")
+
+    def _ask(self, jobs: list[Check] | list[Audit]) -> list[Checked | Failed]:
+        """One job for each of the first workers.
+
+        A hang or a crash here says nothing about repeating. It is reported if the run itself meets it.
+        """
+        replies: dict[int, Checked | Failed] = {}
+        while len(replies) < len(jobs):
+            for place, (worker, job) in enumerate(zip(self._workers, jobs, strict=False)):
+                if worker.ready and place not in replies and worker not in self._jobs:
+                    self._jobs[worker] = np.array([place])
+                    worker.send(job)
+            for worker, reply in self._replies():
+                if worker in self._jobs:
+                    (place,) = self._jobs.pop(worker).tolist()
+                    if isinstance(reply, WorkerLost):
+                        self._replace(worker)
+                    replies[place] = Checked() if isinstance(reply, WorkerLost) else reply
+                elif not isinstance(reply, Ready):
+                    raise self._stop(worker, reply)
+        return list(replies.values())
+
+    def _replace(self, worker: Worker, gently: bool = False) -> None:
+        del self._workers[place := self._workers.index(worker)]
+        worker.end(gently)
+        self._start(worker.threads, place)
+
+    def _start(self, threads: int, place: int | None = None) -> None:
+        try:
+            size = self._size + len(self.standing_ids)
+            worker = Worker(self._source, size, threads, self._directory, self._task.timeout)
+            self._workers.insert(len(self._workers) if place is None else place, worker)
+        except OSError as error:
+            raise RunError(
+                f"Could not start a worker process: {error.strerror}. If the disk is full, free some space; "
+                "otherwise lower compute.workers."
+            ) from None
+
+    def _greeting(self) -> Ready:
+        while True:
+            for _, reply in self._replies():
+                if isinstance(reply, Ready):
+                    return reply
+                if isinstance(reply, OnDevice):
+                    raise reply
+                cause = reply.cause if isinstance(reply, Failed) else f"It {reply}."
+                raise UsageError(f"Could not make {self._task.name}. {cause}")
+
+    def _replies(self) -> Iterator[tuple[Worker, Any]]:
+        """Wait a moment, for whatever the workers that are starting or playing have to say."""
+        active = [worker for worker in self._workers if worker in self._jobs or not worker.ready]
+        readable = wait([worker.connection for worker in active], POLL_SECONDS)
+        signals.check()
+        for worker in active:
+            try:
+                reply = worker.receive(worker.connection in readable)
+            except WorkerLost as lost:
+                reply = lost
+            worker.ready |= isinstance(reply, Ready)
+            if reply is not None:
+                yield worker, reply
+
+    def _recover(self, worker: Worker, cause: str) -> list[Rows]:
+        """Replace a lost worker. Returns its episodes that are to be played again: all but the culprit."""
+        rows, slot = self._jobs.pop(worker), worker.slot
+        self._replace(worker)
+        if len(rows) == 1:
+            self._tolerate(cause)
+            return []
+        if slot == WHOLE_BATCH:  # halve the batch until the culprit is alone
+            return np.array_split(rows, 2)
+        self._tolerate(cause)
+        return [np.delete(rows, slot)]
+
+    def _tolerate(self, cause: str | None) -> None:
+        if cause and not self._warned:
+            self._warned = True
+            log.warning(
+                f"The environment {cause}\nThat episode counts as failed, and so will others like it."
+            )
+
+    def _stop(self, worker: Worker, reply: Failed | WorkerLost) -> RunError:
+        cause = reply.cause if isinstance(reply, Failed) else f"{reply}."
+        if not worker.ready:
+            return RunError(
+                f"Another worker could not make {self._task.name}: {cause}\n"
+                "If only one copy of it can run, set compute.workers = 1 and compute.chunk = 1."
+            )
+        # An exception in a robot's batched code belongs to no one episode.
+        avoidable = self._task.on_error == "stop" and not (
+            isinstance(reply, Failed) and (self.description.threaded or not reply.tolerable)
+        )
+        advice = '\nFix it, or set task.on_error = "rank-last" to count such episodes as failed.' * avoidable
+        return RunError(f"The environment {cause}{advice}")

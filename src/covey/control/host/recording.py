@@ -1,0 +1,75 @@
+"""Whole episodes whose every step is kept, for a replay buffer."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey import seeds
+from covey.control.envs.batched import Ids, Outcome, Rewards, Slots
+from covey.control.host.episodes import Job, play
+from covey.control.policy.distributions import Noise
+from covey.control.rollout.types import Episodes, Transitions
+
+_DRAWN = 256  # steps of noise at a time
+
+
+def record(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
+    recorder = _Recorder(slots, job)
+    episodes, tolerated = play(recorder, job, recorder.respond)
+    episodes.steps = recorder.steps()
+    return episodes, tolerated
+
+
+def as_column(episodes: list[Transitions]) -> NDArray[Any]:
+    return np.fromiter(episodes, object, len(episodes))
+
+
+class _Recorder:
+    """Slots that remember. They stand in for the policy too, since only they know whose noise is whose."""
+
+    def __init__(self, slots: Slots, job: Job) -> None:
+        self._slots, self._job, self.description = slots, job, slots.description
+        self._rngs = [
+            np.random.default_rng(seeds.entropy(x, seeds.Stream.ACTIONS)) for x in job.seeds.tolist()
+        ]
+        self._taken: list[tuple[Any, ...]] = []
+        self._rewards: list[NDArray[np.float64]] = []
+
+    def respond(self, layers: Any, features: NDArray[Any]) -> Any:
+        policy = self._job.policy
+        x = policy.standardized(features, policy.standardizer)
+        return features, *policy.network.with_features(layers, x)
+
+    def step(self, ids: Ids, actions: Any) -> Outcome:
+        (features, outputs, hidden), head = actions, self._job.policy.head
+        if (time := len(self._taken) % _DRAWN) == 0:
+            drawn = (Noise.drawn(rng, (_DRAWN,), head.outputs) for rng in self._rngs)
+            self._noise = [np.stack(x, axis=1) for x in zip(*drawn, strict=True)]
+        assert self._job.record is not None
+        action, choice = self._job.record.draw(
+            head, outputs, hidden, Noise(*(x[time, ids] for x in self._noise))
+        )
+        outcome = self._slots.step(ids, head.emit(choice))
+        ends = outcome.terminated.copy(), outcome.truncated.copy()
+        self._taken.append((ids, features, action, *ends, outcome.features))
+        return outcome
+
+    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
+        return self._slots.reset(ids, seeds)
+
+    def rewards(self) -> Rewards:
+        rewards = self._slots.rewards()
+        self._rewards.append(rewards.reward)
+        return rewards
+
+    def close(self) -> None:
+        self._slots.close()
+
+    def steps(self) -> NDArray[Any]:
+        if not self._taken:  # every episode failed at its start
+            return np.full(len(self._rngs), None)
+        ids, seen, action, *rest = map(np.concatenate, zip(*self._taken, strict=True))
+        steps = seen, action, np.concatenate(self._rewards), *rest
+        order, ends = np.argsort(ids, kind="stable"), np.bincount(ids, minlength=len(self._rngs)).cumsum()
+        return as_column([Transitions(*(x[rows] for x in steps)) for rows in np.split(order, ends[:-1])])

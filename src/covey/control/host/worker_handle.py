@@ -1,0 +1,101 @@
+"""The parent's end of one worker: starting it, watching its pulse, and ending it."""
+
+import pickle
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from covey.control.envs.batched import WHOLE_BATCH
+from covey.control.envs.registry import Source
+from covey.control.host import messages
+from covey.control.host.worker import PULSE_BYTES, SharedPulse
+from covey.errors import UsageError
+from covey.system import signals
+from covey.system.child_process import GRACE_SECONDS, POLL_SECONDS, Child
+
+# The least time allowed for importing and making an environment, whatever task.timeout is.
+START_SECONDS = 20.0
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_ONE_ORDER = {"PYTHONHASHSEED": "0"}  # or the order of a set of strings would differ between workers
+
+
+class WorkerLost(Exception):
+    """Its message ends a sentence that starts "The environment"."""
+
+
+class Worker:
+    def __init__(self, source: Source, size: int, threads: int, directory: Path, timeout: float) -> None:
+        self.threads, self.timeout = threads, timeout
+        self.ready = False
+        try:
+            setup = cloudpickle.dumps((source, size, threads))
+        except (TypeError, pickle.PicklingError) as error:
+            raise UsageError(
+                f"{source.name} cannot be sent to a worker process: {error}. Put its class in a file, and "
+                "name it as file.py:Name."
+            ) from None
+        with tempfile.TemporaryFile(buffering=0) as file:
+            file.write(bytes(PULSE_BYTES))
+            self._pulse = SharedPulse(file.fileno())
+            variables = _ONE_THREAD | _ONE_ORDER
+            self._child = Child("covey.control.host.worker:serve", directory, variables, [file.fileno()])
+        self.connection, self._process = self._child.connection, self._child.process
+        self._beats, self._still, self._checked = 0, 0.0, time.monotonic()
+        self.send([str(directory), str(Path.cwd())])
+        with suppress(ConnectionError):
+            self.connection.send_bytes(setup)
+
+    @property
+    def slot(self) -> int:
+        """The slot whose environment was called last, or WHOLE_BATCH."""
+        return self._pulse.cells[1] if self._pulse.cells[0] != self._idle_beats else WHOLE_BATCH
+
+    def send(self, message: Any) -> None:
+        self._idle_beats, self._still = self._pulse.cells[0], 0.0
+        with suppress(ConnectionError):  # `receive` reports the death
+            messages.send(self.connection, message)
+
+    def receive(self, readable: bool) -> Any | None:
+        """The worker's reply, or None while it is still at work."""
+        if readable:
+            with suppress(EOFError, OSError):
+                return messages.receive(self.connection)
+            raise WorkerLost(self._death())
+        now, beats = time.monotonic(), self._pulse.cells[0]
+        # Capped, so that time for which this process was suspended is not held against the worker.
+        waited, self._checked = min(now - self._checked, 2 * POLL_SECONDS), now
+        self._still, self._beats = (self._still + waited if beats == self._beats else 0.0), beats
+        if self._process.poll() is not None and not self.connection.poll():  # its children hold the pipe
+            raise WorkerLost(self._death())
+        patience = self.timeout if self.ready else max(self.timeout, START_SECONDS)
+        if beats and self._still > patience:
+            raise WorkerLost(
+                f"hung: one call took over {patience:g} s. If it is only slow, raise task.timeout"
+            )
+        return None
+
+    def dismiss(self) -> None:
+        """Ask the worker to close its environments and go."""
+        self.connection.close()
+
+    def end(self, gently: bool = False) -> None:
+        """Gently: let each environment take as long to close as it may to step, unless a signal has come."""
+        self.dismiss()
+        beats, since = self._pulse.cells[0], time.monotonic()
+        while gently and self._process.poll() is None:
+            hurry = signals.pending()
+            if beats != self._pulse.cells[0] and not hurry:
+                beats, since = self._pulse.cells[0], time.monotonic()
+            if time.monotonic() - since > (
+                GRACE_SECONDS if hurry or self.slot == WHOLE_BATCH else self.timeout
+            ):
+                break
+            time.sleep(POLL_SECONDS / 10)
+        self._child.kill()
+
+    def _death(self) -> str:
+        return f"killed its worker process ({self._child.death()})"

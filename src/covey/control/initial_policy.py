@@ -1,0 +1,112 @@
+"""The policy that a run starts from: a new one, or a saved one once it is known to fit."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from covey import seeds
+from covey.control.host.pool import Pool
+from covey.control.policy import tracing
+from covey.control.policy.conv import Conv
+from covey.control.policy.custom import Own
+from covey.control.policy.network import Network
+from covey.control.policy.policy import Architecture, Policy
+from covey.control.rollout.backend import Player
+from covey.errors import UsageError
+from covey.recipe.settings import Recipe
+from covey.recipe.validation import spell
+from covey.system import memory
+
+log = logging.getLogger(__name__)
+_CHANGEABLE = ("std_floor", "obs_clip")  # the settings that a recipe may change in a trained model
+
+
+def new_policy(recipe: Recipe, player: Player) -> Policy:
+    observations, frozen = player.description.observations, {}
+    settings = recipe.model.model_dump(exclude={"init"})
+    settings["double"] = player.description.double
+    architecture = Architecture.of(observations, player.description.actions, **settings)
+    if code := architecture.code():
+        frozen["graph"] = np.frombuffer(tracing.trace(code), np.uint8)
+    _check_memory(recipe, player, architecture, architecture.make_network(frozen))
+    if architecture.conv:
+        seed = seeds.entropy(recipe.seed, seeds.Stream.WEIGHTS, 1).generate_state(1)[0] // 2
+        reference = player.sample(architecture.reference, int(seed))
+        frozen["reference"] = np.asarray(reference, observations.dtype)
+    rng = np.random.default_rng(seeds.entropy(recipe.seed, seeds.Stream.WEIGHTS))
+    return Policy.new(architecture, rng, **frozen)
+
+
+def checked_policy(recipe: Recipe, player: Player, start: Policy) -> Policy:
+    architecture = start.architecture
+    # Pixels or floats, observations of one shape are the same to a policy.
+    seen = architecture.observations.model_copy(update={"dtype": player.description.observations.dtype})
+    for role, has in (("observations", seen), ("actions", architecture.actions)):
+        if has != (needs := getattr(player.description, role)):
+            raise UsageError(
+                f"The model's {role} are {has}, but those of {recipe.task.name} are {needs}. "
+                "Use a model that was trained on a task with the same spaces."
+            )
+    given = recipe.model.model_dump(exclude_unset=True, exclude_none=True, exclude={"init"})
+    if given.get("network") == "auto":
+        del given["network"]
+    if architecture.conv:
+        given.pop("normalize", None)
+    if architecture.code() and given.get("network") not in ("mlp", "conv"):
+        start = _with_code(
+            player, start, {key: given.pop(key) for key in ("network", "args") if key in given}
+        )
+    given.pop("args", None)  # empty, if it is still here
+    changes = {key: given.pop(key) for key in _CHANGEABLE if key in given}
+    for key, value in given.items():
+        if (has := getattr(architecture, key)) != value:
+            raise UsageError(
+                f"model.{key} = {spell(value)}, but the model to start from has {spell(has)}. "
+                f"Leave model.{key} out, or set it to that."
+            )
+    _check_memory(recipe, player, architecture, start.network)
+    for key, value in changes.items():
+        if (has := getattr(architecture, key)) != value:
+            log.warning(f"The model was trained with model.{key} = {has:g}, and goes on with {value:g}.")
+    double = player.description.double
+    architecture = start.architecture.model_copy(update=changes | {"double": double})
+    return replace(start, architecture=architecture, moments=start.moments._replace(double=double))
+
+
+def _with_code(player: Player, start: Policy, named: dict[str, Any]) -> Policy:
+    """A policy with a network of the user's own, whose code is checked if it is named or will be run."""
+    policy = replace(start, architecture=Architecture(**dict(start.architecture) | named))
+    assert isinstance(policy.network, Own)
+    code, moved = policy.network.code, policy.architecture != start.architecture
+    needed = not isinstance(player, Pool)  # a device runs the code, and workers only its graph
+    if (needed or moved or (named and code.file.is_file())) and not tracing.agrees(policy.network):
+        raise code.fault(
+            "does not compute what the model was saved with. Restore that file and its model.args, or "
+            "train a new model."
+        )
+    return policy
+
+
+def _check_memory(recipe: Recipe, player: Player, architecture: Architecture, network: Network) -> None:
+    played = recipe.method.episodes_per_step
+    size, at_once = network.size, min(player.at_once, played)
+    if isinstance(player, Pool):
+        at_once = min(at_once, player.processes * player.batch(size, 0))
+    # Weights in flight are built, pickled, received and compacted; moments are stored, then pooled.
+    moments = 5 * architecture.observations.features * architecture.normalize
+    needed = 4 * size * (4 * at_once + 8) + 8 * played * (moments + 16)
+    keys = "model.args" if isinstance(network, Own) else "model.hidden"
+    if isinstance(network, Conv):
+        # In each worker, one member at a time takes the reference batch through its layers.
+        passes = player.processes if isinstance(player, Pool) else at_once
+        image = architecture.observations.features + network.workspace
+        needed += 4 * passes * architecture.reference * image
+        keys += ", model.conv, model.reference"
+    if needed > memory.total():
+        raise UsageError(
+            f"A policy of {size:,} weights, in {played:,} episodes a step, needs about "
+            f"{needed / 2**30:,.1f} GiB, and {memory.describe()}. "
+            f"Use a smaller {keys}, method.population or compute.chunk."
+        )

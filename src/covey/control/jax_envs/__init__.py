@@ -1,0 +1,1 @@
+"""Environments that are JAX functions: classic control, MJX and MuJoCo Playground."""

@@ -1,0 +1,155 @@
+"""One MuJoCo model on MJX, whose fields have the names and shapes that they have on the host."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from mujoco import mjx
+from mujoco.batch import DATA_FIELDS
+
+from covey.control.envs.robot_batch import POST_CONSTRAINT
+from covey.control.jax_envs import mjx_rk4
+from covey.errors import UsageError
+
+Fields = dict[str, Any]
+
+_EVOLVING = ("time", "qpos", "qvel", "act", "qacc_warmstart")
+_INPUTS = {*_EVOLVING, "ctrl", "mocap_pos", "mocap_quat", "userdata", "qfrc_applied", "xfrc_applied"}
+# Those of MJX's private arrays that are laid out as MuJoCo's.
+_PRIVATE = POST_CONSTRAINT | {
+    *("cinert", "crb", "subtree_linvel", "subtree_angmom", "actuator_velocity", "ten_velocity"),
+}
+# A change to one of these changes the inertia at rest, from which MuJoCo takes each constraint's softness.
+_INERTIAL = ("body_", "dof_armature", "jnt_pos", "jnt_axis", "qpos0", "tendon_armature")
+# Over a batch MJX runs every line-search iteration that it may: 50 by default. Newton's method goes on to
+# the same minimum after a shorter search.
+_LINE_SEARCH = 4
+
+
+class Physics:
+    """A state is a dict of the few fields that outlive a step, and of those that the robot reads."""
+
+    def __init__(self, model: Any, fields: Iterable[str]) -> None:
+        self._host, self._host_data = model, mujoco.MjData(model)
+        try:
+            adapted = _adapted(model)
+            placed = mjx.put_model(adapted, impl="jax"), mjx.make_data(adapted, impl="jax")
+        except NotImplementedError as error:
+            raise unsupported(f"this model ({str(error).rstrip('.')})") from None
+        # MJX commits them to the first device, and episodes may run on any.
+        self._model, self._blank = jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), placed)
+        self._fields = tuple(fields)
+        self._kept = {*_EVOLVING, *DATA_FIELDS.intersection(self._fields)}
+        for name in sorted(self._kept - _PRIVATE):
+            if name not in {field.name for field in mjx.Data.fields()}:
+                raise unsupported(f'the field "{name}"')
+
+    def start(self, values: Mapping[str, Any]) -> Fields:
+        state = {}
+        for name, value in values.items():
+            default = self._default(name)
+            state[name] = jnp.asarray(value, default.dtype).reshape(default.shape)
+        if any(name.startswith(_INERTIAL) for name in state):
+            state |= _inertial_constants(self._load(state)[0], self._blank)
+        model, data = self._load(state)
+        if not self._kept <= _INPUTS:
+            data = mjx.forward(model, data)
+        state |= self._keep(data)
+        return state | {name: jnp.zeros_like(state[name]) for name in POST_CONSTRAINT & self._kept}
+
+    def advance(self, state: Fields, controls: Any, steps: int) -> tuple[Fields, Any]:
+        """The later state, and whether the simulation has diverged."""
+        model, data = self._load(state)
+        step = mjx_rk4.step if mjx_rk4.applies(self._host) else mjx.step
+        data, _ = jax.lax.scan(
+            lambda data, _: (step(model, data), None), data.replace(ctrl=controls), length=steps
+        )
+        if POST_CONSTRAINT & self._kept:
+            data = mjx.rne_postconstraint(model, data)
+        diverged = ~(abs(jnp.concatenate([data.qpos, data.qvel, data.qacc])) < mujoco.mjMAXVAL).all()
+        # Restart it, as MuJoCo does. On NaN the solver never converges, and the whole batch would wait.
+        restarted = {
+            name: jnp.where(diverged, getattr(self._blank, name), getattr(data, name)) for name in _EVOLVING
+        }
+        return state | self._keep(data) | restarted, diverged
+
+    def read(self, state: Fields) -> Fields:
+        """The robot's fields, as a batch of one."""
+        host = {
+            name: attrgetter(name)(self._host_data if name in DATA_FIELDS else self._host)
+            for name in self._fields
+        }
+        return {
+            name: jnp.asarray(state.get(name, value)).reshape(1, *np.shape(value))
+            for name, value in host.items()
+        }
+
+    def _default(self, name: str) -> Any:
+        try:
+            default = attrgetter(name)(self._blank if name in DATA_FIELDS else self._model)
+        except AttributeError:
+            default = None
+        if not isinstance(default, jax.Array):  # the rest are compiled in
+            raise unsupported(f'a reset that sets "{name}"')
+        return default
+
+    def _load(self, state: Fields) -> tuple[Any, Any]:
+        model = self._model.tree_replace({name: state[name] for name in state if name not in DATA_FIELDS})
+        return model, self._blank.tree_replace({_path(n): state[n] for n in state if n in DATA_FIELDS})
+
+    def _keep(self, data: Any) -> Fields:
+        return {name: attrgetter(_path(name))(data) for name in sorted(self._kept)}
+
+
+def unsupported(what: str) -> UsageError:
+    return UsageError(
+        f'MJX does not support {what}. Run the robot on the host: remove "mjx:" from task.name.'
+    )
+
+
+def _path(name: str) -> str:
+    return f"_impl.{name}" if name in _PRIVATE else name
+
+
+def _adapted(model: Any) -> Any:
+    """The same physics, with the solver's settings suited to MJX."""
+    ignored = {"plugins": model.nplugin, "delays": model.nhistory, "noslip": model.opt.noslip_iterations}
+    for feature, present in ignored.items():
+        if present:  # MJX would run the model without them
+            raise NotImplementedError(f"it has {feature}")
+    model = copy.copy(model)
+    if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:
+        model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
+    if model.opt.solver == mujoco.mjtSolver.mjSOL_NEWTON and model.opt.iterations >= 50:
+        model.opt.ls_iterations = min(model.opt.ls_iterations, _LINE_SEARCH)
+    return model
+
+
+def _inertial_constants(model: Any, blank: Any) -> Fields:
+    """What `mj_setConst`, which MJX lacks, derives from the masses."""
+    data = mjx.fwd_position(model, blank.replace(qpos=model.qpos0))
+    inverse = jnp.linalg.inv(mjx.full_m(model, data))
+
+    def mobility(jacobian: Any) -> Any:
+        return ((jacobian @ inverse) * jacobian).sum(axis=-1)
+
+    def of_body(point: Any, body: Any) -> Any:
+        return jnp.stack([mobility(jacobian.T).mean() for jacobian in mjx.jac(model, data, point, body)])
+
+    # A ball joint's three axes share their mean, as do a free joint's translations and its rotations.
+    groups = model.dof_jntid * 2 + (np.arange(model.nv) - model.jnt_dofadr[model.dof_jntid]) // 3
+    together = groups[:, None] == groups
+    below = np.eye(model.nbody, dtype=np.float32)
+    for body in range(model.nbody - 1, 0, -1):
+        below[model.body_parentid[body]] += below[body]
+    return {
+        "body_subtreemass": below @ model.body_mass,
+        "body_invweight0": jax.vmap(of_body)(data.xipos, jnp.arange(model.nbody)),
+        "dof_invweight0": (together / together.sum(axis=1, keepdims=True)) @ jnp.diag(inverse),
+        "tendon_invweight0": mobility(data._impl.ten_J),
+    }

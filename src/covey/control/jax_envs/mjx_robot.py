@@ -1,0 +1,88 @@
+"""A `Robot` as a `JaxEnv`: its own four functions, given JAX arrays in batches of one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Box
+
+from covey.control import repeatability
+from covey.control.envs.jax_env import JaxEnv
+from covey.control.envs.robot import Robot, xml_path
+from covey.control.envs.robot_batch import Data, RobotSlots
+from covey.control.jax_envs.mjx_physics import Fields, Physics, unsupported
+from covey.errors import UsageError
+
+Size = int | tuple[int, ...] | None
+
+
+def load(robot: object, again: Callable[[], Robot] | None) -> tuple[JaxEnv, str | None]:
+    """The environment and its XML file."""
+    if not isinstance(robot, Robot):
+        raise UsageError(
+            f'It makes a {type(robot).__name__}, and "mjx:" is for a covey.Robot. Remove it from task.name.'
+        )
+    return MjxRobot(robot, again), xml_path(robot)
+
+
+class Random:
+    """The twin of `robot.Random`: the same distributions, from a JAX key."""
+
+    def __init__(self, key: Any) -> None:
+        self._key = key
+
+    def uniform(self, low: Any, high: Any, size: Size = None) -> Any:
+        low, high = jnp.asarray(low), jnp.asarray(high)
+        return low + (high - low) * self._draw(jax.random.uniform, size, low, high)
+
+    def normal(self, mean: Any, std: Any, size: Size = None) -> Any:
+        mean, std = jnp.asarray(mean), jnp.asarray(std)
+        return mean + std * self._draw(jax.random.normal, size, mean, std)
+
+    def _draw(self, distribution: Any, size: Size, *parameters: Any) -> Any:
+        shape = np.broadcast_shapes(*(parameter.shape for parameter in parameters)) if size is None else size
+        self._key, key = jax.random.split(self._key)
+        return distribution(key, np.broadcast_shapes(shape))[None]
+
+
+class MjxRobot(JaxEnv):
+    def __init__(self, robot: Robot, again: Callable[[], Robot] | None = None) -> None:
+        """`again` makes another such robot, if it is to be checked for repeating."""
+        # The host path checks the robot and says what its spaces are, so a policy fits on both paths.
+        slots = RobotSlots(robot, size=3, threads=1, pulse=lambda _: None)
+        if again:
+            try:
+                repeatability.check(slots, 2, lambda: RobotSlots(again(), 1, 1, pulse=lambda _: None))
+            except repeatability.Unrepeatable as error:
+                raise UsageError(f"It {error}") from None
+        slots.close()
+        actions = slots.description.actions
+        self.observation_space = Box(-np.inf, np.inf, slots.description.observations.shape)
+        self.action_space = Box(np.array(actions.low, np.float32), np.array(actions.high, np.float32))
+        self.max_episode_steps, self.survival_bonus = robot.max_episode_steps, robot.survival_bonus
+        self.physics = Physics(robot.model, robot.fields)
+        # Jitted so that MJX, which takes seconds to trace, is traced once however often it is called.
+        self._start = jax.jit(self.physics.start)
+        self._advance = jax.jit(self.physics.advance, static_argnums=2)
+        self._robot = robot
+        robot.xp = jnp
+
+    def reset(self, key: Any) -> Any:
+        return self._start(dict(self._robot.reset(Random(key))))  # type: ignore[arg-type]
+
+    def observe(self, state: Fields) -> Any:
+        return self._robot.observe(self._data(state))[0]
+
+    def step(self, state: Fields, action: Any) -> tuple[Fields, Fields, Any]:
+        try:
+            later, diverged = self._advance(state, action, self._robot.frame_skip)
+        except NotImplementedError as error:
+            raise unsupported(f"this model ({str(error).rstrip('.')})") from None
+        parts = self._robot.reward(self._data(state), self._data(later), action[None])
+        reward = {name: jnp.where(diverged, jnp.nan, jnp.reshape(part, ())) for name, part in parts.items()}
+        return later, reward, jnp.logical_or(diverged, self._robot.done(self._data(later))).reshape(())
+
+    def _data(self, state: Fields) -> Data:
+        return Data(**self.physics.read(state))

@@ -1,0 +1,128 @@
+"""From `task.name` to a `JaxEnv`. Unlike a host environment, it is made in the trainer's own process."""
+
+import copy
+import dataclasses
+import inspect
+import io
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from covey import catalog, usercode
+from covey.control.envs import arguments, registry
+from covey.control.envs.batched import Description
+from covey.control.envs.importing import Loading, keeping_globals
+from covey.control.envs.jax_env import JaxEnv
+from covey.control.envs.model_files import model_files
+from covey.control.jax_envs.classic import CLASSIC
+from covey.control.jax_envs.repeatability import check_repeats
+from covey.control.jax_envs.validation import explain, rehearse
+from covey.errors import UsageError, suggest
+from covey.recipe.settings import EnvironmentSettings
+
+
+def check(task: EnvironmentSettings) -> None:
+    """Refuse a task that does not exist, as far as that shows without running the user's code."""
+    _find(task)
+
+
+@keeping_globals()
+def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, Description, list[Path]]:
+    """The environment, known to compile, and the user's files that it comes from."""
+    source = _find(task)
+    parts = catalog.split_file_name(source.name)
+    try:
+        with usercode.working_for(parts[0]) if parts else nullcontext():
+            env, xml = _limited(task.name, source)
+            description = rehearse(env)
+        if parts and not task.name.startswith("mjx:"):
+            check_repeats(env, _limited(task.name, source)[0])
+    except Exception as error:
+        raise UsageError(f"Could not make {task.name}. {explain(error)}") from error
+    files = usercode.imported_with(parts[0]) if parts else []
+    return env, description, files + model_files(xml, files, source.args)
+
+
+def _limited(name: str, source: registry.Source) -> tuple[JaxEnv, str | None]:
+    env, xml = _make(name, source)
+    if source.limit:
+        env.max_episode_steps = source.limit
+    return env, xml
+
+
+def _make(name: str, source: registry.Source) -> tuple[JaxEnv, str | None]:
+    """The environment, and its XML file if it has one."""
+    kind, _, key = name.partition(":")
+
+    def own(file: str, attribute: str) -> Any:
+        with (loading := Loading()).importing():
+            make = usercode.load(file, attribute)
+        args = _checked(attribute, make, copy.deepcopy(source.args))
+        return loading.make(partial(make, **arguments.with_limit(make, args, source.limit)))
+
+    if parts := catalog.split_file_name(source.name):
+        made = own(*parts)
+    elif kind == "playground":
+        with redirect_stdout(sys.stderr):  # it reports its downloads there, where only results belong
+            return _quietly("playground:Playground")(key, source.args), None
+    else:
+        made = _stock(kind, key)(**source.args)
+    if kind == "mjx":
+        env, xml = _quietly("mjx_robot:load")(made, partial(own, *parts) if parts else None)
+        return env, xml
+    if not isinstance(made, JaxEnv):
+        raise UsageError(f"It makes a {type(made).__name__}. Subclass covey.JaxEnv.")
+    return made, None
+
+
+def _quietly(name: str) -> Any:
+    """Without Warp, which Covey does not use, importing MJX prints a complaint."""
+    with redirect_stdout(io.StringIO()):
+        return resolve_name(f"{__package__}.{name}")
+
+
+def _find(task: EnvironmentSettings) -> registry.Source:
+    kind, _, key = task.name.partition(":")
+    if catalog.split_file_name(own := task.name.removeprefix("mjx:")):
+        return registry.find(task.model_copy(update={"name": own}))
+    if ".py" in key:
+        raise UsageError(
+            f'task.name = "{task.name}" is not a task. Write "file.py:Name" for your own covey.JaxEnv, '
+            'and "mjx:file.py:Name" for your own covey.Robot.'
+        )
+    source = registry.Source.of(task)
+    if kind == "playground":
+        catalog.require(f"{task.name} needs", "playground", "mujoco_playground")
+        _quietly("playground:configured")(key, source.args)
+        return source
+    return dataclasses.replace(source, args=_checked(task.name, _stock(kind, key), source.args, every=True))
+
+
+def _stock(kind: str, key: str) -> Any:
+    known = list(CLASSIC if kind == "jax" else catalog.STOCK_ROBOTS)
+    if key in known:
+        return CLASSIC[key] if kind == "jax" else resolve_name(catalog.STOCK_ROBOTS[key])
+    if key in CLASSIC or key in catalog.STOCK_ROBOTS:
+        hint = f'Did you mean "{"jax" if key in CLASSIC else "mjx"}:{key}"?'
+    else:
+        hint = suggest(key, known)
+    raise UsageError(f'There is no {kind}: environment "{key}". {hint}')
+
+
+def _checked(
+    name: str, make: Callable[..., Any], args: dict[str, Any], every: bool = False
+) -> dict[str, Any]:
+    """`args`, if `make` takes them. Unless `every`, a type is checked only where it is a plain one."""
+    parameters = inspect.signature(make).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        arguments.check_known(name, args, dict.fromkeys([*parameters, "max_episode_steps"]))
+    fields = dataclasses.fields(make) if dataclasses.is_dataclass(make) else ()
+    return args | {
+        field.name: arguments.typed(field, args[field.name])
+        for field in fields
+        if field.name in args and (every or field.type is type(field.default) in (bool, int, float, str))
+    }

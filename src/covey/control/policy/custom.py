@@ -1,0 +1,141 @@
+"""The user's own network: a class written against the array API, and the ONNX graph traced from it.
+
+The host only ever runs the graph, which is saved with the model. So a saved policy acts, is scored and is
+exported without the user's code, and an export computes just what was trained. JAX runs the class itself.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey import catalog, usercode
+from covey.control.policy.rowwise import Rowwise
+from covey.errors import UsageError
+
+FEATURES, WEIGHTS, OUTPUTS, BATCH = "features", "weights", "outputs", "batch"  # names in the graph
+
+_STANDARD = (
+    "\nUse only the array API standard: operators, and functions of xp = x.__array_namespace__(), such as "
+    "xp.tanh(x) and xp.reshape(x, (-1, 4)). Do not call NumPy on x, branch on its values, read the size of "
+    "its batch, or assign to its elements."
+)
+
+
+class Code:
+    """The user's class, made when it is first needed."""
+
+    def __init__(self, name: str, inputs: int, outputs: int, args: Mapping[str, Any]) -> None:
+        parts = catalog.split_file_name(name)
+        assert parts  # the recipe has checked its form
+        self.name, self.inputs, self.outputs, self._args = name, inputs, outputs, args
+        self.file, self._attribute = Path(parts[0]), parts[1]
+
+    def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
+        return np.concatenate([array.ravel() for array in self._arrays(rng).values()])
+
+    def __call__(self, weights: Any, x: Any) -> Any:
+        """Outputs for a batch under one flat set of weights, in any array library."""
+        xp, arrays, start = x.__array_namespace__(), {}, 0
+        for key, shape in self._shapes.items():
+            arrays[key] = xp.reshape(weights[start : (start := start + math.prod(shape))], shape)
+        with self.blamed("raised" if xp is np else "cannot be traced:", "" if xp is np else _STANDARD):
+            outputs = self._network(arrays, x)
+        found = getattr(outputs, "shape", None)
+        if xp is np and found != (len(x), self.outputs):
+            raise self.fault(
+                f"returned {type(outputs).__name__ if found is None else f'shape {found}'} for x of shape "
+                f"{x.shape}. Return an array [batch, outputs], here {(len(x), self.outputs)}."
+            )
+        with self.blamed("cannot be traced:", _STANDARD):
+            return xp.astype(outputs, xp.float32)
+
+    def fault(self, cause: str) -> UsageError:
+        return UsageError(f'model.network = "{self.name}" {cause}')
+
+    @contextmanager
+    def blamed(self, verb: str, advice: str = "") -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise self.fault(f"{verb} {usercode.describe(error)}{advice}") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Workers have the graph.
+        return {key: value for key, value in vars(self).items() if key != "_network"}
+
+    @cached_property
+    def _network(self) -> Any:
+        if not self.file.is_file():
+            raise self.fault(
+                "names a file that does not exist. A path is relative to the recipe file or the command that "
+                "holds it; if a model's file has moved, give its new place as model.network."
+            )
+        with self.blamed("could not be imported:"):
+            make = usercode.load(str(self.file), self._attribute)
+        with self.blamed("could not be made:", "\nIt is called with (inputs, outputs, **model.args)."):
+            network = make(self.inputs, self.outputs, **self._args)
+        if not (callable(network) and callable(getattr(network, "init", None))):
+            raise self.fault("is not a network. Give it the methods init(rng) and __call__(weights, x).")
+        return network
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: array.shape for key, array in self._arrays(np.random.default_rng(0)).items()}
+
+    def _arrays(self, rng: np.random.Generator) -> dict[str, NDArray[np.float32]]:
+        with self.blamed("raised"):
+            given = self._network.init(rng)
+        try:
+            arrays = {key: np.asarray(value, np.float32) for key, value in given.items()}
+        except (AttributeError, TypeError, ValueError):
+            arrays = {}
+        if not (arrays and all(array.size and np.isfinite(array).all() for array in arrays.values())):
+            raise self.fault(
+                'has no usable weights. Its init must return a flat dict of finite arrays, as in {"w": w}.'
+            )
+        return arrays
+
+
+class Own(Rowwise):
+    """Its weights are the arrays that `init` returns, in order, each flattened."""
+
+    def __init__(self, code: Code, graph: bytes) -> None:
+        self.code, self.graph = code, graph
+
+    @cached_property
+    def size(self) -> int:
+        return next(int(one.shape[0]) for one in _session(self.graph).get_inputs() if one.name == WEIGHTS)
+
+    def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
+        return self.code.init(rng)
+
+    def layers(self, weights: Any) -> list[Any]:
+        return list(weights)
+
+    def with_features(self, layers: list[Any], x: Any) -> tuple[Any, Any]:
+        return self(layers, x), x  # its insides are its own
+
+    def forward(self, layers: Any, x: Any) -> Any:
+        if not isinstance(x, np.ndarray):
+            return self.code(layers, x)
+        # A copy is aligned. The order of onnxruntime's sums, and so their bits, follow the row's address.
+        return _session(self.graph).run([OUTPUTS], {FEATURES: x.copy(), WEIGHTS: layers})[0]
+
+
+@lru_cache(maxsize=8)
+def _session(graph: bytes) -> Any:
+    onnxruntime = import_module("onnxruntime")  # only now, since no other network needs it
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4  # its errors are raised as well
+    options.add_free_dimension_override_by_name(BATCH, 1)
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

@@ -1,0 +1,153 @@
+"""A policy as one ONNX graph, from the raw observation to the action."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from covey.control.envs.spaces import Space
+from covey.control.policy.conv import Conv
+from covey.control.policy.custom import FEATURES, OUTPUTS, WEIGHTS, Own
+from covey.control.policy.heads import Binary, Choice, Head
+from covey.control.policy.policy import FAR, Policy
+
+log = logging.getLogger(__name__)
+
+# Old enough for any runtime since 2022. The library's defaults can be newer than every released runtime.
+OPSET, IR_VERSION = 17, 8
+# Standard deviations from zero, past which a float32 input would be rounded by over an eighth of one.
+_BEYOND_FLOAT32 = 2.0**21
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+        self.opsets, self.ir_version = [helper.make_opsetid("", OPSET)], IR_VERSION
+
+    def add(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        """Add a node, whose inputs are names or constant arrays. Returns the name of its output."""
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        output = f"{op.lower()}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, names, [output], **attributes))
+        return output
+
+    def inline(self, model: onnx.ModelProto, inputs: dict[str, Any]) -> None:
+        """Add a model's nodes under their own names, and take on its opsets, which are newer."""
+        for name, value in inputs.items():
+            self.add("Identity", value)
+            self.nodes[-1].output[0] = name
+        self.nodes += model.graph.node
+        self.constants += model.graph.initializer
+        self.opsets, self.ir_version = list(model.opset_import), model.ir_version
+
+    def _constant(self, value: Any) -> str:
+        self.constants.append(numpy_helper.from_array(np.asarray(value), f"constant_{len(self.constants)}"))
+        return self.constants[-1].name
+
+
+def to_onnx(policy: Policy) -> bytes:
+    architecture, graph = policy.architecture, _Graph()
+    observations, actions = architecture.observations, architecture.actions
+    x = _features(graph, observations)
+    if architecture.normalize:
+        offset, scale = policy.standardizer
+        if policy.distance > FAR:
+            x = graph.add("Sub", graph.add("Cast", x, to=TensorProto.DOUBLE), policy.offset)
+            x = graph.add("Cast", x, to=TensorProto.FLOAT)
+        else:
+            x = graph.add("Sub", x, offset)
+        x = graph.add("Mul", x, scale)
+        if limit := architecture.obs_clip:
+            x = graph.add("Clip", x, np.float32(-limit), np.float32(limit))
+    x = _network(graph, policy, x)
+    x = graph.add("Cast", _actions(graph, policy.head, x), to=_type(actions.dtype))
+    graph.add("Reshape", x, [-1, *actions.shape])
+    graph.nodes[-1].output[0] = "action"
+
+    shape = (observations.features,) if observations.children else observations.shape
+    inputs = [helper.make_tensor_value_info("observation", _input_type(policy), ["batch", *shape])]
+    outputs = [helper.make_tensor_value_info("action", _type(actions.dtype), ["batch", *actions.shape])]
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
+        opset_imports=graph.opsets,
+        ir_version=graph.ir_version,
+        producer_name="covey",
+        doc_string=repr(policy),
+    )
+    onnx.checker.check_model(model, full_check=True)
+    return bytes(model.SerializeToString())
+
+
+def _input_type(policy: Policy) -> int:
+    if policy.distance <= _BEYOND_FLOAT32 or not policy.architecture.double:
+        return TensorProto.FLOAT
+    log.warning(
+        "The exported policy takes its observation as float64, because a feature lies "
+        f"{policy.distance:.2g} standard deviations from zero, where float32 would blur it."
+    )
+    return TensorProto.DOUBLE
+
+
+def _features(graph: _Graph, space: Space) -> str:
+    if not space.counts:  # a Tuple or Dict arrives flattened already
+        return graph.add("Reshape", "observation", [-1, space.features])
+    x = graph.add("Reshape", "observation", [-1, space.elements])
+    elements, categories = space.categories()
+    x = graph.add("Gather", x, elements, axis=1)
+    return graph.add("Cast", graph.add("Equal", x, categories.astype(np.float32)), to=TensorProto.FLOAT)
+
+
+def _network(graph: _Graph, policy: Policy, x: str) -> str:
+    network = policy.network
+    if isinstance(network, Own):
+        graph.inline(onnx.load_from_string(network.graph), {FEATURES: x, WEIGHTS: policy.weights})
+        return OUTPUTS
+    if isinstance(network, Conv):
+        (layers,) = policy.own_layers
+        x, layers = _convolutions(graph, network, layers, x), layers[len(network.convolutions) :]
+    else:
+        layers = policy.layers(policy.weights)
+    for depth, (matrix, bias) in enumerate(layers):
+        if depth:
+            x = graph.add(policy.architecture.activation.capitalize(), x)
+        x = graph.add("MatMul", x, matrix)
+        if bias is not None:
+            x = graph.add("Add", x, bias)
+    return x
+
+
+def _convolutions(graph: _Graph, network: Conv, layers: Sequence[Any], x: str) -> str:
+    """ONNX has its channels first, and the dense layers take them last."""
+    image = network.convolutions[0].source
+    x = graph.add("Transpose", graph.add("Reshape", x, [-1, *image]), perm=[0, 1, 4, 2, 3])
+    x = graph.add("Reshape", x, [-1, image.planes * image.channels, image.height, image.width])
+    for (source, filters, side, stride), (matrix, bias) in zip(network.convolutions, layers, strict=False):
+        kernel = matrix.reshape(source.planes, side, side, source.channels, filters).transpose(4, 0, 3, 1, 2)
+        x = graph.add("Conv", x, kernel.reshape(filters, -1, side, side), bias, strides=[stride, stride])
+        x = graph.add("Relu", x)
+    return graph.add("Flatten", graph.add("Transpose", x, perm=[0, 2, 3, 1]))
+
+
+def _actions(graph: _Graph, head: Head, outputs: str) -> str:
+    if isinstance(head, Binary):
+        return graph.add("Greater", outputs, np.float32(0))
+    if isinstance(head, Choice):
+        picked = graph.add("ArgMax", graph.add("Gather", outputs, head.columns, axis=1), axis=2, keepdims=0)
+        return graph.add("Gather", head.values, graph.add("Add", picked, head.firsts))
+    if head.squash:
+        outputs = graph.add("Where", head.bounded, graph.add("Tanh", outputs), outputs)
+    x = graph.add("Cast", outputs, to=_type(head.precision))
+    x = graph.add("Add", graph.add("Mul", x, head.scale), head.centre)
+    if head.integer:
+        x = graph.add("Round", x)
+    return graph.add("Min", graph.add("Max", x, head.low), head.high)
+
+
+def _type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

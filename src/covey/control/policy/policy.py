@@ -1,0 +1,226 @@
+"""A policy, with all that it needs to act: spaces, normaliser, network and action scaling.
+
+On the host it runs in NumPy. For a population's worth of small products, a jitted call costs more to
+dispatch than it saves.
+"""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+import tomli_w
+from numpy.typing import NDArray
+from pydantic import BeforeValidator
+from safetensors.numpy import load, save
+
+from covey import catalog
+from covey.control.envs.spaces import Space
+from covey.control.policy.conv import Conv, Filters, default_filters
+from covey.control.policy.custom import Code, Own
+from covey.control.policy.heads import Head, make_head
+from covey.control.policy.mlp import Mlp
+from covey.control.policy.network import Network
+from covey.control.policy.normalizer import Moments
+from covey.errors import UsageError
+from covey.system.files import Record, read_record
+
+# Standard deviations between a feature's mean and zero, past which float32 blurs it by a part in 250.
+FAR = 2.0**16
+# A model file that has no "still" was trained to read any feature with a smaller deviation as 0.
+_UNREAD = 1e-7
+
+# What a network needs besides weights, and training leaves alone: a "reference" batch, or a traced "graph".
+Frozen = Mapping[str, NDArray[Any]]
+_FROZEN = "frozen."
+
+
+class Architecture(Record):
+    """model.json: the two spaces, and the recipe's model settings."""
+
+    observations: Space
+    actions: Space
+    hidden: tuple[int, ...]
+    activation: Literal["tanh", "relu"]
+    bias: bool
+    squash: bool
+    bins: int
+    normalize: bool
+    std_floor: float
+    obs_clip: float
+    network: str = "mlp"
+    conv: Filters | None = None
+    reference: int = 128
+    double: bool = False  # whether the environment declares observations that float32 cannot hold
+    # As TOML, which keeps every value that a recipe can hold, and can be hashed.
+    args: Annotated[str, BeforeValidator(lambda x: tomli_w.dumps(x) if isinstance(x, dict) else x)] = ""
+
+    @classmethod
+    def of(cls, observations: Space, actions: Space, **settings: Any) -> Self:
+        """From a recipe's model settings, with what they leave to the observations decided."""
+        if settings["network"] == "auto":
+            settings["network"] = "conv" if observations.pixels or settings["conv"] else "mlp"
+        if settings["network"] == "conv":
+            if not observations.image:
+                raise UsageError(
+                    f"Convolutions need a Box of 2 to 4 dimensions, and the observations are {observations}. "
+                    "Leave model.network and model.conv out, or wrap the environment to give only its image."
+                )
+            settings |= {"conv": settings["conv"] or default_filters(observations.image), "normalize": False}
+        return cls(observations=observations, actions=actions, **settings)
+
+    def head(self) -> Head:
+        return make_head(self.actions, self.squash, self.bins)
+
+    def code(self) -> Code | None:
+        """The user's own network, if it is one. Nothing is imported yet."""
+        if not catalog.split_file_name(self.network):
+            return None
+        return Code(self.network, self.observations.features, self.head().outputs, tomllib.loads(self.args))
+
+    def make_network(self, frozen: Frozen) -> Network:
+        if code := self.code():
+            return Own(code, frozen["graph"].tobytes())
+        widths = [*self.hidden, self.head().outputs]
+        if self.conv and (image := self.observations.image):
+            return Conv(image, self.conv, widths, self.activation, self.bias, frozen.get("reference"))
+        return Mlp([self.observations.features, *widths], self.activation, self.bias)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    kind: ClassVar[str] = "policy"
+
+    architecture: Architecture
+    weights: NDArray[np.float32]  # flat, in the order that the network gives them
+    moments: Moments
+    frozen: Frozen = field(default_factory=dict)
+
+    @classmethod
+    def new(cls, architecture: Architecture, rng: np.random.Generator, **frozen: NDArray[Any]) -> Self:
+        weights = architecture.make_network(frozen).init(rng)
+        moments = Moments.empty(architecture.observations.features, architecture.double)
+        return cls(architecture, weights, moments, frozen)
+
+    def trained(self, weights: NDArray[np.float32], moments: Moments) -> Self:
+        """This policy after a step. What the step leaves alone is not worked out again."""
+        policy = type(self)(self.architecture, weights, moments, self.frozen)
+        for name in ("head", "network", *["standardizer", "distance"] * (moments is self.moments)):
+            vars(policy)[name] = getattr(self, name)
+        return policy
+
+    def act(self, observation: Any) -> Any:
+        """The action for an observation as the environment gives it. A batch of arrays gives a batch."""
+        space = self.architecture.observations
+        try:
+            batched = not space.children and np.ndim(observation) == len(space.shape) + 1
+            batched = batched and np.shape(observation)[1:] == space.shape
+            features = np.stack([space.flatten(one) for one in (observation if batched else [observation])])
+            chosen = self.respond(self.own_layers, features)
+        except (ValueError, LookupError, TypeError) as error:
+            raise UsageError(f"This policy takes observations of {space}. Here: {error!r}") from None
+        if batched:
+            return chosen
+        return chosen[0].item() if self.architecture.actions.kind == "Discrete" else chosen[0, ...]
+
+    def layers(self, weights: NDArray[np.float32]) -> Any:
+        return self.network.layers(weights)
+
+    def respond(self, layers: Any, features: NDArray[Any]) -> NDArray[Any]:
+        """Actions for `features` [n, features], under n sets of layers or one."""
+        actions: NDArray[Any] = self.head(
+            self.network(layers, self.standardized(features, self.standardizer))
+        )
+        return actions
+
+    def standardized(self, features: Any, standardizer: tuple[Any, Any]) -> Any:
+        """For any array library. The standardizer is an argument so that compiled code does not freeze it."""
+        architecture = self.architecture
+        if not architecture.normalize:
+            return features.astype(np.float32)
+        if self.distance > FAR and isinstance(features, np.ndarray):
+            x = (features - self.offset).astype(np.float32)
+        else:
+            x = features.astype(np.float32)
+            x -= standardizer[0]
+        x *= standardizer[1]
+        if limit := architecture.obs_clip:
+            xp = x.__array_namespace__()
+            x = xp.minimum(xp.maximum(x, -limit), limit)
+        return x
+
+    @cached_property
+    def standardizer(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """What to subtract from the features, then multiply them by. Categories stay 0 or 1."""
+        scale = 1 / np.maximum(self.moments.divisor(), self.architecture.std_floor)
+        scale[self.architecture.observations.categorical()] = 1
+        return self.offset.astype(np.float32), scale.astype(np.float32)
+
+    @cached_property
+    def offset(self) -> NDArray[np.float64]:
+        """What the standardizer subtracts, before it is rounded to float32."""
+        return np.where(self.architecture.observations.categorical(), 0, self.moments.mean)
+
+    @cached_property
+    def distance(self) -> float:
+        """The most standard deviations that any feature lies from zero."""
+        return float(abs(self.offset * self.standardizer[1]).max())
+
+    @cached_property
+    def head(self) -> Head:
+        return self.architecture.head()
+
+    @cached_property
+    def network(self) -> Network:
+        return self.architecture.make_network(self.frozen)
+
+    @cached_property
+    def own_layers(self) -> Any:
+        return self.layers(self.weights[None])
+
+    def save(self, folder: Path) -> None:
+        seen, mean, m2, still, _ = self.moments
+        arrays = {"weights": self.weights, "seen": np.array(seen), "mean": mean, "m2": m2}
+        arrays["still"] = np.full(len(mean), still, np.int64)
+        arrays |= {_FROZEN + name: array for name, array in self.frozen.items()}
+        (folder / "model.json").write_text(self.architecture.model_dump_json(), encoding="utf-8")
+        (folder / "model.safetensors").write_bytes(save(arrays))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        arrays = load((folder / "model.safetensors").read_bytes())
+        architecture = read_record(folder / "model.json", Architecture)
+        if architecture.code():
+            from covey.run.folder import RunFolder  # only here, so that workers start without it
+
+            if run := RunFolder.holding(folder):
+                network = run.places().find(architecture.network)
+                architecture = architecture.model_copy(update={"network": network})
+        moments = Moments(int(arrays["seen"]), arrays["mean"], arrays["m2"], double=architecture.double)
+        if (still := arrays.get("still")) is None:
+            unread = np.maximum(moments.std(), architecture.std_floor) < _UNREAD
+            still = np.where(unread | moments.constant(), moments.seen, 0)
+        frozen = {name.removeprefix(_FROZEN): x for name, x in arrays.items() if name.startswith(_FROZEN)}
+        return cls(architecture, arrays["weights"], moments._replace(still=still), frozen)
+
+    def export(self, out: Path, merge: bool) -> None:
+        from covey.control.policy.onnx_export import to_onnx
+        from covey.run.out_files import POLICY, check_target, deliver
+
+        if merge:
+            raise UsageError("--merge is for language models, and this is a policy. Leave it out.")
+        check_target(out, POLICY)
+        deliver(out, to_onnx(self))
+
+    def __repr__(self) -> str:
+        architecture = self.architecture
+        if code := architecture.code():
+            middle = Path(code.name).name  # an export carries this, and should not tell of the user's folders
+        else:
+            middle = f"{'conv -> ' * bool(architecture.conv)}{list(architecture.hidden)}"
+        return f"Policy({architecture.observations} -> {middle} -> {architecture.actions})"

@@ -1,0 +1,1 @@
+"""Population based training, which searches a learner's settings while it trains."""

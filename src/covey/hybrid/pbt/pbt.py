@@ -1,0 +1,96 @@
+"""Population based training (Jaderberg et al. 2017, arXiv 1711.09846)."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+from pydantic import Field
+
+from covey.evolution.openes import OpenEs
+from covey.evolution.strategy import portion
+from covey.hybrid.pbt.search_space import Space, checked, default
+from covey.lazy import np
+from covey.recipe.composite import Hybrid, built, part_class
+from covey.recipe.es import Population
+from covey.recipe.loading import Tables
+from covey.recipe.settings import MethodSettings, Real, Whole
+from covey.rl.learner import Learner
+
+_SELECTIONS = 20  # in a learner's default budget
+_ES_INTERVAL = 5  # generations
+
+
+class Roster(NamedTuple):
+    """A row for each member."""
+
+    parents: Any  # whose training state it goes on from
+    settings: Any  # [members, settings], in the order of `space.names`
+    velocity: Any  # of the same shape. It starts at 0, and is kept for rules that need a memory.
+
+
+class Breeding(Hybrid):
+    """Members that train side by side under settings of their own. `select` is what a method adds."""
+
+    trainer: ClassVar[str] = "covey.hybrid.pbt.trainer:PbtTrainer"
+
+    population: Population = 8
+    interval: Whole = Field(ge=1, le=2**31 - 1)
+    """Steps of training between two selections. The default gives 20 in the learner's own default budget."""
+    episodes: Whole = Field(4, ge=1, le=10_000)
+    """Episodes on which each member is scored for a selection. They are never those of the evaluation."""
+    selection: bool = True
+    """False is the baseline: members keep their own weights and first settings, and the model is the best."""
+    search: dict[str, tuple[float, float]]
+    """The range of each setting that members differ in, as in {lr = [1e-4, 1e-2]}."""
+    learner: MethodSettings
+    """What each member trains with: any learner, or "openes"."""
+
+    @classmethod
+    def completed(cls, table: Tables, model: Tables) -> Tables:
+        names = 'any RL learner, such as "ppo", or "openes"'
+        inner, given = part_class(table, "learner", "ppo", lambda x: issubclass(x, Learner | OpenEs), names)
+        plain = built(inner, "learner", given, {}, {})
+        search = checked(table.get("search", default(plain.name, given)), plain)
+        taken = {key: f"method.search.{key} gives each member its own" for key in search}
+        learner = built(inner, "learner", given, inner.completed({}, model), taken)
+        steps = isinstance(learner, Learner) and learner.steps_for(learner.default_samples // _SELECTIONS)
+        return {"interval": steps or _ES_INTERVAL} | table | {"search": search, "learner": learner}
+
+    @property
+    def episodes_per_step(self) -> int:
+        return self.population * max(self.episodes, self.learner.episodes_per_step)
+
+    @property
+    def standing(self) -> int:
+        return self.population * self.learner.standing
+
+    @property
+    def space(self) -> Space:
+        return Space(self.search)
+
+    def run_defaults(self) -> dict[str, dict[str, Any]]:
+        return {"budget": {"steps": _SELECTIONS * self.interval}, "eval": {"every": 2 * self.interval}}
+
+    @abstractmethod
+    def select(self, roster: Roster, fitness: Any, rng: np.random.Generator) -> Roster:
+        """Exploit and explore. Each member comes in as its own parent, and one that failed has -inf."""
+
+
+class Pbt(Breeding):
+    """PBT: the worst members copy one of the best, and perturb its settings."""
+
+    truncation: Real = Field(0.2, gt=0, le=0.5)
+    """The share of members that are replaced, and the share that they copy from. Each is at least one."""
+    perturbation: Real = Field(0.2, ge=0, lt=1)
+    """Each copied setting is multiplied by a random factor within this distance of 1."""
+
+    def select(self, roster: Roster, fitness: Any, rng: np.random.Generator) -> Roster:
+        count = min(portion(self.truncation, self.population), self.population // 2)
+        order = np.lexsort((rng.random(self.population), fitness))
+        worst, best = order[:count], rng.choice(order[-count:], count)
+        worst, best = (x[fitness[worst] < fitness[best]] for x in (worst, best))  # a tie is no reason
+        factors = 1 + self.perturbation * rng.uniform(-1, 1, roster.settings[best].shape)
+        roster.parents[worst] = best
+        roster.settings[worst] = self.space.multiplied(roster.settings[best], factors)
+        return roster

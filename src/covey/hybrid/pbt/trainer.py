@@ -1,0 +1,162 @@
+"""A step of PBT: every member trains, and at intervals they are scored and selected."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey import seeds
+from covey.control.device.hardware import find_devices
+from covey.control.es import scoring
+from covey.control.policy.policy import Policy
+from covey.control.task import ControlTask
+from covey.errors import RunError, UsageError
+from covey.hybrid import rows
+from covey.hybrid.pbt.es_members import Searches
+from covey.hybrid.pbt.members import Members, Settings
+from covey.hybrid.pbt.pbt import Breeding, Roster
+from covey.hybrid.pbt.rl_members import Learners
+from covey.recipe.settings import Recipe
+from covey.recipe.user_method import blamed
+from covey.rl.checks import steps_in, warn_if_idle
+from covey.rl.learner import Learner
+from covey.rl.sharding import Lanes
+from covey.run.diagnostics.hybrid import CHECKS
+from covey.run.protocols import Arrays, Blocks, Row
+
+log = logging.getLogger(__name__)
+_SAVED = ("settings", "velocity", "weights", "fitness")
+
+
+class PbtTrainer:
+    checks = CHECKS
+
+    def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
+        method = recipe.method
+        assert isinstance(method, Breeding)  # the catalog pairs them
+        self._method, self._space, self._seed, self._policy = method, method.space, recipe.seed, policy
+        self._step, self._best = 0, 0
+        self._settings = self._space.drawn(method.population, self._rng(0))
+        self._velocity, self._fitness = np.zeros_like(self._settings), np.zeros(method.population)
+        self._selected(np.arange(method.population, dtype=float))  # so that a faulty `select` shows now
+
+        inner: Any = method.learner
+        learns = isinstance(inner, Learner)
+        devices = find_devices(recipe.compute)
+        chunk = method.population
+        if recipe.compute.chunk:
+            chunk = max(1, recipe.compute.chunk // inner.episodes_per_step)
+        lanes = Lanes.of(method.population, devices, chunk)
+        kind = Learners if learns else Searches
+        with method.explained(tracing=True):
+            self._members: Members = kind(inner, self._settings_by_name(), task, policy, lanes, recipe.seed)
+        self._stage, self._weights = self._members.first, np.tile(policy.weights, (method.population, 1))
+        self._score = task.contest(policy, method.population, method.episodes, False)
+
+        steps = steps_in(recipe.budget, method.population * (inner.samples_per_step if learns else 1))
+        if learns:
+            warn_if_idle(inner, steps, "method.learner")
+        if 0 < steps < method.interval:
+            log.warning(
+                f"The budget ends after {steps:,} steps of all members, before the first selection, so the "
+                f"model will be member 0. Raise the budget, or lower method.interval = {method.interval:,}."
+            )
+
+    def step(self) -> Row:
+        with self._method.explained():
+            return self._stepped()
+
+    def _stepped(self) -> Row:
+        method, everyone = self._method, np.arange(self._method.population)
+        done = self._members.advanced(
+            self._stage, self._settings_by_name(), self._policy, self._weights, self._step
+        )
+        if not done.sound.any():
+            raise RunError(
+                f"At step {self._step + 1} every member's loss or weights became NaN or infinite. "
+                "Train a new run with a lower method.search.lr."
+            )
+        policy, metrics = self._policy.trained(self._policy.weights, done.moments), done.metrics
+        ranked = np.where(done.sound, self._fitness, np.nan)  # at the last selection
+        best = self._best if done.sound[self._best] else int(np.argsort(-ranked, kind="stable")[0])
+        roster, samples = Roster(everyone, self._settings, self._velocity), done.samples
+        columns: dict[str, Any] = dict(zip(self._space.names, self._settings.T, strict=True))
+        if due := (self._step + 1) % method.interval == 0:
+            starts = seeds.training_seeds(self._seed, self._step, method.episodes, seeds.Stream.SELECTION)
+            episodes = self._score(policy, done.weights[np.where(done.sound, everyone, best)], starts)
+            fitness = np.where(done.sound, scoring.by_member(episodes.reward, method.population), np.nan)
+            ranked = np.where(np.isnan(fitness), -np.inf, fitness)
+            # Once nobody learns, chance alone would keep changing which member is the model.
+            if not scoring.at_rest(method.learner, self._step, self._settings_by_name()):
+                best = best if ranked[best] == ranked.max() else int(ranked.argmax())
+                roster = self._selected(ranked) if method.selection else roster
+            samples, columns["fitness"] = samples + int(episodes.length.sum()), fitness
+            metrics["failed"] += int((~episodes.whole).sum())
+
+        # Whoever would go on from a member that has diverged goes on from the best, with its settings.
+        lost = ~done.sound[roster.parents]
+        parents = columns["parent"] = np.where(lost, best, roster.parents)
+        metrics |= {"best": best, "diverged": int((~done.sound).sum())}
+        learnt = {name: float(values[best]) for name, values in done.own.items() if np.isfinite(values[best])}
+        row = rows.row(samples, metrics, learnt)
+        if due or lost.any() or not self._step:
+            row |= _by_member(columns)
+        stage = done.stage if (parents == everyone).all() else self._members.copied(done.stage, parents)
+
+        self._members.keep(done)
+        self._settings = np.where(lost[:, None], self._settings[best], roster.settings)
+        self._velocity, self._fitness = np.where(lost[:, None], 0, roster.velocity), ranked[parents]
+        self._stage, self._weights = stage, done.weights[parents]
+        self._step, self._best = self._step + 1, best
+        self._policy = policy.trained(done.weights[best], done.moments)
+        return row
+
+    def _selected(self, fitness: NDArray[np.float64]) -> Roster:
+        everyone, name = np.arange(len(fitness)), f"{type(self._method).__name__}.select"
+        given = Roster(everyone.copy(), self._settings.copy(), self._velocity.copy())
+        with blamed(name):
+            roster = self._method.select(given, fitness.copy(), self._rng(self._step + 1))
+        if not (
+            isinstance(roster, Roster)
+            and [np.shape(x) for x in roster] == [everyone.shape, *[self._settings.shape] * 2]
+            and np.isin(roster.parents, everyone).all()
+            and np.isfinite(roster[1:]).all()
+        ):
+            raise UsageError(f"{name} must return its roster, with members as parents and finite settings.")
+        return Roster(np.asarray(roster.parents, int), self._space.clipped(roster.settings), roster.velocity)
+
+    def _settings_by_name(self) -> Settings:
+        return dict(zip(self._space.names, self._settings.T.astype(np.float32), strict=True))
+
+    def _rng(self, step: int) -> np.random.Generator:
+        return np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.SETTINGS, step))
+
+    def model(self) -> Policy:
+        return self._policy
+
+    def state(self) -> Arrays:
+        own = self._settings, self._velocity, self._weights, self._fitness
+        arrays = {f"members.{name}": np.ascontiguousarray(x) for name, x in zip(_SAVED, own, strict=True)}
+        return (
+            arrays
+            | {"step": np.array(self._step), "best": np.array(self._best)}
+            | self._members.arrays(self._stage)
+        )
+
+    def blocks(self) -> Blocks:
+        return self._members.blocks()
+
+    def restore(self, state: Arrays) -> None:
+        self._step, self._best = int(state["step"]), int(state["best"])
+        self._stage = self._members.restored(state)
+        self._settings, self._velocity, self._weights, self._fitness = (state[f"members.{x}"] for x in _SAVED)
+
+
+def _by_member(columns: dict[str, NDArray[Any]]) -> Row:
+    table = zip(*(values.tolist() for values in columns.values()), strict=True)
+    return {
+        f"member/{member}/{name}": None if np.isnan(x) else x
+        for member, row in enumerate(table)
+        for name, x in zip(columns, row, strict=True)
+    }

@@ -1,0 +1,97 @@
+"""What ERL and CEM-RL have in common: a population and an off-policy learner around one replay buffer."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from covey import catalog
+from covey.errors import UsageError
+from covey.evolution.strategy import Mirrored, Strategy
+from covey.lazy import jax
+from covey.recipe.composite import Hybrid, built, part_class
+from covey.recipe.es import Population, unpaired
+from covey.recipe.loading import Tables
+from covey.recipe.settings import AnyCase, Whole
+from covey.rl.learner import Metrics
+from covey.rl.learners.off_policy import ReplayLearner
+
+# Takes an update like a learner's and a state, and runs it on this generation's batches.
+Repeat = Callable[[Any, Any], tuple[Any, Metrics]]
+
+_REFITTING = ("ga", "cem", "vanilla-es", "openes")  # those that can be told of members that they did not make
+_UNUSED = {
+    "envs": "members play whole episodes",
+    "rollout": "members play whole episodes",
+    "updates": "method.updates counts them",
+}
+_NOISY = dict.fromkeys(("noise", "random_warmup"), "members add no noise")
+
+
+class Sharing(Hybrid):
+    trainer: ClassVar[str] = "covey.hybrid.shared_replay.trainer:SharingTrainer"
+    learner_kind: ClassVar[tuple[type[ReplayLearner], str]]  # the learners that fit, and their names
+    strategy_defaults: ClassVar[dict[str, Tables]]  # by name. The first is the default strategy.
+    explores: ClassVar[bool]  # whether the learner's own actor plays an episode too, with noise
+
+    population: Population = 10
+    updates: Annotated[Annotated[Whole, Field(ge=1, le=10_000_000)] | Literal["dynamic"], AnyCase] = "dynamic"
+    """Gradient updates in a generation: a number, or "dynamic" for one to each sample of the one before."""
+    learner: ReplayLearner
+    """The RL side."""
+    strategy: Strategy
+    """The evolving side: "ga", "cem", "vanilla-es" or "openes"."""
+
+    @classmethod
+    def completed(cls, table: Tables, model: Tables) -> Tables:
+        kind, names = cls.learner_kind
+        unused = _UNUSED if cls.explores else _UNUSED | _NOISY
+        learner, given = part_class(table, "learner", "td3", lambda x: issubclass(x, kind), names)
+        parts = {"learner": built(learner, "learner", given, learner.completed({}, model), unused)}
+
+        refitting = [resolve_name(catalog.STRATEGIES[name]) for name in _REFITTING]
+        default, names = next(iter(cls.strategy_defaults)), ", ".join(f'"{name}"' for name in _REFITTING)
+        strategy, given = part_class(table, "strategy", default, refitting.__contains__, f"one of {names}")
+        if "population" in given:
+            if table.get("population", size := given.pop("population")) != size:
+                raise UsageError("method.strategy.population is method.population. Set only one of them.")
+            parts["population"] = size
+        defaults = cls.strategy_defaults.get(given["name"], {})
+        return table | parts | {"strategy": built(strategy, "strategy", given, defaults, {"population": ""})}
+
+    @model_validator(mode="after")
+    def _whole_pairs(self) -> Self:
+        if isinstance(self.strategy, Mirrored) and self.population % 2:
+            raise ValueError(f"method.population = {self.population}: {unpaired(self.population)}.")
+        return self
+
+    @property
+    def evolving(self) -> Any:
+        """The strategy, for this population."""
+        return self.strategy.model_copy(update={"population": self.population})
+
+    @property
+    def episodes_per_step(self) -> int:
+        return self.population * self.strategy.episodes
+
+    def run_defaults(self) -> dict[str, dict[str, Any]]:
+        return {"budget": {"samples": 100_000}, "eval": {"every": 5}}
+
+    @property
+    @abstractmethod
+    def places(self) -> int:
+        """The members that RL's actors can replace. They are the last, since a GA's elites come first."""
+
+    def offers(self, step: int) -> bool:
+        """Whether they do so in a step."""
+        return True
+
+    @abstractmethod
+    def trained(
+        self, learner: Any, state: Any, members: jax.Array, repeat: Repeat
+    ) -> tuple[Any, jax.Array, Metrics]:
+        """The learner's next state, and the weights that it offers for those of `members`."""

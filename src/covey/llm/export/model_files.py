@@ -1,0 +1,103 @@
+"""Writing a model's files for PEFT or transformers, and the call that makes those reply as the run did."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from covey.llm.export import chat_template
+from covey.llm.model import hub, lora
+from covey.llm.model.causal_lm import Network
+from covey.llm.model.chat import Chat
+
+Decoding = dict[str, Any]  # the arguments of transformers' GenerationConfig
+
+_WHOLE = """\
+# This replies as the run did{unless}.
+import transformers
+
+folder = {folder!r}
+model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+"""
+_ADAPTER = """\
+# This replies as the run did. PEFT takes the dtype, the stop tokens and the sampling settings
+# from the base model, so they must be set as here.
+import peft
+import transformers
+
+folder = {folder!r}
+model = peft.AutoPeftModelForCausalLM.from_pretrained(folder, dtype={dtype!r})
+model.generation_config = transformers.GenerationConfig(
+    {decoding}
+)
+"""
+_ASKING = """\
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+messages = [{"role": "user", "content": "Hello"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+tokens = model.generate(**inputs)[0, inputs["input_ids"].shape[1] :].tolist()
+tokens = [token for token in tokens if token not in (model.generation_config.eos_token_id or [])]
+reply = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+print(reply)"""
+
+
+def decoding(chat: Chat, network: Network, max_tokens: int) -> Decoding:
+    """Greedy, with none of the base model's own settings for sampling."""
+    stops, pad = sorted(chat.stops(network.module)), chat.tokenizer.pad_token_id
+    return {
+        "eos_token_id": stops or None,
+        "pad_token_id": next(iter(stops), None) if pad is None else pad,
+        "max_new_tokens": max_tokens,
+        "do_sample": False,
+        "repetition_penalty": 1.0,
+    }
+
+
+def adapter(trained: lora.Lora, network: Network, base: str, revision: str | None, out: Path) -> None:
+    from peft import LoraConfig
+
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base,
+        revision=revision,
+        r=trained.rank,
+        lora_alpha=int(trained.alpha) if trained.alpha.is_integer() else trained.alpha,
+        fan_in_fan_out=any(network.linears[name].transposed for name in trained.factors),
+        inference_mode=True,
+    )
+    config.target_modules = list(trained.factors)  # the constructor makes a set, whose order varies
+    config.save_pretrained(str(out))
+    trained.save(out / lora.WEIGHTS)
+
+
+def whole(network: Network, out: Path) -> None:
+    # transformers refuses to save some that it loads, and `conversation` writes the run's own.
+    network.module.generation_config = transformers.GenerationConfig()
+    with hub.quiet():
+        # transformers cannot reverse its own conversion of a quantized checkpoint.
+        quantized = getattr(network.module, "is_quantized", False)
+        network.module.save_pretrained(out, save_original_format=not quantized)
+
+
+def conversation(chat: Chat, system: str | None, settings: Decoding, folders: Iterable[Path]) -> None:
+    """Write everything besides the weights that decides a reply. It changes the chat's tokenizer."""
+    tokenizer = chat.tokenizer
+    tokenizer.chat_template = chat_template.templates(chat, system)
+    if "token_type_ids" in tokenizer.model_input_names:  # GPT-2 would embed them, and the others refuse them
+        tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
+        tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    with hub.quiet():
+        for folder in folders:
+            tokenizer.save_pretrained(folder)
+            transformers.GenerationConfig(**settings).save_pretrained(folder)
+
+
+def whole_call(folder: Path, rounded_to: str | None) -> str:
+    unless = f", except that merging has rounded the adapter to {rounded_to}" if rounded_to else ""
+    return _WHOLE.format(folder=str(folder), unless=unless) + _ASKING
+
+
+def adapter_call(folder: Path, dtype: str, settings: Decoding) -> str:
+    arguments = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+    return _ADAPTER.format(folder=str(folder), dtype=dtype, decoding=arguments) + _ASKING

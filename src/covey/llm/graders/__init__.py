@@ -1,0 +1,1 @@
+"""Deciding whether a reply's answer equals the right one. Graders see only text."""

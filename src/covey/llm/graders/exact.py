@@ -1,0 +1,32 @@
+"""The `exact` reward: whether a reply is the answer in a table's cell."""
+
+from datetime import timedelta
+from decimal import Decimal
+
+from covey.llm.graders import golds
+from covey.llm.graders.answer_column import AnswerColumn, with_decimal_point
+
+
+def answer_text(answer: object) -> str:
+    """An answer cell as a reply would spell it. Empty if it holds no single answer."""
+    if isinstance(answer, float | Decimal):
+        value = Decimal(str(answer))
+        return format(value, "f") if value.is_finite() else ""
+    if isinstance(answer, timedelta) and answer.days > 0:  # in hours, as a spreadsheet shows it
+        hours, rest = str(answer - timedelta(answer.days)).split(":", 1)
+        return f"{24 * answer.days + int(hours)}:{rest}"
+    return "" if answer is None or isinstance(answer, list | dict) else str(answer).strip()
+
+
+def matches(answer: object, reply: str, column: AnswerColumn | None = None) -> bool:
+    """Without its `column`, the cell is judged alone."""
+    text = answer_text(answer)
+    if column and isinstance(answer, str):
+        if text in column.versions:
+            return golds.same_words(text, reply)
+        if golds.same_words(text, reply):
+            return True
+        text = column.numbers.get(text, text)
+        if column.decimal_commas and "," in reply and len(reply) <= golds.LONGEST:
+            reply = with_decimal_point(reply)
+    return golds.equal(text, reply, mathematics=False)

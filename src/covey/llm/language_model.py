@@ -1,0 +1,297 @@
+"""A language model as a run keeps it: the base model's name, and what training has changed."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from covey.errors import UsageError
+from covey.llm.engine.protocol import Completion, Limits, Members, Request
+from covey.llm.engine.scheduler import Engine, check_prompt
+from covey.llm.export import export_folder, model_files
+from covey.llm.history import History
+from covey.llm.model import hardware, hub, lora, model_folder, quantization
+from covey.llm.model.causal_lm import Network
+from covey.llm.model.chat import Chat, as_messages, with_system
+from covey.llm.model.lora import Lora
+from covey.llm.model.model_folder import Hashes
+from covey.llm.model.quantization import SCALE, Format
+from covey.llm.settings.model import LanguageModelSettings
+from covey.run.folder import RunFolder
+from covey.system import files
+
+_DESCRIPTION, _WEIGHTS = "model.json", "model.safetensors"
+
+log = logging.getLogger(__name__)
+
+
+class Description(files.Record):
+    name: str  # of the base model
+    revision: str | None
+    dtype: str
+    chat: dict[str, Any] | Literal[False]
+    quantize: Format | None = None
+    tokenizer: tuple[str, str | None] | None = None  # its name and revision, if not the base model's
+    # The task's, so that `generate` answers as the model did in training.
+    system: str | None = None
+    max_tokens: int = 256
+    # Of the base model's files and the tokenizer's, where those are folders and not on the hub.
+    hashes: Hashes | None = None
+    tokenizer_hashes: Hashes | None = None
+
+    def verified(self, moved: Callable[[str], str] | None = None) -> Self:
+        """With the folders that hold the recorded files today. `moved` maps a path into a copied project."""
+        name, hashes = model_folder.identify(self.name, self.hashes, model_folder.MODEL, moved)
+        found: dict[str, Any] = {"name": name, "hashes": hashes}
+        if self.tokenizer:
+            name, revision = self.tokenizer
+            name, hashes = model_folder.identify(name, self.tokenizer_hashes, model_folder.TOKENIZER, moved)
+            found |= {"tokenizer": (name, revision), "tokenizer_hashes": hashes}
+        return self.model_copy(update=found)
+
+    def sources(self) -> list[str]:
+        """The names of the base model and of the tokenizer."""
+        return [self.name, *(self.tokenizer or ())[:1]]
+
+
+class _Saved(Description):
+    alpha: float | None  # None without an adapter
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    kind: ClassVar[str] = "language"
+
+    description: Description
+    # In place of the base model's: in float32, or a quantized module's codes and scales.
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    adapter: Lora | None = None
+    # For a checkpoint that holds none, the run from which it can be rebuilt.
+    history: History | RunFolder = field(default_factory=History)
+    run: Path | None = None  # that it was loaded from
+
+    @classmethod
+    def named(cls, settings: LanguageModelSettings, device: torch.device) -> Self:
+        """The model that `model.name` names, pinned to a commit. Its base weights are not fetched."""
+        assert settings.name
+        name, revision = export_folder.whole_model(settings.name), settings.revision
+        adapter, tokenizer, hashes = None, None, None
+        config = hub.fetch(name, revision, "config.json", optional=True)
+        if config is None and (config := hub.fetch(name, revision, lora.CONFIG)):
+            revision = hub.commit(name, config)
+            # Tuning often adds a chat template, so an adapter's own tokenizer comes first.
+            if hub.fetch(name, revision, "tokenizer_config.json", optional=True):
+                tokenizer = name, revision
+            if not (weights := hub.fetch(name, revision, lora.WEIGHTS)):
+                raise UsageError(f"{name} has no {lora.WEIGHTS}. Save the adapter again, as safetensors.")
+            base, revision, alpha = lora.read_config(config)
+            name, hashes = model_folder.identify(base, export_folder.base_hashes(name))
+            adapter, config = Lora.load(weights, alpha), hub.fetch(name, revision, "config.json")
+        if config is None:
+            raise UsageError(
+                f"{name} has no config.json or {lora.CONFIG}, so it is neither a transformers model nor a "
+                "PEFT adapter. To start from a run of Covey's, use model.init."
+            )
+        dtype, revision = hardware.find_dtype(settings.dtype, device), hub.commit(name, config)
+        description = Description(
+            name=name,
+            revision=revision,
+            dtype=dtype,
+            chat=settings.chat,
+            quantize=hub.saved_format(name, revision),
+            tokenizer=tokenizer,
+            hashes=hashes,
+        )
+        run = export_folder.source_run(settings.name)
+        return cls(
+            description.verified(), {}, adapter, (run and History.of_checkpoint(run.choose())) or History()
+        )
+
+    def load_network(self, device: torch.device) -> Network:
+        base = self.description.verified()
+        network = hub.load_network(base.name, base.revision, base.dtype, base.quantize, device)
+        if self.adapter:
+            self.adapter.check_fit(network, base.name)
+        for name, weight in self.weights.items():
+            if name not in network.parameters or network.parameters[name].shape != weight.shape:
+                raise UsageError(f"{base.name} is no longer the model that was trained: {name} does not fit.")
+        return network
+
+    def load_chat(self) -> Chat:
+        base = self.description.verified()
+        return Chat(hub.load_tokenizer(*base.tokenizer or (base.name, base.revision)), base.chat)
+
+    def base_files(self) -> list[Path]:
+        """Those of a base model that is a folder."""
+        base = self.description
+        return [Path(base.name, name) for name in base.hashes or ()]
+
+    def mark_sources(self) -> None:
+        """Keep the exports that this model is built on from being lost to a later export."""
+        for name in self.description.sources():
+            export_folder.mark_in_use(name)
+
+    def is_base(self) -> bool:
+        factors = self.adapter.factors.values() if self.adapter else ()
+        return not self.weights and not any(up.any() for _, up in factors)
+
+    def members(self, network: Network) -> Members:
+        return Members(self.weights, self.adapter.adapters(network) if self.adapter else None)
+
+    def weight(self, name: str, network: Network) -> Tensor:
+        """Without the adapter. It may be the base model's own tensor, so it must not be changed."""
+        return self.weights[name] if name in self.weights else network.base(name)
+
+    def merged(self, network: Network) -> Self:
+        """The same model, with its adapter added into the weights. Codes keep their scales, and round it."""
+        if self.adapter is None:
+            return self
+        weights, form = dict(self.weights), self.description.quantize
+        if form:
+            log.warning(
+                f"The adapter is rounded to {form} codes, which may lose much of what it has learned."
+            )
+        for linear, (down, up) in self.adapter.factors.items():
+            name, factor = f"{linear}.weight", self.adapter.alpha / self.adapter.rank
+            change = down.T @ up if network.linears[linear].transposed else up.T @ down
+            weight = self.weight(name, network).to(change.device)
+            if form:
+                weights[name + SCALE] = scale = self.weight(name + SCALE, network).to(change.device)
+                weights[name] = quantization.added(weight, scale, factor * change, form)
+            else:
+                weights[name] = weight.float().add(change, alpha=factor)
+        return replace(self, weights=weights, adapter=None)
+
+    def converted(self, form: Format | None) -> Self:
+        """In another format. What was trained is converted; the rest comes from the base model again."""
+        if form == self.description.quantize:
+            return self
+        model = replace(self, description=self.description.model_copy(update={"quantize": form}))
+        if not self.weights:
+            return model
+        network = self.load_network(torch.device("cpu"))
+        weights = {name: x for name, x in self.weights.items() if not name.endswith(f".weight{SCALE}")}
+        for name in weights.keys() & {f"{linear}.weight" for linear in network.linears}:
+            weights |= model._held(name, self._floats(name, network))
+        return replace(model, weights=weights)
+
+    def _floats(self, name: str, network: Network) -> Tensor:
+        if not self.description.quantize:
+            return self.weight(name, network).float()
+        return quantization.decoded(self.weight(name, network), self.weight(name + SCALE, network))
+
+    def _held(self, name: str, weight: Tensor) -> dict[str, Tensor]:
+        """A linear module's weight, as this model keeps it."""
+        form, dtype = self.description.quantize, getattr(torch, self.description.dtype)
+        return quantization.encoded(name, weight, form, dtype) if form else {name: weight}
+
+    def save(self, folder: Path) -> None:
+        self.mark_sources()
+        alpha = self.adapter and self.adapter.alpha
+        files.write_record(folder / _DESCRIPTION, _Saved(**dict(self.description), alpha=alpha))
+        if isinstance(self.history, History):
+            self.history.save(folder)
+        try:
+            if self.weights:
+                save_file(dict(self.weights), folder / _WEIGHTS)
+            if self.adapter:
+                self.adapter.save(folder / lora.WEIGHTS)
+        except SafetensorError as error:  # its word for a full disk
+            raise OSError(None, str(error), str(folder)) from None
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        saved = files.read_record(folder / _DESCRIPTION, _Saved)
+        description = Description(**saved.model_dump(exclude={"alpha"}))
+        moved = None
+        if run := RunFolder.holding(folder):
+            hashes = description.hashes or model_folder.recorded_by_run(run, folder, description.name)
+            system = _shared_system(run) if description.system is None else description.system
+            description = description.model_copy(update={"hashes": hashes, "system": system})
+            moved = run.places().find
+        # Copies, since the run may prune the file that these are mapped from.
+        mapped = load_file(folder / _WEIGHTS) if (folder / _WEIGHTS).exists() else {}
+        return cls(
+            description.verified(moved),
+            {name: weight.clone() for name, weight in mapped.items()},
+            None if saved.alpha is None else Lora.load(folder / lora.WEIGHTS, saved.alpha),
+            History.of_checkpoint(folder) or run or History(),
+            run.path if run else None,
+        )
+
+    def export(self, out: Path, merge: bool) -> str:
+        """It returns Python code that loads the export and replies as the run did."""
+        base, out, chat = self.description.verified(), out.resolve(), self.load_chat()
+        adapter = self.adapter if not merge and (base.quantize or not self.weights) else None
+        if adapter and not self.weights and base.quantize == hub.saved_format(base.name, base.revision):
+            outline = hub.outline(base.name, base.revision, base.dtype)
+            hub.read_generation_config(outline, base.name, base.revision)
+            decoding = model_files.decoding(chat, outline, base.max_tokens)
+            with export_folder.writing(out, base.sources(), base.hashes, self.run) as folder:
+                model_files.adapter(adapter, outline, base.name, base.revision, folder)
+                model_files.conversation(chat, base.system, decoding, [folder])
+            export_folder.mark_in_use(base.name, out)
+            return model_files.adapter_call(out, base.dtype, decoding)
+
+        # Merging would round an adapter on quantized weights, so it is saved beside them.
+        weights_in = export_folder.BASE if adapter and not self.weights else ""
+        adapter_in = export_folder.ADAPTER if adapter and self.weights else ""
+        with export_folder.writing(out, base.sources(), None, self.run) as folder:
+            network = self.load_network(torch.device("cpu"))
+            decoding = model_files.decoding(chat, network, base.max_tokens)
+            network.wear((self if adapter else self.merged(network)).weights)
+            model_files.whole(network, folder / weights_in)
+            if adapter:
+                model_files.adapter(adapter, network, str(out / weights_in), None, folder / adapter_in)
+            model_files.conversation(chat, base.system, decoding, {folder / weights_in, folder / adapter_in})
+        if adapter:
+            return model_files.adapter_call(out / adapter_in, base.dtype, decoding)
+        precision = base.quantize or base.dtype
+        return model_files.whole_call(out, precision if self.adapter and precision != "float32" else None)
+
+    def generate(
+        self, prompt: Any, *, max_tokens: int | None = None, temperature: float = 0.0, seed: int = 0
+    ) -> str | list[str]:
+        """The reply to a string or a list of messages. A list of such prompts gives a list of replies."""
+        limit = self.description.max_tokens if max_tokens is None else max_tokens
+        if limit < 1 or not temperature >= 0:
+            raise UsageError("max_tokens must be 1 or more, and temperature 0 or more.")
+        single = isinstance(prompt, str) or any(isinstance(part, Mapping) for part in prompt)
+        engine, chat = self._loaded
+        requests, replies = [], {}
+        for index, one in enumerate([prompt] if single else prompt):
+            tokens = chat.encode(with_system(as_messages(one), self.description.system))
+            check_prompt(tokens, engine.network, "The prompt")
+
+            def keep(completion: Completion, index: int = index) -> None:
+                replies[index] = chat.decode(completion.content)
+
+            requests.append(Request(0, tokens, limit, keep, temperature, f"{seed} {index}"))
+        engine.generate(self.members(engine.network), requests)
+        return replies[0] if single else [replies[index] for index in range(len(requests))]
+
+    @cached_property
+    def _loaded(self) -> tuple[Engine, Chat]:
+        chat, network = self.load_chat(), self.load_network(hardware.find_device("auto"))
+        limits = Limits(rows=256, memory=hardware.spare(network.device, network.bytes()))
+        return Engine(network, chat.stops(network.module), limits), chat
+
+
+def _shared_system(run: RunFolder) -> str | None:
+    """The system message that the task itself gave every held-out prompt, as verifiers' environments do."""
+    try:
+        episodes = run.episodes(0)
+    except UsageError:  # damaged transcripts must not cost the model
+        return None
+    openings = [episode["messages"][0] for episode in episodes if episode["messages"]]
+    if len(openings) < 2 or any(opening != openings[0] for opening in openings):
+        return None
+    role, content = openings[0]["role"], openings[0]["content"]
+    return content if role == "system" and isinstance(content, str) else None

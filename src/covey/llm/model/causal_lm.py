@@ -1,0 +1,110 @@
+"""A transformers causal model in memory: its layers, its linear modules, and the weights that it wears."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from covey.errors import UsageError, suggest
+from covey.llm.model import cpu_matmul, quantization
+from covey.llm.model.rope import Rope
+
+
+class Linear(NamedTuple):
+    module: torch.nn.Module
+    inputs: int
+    outputs: int
+    transposed: bool  # GPT-2 stores [inputs, outputs]
+
+
+class Network:
+    def __init__(self, module: Any) -> None:
+        self.module = module.eval().requires_grad_(False)
+        self.device: torch.device = module.device
+        self.dtype: torch.dtype = module.dtype
+        self._config = module.config.get_text_config()
+        self.context: int = self._config.max_position_embeddings
+        self.vocabulary: int = self._config.vocab_size
+        decoder = module.get_decoder()
+        self.layers: torch.nn.ModuleList = decoder.h if hasattr(decoder, "h") else decoder.layers
+        self.rope = Rope(decoder, self._config)
+        self._prefix = next(f"{name}." for name, part in module.named_modules() if part is self.layers)
+        self.linears: dict[str, Linear] = {}
+        for name, part in self.layers.named_modules():
+            if isinstance(part, torch.nn.Linear):
+                self.linears[self._prefix + name] = Linear(part, part.in_features, part.out_features, False)
+            elif isinstance(part, Conv1D):
+                self.linears[self._prefix + name] = Linear(part, part.nx, part.nf, True)
+        cpu_matmul.quicken(module)
+        # Only the weights that text passes through, and so not a vision tower's.
+        used = set(map(id, [*decoder.parameters(), *module.get_output_embeddings().parameters()]))
+        self.parameters: dict[str, Tensor] = {}
+        for name, weight in module.named_parameters():
+            self.parameters |= quantization.parts(name, weight) if id(weight) in used else {}
+        self._set_aside: dict[str, Tensor] = {}  # the base model's own, while others are worn
+
+    def wear(self, weights: Mapping[str, Tensor]) -> None:
+        """Use these in place of the base model's. Nothing is added and taken off again, so nothing drifts."""
+        for name in self._set_aside.keys() - weights.keys():
+            self.parameters[name].data = self._set_aside.pop(name).to(self.device)
+        for name, weight in weights.items():
+            if name not in self._set_aside:
+                self._set_aside[name] = self.parameters[name].data.cpu()
+            self.parameters[name].data = weight.to(self.device, self.parameters[name].dtype)
+
+    def base(self, name: str) -> Tensor:
+        return self._set_aside.get(name, self.parameters[name].data)
+
+    def layer_of(self, name: str) -> int:
+        """Of a module or a weight. -1 is outside the layers."""
+        return int(name.removeprefix(self._prefix).partition(".")[0]) if name.startswith(self._prefix) else -1
+
+    def choose_layers(self, layers: int | Sequence[int] | None) -> set[int]:
+        count = len(self.layers)
+        if isinstance(layers, int):
+            if layers > count:
+                raise UsageError(f"method.layers = {layers}, but the model has only {count}. Use fewer.")
+            return set(range(count - layers, count))
+        for layer in layers or ():
+            if not -count <= layer < count:
+                raise UsageError(f"method.layers names layer {layer}, but the model's are 0 to {count - 1}.")
+        return {layer % count for layer in layers or range(count)}
+
+    def choose_linears(self, targets: Sequence[str] | None, layers: int | Sequence[int] | None) -> list[str]:
+        """As in PEFT, a target matches the end of a module's name."""
+        chosen = self.choose_layers(layers)
+        names = [name for name in self.linears if self.layer_of(name) in chosen]
+        if targets is None or tuple(targets) == ("all-linear",):
+            return names
+        matches = {
+            target: {name for name in names if f".{name}".endswith(f".{target}")} for target in targets
+        }
+        for target, found in matches.items():
+            if not found:
+                known = dict.fromkeys(name.rpartition(".")[2] for name in names)
+                raise UsageError(
+                    f'method.targets names "{target}", which is no linear module of the searched layers. '
+                    f"{suggest(target, known)}"
+                )
+        wanted = set(itertools.chain(*matches.values()))
+        return [name for name in names if name in wanted]
+
+    def bytes(self) -> int:
+        return sum(map(quantization.nbytes, self.module.parameters()))
+
+    def token_bytes(self) -> int:
+        """About what a pass with gradients keeps of each token."""
+        widths = sum(linear.inputs + linear.outputs for linear in self.linears.values())
+        return 2 * widths * self.dtype.itemsize + 16 * self.vocabulary
+
+    def row_bytes(self, length: int) -> int:
+        """What one row of a batch takes: its keys and values, and its logits while they are sampled."""
+        config = self._config
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return int(
+            2 * (len(self.layers) + 2) * heads * width * length * self.dtype.itemsize + 16 * config.vocab_size
+        )

@@ -1,0 +1,229 @@
+"""From messages to tokens, and from tokens to text."""
+
+import datetime
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple
+
+import jinja2
+
+from covey.errors import UsageError, nearest
+from covey.llm.graders.thinking import Marks
+from covey.llm.tasks.protocol import Message
+
+Arguments = Mapping[str, Any]  # of a chat template
+
+_MARK, _THOUGHT = "COVEYMARK", "COVEYTHOUGHT"
+_GREETING = {"role": "user", "content": "Hi"}
+_SUBSCRIPT = re.compile(r"""(?:\[|\.get\()\s*["'](\w+)["']""")  # as in message["tool_calls"]
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_DATE = datetime.datetime(2025, 1, 1)
+
+
+def as_messages(prompt: Any) -> list[Message]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": str(prompt)}]
+    if not (
+        isinstance(prompt, Sequence)
+        and prompt
+        and all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in prompt)
+    ):
+        raise TypeError(
+            f'a prompt is a string or a list of {{"role": ..., "content": ...}}, not {prompt!r:.200}'
+        )
+    messages: list[Message] = json.loads(json.dumps([dict(message) for message in prompt], allow_nan=False))
+    return messages
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    if system is None or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    thinking: bool  # whether the prompt has opened the model's thinking, so that the reply begins inside it
+
+
+class Chat:
+    raw: bool  # whether the messages are joined as plain text, without a template
+    arguments: dict[str, Any]  # model.chat, which the template is given with every prompt
+    templates: dict[str, str]  # by transformers' names: "default", and perhaps "tool_use"; empty if raw
+
+    def __init__(self, tokenizer: Any, arguments: dict[str, Any] | Literal[False]) -> None:
+        self.tokenizer, self.arguments = tokenizer, arguments or {}
+        self.raw = arguments is False or not tokenizer.chat_template
+        self.templates = {}
+        if not self.raw:
+            named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+            texts = named | {"default": tokenizer.get_chat_template()}
+            # A template that prints today's date would make each day's run another one.
+            self.templates = {
+                name: _TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), text)
+                for name, text in texts.items()
+            }
+        if arguments and self.raw:
+            raise UsageError("model.chat has arguments, but the model has no chat template. Leave them out.")
+        for key in self.arguments:
+            if key not in (words := set(re.findall(r"\w+", self.template))):
+                match = nearest(key, sorted(words))
+                hint = f'Did you mean "{match}"?' if match else "Leave it out."
+                raise UsageError(f"model.chat.{key} is no argument of the model's chat template. {hint}")
+
+    @property
+    def template(self) -> str:
+        """The template for a prompt that brings no arguments, with its date pinned. Empty if raw."""
+        return self._template_for({})
+
+    def encode(
+        self, messages: list[Message], label: str = "a prompt", arguments: Arguments | None = None
+    ) -> list[int]:
+        return self.prompt(messages, label, arguments or {}).tokens
+
+    def prompt(self, messages: list[Message], label: str, arguments: Arguments) -> Encoded:
+        """`arguments` are this prompt's own, such as its `tools`. They override those of model.chat."""
+        self._check_used(messages, label, arguments)
+        if self.raw:
+            text = "\n\n".join(str(message["content"]) for message in messages)
+            special = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        else:
+            text, special = self._render(self._unframed(messages), label, arguments), False
+        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        if not tokens:
+            raise UsageError(f"There is no text in {label}, so the model has nothing to answer.")
+        return Encoded(tokens, self._opens_thinking(text, messages, label, arguments))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """With any special tokens, which may be the very answer or mark where the thinking ends."""
+        return str(
+            self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        )
+
+    def after_thinking(self, text: str, prompt: Encoded) -> str:
+        return self._marks.answer(text, prompt.thinking)
+
+    def stops(self, module: Any) -> set[int]:
+        """Every token that ends a turn. A model's files often disagree, and some omit the template's."""
+        stops: set[int] = set()
+        for source in (module.generation_config, module.config.get_text_config(), self.tokenizer):
+            ids = getattr(source, "eos_token_id", None)
+            stops.update([ids] if isinstance(ids, int) else ids or [])
+        if not self.raw:
+            turn = [_GREETING, {"role": "assistant", "content": _MARK}]
+            ending = self._render(turn, "a plain conversation", {}, ask=False).partition(_MARK)[2].strip()
+            added = self.tokenizer.added_tokens_decoder
+            first = self.tokenizer.encode(ending, add_special_tokens=False)[:1]
+            stops.update(token for token in first if token in added and added[token].special)
+        return stops
+
+    def _check_used(self, messages: list[Message], label: str, arguments: Arguments) -> None:
+        """A template ignores what it does not know, and the model would be asked another question."""
+        calls = ["tool_calls"] * any(message.get("tool_calls") for message in messages)
+        for key in [*arguments, *calls]:
+            if self.raw:
+                raise UsageError(
+                    f'The prompt of {label} comes with "{key}", which only a chat template can use, and the '
+                    "run sends raw text. Use a model with a template and leave model.chat on, or rename or "
+                    "remove that field."
+                )
+            if key not in _words(self._template_for(arguments)):
+                raise UsageError(
+                    f'The prompt of {label} comes with "{key}", which the model\'s chat template does not '
+                    "use. Choose a model whose template does, or rename or remove that field."
+                )
+
+    def _opens_thinking(self, text: str, messages: list[Message], label: str, arguments: Arguments) -> bool:
+        """A message that only mentions a mark, as "reason inside <think> tags" does, opens nothing."""
+        if not self._marks.left_open(text):
+            return False
+        if self.raw:
+            return not self._marks.opens.split(text)[-1].partition("\n")[0].strip()
+        marked = [*messages[:-1], messages[-1] | {"content": _with_mark(messages[-1]["content"])}]
+        return self._marks.left_open(self._render(marked, label, arguments).rpartition(_MARK)[2])
+
+    def _unframed(self, messages: list[Message]) -> list[Message]:
+        """Without the mark before an answer that the model wrote and that the template writes again."""
+        return [
+            message | {"content": message["content"].removeprefix(self._answer_mark)}
+            if message["role"] == "assistant" and isinstance(message["content"], str)
+            else message
+            for message in messages
+        ]
+
+    @cached_property
+    def _answer_mark(self) -> str:
+        """What the template has the model write before any answer, such as <|START_RESPONSE|>."""
+        before = self._written({}).partition(_MARK)[0]
+        return self._if_special(Marks().answer(before))
+
+    @cached_property
+    def _marks(self) -> Marks:
+        """Learnt from how the template writes a message that has thinking."""
+        written = self._written({"reasoning_content": _THOUGHT, "thinking": _THOUGHT})
+        opening, thought, closing = written.partition(_MARK)[0].partition(_THOUGHT)
+        if not (thought and closing.strip()):
+            return Marks.including([], [self._answer_mark])
+        return Marks.including([opening.strip()], [closing.strip(), self._answer_mark])
+
+    def _written(self, fields: Mapping[str, str]) -> str:
+        """What follows the prompt once the template has added a reply. Empty if that cannot be told."""
+        if self.raw:
+            return ""
+        reply = {"role": "assistant", "content": _MARK, **fields}
+        try:
+            prompt = self._render([_GREETING], "a greeting", {})
+            whole = self._render([_GREETING, reply], "a greeting", {}, ask=False)
+        except UsageError:  # a real prompt will say so, if it matters
+            return ""
+        return whole.removeprefix(prompt) if whole.startswith(prompt) and _MARK in whole else ""
+
+    def _if_special(self, text: str) -> str:
+        """Plain words are no mark: an answer may hold them too."""
+        added = self.tokenizer.added_tokens_decoder.values() if text.strip() else ()
+        return text.strip() if any(token.special and token.content in text for token in added) else ""
+
+    def _template_for(self, arguments: Arguments) -> str:
+        has_tools = (self.arguments | dict(arguments)).get("tools") is not None
+        return (has_tools and self.templates.get("tool_use")) or self.templates.get("default", "")
+
+    def _render(self, messages: list[Message], label: str, arguments: Arguments, ask: bool = True) -> str:
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    messages,
+                    tokenize=False,
+                    chat_template=self._template_for(arguments),
+                    add_generation_prompt=ask,
+                    **self.arguments | dict(arguments),
+                )
+            )
+        except Exception as error:  # a template raises whatever it likes
+            own = "".join(f'its "{key}", ' for key in arguments)
+            raise UsageError(
+                f"The model's chat template refused {label}: {error}. Check {own}task.system, the roles in "
+                "the prompts and model.chat, or send raw text with model.chat = false."
+            ) from None
+
+
+@cache
+def _words(template: str) -> frozenset[str]:
+    """The names in a template's code, and not the words in its text, strings or comments."""
+    tokens = jinja2.Environment().lex(template)
+    try:
+        return frozenset(text for _, kind, text in tokens if kind == "name") | frozenset(
+            _SUBSCRIPT.findall(template)
+        )
+    except jinja2.TemplateSyntaxError as error:
+        raise UsageError(
+            f"The model's chat template is not valid: {error}. Mend it, or send raw text with "
+            "model.chat = false."
+        ) from None
+
+
+def _with_mark(content: Any) -> Any:
+    if isinstance(content, list):
+        return [*content, {"type": "text", "text": _MARK}]
+    return f"{content}{_MARK}"

@@ -1,0 +1,53 @@
+"""Which device runs the model, and how much memory it has."""
+
+import torch
+
+from covey.errors import UsageError
+from covey.system import memory
+
+
+def find_device(name: str) -> torch.device:
+    available = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if name == "auto":
+        name = next(kind for kind, count in available.items() if count)
+    device = torch.device(name)
+    if (device.index or 0) >= available[device.type]:
+        raise UsageError(
+            f'compute.device = "{name}", but PyTorch {torch.__version__} finds {available[device.type]} such '
+            'devices here. Use "cpu" or "auto", or install a PyTorch that is built for yours.'
+        )
+    return device
+
+
+def find_dtype(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if native or device.type == "mps" else "float32"
+
+
+def describe(device: torch.device) -> dict[str, str]:
+    """With a CPU's instructions: they choose its kernels, and virtual machines share a name across kinds."""
+    if device.type == "cpu":
+        return {"device": "cpu", "instruction set": torch.backends.cpu.get_cpu_capability()}
+    return {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type}
+
+
+def capacity(device: torch.device) -> int:
+    """The whole memory, not what is free just now: a batch's layout must not change between resumes."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return torch.mps.recommended_max_memory() if device.type == "mps" else memory.total()
+
+
+def require(needed: int, device: torch.device, what: str, way_out: str) -> None:
+    if needed > 0.9 * capacity(device):
+        raise UsageError(
+            f"{what} needs about {needed / 2**30:,.1f} GiB of memory, and the {device.type} has "
+            f"{capacity(device) / 2**30:,.1f} GiB. {way_out}"
+        )
+
+
+def spare(device: torch.device, taken: int) -> int:
+    """What a batch may use. The rest is for activations and, outside a GPU's own memory, other programs."""
+    return int((capacity(device) - taken) * (0.7 if device.type == "cuda" else 0.3))

@@ -1,0 +1,213 @@
+"""Fetching a model from the Hugging Face hub or a folder, or saying why that cannot be done."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import errors, hf_hub_download
+
+from covey.errors import UsageError
+from covey.llm.model import attention, hardware, quantization
+from covey.llm.model.causal_lm import Network
+from covey.llm.model.quantization import Format
+from covey.system import signals
+
+# Each is tested against transformers' own forward pass. Others may compute attention in their own way.
+LAYOUTS = (
+    "gemma",
+    "gemma3",
+    "gemma3_text",
+    "gpt2",
+    "granite",
+    "llama",
+    "mistral",
+    "olmo2",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+)
+# A model's config may name code of its own, or an attention kernel to fetch from the hub.
+_NO_CODE: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": "eager"}
+
+
+def fetch(name: str, revision: str | None, file: str, optional: bool = False) -> Path | None:
+    """One of a model's files, or None if it has none of that name.
+
+    Without the hub, an `optional` file that is not in the cache counts as absent, as in transformers.
+    """
+    if os.path.isabs(name):
+        if not os.path.isdir(name):
+            raise UsageError(f"There is no model folder at {name}. Check model.name, or put the folder back.")
+        return Path(name, file) if Path(name, file).is_file() else None
+    if os.path.isdir(name):  # transformers would prefer it
+        raise UsageError(
+            f"The folder {name} hides the hub's model of that name. Rename it, or work elsewhere."
+        )
+    with _explained(name):
+        try:
+            return Path(hf_hub_download(name, file, revision=revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError:
+            if not optional:
+                raise
+            return None
+
+
+def commit(name: str, file: Path) -> str | None:
+    """The revision that a fetched file belongs to. A folder has none."""
+    return None if os.path.isabs(name) else file.parent.name
+
+
+def load_tokenizer(name: str, revision: str | None) -> Any:
+    # An adapter has no config.json. transformers then uses an empty config, but offline it fails instead.
+    has_config = fetch(name, revision, "config.json", optional=True)
+    options = {} if has_config else {"config": transformers.PreTrainedConfig(name_or_path=name)}
+    with _explained(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False, **options
+        )
+    if not tokenizer.encode("a b", add_special_tokens=False):  # transformers makes an empty one from no files
+        raise UsageError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+    return tokenizer
+
+
+def saved_format(name: str, revision: str | None) -> Format | None:
+    return quantization.stored(name, getattr(_config(name, revision), "quantization_config", None))
+
+
+def _config(name: str, revision: str | None) -> Any:
+    fetch(name, revision, "config.json")  # for its messages
+    with _explained(name):
+        return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
+def read_generation_config(outline: Network, name: str, revision: str | None) -> None:
+    """Give an outline the stop tokens that the model would have if it were loaded."""
+    if fetch(name, revision, "generation_config.json", optional=True):
+        with _explained(name):
+            shipped = transformers.GenerationConfig.from_pretrained(name, revision=revision)
+        outline.module.generation_config = shipped
+
+
+def outline(name: str, revision: str | None, dtype: str, form: Format | None = None) -> Network:
+    """The model's shape, without fetching or allocating any weights."""
+    config = _config(name, revision)
+    with _explained(name):
+        if config.model_type not in LAYOUTS:
+            raise UsageError(
+                f'{name} is a model of the type "{config.model_type}", which Covey cannot run. '
+                f"Use a causal model of one of these types: {', '.join(LAYOUTS)}."
+            )
+        attention.check(config, name)
+        with torch.device("meta"):
+            plain = Network(
+                transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype), **_NO_CODE)
+            )
+        if not form:
+            return plain
+        quantization.check({key: linear.module for key, linear in plain.linears.items()}, form, name)
+        quantization.quantize(plain.layers, form)
+        return Network(plain.module)
+
+
+def load_network(
+    name: str, revision: str | None, dtype: str, form: Format | None, device: torch.device
+) -> Network:
+    shape, options = outline(name, revision, dtype, form), {}
+    way_out = 'Use a smaller model, model.dtype = "bfloat16", model.quantize or another compute.device.'
+    hardware.require(shape.bytes(), device, f"{name} in {form or dtype}", way_out)
+    if (saved := saved_format(name, revision)) not in (None, form):
+        raise UsageError(
+            f'{name} is saved in {saved}. Use model.quantize = "{saved}" and a method that can train that, '
+            "or its unquantized original."
+        )
+    with _explained(name):
+        if form and not saved:
+            linears = (key for key, x in shape.module.named_modules() if isinstance(x, torch.nn.Linear))
+            others = [key for key in linears if key not in shape.linears]
+            options["quantization_config"] = transformers.TorchAoConfig(quantization.config(form), others)
+        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            revision=revision,
+            dtype=getattr(torch, dtype),
+            device_map=device,
+            output_loading_info=True,
+            **_NO_CODE,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers would fill these with random numbers
+        raise UsageError(
+            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}. Fetch or save it again."
+        )
+    if os.path.isabs(name) and device.type == "cpu":
+        _unmap(module)
+    network = Network(module)
+    attention.install(module.config.get_text_config(), network.layers)
+    return network
+
+
+def _unmap(module: torch.nn.Module) -> None:
+    """transformers maps weights from their files, so copying another model over those would change them."""
+    for name, weight in module.named_parameters():
+        for part in quantization.parts(name, weight).values():
+            part.data = part.data.clone()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without transformers' bars and warnings, which are about settings that Covey does not use."""
+    logging: Any = transformers.logging
+    level, hook = (
+        logging.get_verbosity(),
+        logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True})),
+    )
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        with signals.immediate(), quiet():  # a download may be long, and has no state to lose
+            yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(_cause(name, error)) from None
+
+
+def _cause(name: str, error: BaseException) -> str:
+    chain = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    status = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
+
+    def was(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(link, kinds) for link in chain)
+
+    if was(errors.GatedRepoError):
+        return (
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+        )
+    if was(errors.RevisionNotFoundError):
+        return f"{name} has no such revision on the Hugging Face hub. Check model.revision."
+    if was(errors.RepositoryNotFoundError, errors.HFValidationError) or status & {401, 403, 404}:
+        return (
+            f'"{name}" is neither a folder nor a model that the Hugging Face hub will give you. '
+            "Check the spelling of model.name; for a private model, run `hf auth login`."
+        )
+    if was(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+        return (
+            f"{name} is not in the local cache, and the Hugging Face hub cannot be reached. "
+            "Connect to the network (and unset HF_HUB_OFFLINE), or set model.name to a folder."
+        )
+    return f"Cannot load {name}: {type(error).__name__}: {str(error)[:500]}"

@@ -1,0 +1,1 @@
+"""Playing a language task's episodes through an engine, and scoring them."""

@@ -1,0 +1,76 @@
+"""Running a task's code in this process, where it may raise, hang or print."""
+
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+from covey import usercode
+from covey.errors import UsageError
+from covey.system import signals
+
+
+class TaskFailed(Exception):
+    """Its text is the user's traceback."""
+
+
+class _Hung(BaseException):
+    """Not an Exception, which the task might swallow."""
+
+
+def _alarm(*_: object) -> None:
+    raise _Hung
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A context for the task's code. What it raises, or a hang past `timeout`, becomes `TaskFailed`."""
+
+    directory: Path
+    timeout: float | None
+
+    @contextmanager
+    def __call__(self, episodes: int = 1) -> Iterator[None]:
+        """Code that grades several episodes at once has the timeout of each of them."""
+        timer = self._timed(episodes)
+        try:
+            with chdir(self.directory), redirect_stdout(sys.stderr), timer, signals.immediate():
+                yield
+        except UsageError:
+            raise
+        except _Hung as error:
+            each = f" for each of {episodes} replies" * (episodes > 1)
+            raise TaskFailed(
+                f"{_frames(error)}It took over task.timeout = {self.timeout:g} s{each}."
+            ) from None
+        except (Exception, SystemExit) as error:
+            signals.check()  # a SIGTERM is not the task's own exit
+            summary = "".join(traceback.format_exception_only(error)).strip()[:2000]
+            raise TaskFailed(_frames(error) + summary) from None
+
+    @contextmanager
+    def _timed(self, episodes: int) -> Iterator[None]:
+        if self.timeout is None or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = signal.signal(signal.SIGALRM, _alarm)
+        timer = signal.setitimer(signal.ITIMER_REAL, min(self.timeout * episodes, 1e8))
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, *timer)
+            signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
+
+
+def _frames(error: BaseException) -> str:
+    """The traceback from where it enters the user's code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    first = next((i for i, frame in enumerate(frames) if usercode.own([frame.filename])), None)
+    if first is None:
+        return ""
+    shown = [frame for frame in frames[first:] if frame.filename != __file__]
+    return "Traceback (most recent call last):\n" + "".join(traceback.format_list(shown[-20:]))

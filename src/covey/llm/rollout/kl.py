@@ -1,0 +1,23 @@
+"""How far a model has drifted from its base model."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from statistics import fmean
+
+from covey.llm.engine.protocol import Members
+from covey.llm.engine.scheduler import Engine
+from covey.llm.engine.vllm_client import VllmEngine
+from covey.llm.rollout.episodes import Turn
+
+
+def kl_to_base(engine: Engine | VllmEngine, model: Members, turns: Sequence[Turn]) -> float | None:
+    """The mean of exp(d) - d - 1 over the replies' tokens, where d = log p_base - log p_model."""
+    turns = [turn for turn in turns if turn.completion.tokens]
+    pairs = [(turn.prompt, turn.completion.tokens) for turn in turns]
+    base, own = engine.log_probs(Members({}), pairs), [turn.completion.log_probs for turn in turns]
+    if not all(own):  # vLLM gives none for a reply that was sampled at another temperature than 1
+        own = engine.log_probs(model, pairs)
+    gaps = [theirs - ours for theirs, ours in zip(chain(*base), chain(*own), strict=True)]
+    kl = fmean(math.expm1(min(gap, 700)) - gap for gap in gaps) if gaps else math.nan
+    return kl if math.isfinite(kl) else None

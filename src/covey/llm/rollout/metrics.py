@@ -1,0 +1,80 @@
+"""From episodes to metrics and transcripts."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from covey.llm.rollout.episodes import Episode
+
+_TURNS_LISTED = 20
+_SHARES = ("exact", "format")  # of episodes or replies, so one that does not note them is no success
+
+
+def summarise(episodes: Sequence[Episode], by_turn: bool) -> dict[str, float | None]:
+    """Means over the episodes that have a reward."""
+    columns: dict[str, list[float]] = defaultdict(
+        list, reward=[], length=[], exact=[], truncated=[], format=[]
+    )
+    whole = [episode for episode in episodes if not math.isnan(episode.reward)]
+    by_turn = by_turn and any(len(episode.turns) > 1 for episode in whole)
+    noted = [[turn.reply.figures for turn in episode.turns] for episode in whole]
+    names = _names(figures for turns in noted for figures in turns)
+    shares = [name for name in names if name in _SHARES]
+    moves = [name for name in names if name.startswith("invalid_")]  # the report shows shares of turns
+    # What is noted only as an episode ends is an outcome, which those that play on have not had at that turn.
+    earlier = _names(figures for turns in noted for figures in turns[:-1])
+    outcomes = [name for name in names if name not in earlier]
+    for episode, own in zip(whole, noted, strict=True):
+        never = [name for name in shares if not any(name in figures for figures in own)]
+        for name, value in (dict.fromkeys(never, 0.0) | _figures(episode, moves)).items():
+            columns[name].append(value)
+        for number, turn in enumerate(_turns(episode)[:_TURNS_LISTED] if by_turn else (), 1):
+            zeros = [*shares, *moves, *(outcomes if number < len(own) else ())]
+            for name, value in ({x: 0.0 for x in zeros if x not in own[number - 1]} | turn).items():
+                columns[f"turn-{number}/{name}"].append(value)
+    means = {name: fmean(values) if values else None for name, values in columns.items()}
+    return means | {"failed": len(episodes) - len(whole)}
+
+
+def diversity(episodes: Sequence[Episode], prompts: int) -> dict[str, float]:
+    """How far members differ on a problem, from 0 (all alike) to 1 (no two), in all tokens and the first."""
+    replies = [
+        tuple(token for turn in episode.turns for token in turn.completion.tokens) for episode in episodes
+    ]
+
+    def share(length: int | None) -> float:
+        distinct = sum(len({reply[:length] for reply in replies[i::prompts]}) for i in range(prompts))
+        return (distinct - prompts) / (len(episodes) - prompts)
+
+    return {"variety": share(None), "scatter": share(1)}
+
+
+def transcript(episode: Episode) -> dict[str, Any]:
+    reward = None if math.isnan(episode.reward) else episode.reward
+    return {"reward": reward, "parts": episode.parts, "messages": episode.messages, "turns": _turns(episode)}
+
+
+def _turns(episode: Episode) -> list[dict[str, float]]:
+    return [
+        {name: value for name, value in turn.reply.figures.items() if math.isfinite(value)}
+        | {"length": len(turn.completion.tokens), "truncated": int(turn.completion.truncated)}
+        for turn in episode.turns
+    ]
+
+
+def _names(turns: Iterable[Mapping[str, float]]) -> dict[str, None]:
+    """Of the figures that apply to any of these turns, in order."""
+    return {name: None for figures in turns for name, value in figures.items() if math.isfinite(value)}
+
+
+def _figures(episode: Episode, zero_unless_noted: Sequence[str]) -> dict[str, float]:
+    noted = defaultdict(list)
+    for turn, finite in zip(episode.turns, _turns(episode), strict=True):
+        zeros = {name: 0.0 for name in zero_unless_noted if name not in turn.reply.figures}
+        for name, value in (zeros | finite).items():
+            noted[name].append(value)
+    figures = {name: values[-1] if name == "exact" else fmean(values) for name, values in noted.items()}
+    figures |= {f"parts/{name}": value for name, value in episode.parts.items()}
+    return figures | {"reward": episode.reward, "length": episode.length, "turns": len(episode.turns)}

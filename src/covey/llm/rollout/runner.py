@@ -1,0 +1,305 @@
+"""A language task, open for work: its problems, the engine that plays them, and evaluation."""
+
+import copy
+import json
+import logging
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, chdir, closing, redirect_stdout
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TypeVar
+
+import torch
+
+from covey import catalog, usercode
+from covey.errors import RunError, UsageError
+from covey.llm.engine.protocol import Limits, Members
+from covey.llm.engine.scheduler import Engine, check_prompt
+from covey.llm.engine.vllm_client import VllmEngine
+from covey.llm.history import History
+from covey.llm.language_model import LanguageModel
+from covey.llm.model import hardware, hub
+from covey.llm.model.causal_lm import Network
+from covey.llm.model.chat import Chat, Encoded, as_messages, with_system
+from covey.llm.rebuilt_history import rebuilt
+from covey.llm.rollout import vllm_setup
+from covey.llm.rollout.episodes import Episode, Player, Rules, next_requests
+from covey.llm.rollout.groups import GroupGrader
+from covey.llm.rollout.guard import Guard, TaskFailed
+from covey.llm.rollout.initial_model import model_for
+from covey.llm.rollout.kl import kl_to_base
+from covey.llm.rollout.metrics import summarise, transcript
+from covey.llm.settings.dapo import Dapo, Joint
+from covey.llm.settings.es import LanguageEs, LanguageMethod
+from covey.llm.tasks.protocol import Conversation, LanguageTaskSettings, Message, Problem
+from covey.recipe.settings import Recipe
+from covey.run.folder import RunFolder
+from covey.run.protocols import Evaluation
+from covey.system import timing
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_ROWS = {"cpu": 256, "mps": 256, "cuda": 4096}  # without compute.chunk; more would save little
+_TEMPLATE_TOKENS = 512  # more than a chat template adds to a prompt
+_LARGEST_GROUP = 16  # in an evaluation; a population may be far larger
+
+
+class LanguageTask:
+    # `first_model` sets both.
+    engine: Engine | VllmEngine
+    spare: int  # bytes for a batch, which a trainer may share out between its members and the engine
+
+    def __init__(self, recipe: Recipe, directory: Path) -> None:
+        assert isinstance(recipe.task, LanguageTaskSettings)  # the catalog pairs them
+        self._recipe, self._settings = recipe, recipe.task
+        self.max_tokens = recipe.task.max_tokens
+        trains = recipe.budget.steps != 0
+        self._method = recipe.method if trains and isinstance(recipe.method, LanguageMethod) else None
+        if recipe.compute.engine == "vllm":
+            catalog.require('compute.engine = "vllm" needs', "vllm", "vllm")
+        self._device = hardware.find_device(recipe.compute.device)
+        self._guard, self._untimed_guard = Guard(directory, recipe.task.timeout), Guard(directory, None)
+        known = set(usercode.imported_files())
+        with ExitStack() as stack:
+            self._source = self._while_opening(self._settings.open)
+            stack.callback(self._source.close)
+            self._problems = self._source.problems
+            self._held_out = self._while_opening(
+                lambda: self._problems.evaluation(recipe.eval.seed, recipe.eval.episodes)
+            )
+            if trains:
+                self._while_opening(lambda: self._problems.training(recipe.seed, 0, 1))
+            self._resources = stack.pop_all()
+        self.packages: tuple[str, ...] = (
+            "numpy",
+            "tokenizers",
+            "torch",
+            "transformers",
+            *self._source.packages,
+        )
+        earlier = (path for file in self._source.files for path in usercode.imported_with(str(file)))
+        self.files = sorted({*self._source.files, *earlier, *set(usercode.imported_files()) - known})
+        self.versions = hardware.describe(self._device)
+        self.inference_seconds = 0.0
+        self.scored = False  # whether an evaluation has given any reward
+        self._resources.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(recipe.compute.workers or torch.get_num_threads())
+
+    def first_model(self, start: LanguageModel | None) -> LanguageModel:
+        """Load the model, after every check that can be made without its weights."""
+        model = model_for(self._recipe, start, self._device)
+        model = replace(model, history=self._while_opening(partial(self._hold_out, model.history)))
+        base = model.description
+        outline = hub.outline(base.name, base.revision, base.dtype, base.quantize)
+        self._chat = model.load_chat()
+        taken = outline.bytes() + sum(weight.nbytes for weight in model.weights.values())
+        if method := self._method:
+            taken = max(taken, outline.bytes() + resolve_name(method.trainer).bytes(method, outline))
+            way_out = 'Use a smaller model, model.dtype = "bfloat16", fewer method.layers, or lora-es.'
+            what = f"{method.name} on {base.name} in {base.quantize or base.dtype}"
+            hardware.require(taken, self._device, what, way_out)
+        if base.quantize:
+            self.packages += ("torchao",)
+        self._check_prompts(self._chat, outline)
+
+        rows = self._recipe.compute.chunk or _ROWS[self._device.type]
+        if self._recipe.compute.engine == "vllm":
+            engine = vllm_setup.start(self._recipe, model, self._chat, self._device, rows, taken)
+            self.engine = self._resources.enter_context(closing(engine))
+            self.packages += ("vllm",)
+        else:
+            network = model.load_network(self._device)
+            limits = Limits(rows, hardware.spare(self._device, taken))
+            self.engine = Engine(network, self._chat.stops(network.module), limits)
+        self.spare = self.engine.limits.memory
+        self.versions |= {base.name: base.revision} if base.revision else {}
+        self.files += model.base_files()
+        return model
+
+    def training(self, step: int, count: int) -> list[Problem]:
+        try:
+            with self._guard():
+                return self._problems.training(self._recipe.seed, step, count)
+        except TaskFailed as failure:
+            raise RunError(f"The task failed to make a problem.\n{failure}") from None
+
+    @timing.part("generation")
+    def play(
+        self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
+    ) -> list[Episode]:
+        """Each of `count` members on each problem, member by member, all with the same random numbers.
+
+        The rewards are whole only once each problem's episodes have been `graded` together.
+        """
+        return self.within_memory(
+            count * len(problems), lambda: self._play(members, count, problems, temperature, seed)
+        )
+
+    def graded(self, problem: Problem, group: Sequence[Episode]) -> list[Episode]:
+        """All of a step's episodes of one problem, with the rewards that are given to them as a group."""
+        if (grader := self._group_grader()) is None:
+            return list(group)
+        with timing.part("grading"):
+            return grader.graded(problem, group)
+
+    def evaluate(self, model: LanguageModel) -> Evaluation:
+        return self.judge(self.examine(model, range(len(self._held_out))))
+
+    def shares(self, workers: int) -> list[range]:
+        """One: a batch is what makes a language model quick, and another would round otherwise."""
+        return [range(len(self._held_out))]
+
+    def examine(self, model: LanguageModel, problems: range) -> Evaluation:
+        settings, members = self._recipe.eval, model.members(self.engine.network)
+        held_out = self._held_out[problems.start : problems.stop]
+        episodes = self.play(members, 1, held_out, settings.temperature, f"evaluation {settings.seed}")
+        if grader := self._group_grader():
+            size = self._group_size()
+            episodes = grader.evaluated(held_out, episodes, partial(self._others, members, size - 1), size)
+        metrics = summarise(episodes, by_turn=True)
+        turns = [turn for episode in episodes if not math.isnan(episode.reward) for turn in episode.turns]
+        kl = partial(kl_to_base, self.engine, members, turns)
+        metrics["kl"] = 0.0 if model.is_base() else self.within_memory(len(turns), kl)
+        return Evaluation.of([episode.reward for episode in episodes], metrics, [*map(transcript, episodes)])
+
+    def judge(self, *examined: Evaluation) -> Evaluation:
+        (evaluation,) = examined
+        self.scored |= evaluation.reward is not None
+        return evaluation
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def within_memory(self, rows: int, work: Callable[[], T]) -> T:
+        """Do `work` on so many rows. Whenever memory runs out, halve the batch for good and start over."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if "out of memory" not in str(error):  # MPS has no class of its own for it
+                    raise
+            if not (rows := min(self.engine.limits.rows, rows) // 2):
+                raise RunError(
+                    "The device ran out of memory with one row in the batch. Lower task.max_tokens or "
+                    "compute.chunk, or use a smaller model."
+                )
+            log.warning(f"The device ran out of memory, so the batch is cut to {rows} rows.")
+            self.engine.limits.rows = rows
+
+    def _hold_out(self, past: History | RunFolder) -> History:
+        """Choose the problems to evaluate a model with this past on, and return the history that it gets."""
+        settings, trains = self._recipe.eval, self._recipe.budget.steps != 0
+        history = past if isinstance(past, History) else rebuilt(past, self._settings, self._source.problems)
+        self._problems = history.split(self._source.problems)
+        if trains:  # a twin of the run's own training rows is no more held out than one of an earlier run's
+            history = history.with_trained(self._problems)
+        self._held_out = history.held_out(self._problems, settings, trains)
+        return history.with_evaluated(self._problems, self._held_out, settings.seed) if trains else history
+
+    def _group_grader(self) -> GroupGrader | None:
+        if (grade := self._source.grade_group) is None:
+            return None
+        return GroupGrader(grade, self._guard, self._chat, self._settings.on_error == "stop")
+
+    def _group_size(self) -> int:
+        """In an evaluation: as in training, since a function may count on that many completions."""
+        method = self._recipe.method
+        method = method.learner if isinstance(method, Joint) else method
+        if isinstance(method, Dapo):
+            return method.group
+        return min(method.population, _LARGEST_GROUP) if isinstance(method, LanguageEs) else _LARGEST_GROUP
+
+    def _others(self, members: Members, count: int, problems: Sequence[Problem]) -> list[list[Episode]]:
+        """`count` more episodes of each held-out problem. They are sampled, or they would all be alike."""
+        settings = self._recipe.eval
+        seed = f"evaluation group {settings.seed}"
+        played = self.play(members, 1, [*problems] * count, settings.temperature or 1.0, seed)
+        return [played[number :: len(problems)] for number in range(len(problems))]
+
+    def _while_opening(self, call: Callable[[], T]) -> T:
+        try:
+            with self._untimed_guard():
+                return call()
+        except TaskFailed as failure:
+            raise UsageError(f"Cannot open the task {self._settings.name}.\n{failure}") from None
+
+    def _check_prompts(self, chat: Chat, outline: Network) -> None:
+        if self._source.background:  # looking at a prompt would set a whole episode going
+            return
+        shapes = set()
+        for problem in [*self._held_out, *self._problems.listed()]:
+            if (prompt := self._first_prompt(problem)) is None:
+                continue
+            messages = with_system(prompt, self._settings.system)
+            # A template may refuse some roles, or have no use for some fields.
+            shape = (*((str(message["role"]), *message) for message in messages), *prompt.arguments)
+            # A token has a byte or more, so most prompts need no tokenising.
+            most = len(str(messages).encode(errors="replace")) + _TEMPLATE_TOKENS
+            if prompt.arguments:
+                most += len(json.dumps(prompt.arguments, indent=4))  # as the most spacious templates print it
+            if shape not in shapes or most >= outline.context:
+                shapes.add(shape)
+                _check_opening(chat, messages, outline.context, problem.label)
+                tokens = chat.encode(messages, problem.label, prompt.arguments)
+                check_prompt(tokens, outline, f"The prompt of {problem.label}")
+
+    def _first_prompt(self, problem: Problem) -> Conversation | None:
+        try:
+            with self._guard():
+                said = next(self._source.play(copy.deepcopy(problem.data)))
+                return Conversation(
+                    as_messages(said), said.arguments if isinstance(said, Conversation) else {}
+                )
+        except TaskFailed:  # playing it will say so, as task.on_error asks
+            return None
+
+    def _play(
+        self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
+    ) -> list[Episode]:
+        @lru_cache(4096)  # members share prompts
+        def encode(text: str, label: str) -> Encoded:
+            messages, arguments = json.loads(text)
+            return self._chat.prompt(messages, label, arguments)
+
+        rules = Rules(
+            play=self._source.play,
+            guard=self._guard,
+            encode=lambda messages, label, arguments: encode(json.dumps([messages, arguments]), label),
+            chat=self._chat,
+            network=self.engine.network,
+            system=self._settings.system,
+            max_tokens=self._settings.max_tokens,
+            temperature=temperature,
+            stop_on_error=self._settings.on_error == "stop",
+            grouped=self._source.grade_group is not None,
+            may_draw=self._source.may_draw,
+        )
+        players = [
+            Player(rules, problem, member, f"{seed} {index}")
+            for member in range(count)
+            for index, problem in enumerate(problems)
+        ]
+        started = time.perf_counter()
+        more = partial(next_requests, rules, deque(players), self._source.background or len(players))
+        # An episode in the background works outside the guard.
+        with chdir(self._guard.directory), redirect_stdout(sys.stderr):
+            self.engine.generate(members, more(), more)
+        self.inference_seconds += time.perf_counter() - started - rules.seconds
+        return [player.episode for player in players]
+
+
+def _check_opening(chat: Chat, messages: list[Message], context: int, label: str) -> None:
+    """Refuse a huge prompt by its beginning, since tokenising takes hundreds of bytes for each character."""
+    text, enough = str(messages[-1]["content"]), 32 * context
+    if len(text) > enough and len(chat.tokenizer.encode(text[:enough], verbose=False)) > 2 * context:
+        raise UsageError(
+            f"The prompt of {label} has {len(text):,} characters, which leaves no room for a reply in the "
+            f"model's context of {context:,} tokens. Shorten it, or use a model with a longer context."
+        )

@@ -1,0 +1,117 @@
+"""Starting vLLM: what it cannot serve, the limits that follow from the recipe, and a test of its adapters."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from covey.errors import RunError, UsageError
+from covey.llm.engine.protocol import Limits, Members
+from covey.llm.engine.vllm_client import VllmEngine
+from covey.llm.language_model import LanguageModel
+from covey.llm.model import hardware, hub
+from covey.llm.model.causal_lm import Network
+from covey.llm.model.chat import Chat
+from covey.llm.model.multi_lora import Adapters
+from covey.llm.search.spaces import LoraSpace
+from covey.llm.settings.es import VLLM_RANKS, Adapted, LoraEs
+from covey.recipe.settings import Recipe
+
+_GPU_SHARE = 0.85  # when vLLM has the GPU to itself
+_PROMPT_TOKENS = 512  # that a CPU's cache allows each row; vLLM runs fewer rows at once if they are longer
+_PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
+_TORCH = 'compute.engine = "torch"'
+
+
+def start(
+    recipe: Recipe, model: LanguageModel, chat: Chat, device: torch.device, rows: int, taken: int
+) -> VllmEngine:
+    """`taken` is the memory that the method needs with PyTorch's own copy of the model."""
+    method, base = recipe.method, model.description
+    assert isinstance(method, Adapted)  # the recipe is checked for it
+    outline = hub.outline(base.name, base.revision, base.dtype)
+    _check(method, model, outline, device)
+    rows = min(rows, max(method.episodes_per_step, recipe.eval.episodes))
+    if isinstance(method, LoraEs):  # without gradients the weights are vLLM's alone
+        network, outline.device = outline, torch.device("cpu")
+        hub.read_generation_config(outline, base.name, base.revision)
+        share, spare = _GPU_SHARE, hardware.spare(network.device, 0)
+    else:
+        both, way_out = taken + outline.bytes(), f"Set {_TORCH}, or use a smaller model."
+        hardware.require(both, device, f"{method.name} with vLLM's own copy of {base.name}", way_out)
+        network, spare = model.load_network(device), hardware.spare(device, both) // 2
+        share = (outline.bytes() + spare) / hardware.capacity(device)
+
+    rank = min(rank for rank in VLLM_RANKS if rank >= method.rank)
+    slot_bytes = rank * outline.dtype.itemsize * sum(x.inputs + x.outputs for x in outline.linears.values())
+    room = int(share * hardware.capacity(device)) - outline.bytes()
+    members = min(method.members, rows)
+    arguments: dict[str, Any] = {"model": base.name, "revision": base.revision, "dtype": base.dtype}
+    arguments |= {"max_num_seqs": rows, "max_lora_rank": rank, "max_cpu_loras": members}
+    arguments["max_num_batched_tokens"] = max(rows, _PASS_TOKENS[device.type])
+    # Left to itself it also wraps the output layer, and on a CPU then fails to score a text.
+    names = outline.choose_linears(method.targets, method.layers)
+    arguments["lora_target_modules"] = sorted({name.rpartition(".")[2] for name in names})
+    arguments["max_loras"] = max(min(members, room // 4 // slot_bytes), 1)
+    variables = {"OMP_NUM_THREADS": str(recipe.compute.workers)} if recipe.compute.workers else {}
+    if device.type == "cpu":
+        cache = rows * outline.row_bytes(base.max_tokens + _PROMPT_TOKENS) + outline.row_bytes(
+            outline.context
+        )
+        arguments |= {"kv_cache_memory_bytes": min(cache, spare), "enforce_eager": True}
+    else:
+        arguments["gpu_memory_utilization"] = share
+        if device.index is not None:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            variables["CUDA_VISIBLE_DEVICES"] = (
+                visible.split(",")[device.index] if visible else str(device.index)
+            )
+
+    engine = VllmEngine(network, chat.stops(network.module), Limits(rows, spare), recipe.compute.timeout)
+    try:
+        engine.start(device.type, arguments, variables)
+        check_adapters(engine, names)
+    except BaseException as error:
+        engine.close()
+        raise (UsageError(str(error)) if isinstance(error, RunError) else error) from None
+    return engine
+
+
+def _check(method: Adapted, model: LanguageModel, outline: Network, device: torch.device) -> None:
+    if device.type == "mps":
+        raise UsageError(f"vLLM does not run on an Apple GPU. Set {_TORCH}.")
+    if model.description.quantize:
+        raise UsageError(f"A quantized model needs the PyTorch engine. Set {_TORCH}.")
+    if outline.rope.switches:
+        raise UsageError(f"vLLM applies this model's LongRoPE differently from transformers. Set {_TORCH}.")
+    if model.weights:
+        raise UsageError(
+            f"The model's own weights have been trained, and vLLM loads only the base model's. Set {_TORCH}, "
+            "or `covey export` the model and give that folder as model.name."
+        )
+    if (old := model.adapter) and not LoraSpace.continues(method, outline, old):
+        raise UsageError(
+            f"The adapter to start from has rank {old.rank} and alpha {old.alpha:g} on {len(old.factors)} "
+            "modules, and vLLM cannot merge it to serve another. Match method.rank, method.alpha, "
+            f"method.targets and method.layers to it, or set {_TORCH}."
+        )
+
+
+def check_adapters(engine: VllmEngine, names: Iterable[str]) -> None:
+    """vLLM skips a module whose name it does not know, and would then train the base model in silence."""
+    network, random = engine.network, torch.Generator().manual_seed(0)
+    # The lowest of each kind, since no other layer sees more of its effect.
+    kinds = {name.rpartition(".")[2]: name for name in sorted(names, key=network.layer_of, reverse=True)}
+    turn = [([1, 2, 3], [4, 5, 6, 7])]
+    for name in kinds.values():
+        linear = network.linears[name]
+        down, up = (torch.randn(1, 1, side, generator=random) for side in (linear.inputs, linear.outputs))
+        off, on = (
+            engine.log_probs(Members({}, Adapters({name: (down, up)}, scale)), turn) for scale in (1e-30, 1.0)
+        )
+        if off == on:
+            raise UsageError(
+                f"vLLM ignores an adapter on {name} of this model. Leave that kind out of method.targets, "
+                f"or set {_TORCH}."
+            )

@@ -1,0 +1,76 @@
+"""Searching a quantized model's integer codes (QES, arXiv 2602.03120). Sizes are in levels of a code."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from covey.llm.engine.protocol import Members
+from covey.llm.language_model import LanguageModel
+from covey.llm.model.causal_lm import Network
+from covey.llm.model.quantization import RANGES, SCALE
+from covey.llm.search.spaces import Draws, WeightSpace
+from covey.llm.settings.es import LanguageMethod, QuantizedEs
+from covey.run.protocols import Arrays, Row
+
+_LARGEST_RESIDUAL = 1.5  # or what a code at the end of its range is owed could grow without bound
+
+
+class CodeSpace(WeightSpace):
+    member_bytes, needs = None, "codes"
+
+    def __init__(self, settings: QuantizedEs, network: Network, model: LanguageModel, seed: int) -> None:
+        super().__init__(settings, network, model, seed)
+        self._decay = settings.residual_decay
+        self._member = {x: torch.empty_like(network.base(x)) for x in self._matrices(settings, network)}
+        self._residuals: dict[str, Tensor] = {}
+        self._rounded = lru_cache(1)(self._noise.rounded)
+
+    @classmethod
+    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+        """The model's codes, a member's, and the residual in float16."""
+        return 4 * sum(network.parameters[name].numel() for name in cls._matrices(settings, network))
+
+    def members(self, step: int, draws: Draws, sigma: float) -> Members:
+        ((direction, sign),) = draws
+        for tensor, (name, member) in enumerate(self._member.items()):
+            codes = self.model.weight(name, self._network)
+            tried = codes.to(torch.int16)
+            self._rounded(sigma).add(tried, int(sign), (step, direction, tensor), out=tried)
+            member.copy_(self._gated(tried, codes))
+        return Members({**self.model.weights, **self._member})
+
+    def move(self, step: int, draws: Draws, sigma: float) -> Row:
+        weights, changed = dict(self.model.weights), 0
+        for tensor, name in enumerate(self._member):
+            codes = self.model.weight(name, self._network)
+            owed = self._residuals.get(name, torch.zeros_like(codes)).float().mul_(self._decay)
+            for direction, factor in draws if sigma else ():
+                self._rounded(sigma).add(owed, factor / sigma, (step, direction, tensor), out=owed)
+            moved = self._gated(owed.round().add_(codes), codes)
+            changed += int((moved != codes).sum())
+            self._residuals[name] = (
+                owed.sub_(moved - codes).clamp_(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL).half()
+            )
+            # With their scales, which another version of torchao might choose otherwise.
+            weights |= {
+                name: moved.to(codes.dtype),
+                name + SCALE: self.model.weight(name + SCALE, self._network),
+            }
+        self.model = replace(self.model, weights=weights)
+        return {"moved": changed / sum(x.numel() for x in self._member.values())}
+
+    def _gated(self, tried: Tensor, codes: Tensor) -> Tensor:
+        """A code that would leave its range stays as it is."""
+        form = self.model.description.quantize
+        assert form
+        return torch.where(tried.clamp(*RANGES[form]) == tried, tried, codes)
+
+    def state(self) -> Arrays:
+        return {f"residual.{name}": x.cpu().numpy() for name, x in self._residuals.items()}
+
+    def restore(self, state: Arrays) -> None:
+        saved = {name: state.get(f"residual.{name}") for name in self._member}
+        device = self._network.device
+        self._residuals = {name: torch.tensor(x, device=device) for name, x in saved.items() if x is not None}

@@ -1,0 +1,261 @@
+"""What is trained in a language model: an adapter, the weights by low-rank noise, or the weights densely.
+
+A space makes members from the model and the noise, and moves the model along a weighted sum of that noise.
+Members never touch the model's own tensors, so there is nothing to restore.
+"""
+
+import itertools
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey import seeds
+from covey.llm.engine.protocol import Members
+from covey.llm.language_model import LanguageModel
+from covey.llm.model.causal_lm import Network
+from covey.llm.model.lora import Lora
+from covey.llm.model.multi_lora import Adapters
+from covey.llm.search.noise_table import Noise
+from covey.llm.settings.es import Adapted, LanguageMethod, LowRankEs
+from covey.run.protocols import Arrays, Row
+
+log = logging.getLogger(__name__)
+
+Draws = Sequence[tuple[int, float]]  # (direction, its factor)
+
+
+class Space(ABC):
+    model: LanguageModel
+    member_bytes: int | None  # of each member in a batch; None if members cannot share one
+    needs: Literal["floats", "codes"] | None = None  # of the base model's linear modules
+
+    def __init__(self, settings: LanguageMethod, network: Network, model: LanguageModel, seed: int) -> None:
+        self.model = replace(model, weights={name: x.to(network.device) for name, x in model.weights.items()})
+        self._network = network
+        self._noise = Noise(seed, network.device)
+
+    @classmethod
+    @abstractmethod
+    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+        """What the search holds besides the base model and the batch. `network` need have no weights."""
+
+    @abstractmethod
+    def members(self, step: int, draws: Draws, sigma: float) -> Members:
+        """The model plus sigma times each draw. They hold until the next call."""
+
+    @abstractmethod
+    def move(self, step: int, draws: Draws, sigma: float) -> Row | None:
+        """Add the sum of the draws to the model. `sigma` is that of the members. It may return metrics."""
+
+    def state(self) -> Arrays:
+        return {}
+
+    def restore(self, state: Arrays) -> None:  # noqa: B027  # most spaces hold nothing but the model
+        """`state` may hold more than its own."""
+
+
+class _Factors:
+    """The thin factors of some linear modules, in one vector: all the downs, then all the ups."""
+
+    def __init__(self, settings: LanguageMethod, network: Network) -> None:
+        assert isinstance(settings, Adapted | LowRankEs)
+        self.names, self.rank = network.choose_linears(settings.targets, settings.layers), settings.rank
+        linears = [network.linears[name] for name in self.names]
+        self._sizes = [self.rank * one.inputs for one in linears] + [
+            self.rank * one.outputs for one in linears
+        ]
+        self.size, self.downs = sum(self._sizes), sum(self._sizes[: len(linears)])
+        self.member_bytes = self.size * network.dtype.itemsize
+        self._batch = torch.empty(0, self.size, device=network.device, dtype=network.dtype)
+
+    def split(self, vectors: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        parts = [part.unflatten(-1, (self.rank, -1)) for part in torch.split(vectors, self._sizes, -1)]
+        return {name: (parts[i], parts[i + len(self.names)]) for i, name in enumerate(self.names)}
+
+    def batch(self, members: int) -> Tensor:
+        """Kept between steps: fresh memory costs more than filling it does."""
+        if len(self._batch) < members:
+            self._batch = self._batch.new_empty(members, self.size)
+        return self._batch[:members]
+
+
+class LoraSpace(Space):
+    def __init__(self, settings: Adapted, network: Network, model: LanguageModel, seed: int) -> None:
+        super().__init__(settings, network, model, seed)
+        self._factors = _Factors(settings, network)
+        self.member_bytes = self._factors.member_bytes
+        self._alpha = settings.full_alpha
+        old = model.adapter
+        if old and not self.continues(settings, network, old):
+            log.warning(
+                f"The adapter to start from has rank {old.rank} and alpha {old.alpha:g} on "
+                f"{len(old.factors)} modules, and the recipe searches another. It is merged into the "
+                "weights, so the export will be a whole model. To train it further instead, match "
+                "method.rank, method.alpha, method.targets and method.layers."
+            )
+            self.model, old = self.model.merged(network), None
+        vector = torch.zeros(self._factors.size)
+        random = np.random.default_rng(seeds.entropy(seed, seeds.Stream.WEIGHTS))
+        for name, (down, up) in self._factors.split(vector).items():
+            if old:
+                down[:], up[:] = old.factors[name]
+            else:  # Kaiming-uniform, as PEFT's
+                down[:] = torch.from_numpy(random.uniform(-1, 1, down.shape) / math.sqrt(down.shape[1]))
+        self._adopt(vector.to(network.device))
+
+    @classmethod
+    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+        return 12 * cls.size(settings, network)
+
+    @staticmethod
+    def size(settings: LanguageMethod, network: Network) -> int:
+        return _Factors(settings, network).size
+
+    @staticmethod
+    def continues(settings: Adapted, network: Network, old: Lora) -> bool:
+        """Whether the recipe searches an adapter like this one."""
+        names = set(network.choose_linears(settings.targets, settings.layers))
+        return (old.rank, old.alpha, set(old.factors)) == (settings.rank, settings.full_alpha, names)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """For descent, which changes them in place."""
+        return {"adapter": self._vector}
+
+    def model_of(self, parameters: dict[str, Tensor]) -> LanguageModel:
+        return replace(self.model, adapter=Lora(self._factors.split(parameters["adapter"]), self._alpha))
+
+    def members(self, step: int, draws: Draws, sigma: float) -> Members:
+        batch = self._factors.batch(len(draws))
+        for vector, (direction, sign) in zip(batch, draws, strict=True):
+            self._noise.add(self._vector, sign * sigma, (step, direction, 0), out=vector)
+        return Members(
+            self.model.weights, Adapters(self._factors.split(batch), self._alpha / self._factors.rank)
+        )
+
+    def move(self, step: int, draws: Draws, sigma: float) -> None:
+        vector = self._vector.clone()
+        for direction, factor in draws:
+            self._noise.add(vector, factor, (step, direction, 0), out=vector)
+        self._adopt(vector)
+
+    def _adopt(self, vector: Tensor) -> None:
+        self._vector = vector
+        self.model = self.model_of(self.parameters())
+
+
+class WeightSpace(Space):
+    """A search of the weights themselves, which are kept in float32 whatever the forward pass uses."""
+
+    needs: Literal["floats", "codes"] | None = "floats"
+
+    def __init__(self, settings: LanguageMethod, network: Network, model: LanguageModel, seed: int) -> None:
+        super().__init__(settings, network, model.merged(network), seed)
+        self._owned: set[str] = set()
+
+    @staticmethod
+    def _matrices(settings: LanguageMethod, network: Network) -> list[str]:
+        """The names of the weights of the linear modules that the recipe chooses."""
+        return [f"{name}.weight" for name in network.choose_linears(settings.targets, settings.layers)]
+
+    def _own(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """These weights, to be changed in place. They are copied at the first step, so step 0 saves none."""
+        weights = dict(self.model.weights)
+        for name in set(names) - self._owned:
+            weight = self.model.weight(name, self._network)
+            weights[name] = weight.to(self._network.device, torch.float32, copy=name not in weights)
+            self._owned.add(name)
+        self.model = replace(self.model, weights=weights)
+        return weights
+
+
+class LowRankSpace(WeightSpace):
+    _AT_ONCE = 64  # directions in one product of the update
+
+    def __init__(self, settings: LowRankEs, network: Network, model: LanguageModel, seed: int) -> None:
+        super().__init__(settings, network, model, seed)
+        self._factors = _Factors(settings, network)
+        self.member_bytes = self._factors.member_bytes
+
+    @classmethod
+    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+        assert isinstance(settings, LowRankEs)
+        weights = sum(network.parameters[name].numel() for name in cls._matrices(settings, network))
+        return 4 * (weights + min(cls._AT_ONCE, settings.population) * _Factors(settings, network).size)
+
+    def members(self, step: int, draws: Draws, sigma: float) -> Members:
+        factors = self._draw(step, draws, self._factors.batch(len(draws)))
+        return Members(self.model.weights, Adapters(factors, sigma / math.sqrt(self._factors.rank)))
+
+    def move(self, step: int, draws: Draws, sigma: float) -> None:
+        weights = self._own(f"{name}.weight" for name in self._factors.names)
+        for start in range(0, len(draws), self._AT_ONCE):
+            some = draws[start : start + self._AT_ONCE]
+            vectors = torch.empty(len(some), self._factors.size, device=self._network.device)
+            for name, (down, up) in self._draw(step, some, vectors).items():
+                left, right = (down, up) if self._network.linears[name].transposed else (up, down)
+                weights[f"{name}.weight"].addmm_(
+                    left.flatten(0, 1).T, right.flatten(0, 1), alpha=1 / math.sqrt(self._factors.rank)
+                )
+
+    def _draw(self, step: int, draws: Draws, vectors: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        for vector, (direction, factor) in zip(vectors, draws, strict=True):
+            # The factor goes on one side alone: on both, a mirrored pair would be equal.
+            self._noise.add(None, 1.0, (step, direction, 0), out=vector[: self._factors.downs])
+            self._noise.add(None, factor, (step, direction, 1), out=vector[self._factors.downs :])
+        return self._factors.split(vectors)
+
+
+class FullSpace(WeightSpace):
+    member_bytes = None
+
+    def __init__(self, settings: LanguageMethod, network: Network, model: LanguageModel, seed: int) -> None:
+        super().__init__(settings, network, model, seed)
+        self._names = self._searched(settings, network)
+
+    @cached_property
+    def _member(self) -> dict[str, Tensor]:
+        return {name: torch.empty_like(self._network.parameters[name]) for name in self._names}
+
+    @classmethod
+    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+        return (4 + network.dtype.itemsize) * cls.size(settings, network)
+
+    @classmethod
+    def size(cls, settings: LanguageMethod, network: Network) -> int:
+        return sum(network.parameters[name].numel() for name in cls._searched(settings, network))
+
+    def parameters(self) -> dict[str, Tensor]:
+        weights = self._own(self._names)
+        return {name: weights[name] for name in self._names}
+
+    def model_of(self, parameters: dict[str, Tensor]) -> LanguageModel:
+        return replace(self.model, weights={**self.model.weights, **parameters})
+
+    @classmethod
+    def _searched(cls, settings: LanguageMethod, network: Network) -> list[str]:
+        if settings.targets:
+            return cls._matrices(settings, network)
+        layers = network.choose_layers(settings.layers)
+        return [
+            name for name in network.parameters if not settings.layers or network.layer_of(name) in layers
+        ]
+
+    def members(self, step: int, draws: Draws, sigma: float) -> Members:
+        ((direction, sign),) = draws
+        for tensor, (name, weight) in enumerate(self._member.items()):
+            mean = self.model.weight(name, self._network).to(self._network.device, torch.float32)
+            self._noise.add(mean, sign * sigma, (step, direction, tensor), out=weight)
+        return Members({**self.model.weights, **self._member})
+
+    def move(self, step: int, draws: Draws, sigma: float) -> None:
+        weights = self._own(self._member)
+        for (tensor, name), (direction, factor) in itertools.product(enumerate(self._member), draws):
+            self._noise.add(weights[name], factor, (step, direction, tensor), out=weights[name])

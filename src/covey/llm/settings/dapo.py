@@ -1,0 +1,147 @@
+"""The settings of the language methods that use gradients: DAPO, alone and jointly with ES."""
+
+from contextlib import suppress
+from pkgutil import resolve_name
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
+
+from covey.llm.settings.es import Adapted, LanguageMethod, LoraEs
+from covey.recipe.composite import Hybrid, built, part_class
+from covey.recipe.es import CONSTANT, LrSchedule
+from covey.recipe.loading import Tables
+from covey.recipe.settings import AnyCase, Real, Whole
+
+_GRPO = {"clip_high": 0.2, "dynamic_sampling": False, "loss": "sequence", "overlong": 0.0, "kl": 0.04}
+_WEIGHTS_LR = 1e-5
+_Steps = Annotated[Whole, Field(ge=0, le=1_000_000)]
+_BOOL = TypeAdapter(bool)
+
+
+def _pair(ratio: Any) -> Any:
+    pair = ratio.split(":") if isinstance(ratio, str) else ratio
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        raise ValueError("should be two numbers")
+    return pair
+
+
+class Dapo(Adapted):
+    """DAPO: policy gradients on groups of sampled replies, for a LoRA adapter or the weights themselves."""
+
+    trainer: ClassVar[str] = "covey.llm.trainers.dapo:DapoTrainer"
+    changeable: ClassVar[tuple[str, ...]] = ("patience",)
+    switches: ClassVar[dict[str, tuple[str, ...]]] = {"preset": (*_GRPO,), "lora": ("lr",)}
+
+    preset: Annotated[Literal["dapo", "grpo"], AnyCase] = "dapo"
+    """With "grpo", clip_high, dynamic_sampling, loss, overlong and kl have the defaults of plain GRPO."""
+    lora: bool = True
+    """False trains the weights themselves: all of them, unless targets or layers narrows that."""
+    prompts: Whole = Field(4, ge=1, le=10_000)
+    """Problems that a step learns from."""
+    group: Whole = Field(8, le=1024)
+    """Episodes that are sampled for each problem."""
+    temperature: Real = 1.0
+    """Of the sampled replies."""
+    lr: Real = Field(3e-4, ge=0, le=1000)
+    """Of Adam. With lora = false the default is 1e-5."""
+    lr_schedule: LrSchedule = CONSTANT
+    clip: Real = Field(0.2, ge=0, le=1)
+    """How far below 1 a token's ratio to the policy that sampled it still gives a gradient."""
+    clip_high: Real = Field(0.28, ge=0)
+    """And how far above."""
+    dynamic_sampling: bool = True
+    """Drop the groups whose rewards are all equal, and sample others in their place."""
+    rounds: Whole = Field(3, ge=1, le=1000)
+    """The most rounds of such sampling in a step. It then learns from the groups that it has."""
+    patience: Whole = Field(10, ge=1, le=1_000_000)
+    """Steps in a row without an update, as when no group qualifies, after which the run stops."""
+    loss: Annotated[Literal["token", "sequence"], AnyCase] = "token"
+    """What weighs the same in the loss: each "token", or each "sequence" (an episode)."""
+    overlong: Real = Field(0.2, ge=0, le=1)
+    """Over this last share of task.max_tokens, a reply loses up to 1 from its reward. 0 turns that off."""
+    mask_truncated: bool = False
+    """Leave replies that were cut off out of the loss. They still count in their group's mean."""
+    kl: Real = Field(0.0, ge=0)
+    """Weight of the KL divergence from the base model."""
+    minibatches: Whole = Field(1, ge=1, le=10_000)
+    """Updates among which a step's groups are divided. Clipping acts only from the second on."""
+    epochs: Whole = Field(1, ge=1, le=1000)
+    """Times that a step goes through its groups."""
+    max_grad_norm: Real = Field(1.0, gt=0)
+    """A longer gradient is scaled down to this."""
+    pass_tokens: Whole | None = Field(None, ge=1)
+    """Gradients accumulate over passes of this many tokens, or of one turn. Unset: sized to the memory."""
+
+    @classmethod
+    def completed(cls, table: Tables, model: Tables) -> Tables:
+        defaults = _GRPO if str(table.get("preset")).lower() == "grpo" else {}
+        with suppress(ValidationError):  # validating the whole will explain it
+            defaults = defaults | ({} if _BOOL.validate_python(table.get("lora")) else {"lr": _WEIGHTS_LR})
+        return defaults | table
+
+    @model_validator(mode="after")
+    def _has_an_adapter(self) -> Self:
+        if not self.lora and (self.alpha or self.rank != Adapted.model_fields["rank"].default):
+            raise ValueError("With method.lora = false there is no adapter. Leave method.rank and alpha out.")
+        return self
+
+    @field_validator("group")
+    @classmethod
+    def _comparable(cls, group: int) -> int:
+        if group < 2:
+            raise ValueError("a reply is judged against the others of its group, so use 2 or more")
+        return group
+
+    @field_validator("temperature")
+    @classmethod
+    def _sampled(cls, temperature: float) -> float:
+        if temperature < 0.01:
+            raise ValueError("a group's replies would all be the same, and teach nothing. Use about 1")
+        return temperature
+
+    def space_class(self) -> Any:
+        return super().space_class() if self.lora else resolve_name("covey.llm.search.spaces:FullSpace")
+
+    def check_engine(self) -> None:
+        (Adapted if self.lora else LanguageMethod).check_engine(self)
+
+    @property
+    def episodes_per_step(self) -> int:
+        return self.prompts * self.group
+
+
+class Joint(Hybrid, Adapted):
+    """ES and DAPO in turn on one LoRA adapter. ES steps in whenever DAPO finds nothing to learn from."""
+
+    trainer: ClassVar[str] = "covey.llm.trainers.joint:JointTrainer"
+
+    ratio: Annotated[tuple[_Steps, _Steps], BeforeValidator(_pair)] = (1, 1)
+    """Steps of ES and then of DAPO in each cycle, as [1, 3] or "1:3". With [0, 1], ES only steps in."""
+    learner: Dapo
+    """The RL side: "dapo"."""
+    strategy: LoraEs
+    """The ES side: "lora-es"."""
+
+    @classmethod
+    def completed(cls, table: Tables, model: Tables) -> Tables:
+        shared = {key: f"both sides follow method.{key}" for key in Adapted.model_fields if key != "name"}
+        alone = {"lora": "joint trains an adapter", "patience": "ES steps in"}
+        sides: dict[str, Any] = {}
+        for role, name, kind, taken in ("learner", "dapo", Dapo, alone), ("strategy", "lora-es", LoraEs, {}):
+            _, given = part_class(table, role, name, [kind].__contains__, f'"{name}"')
+            sides[role] = built(kind, role, given, kind.completed(given, model), shared | taken)
+        return table | sides
+
+    @model_validator(mode="after")
+    def _has_steps(self) -> Self:
+        if not self.ratio[1]:
+            raise ValueError('method.ratio gives DAPO no step. Give it one, or use method.name = "lora-es".')
+        return self
+
+    @property
+    def episodes_per_step(self) -> int:
+        return max(self.learner.episodes_per_step, self.strategy.episodes_per_step)
+
+    @property
+    def members(self) -> int:
+        return self.strategy.population

@@ -1,0 +1,171 @@
+"""The settings of evolution strategies on language models. `spaces` holds what each one searches."""
+
+from pkgutil import resolve_name
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from covey.recipe.es import CONSTANT, SIGMA, LrSchedule, Population, Schedule, SigmaSchedule, unpaired
+from covey.recipe.settings import AnyCase, MethodSettings, Real, Whole
+
+Prompts = Annotated[
+    Whole, Field(ge=1, le=100_000, description="Problems in each step. Every member plays all of them.")
+]
+Sigma = Annotated[Real, Field(gt=0, le=1000, description=SIGMA)]
+LearningRate = Annotated[
+    Real, Field(ge=0, le=1000, description="The update is lr times the mean of shaped fitness times noise.")
+]
+Shaping = Annotated[
+    Literal["z-score", "ranks", "per-prompt"],
+    AnyCase,
+    Field(description='From rewards to the weights of the update: "z-score", "ranks" or "per-prompt".'),
+]
+_NAMES = BeforeValidator(lambda text: text.replace(",", " ").split() if isinstance(text, str) else text)
+VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that it can make room for
+_MOST_EPISODES = 1_000_000
+_INT4 = {"sigma": 0.005, "lr": 0.015}
+
+
+class LanguageMethod(MethodSettings):
+    space: ClassVar[str]
+
+    targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
+    """The linear modules to train, such as ["q_proj", "v_proj"]. Unset: all those in the layers."""
+    layers: Annotated[Whole, Field(ge=1)] | tuple[Whole, ...] | None = None
+    """A number trains that many layers from the top; a list names them, counting from 0. Unset: all."""
+
+    def space_class(self) -> Any:
+        return resolve_name(self.space)
+
+    def check_engine(self) -> None:
+        raise ValueError(
+            f"{self.name} changes the base weights here, and vLLM serves only LoRA adapters, so it needs the "
+            'PyTorch engine. Set compute.engine = "torch", or train an adapter.'
+        )
+
+    @property
+    def members(self) -> int:
+        """The most models that it plays in a step."""
+        return 1
+
+    @model_validator(mode="after")
+    def _has_layers(self) -> Self:
+        if self.layers == ():
+            raise ValueError("method.layers = [] leaves nothing to search. Leave it out for all layers.")
+        return self
+
+
+class Adapted(LanguageMethod):
+    space = "covey.llm.search.spaces:LoraSpace"
+
+    rank: Whole = Field(8, ge=1, le=1024)
+    """Of the adapter."""
+    alpha: Real | None = Field(None, gt=0)
+    """The adapter's product is scaled by alpha / rank. Unset: twice the rank."""
+
+    @property
+    def full_alpha(self) -> float:
+        return self.alpha or 2.0 * self.rank
+
+    def check_engine(self) -> None:
+        if self.rank > VLLM_RANKS[-1]:
+            raise ValueError(
+                f"method.rank = {self.rank}, and vLLM serves ranks up to {VLLM_RANKS[-1]}. Lower it, or set "
+                'compute.engine = "torch".'
+            )
+
+
+class LanguageEs(LanguageMethod):
+    trainer: ClassVar[str] = "covey.llm.trainers.es:EsTrainer"
+    divisible: ClassVar[bool] = True
+    lr_follows_sigma: ClassVar[bool] = True
+
+    population: Population
+    prompts: Prompts
+    sigma: Sigma
+    lr: LearningRate
+    sigma_schedule: SigmaSchedule = CONSTANT
+    # A falling lr bounds the noise that piles up in the weights.
+    lr_schedule: LrSchedule = Schedule.model_construct(shape="harmonic", steps=60)
+    mirrored: bool = True
+    """Whether members come in pairs, with opposite noise."""
+    shaping: Shaping = "z-score"
+    temperature: Real = Field(0.0, ge=0)
+    """Of the members' replies. 0 is greedy."""
+
+    @property
+    def episodes_per_step(self) -> int:
+        return self.population * self.prompts
+
+    @property
+    def members(self) -> int:
+        return self.population
+
+    @model_validator(mode="after")
+    def _workable(self) -> Self:
+        if self.mirrored and self.population % 2:
+            raise ValueError(
+                f"method.population = {self.population}: {unpaired(self.population)}, "
+                "or method.mirrored = false."
+            )
+        if self.episodes_per_step > _MOST_EPISODES:
+            raise ValueError(
+                f"method.population times method.prompts is over {_MOST_EPISODES:,} episodes a step. "
+                "Lower one of them."
+            )
+        return self
+
+
+class LoraEs(LanguageEs, Adapted):
+    """ES on a language model's LoRA adapter, with the whole population in one batch."""
+
+    population: Population = 16
+    prompts: Prompts = 4
+    sigma: Sigma = 0.022
+    lr: LearningRate = 0.035
+
+
+class LowRankEs(LanguageEs):
+    """ES on a language model's own weights, by low-rank noise in one batch (EGGROLL, arXiv 2511.16652)."""
+
+    space = "covey.llm.search.spaces:LowRankSpace"
+
+    population: Population = 16
+    prompts: Prompts = 4
+    sigma: Sigma = 0.005
+    lr: LearningRate = 0.012
+    shaping: Shaping = "per-prompt"
+    rank: Whole = Field(1, ge=1, le=1024)
+    """Of each member's noise. The update sums over members, so it is not limited to this."""
+
+
+class FullEs(LanguageEs):
+    """ES on all of a language model's weights, by dense noise, a member at a time (arXiv 2509.24372)."""
+
+    space = "covey.llm.search.spaces:FullSpace"
+
+    population: Population = 8
+    prompts: Prompts = 8
+    sigma: Sigma = 0.004
+    lr: LearningRate = 0.006
+    targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
+    """The linear modules to search. Unset: every weight of method.layers, or else of the whole model."""
+
+
+class QuantizedEs(LanguageEs):
+    """ES on a quantized language model's int8 or int4 codes, a member at a time (arXiv 2602.03120)."""
+
+    space = "covey.llm.search.quantized:CodeSpace"
+
+    population: Population = 8
+    prompts: Prompts = 8
+    sigma: Sigma = 0.7
+    """Of the noise on each code, in levels, before it is rounded by chance. For int4 the default is 0.005."""
+    lr: LearningRate = 1.2
+    """The update, in levels, is lr times the mean of shaped fitness times rounded noise, over sigma."""
+    residual_decay: Real = Field(0.9, ge=0, le=1)
+    """The share of the residual, which holds what rounding has left of earlier updates, that a step keeps."""
+
+    @classmethod
+    def completed(cls, table: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+        return _INT4 | table if str(model.get("quantize")).lower() == "int4" else table

@@ -1,0 +1,1 @@
+"""The training steps for language models: ES, DAPO, and both in turn."""

@@ -1,0 +1,135 @@
+"""A step of DAPO: sample groups until enough of them qualify, then descend on their loss."""
+
+import math
+import time
+from collections import defaultdict
+from itertools import chain
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from covey.errors import RunError
+from covey.llm.language_model import LanguageModel
+from covey.llm.model.causal_lm import Network
+from covey.llm.rollout.metrics import diversity, summarise
+from covey.llm.rollout.runner import LanguageTask
+from covey.llm.search.spaces import FullSpace, LoraSpace
+from covey.llm.settings.dapo import Dapo
+from covey.llm.trainers import dapo_loss
+from covey.llm.trainers.dapo_loss import Group, qualifies
+from covey.llm.trainers.fitness_shaping import comparable
+from covey.llm.trainers.optimizer import Descent
+from covey.recipe.settings import Recipe
+from covey.run.diagnostics import language
+from covey.run.protocols import Arrays, Blocks, Row
+from covey.system import signals
+
+_COUNTS = ("step", "drawn", "barren")
+
+
+class DapoTrainer:
+    def __init__(
+        self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: LoraSpace | None = None
+    ) -> None:
+        assert isinstance(recipe.method, Dapo)  # the catalog pairs them
+        self._method, self._seed, self._task = recipe.method, recipe.seed, task
+        self._space: LoraSpace | FullSpace = space or self._method.space_class()(
+            self._method, task.engine.network, model, recipe.seed
+        )
+        self._descent = Descent(self._method, task, self._space)
+        self.advice = language.DapoAdvice(
+            task.engine.network.dtype == torch.float32, self._method.mask_truncated
+        )
+        self.checks = language.MODEL | self.advice.checks()
+        self._step = 0
+        self._drawn = 0  # problems so far
+        self._barren = 0  # steps in a row without an update
+
+    @staticmethod
+    def bytes(method: Dapo, outline: Network) -> int:
+        """The parameters, their gradient and Adam's two moments."""
+        return 16 * int(method.space_class().size(method, outline))
+
+    def step(self) -> Row:
+        started, before = time.perf_counter(), self._task.inference_seconds
+        row = self.apply(self.sample(), self._method.patience)
+        inference = self._task.inference_seconds - before
+        return row | {"train/inference": inference / (time.perf_counter() - started)}
+
+    def sample(self) -> list[Group]:
+        """All of this step's groups, qualified or not. It changes nothing."""
+        method, members = self._method, self._space.model.members(self._task.engine.network)
+        groups: list[Group] = []
+        for _ in range(method.rounds if method.dynamic_sampling else 1):
+            if (found := sum(map(qualifies, groups))) >= method.prompts:
+                break
+            # As many as should fill the gap, at the rate so far.
+            count = math.ceil((method.prompts - found) * len(groups) / found) if found else method.prompts
+            first, count = self._drawn + len(groups), min(count, method.prompts)
+            problems = [self._task.training(first + number, 1)[0] for number in range(count)]
+            seed = f"group {self._seed} {first}"
+            played = self._task.play(members, 1, problems * method.group, method.temperature, seed)
+            for number, problem in enumerate(problems):
+                groups.append(comparable(self._task.graded(problem, played[number::count]), 1))
+        return groups
+
+    def apply(self, groups: list[Group], patience: float = math.inf) -> Row:
+        method, row = self._method, _sampling_metrics(groups)
+        lr = float(method.lr_schedule.at(method.lr, np.float64(self._step)))
+        qualified = list(filter(qualifies, groups))
+        kept = qualified if method.dynamic_sampling or not qualified else groups
+        count, updates, diverged = min(method.minibatches, len(kept)), 0, 0
+        columns, unit = defaultdict(list), dapo_loss.reward_unit(groups)
+        for part in list(range(count)) * method.epochs:
+            if not (batch := dapo_loss.samples(kept[part::count], method, self._task.max_tokens, unit)):
+                continue
+            # Once the weights have moved, a signal waits for the end of the step.
+            gradient, terms = self._descent.gradient(batch, (lambda: None) if updates else signals.check)
+            if (norm := self._descent.apply(gradient, lr)) is None:
+                diverged += 1
+                continue
+            del gradient
+            updates += 1
+            for name, value in (terms | {"grad_norm": norm}).items():
+                columns[name].append(value)
+        own = {name: fmean(values) for name, values in columns.items()}
+        own |= {"lr": lr, "updates": updates, "diverged": diverged}
+        row |= {f"train/{key}": x for key, x in own.items()}
+        if (barren := 0 if updates else self._barren + 1) >= patience:
+            why = self.advice.why_no_update(row, trained=self._step >= barren)
+            raise RunError(
+                f"For {barren} steps up to step {self._step + 1}, the weights have not moved. "
+                f"{why} To go on as it is, resume with a larger method.patience."
+            )
+        self._step, self._drawn, self._barren = self._step + 1, self._drawn + len(groups), barren
+        return row
+
+    def model(self) -> LanguageModel:
+        return self._space.model
+
+    def state(self) -> Arrays:
+        counts = self._step, self._drawn, self._barren
+        return dict(zip(_COUNTS, map(np.array, counts), strict=True)) | self._descent.state()
+
+    def blocks(self) -> Blocks:
+        return {}
+
+    def restore(self, state: Arrays) -> None:
+        self._step, self._drawn, self._barren = (int(state[name]) for name in _COUNTS)
+        self._descent.restore(state)
+
+
+def _sampling_metrics(groups: list[Group]) -> Row:
+    episodes = list(chain(*zip(*groups, strict=True)))
+    replies = [turn.completion for episode in episodes for turn in episode.turns]
+    # An unbiased estimate that needs no pass of its own, so it is there when no group qualifies.
+    surprises = [-x for reply in replies if not reply.failed for x in reply.sampled_log_probs]
+    metrics = summarise(episodes, by_turn=False) | {
+        "variety": diversity(episodes, len(groups))["variety"],
+        "groups": len(groups),
+        "qualified": sum(map(qualifies, groups)),
+        "entropy": fmean(surprises) if surprises else None,
+    }
+    samples = sum(episode.length for episode in episodes)
+    return {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}

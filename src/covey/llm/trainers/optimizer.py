@@ -1,0 +1,89 @@
+"""Updates by Adam on a space's parameters, with gradients that accumulate over passes."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from covey.llm.engine.protocol import Members
+from covey.llm.rollout.runner import LanguageTask
+from covey.llm.search.spaces import FullSpace, LoraSpace
+from covey.llm.settings.dapo import Dapo
+from covey.llm.trainers import dapo_loss
+from covey.llm.trainers.dapo_loss import Sample
+from covey.llm.trainers.prefix_packing import Tree
+from covey.run.protocols import Arrays
+from covey.system import timing
+
+# Attention costs the square of a pass, so a longer one is slower.
+_PASS_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
+_ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+
+Tensors = dict[str, Tensor]
+
+
+class Descent:
+    def __init__(self, method: Dapo, task: LanguageTask, space: LoraSpace | FullSpace) -> None:
+        self._method, self._task, self._space, self._network = method, task, space, task.engine.network
+        fitting = min(_PASS_TOKENS[self._network.device.type], task.spare // self._network.token_bytes())
+        self._nodes = method.pass_tokens or fitting
+        self._moments: Tensors = {}  # of each parameter, both
+        self._updates = 0
+
+    @timing.part("gradients")
+    def gradient(
+        self, batch: Sequence[Sample], check: Callable[[], None]
+    ) -> tuple[Tensors, dict[str, float]]:
+        """Of the loss, with its terms. It changes nothing, and calls `check` before each pass."""
+        return self._task.within_memory(len(batch), lambda: self._gradient(batch, check))
+
+    def _gradient(
+        self, batch: Sequence[Sample], check: Callable[[], None]
+    ) -> tuple[Tensors, dict[str, float]]:
+        method, network = self._method, self._network
+        turns = [(one.turn.prompt, one.turn.completion.tokens) for one in batch]
+        trees = list(Tree.forest(turns, self._nodes, self._task.engine.limits.rows))
+        bases: list[Tensor | None] = []
+        for tree in trees:
+            check()
+            bases.append(tree.log_probs(network, Members({}), method.temperature) if method.kl else None)
+        leaves = {name: x.detach().requires_grad_() for name, x in self._space.parameters().items()}
+        totals: Counter[str] = Counter()
+        for tree, base in zip(trees, bases, strict=True):
+            check()
+            model = self._space.model_of(leaves).members(network)
+            log_probs = tree.log_probs(network, model, method.temperature)
+            terms = dapo_loss.terms(log_probs, base, [batch[number] for number in tree.turns], method)
+            torch.autograd.backward(terms["loss"])
+            totals.update({name: x.item() for name, x in terms.items()})
+        return {name: x.grad for name, x in leaves.items() if x.grad is not None}, dict(totals)
+
+    def apply(self, gradient: Tensors, lr: float) -> float | None:
+        """Returns the gradient's norm, or None if that is not finite, and then nothing has changed."""
+        norm = torch.nn.utils.get_total_norm(gradient.values()).item()
+        if not np.isfinite(norm):
+            return None
+        parameters = self._space.parameters()
+        for name, x in gradient.items():
+            if name not in self._moments:
+                self._moments[name] = x.new_zeros(2, *x.shape)
+            x.mul_(min(self._method.max_grad_norm / (norm + 1e-6), 1))
+            (first, second), count = self._moments[name], torch.tensor(float(self._updates))
+            adam([parameters[name]], [x], [first], [second], [], [count], lr=lr, **_ADAM)  # type: ignore[arg-type]
+        self._updates += 1
+        return norm
+
+    def state(self) -> Arrays:
+        moments = {f"adam.{name}": x.cpu().numpy() for name, x in self._moments.items()}
+        return moments | {"updates": np.array(self._updates)}
+
+    def restore(self, state: Arrays) -> None:
+        self._updates = int(state["updates"])
+        self._moments = {
+            key.removeprefix("adam."): torch.tensor(x, device=self._network.device)
+            for key, x in state.items()
+            if key.startswith("adam.")
+        }

@@ -1,0 +1,107 @@
+"""The likelihood of sampled replies, with gradients. Turns are packed as a prefix tree.
+
+A group's prompt, and whatever its replies or an episode's turns begin alike with, is then computed once.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+
+from covey.llm.engine.protocol import Members
+from covey.llm.model.attention import KERNELS, Ancestry
+from covey.llm.model.causal_lm import Network
+
+Tokens = Sequence[int]
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.turns: list[int] = []  # their numbers, in the order of the results
+        self._pairs: list[tuple[Tokens, Tokens]] = []  # their prompts and replies
+        self._tokens: list[int] = []
+        self._paths: list[list[int]] = []
+        self._picks: list[int] = []  # for each token of each reply, the node that predicts it
+        self._replies: list[int] = []
+
+    @classmethod
+    def forest(cls, turns: Sequence[tuple[Tokens, Tokens]], nodes: int, most: int) -> Iterator["Tree"]:
+        """Trees of these (prompt, reply), of up to `most` turns and `nodes` tokens. No turn is split."""
+        lines = [[*prompt, *reply[:-1]] for prompt, reply in turns]
+        tree = cls()
+        for number in sorted(range(len(lines)), key=lines.__getitem__):
+            line = lines[number]
+            if tree.turns and (len(tree.turns) >= most or tree._size_with(line) > nodes):
+                yield tree
+                tree = cls()
+            tree._add(number, *turns[number])
+        if tree.turns:
+            yield tree
+
+    def _shared(self, line: Tokens) -> list[int]:
+        """Lines come in order, so no earlier one shares more with this than the last does."""
+        pairs = zip(self._paths[-1] if self._paths else (), line, strict=False)
+        return [node for node, _ in takewhile(lambda pair: self._tokens[pair[0]] == pair[1], pairs)]
+
+    def _size_with(self, line: Tokens) -> int:
+        return len(self._tokens) + len(line) - len(self._shared(line))
+
+    def _add(self, number: int, prompt: Tokens, reply: Tokens) -> None:
+        line = [*prompt, *reply[:-1]]
+        shared, first = self._shared(line), len(self._tokens)
+        self._tokens += line[len(shared) :]
+        self._paths.append([*shared, *range(first, len(self._tokens))])
+        self._picks += self._paths[-1][-len(reply) :]
+        self._replies += reply
+        self.turns.append(number)
+        self._pairs.append((prompt, reply))
+
+    def log_probs(self, network: Network, model: Members, temperature: float) -> Tensor:
+        """Of every reply's tokens in a row, under member 0. Gradients reach whatever in it asks for them."""
+        bands = [network.rope.band(len(prompt)) for prompt, _ in self._pairs]
+        if len(set(bands)) == 1:
+            return self._log_probs(network, model, temperature, bands[0])
+        trees, found = {band: Tree() for band in bands}, dict[int, Tensor]()
+        for index, band in enumerate(bands):
+            trees[band]._add(index, *self._pairs[index])
+        for band, tree in trees.items():
+            lengths = [len(reply) for _, reply in tree._pairs]
+            replies = tree._log_probs(network, model, temperature, band).split(lengths)
+            found |= zip(tree.turns, replies, strict=True)
+        return torch.cat([found[index] for index in range(len(bands))])
+
+    def _log_probs(self, network: Network, model: Members, temperature: float, band: int) -> Tensor:
+        positions, last = np.zeros((2, len(self._tokens)), np.int64)
+        for path in self._paths:
+            positions[path], last[path] = range(len(path)), path[-1]
+        network.rope.prepare(positions, band)
+        distinct, inverse = np.unique(self._picks, return_inverse=True)
+        tensor = partial(torch.as_tensor, device=network.device)
+        arguments = {
+            "input_ids": tensor([self._tokens]),
+            "position_ids": tensor(positions[None]),
+            "use_cache": False,
+            "logits_to_keep": tensor(distinct),
+            "packing": Ancestry(tensor(positions), tensor(last)),
+        }
+        trained = {name: x.to(network.dtype) for name, x in model.weights.items() if x.requires_grad}
+        network.wear({name: x.detach() for name, x in {**model.weights, **trained}.items()})
+        with ExitStack() as hooks, sdpa_kernel(KERNELS):
+            for name, (down, up) in model.adapters.factors.items() if model.adapters else ():
+                assert model.adapters
+                hook = partial(_adapt, down[0], up[0], model.adapters.scale)
+                hooks.enter_context(network.linears[name].module.register_forward_hook(hook))
+            logits = torch.func.functional_call(network.module, trained, kwargs=arguments).logits[0].float()
+        scaled = logits if temperature == 1 else logits / temperature
+        chosen: Tensor = scaled.log_softmax(-1)[tensor(inverse), tensor(self._replies)]
+        return chosen
+
+
+def _adapt(down: Tensor, up: Tensor, scale: float, _: Any, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
+    return torch.addmm(outputs[0], inputs[0][0] @ down.T, up, alpha=scale)[None]

@@ -1,0 +1,201 @@
+"""Runs that differ only in their seed, ranked against each other, task by task."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from covey.recipe.validation import spell
+from covey.reports.intervals import Estimate
+from covey.reports.rewards import Reward, differences, short
+from covey.reports.runs import Run
+
+_IDLE = ("seed", "checkpoint.", "log.", "eval.every", "task.timeout", "compute.timeout")  # change no score
+_PLACING = ("compute.workers", "compute.ray", "compute.cores")  # a continued sweep may change them
+_TELLING = ("method.name", "model.name", "model.init")  # the first choices for a label
+_SCORING = ("task.system", "eval.")
+
+
+@dataclass(eq=False)
+class Group:
+    runs: list[Run]
+    settings: dict[str, str]  # spelt out
+    label: str = ""
+
+    @cached_property
+    def scored(self) -> list[Run]:
+        """Those that count: a run that has stopped short is left out, if another has finished."""
+        evaluated = [run for run in self.runs if run.evaluations]
+        counted = [run for run in evaluated if run.finished] or evaluated
+        # A repeat of a seed is no new evidence.
+        return [*{run.settings.get("seed"): run for run in counted}.values()]
+
+    @property
+    def failed(self) -> bool:
+        """Whether episodes of a last evaluation did. A mean over the rest flatters it."""
+        return any(run.failed for run in self.runs)
+
+    @property
+    def finished(self) -> bool:
+        return any(run.finished for run in self.scored)
+
+    @cached_property
+    def seeds(self) -> int:
+        return len(self.scored)
+
+    @cached_property
+    def score(self) -> Estimate | None:
+        """Of the last evaluation: over the seeds, or for one seed over its episodes."""
+        lasts = [run.evaluations[-1] for run in self.scored]
+        if self.seeds > 1 and self.runs[0].trains:
+            return Estimate.of([row["eval/reward"] for row in lasts])
+        if not lasts:
+            return None
+        count = lasts[0].get("eval/episodes", 1) - lasts[0].get("eval/failed", 0)
+        return Estimate(lasts[0]["eval/reward"], lasts[0].get("eval/stderr") or 0.0, count)
+
+    def mean(self, key: str, before: bool = False) -> float | None:
+        """Over the seeds, at the last evaluation or `before` training."""
+        rows = (run.baseline if before else run.evaluations[-1] for run in self.scored)
+        values = [row[key] for row in rows if row.get(key) is not None]
+        return fmean(values) if values else None
+
+    def remarks(self) -> list[str]:
+        short = sum(not run.finished for run in self.runs)
+        faults = dict.fromkeys(finding.fault for run in self.runs for finding in run.findings)
+        return (
+            [f"{short} unfinished"] * bool(short) + ["last evaluation had failures"] * self.failed + [*faults]
+        )
+
+
+class Comparison:
+    """The groups on one task and reward, best first. Those that failed or have no finished run come last."""
+
+    def __init__(self, task: str, runs: Iterable[Run], variant: Reward) -> None:
+        """`variant` is what sets this reward apart from others on the same task."""
+        self.task, self.variant, groups = task, variant, _grouped(runs)
+        self.title = ", ".join([task, *(f"{key} = {value}" for key, value in variant.items())])
+        self.axes = _distinguishing([group for group in groups if group.runs[0].trains])
+        for group in groups:
+            group.label = _label(group, self.axes)
+        labels = Counter(group.label for group in groups)
+        for group in groups:  # paths are cut to their last part
+            group.label += f" ({group.runs[0].name})" * (labels[group.label] > 1)
+        self.groups = sorted(
+            groups, key=lambda one: (not one.finished, one.failed, -one.score.mean if one.score else math.inf)
+        )
+        self.differing = _differing(self.groups)
+
+    def verdict(self) -> str:
+        scores = [
+            (group, group.score)
+            for group in self.groups
+            if group.score and group.finished and not group.failed
+        ]
+        if len(scores) < 2:
+            return ""
+        (best, top), rivals = scores[0], len(scores) - 1
+        close = [group.label for group, score in scores[1:] if not top.beats(score, rivals)]
+        if len(close) == rivals:
+            verdict = "The differences are within noise, so this ranking may be chance."
+        elif close:
+            listed = "; ".join(close[:5]) + f"; and {len(close) - 5} more" * (len(close) > 5)
+            verdict = f"The lead of {best.label} is within noise over: {listed}. It beats the rest."
+        else:
+            verdict = f"{best.label} is clearly ahead of all the others."
+        if any(group.seeds == 1 and group.runs[0].trains for group, _ in scores):
+            verdict += (
+                " With one seed, an interval covers only the evaluation's episodes, and another seed may "
+                "rank otherwise: try seed=0,1,2."
+            )
+        elif close and all(group.runs[0].trains for group, _ in scores):
+            verdict += " More seeds would narrow the intervals."
+        return verdict
+
+    def warnings(self) -> list[str]:
+        """Whatever makes the comparison unfair."""
+        causes = [
+            f"{key} ({', '.join(dict.fromkeys(group.settings.get(key, 'unset') for group in self.groups))})"
+            for key in self.differing
+            if key.startswith(_SCORING)
+        ]
+        runs = [run for group in self.groups for run in group.runs]
+        if not causes and len({row.get("eval/episodes") for run in runs for row in run.evaluations}) > 1:
+            causes.append("the number of evaluation episodes")
+        opening = "The comparison is unfair: the runs were evaluated differently, by"
+        return [f"{opening} {'; '.join(causes)}."] if causes else []
+
+
+def compare(runs: Iterable[Run]) -> list[Comparison]:
+    """One for each task and reward."""
+    tasks = defaultdict(list)
+    for run in runs:
+        tasks[short("task.name", run.settings.get("task.name"))].append(run)
+    comparisons = []
+    for task, some in tasks.items():
+        keys, variants = differences([run.reward for run in some]), defaultdict(list)
+        for run in some:
+            variants[tuple((key, run.reward.get(key, "unset")) for key in keys)].append(run)
+        comparisons += [Comparison(task, alike, dict(variant)) for variant, alike in variants.items()]
+    return comparisons
+
+
+def why_apart(comparisons: Sequence[Comparison]) -> list[str]:
+    """Why there is more than one ranking, if there is."""
+    keys = dict.fromkeys(key for comparison in comparisons for key in comparison.variant)
+    causes = ["are on different tasks"] * (len({comparison.task for comparison in comparisons}) > 1)
+    causes += [f"may have different rewards, since they differ in {', '.join(keys)}"] * bool(keys)
+    return [f"These runs {x}, so a comparison across them is unfair. Each is ranked apart." for x in causes]
+
+
+def _grouped(runs: Iterable[Run]) -> list[Group]:
+    described = {
+        run: {key: _spelt(key, x) for key, x in run.settings.items() if not key.startswith(_IDLE)}
+        for run in runs
+    }
+    unplaced = {
+        run: {key: x for key, x in own.items() if key not in _PLACING} for run, own in described.items()
+    }
+    # The placing tells runs apart only where nothing else does, as in a sweep of it.
+    distinct = {(run.settings.get("seed"), *own.items()) for run, own in unplaced.items()}
+    alike: dict[frozenset[tuple[str, str]], Group] = {}
+    for run, settings in (described if len(distinct) < len(unplaced) else unplaced).items():
+        alike.setdefault(frozenset(settings.items()), Group([], settings)).runs.append(run)
+    return list(alike.values())
+
+
+def _spelt(key: str, value: object) -> str:
+    if key in ("task.name", "task.reward", "task.test"):  # within a comparison, these have the same contents
+        return short(key, value)
+    return value if isinstance(value, str) else spell(value)
+
+
+def _differing(groups: Sequence[Group]) -> list[str]:
+    keys = dict.fromkeys(key for group in groups for key in group.settings)
+    return [key for key in keys if len({group.settings.get(key) for group in groups}) > 1]
+
+
+def _distinguishing(groups: Sequence[Group]) -> list[str]:
+    """A few settings that tell the groups apart."""
+    chosen: list[str] = []
+
+    def kinds(keys: list[str]) -> int:
+        return len({tuple(map(group.settings.get, keys)) for group in groups})
+
+    for key in sorted(_differing(groups), key=lambda key: key not in _TELLING):
+        if kinds([*chosen, key]) > kinds(chosen):
+            chosen.append(key)
+    return chosen
+
+
+def _label(group: Group, axes: list[str]) -> str:
+    if not group.runs[0].trains:
+        return f"{group.runs[0].name} (evaluation)"
+    words = [
+        f"{key.removeprefix('method.')}=" * (key != "method.name") + short(key, group.settings[key])
+        for key in axes
+        if key in group.settings
+    ]
+    return " ".join(words) or short("method.name", group.settings.get("method.name", group.runs[0].name))

@@ -1,0 +1,114 @@
+"""Finding runs, and reading what a comparison needs of each."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.errors import UsageError
+from covey.recipe.settings import BudgetSettings
+from covey.recipe.validation import build
+from covey.reports.rewards import SCORING, Reward, differences, reward_of
+from covey.run.folder import RunFolder
+from covey.run.loop import finished
+from covey.run.protocols import Row
+from covey.run.provenance import Provenance
+from covey.system import files
+
+COUNTERS = ("step", "samples", "seconds")
+
+log = logging.getLogger(__name__)
+
+Column = NDArray[np.float64]  # NaN where a row has no value
+
+
+class Run:
+    """It may be under way, or have been killed."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.folder, self.name = RunFolder(path), name
+        tables, pointer = self.folder.tables(), self.folder.pointer()
+        self.settings = dict(_leaves(tables))
+        self.findings, self.seconds = (pointer.findings, pointer.seconds) if pointer else ([], {})
+        rows = self.folder.logged() or ([pointer.row] if pointer else [])
+        try:
+            scored = [row for row in rows if row.get("eval/reward") is not None]
+            record, step = self.folder.provenance(), scored[-1]["step"] if scored else 0
+            self.reward, since = self._last_reward(record, step)
+            repeated = pointer and pointer.baseline
+            if repeated and not any(finding.fault == "evaluation changed" for finding in self.findings):
+                since = -1  # the models that were scored again after the change earned the same
+            self.evaluations = [row for row in scored if row["step"] > since]
+            if not all(change.precedes(step) for change in record.changes):
+                repeated = None  # it is of a reward on which no later step has been scored yet
+            self.baseline = repeated or (scored[0] if scored and since < 0 else {})
+            self._columns = {"train": _columns(rows, "train/"), "eval": _columns(self.evaluations, "eval/")}
+            self.failed = next((x.get("eval/failed", 0) for x in reversed(rows) if "eval/reward" in x), 0)
+            self.selections = [row for row in rows if "member/0/parent" in row]
+            self.probe = next((row for row in rows[:2] if "probe/sigma" in row), None)
+            self.last: Row = rows[-1] if rows else dict.fromkeys(COUNTERS, 0)
+            self.finished = finished(build(BudgetSettings, tables.get("budget", {}), "budget."), self.last)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise files.damaged(self.folder.metrics_file, "has a line that is not a row of metrics") from None
+
+    def _last_reward(self, record: Provenance, step: int) -> tuple[Reward, int]:
+        """The reward on which a step was scored, and the last step that had another, or else -1."""
+        reward, since, unseen = reward_of(self.settings, record), -1, {}
+        for change in (change for change in record.changes if change.precedes(step)):
+            before, reward = reward, reward_of(self.settings, change)
+            explained = differences([before, reward])
+            if explained or change.rescored:
+                since = change.step - change.precedes(change.step)
+            if change.rescored and not explained:
+                unseen = {SCORING: f"that of {self.name} after step {change.step}"}
+        return reward | unseen, since
+
+    @property
+    def trains(self) -> bool:
+        return self.settings.get("budget.steps") != 0
+
+    def metrics(self) -> set[str]:
+        return {key for table in self._columns.values() for key, x in table.items() if np.isfinite(x).any()}
+
+    def series(self, key: str, against: str) -> tuple[Column, Column]:
+        table = self._columns[key.partition("/")[0]]
+        known = np.isfinite(values := table.get(key, np.full(len(table[against]), np.nan)))
+        return table[against][known], values[known]
+
+
+def read(paths: Iterable[Path]) -> list[Run]:
+    """Each path is a run, or a folder of runs such as a sweep's."""
+    found = {path.resolve(): path for given in paths for path in _within(given.expanduser())}
+    names = Counter(real.name for real in found)
+    return [Run(path, real.name if names[real.name] == 1 else str(path)) for real, path in found.items()]
+
+
+def _within(path: Path, depth: int = 2) -> list[Path]:
+    """Two levels, for a folder that holds sweeps. If it holds no run, then itself, to be named as none."""
+    try:
+        if not depth or RunFolder(path).is_run() or not path.is_dir():
+            return [path]
+        folders = sorted(inner for inner in path.iterdir() if inner.is_dir())
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    inside = [RunFolder(found) for folder in folders for found in _within(folder, depth - 1)]
+    # A run that is starting has run.json a moment before its recipe.
+    whole = [run.path for run in inside if run.is_run() and run.recipe_file.exists()]
+    if whole and (others := [str(run.path) for run in inside if run.path not in whole]):
+        log.warning(f"These are not runs, and are left out: {', '.join(others)}")
+    return whole or [path]
+
+
+def _columns(rows: list[Row], prefix: str) -> dict[str, Column]:
+    keys = [key for key in set().union(*rows) if key.startswith(prefix)]
+    counters = {key: np.array([row[key] for row in rows], float) for key in COUNTERS}
+    return counters | {key: np.array([row.get(key) for row in rows], float) for key in keys}
+
+
+def _leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

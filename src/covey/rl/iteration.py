@@ -1,0 +1,220 @@
+"""One round of any learner as pure functions: how it acts, and what it makes of a segment."""
+
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from covey.control.device import segments
+from covey.control.envs.batched import Description
+from covey.control.envs.jax_env import JaxEnv
+from covey.control.policy.distributions import Exploration, Noise, Randomised
+from covey.control.policy.policy import Policy
+from covey.control.rollout.types import Segment, Transitions
+from covey.errors import UsageError
+from covey.rl.learner import Learner, Metrics, flattened
+from covey.rl.learners.off_policy import ReplayLearner
+from covey.rl.replay import Replay
+from covey.rl.units import Units
+
+_LOGGED = {"episodes", "failed", "flat", "length", "lr", "reward"}  # by the trainer, so by no learner
+
+
+class Occasion(NamedTuple):
+    """What a round depends on besides the learner and its samples."""
+
+    step: Array  # uint32: the rounds before this one
+    key: Array  # uint32[2], the same for the whole run
+    standardizer: Any  # the same for acting and for the loss
+    conversion: Any  # float32[2]: what to subtract from a reward as it is kept, and then divide it by
+
+    @classmethod
+    def of(cls, step: int, key: Any, policy: Policy, units: Units | None = None) -> Self:
+        count: Any = np.uint32(step % 2**32)
+        occasion = cls(count, key, policy.standardizer, np.array([0, 1], np.float32))
+        return occasion.under(units, policy) if units else occasion
+
+    def under(self, units: Units, policy: Policy) -> Self:
+        """For samples that are kept in these units."""
+        offset, scale = policy.standardizer
+        if units.origin.any():
+            offset = (policy.offset - units.origin).astype(np.float32)
+        conversion = np.array([units.shift - units.base, units.unit], np.float32)
+        return self._replace(standardizer=(offset, scale), conversion=conversion)
+
+    def keys(self) -> Array:
+        """For collecting and for learning."""
+        return jax.random.split(jax.random.fold_in(as_key(self.key), self.step))
+
+
+class Learnt(NamedTuple):
+    state: Any
+    weights: Array  # the policy's, flat
+    metrics: Metrics
+    sound: Array  # whether the state and the metrics are finite
+    fresh: Transitions | None  # for the buffer, if there is one
+    moments: Array | None  # of the observations, if they are normalised: an origin, the mean from it, and m2
+
+
+def as_key(words: Array) -> Array:
+    """The generator is named, so that JAX's default cannot change a run."""
+    key: Array = jax.random.wrap_key_data(words, impl="threefry2x32")
+    return key
+
+
+def first_state(learner: Learner, weights: Array, key: Array) -> Any:
+    return learner.init(learner.actor.parameters(weights), as_key(key))
+
+
+def exploration(learner: Learner, state: Any, step: Array) -> Exploration:
+    own = learner.at(step).explore(state)
+    if isinstance(learner, ReplayLearner) and learner.random_warmup:
+        return Randomised(own, (step < learner.steps_for(learner.warmup)).astype(jnp.float32))
+    return own
+
+
+def acting(learner: Learner, state: Any, occasion: Occasion) -> segments.Act:
+    policy, layers = learner.actor.policy, learner.actor.layers(state.actor.parameters)
+    distribution = exploration(learner, state, occasion.step)
+
+    def act(features: Array, noise: Noise) -> tuple[Array, Array]:
+        outputs = policy.network.with_features(layers, policy.standardized(features, occasion.standardizer))
+        action, choice = distribution.draw(policy.head, *outputs, noise)
+        return action, policy.head.emit(choice)
+
+    return act
+
+
+def collect(
+    env: JaxEnv,
+    description: Description,
+    learner: Learner,
+    state: Any,
+    underway: segments.Underway,
+    occasion: Occasion,
+) -> tuple[segments.Underway, Segment]:
+    act, outputs = acting(learner, state, occasion), learner.actor.head.outputs
+    return segments.collect(env, description, underway, act, outputs, learner.rollout, occasion.keys()[0])
+
+
+def learn(
+    learner: Learner, state: Any, replay: Replay | None, segment: Transitions, occasion: Occasion
+) -> Learnt:
+    learner, segment, key = learner.at(occasion.step), mended(segment), occasion.keys()[1]
+    flat = flattened(segment)
+    if isinstance(learner, ReplayLearner):
+        assert replay is not None
+        state, metrics = _replayed(learner, state, replay, flat, occasion, key)
+    else:
+        state, metrics = updated(learner, learner.update, occasion, state, segment, key, occasion.step)
+    metrics = averaged(metrics | {"lr": learner.lr})
+    return Learnt(
+        state=state,
+        weights=learner.actor.weights(state.actor.parameters),
+        metrics=metrics,
+        sound=finite((state, metrics)),
+        fresh=None if replay is None else flat,
+        moments=_moments(flat.observation) if learner.actor.policy.architecture.normalize else None,
+    )
+
+
+def averaged(metrics: Metrics) -> Metrics:
+    return {name: jnp.mean(jnp.float32(x)) for name, x in metrics.items()}
+
+
+def finite(tree: Any) -> Array:
+    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+    return jnp.stack([jnp.isfinite(x).all() for x in floats]).all()
+
+
+def mended(segment: Transitions) -> Transitions:
+    """A segment that any loss can take as it is.
+
+    A step that failed gives its place to a copy of one that did not, cut off from its neighbours as by a time
+    limit. A reward of 0 there would teach a policy to fail wherever rewards are negative.
+    """
+
+    def replaced(segment: Transitions) -> Transitions:
+        before_failure = jnp.concatenate([failed[1:], failed[-1:]])
+        cut = (failed | before_failure).ravel()
+        own = jnp.where(failed.ravel(), -1, jnp.arange(failed.size))
+        source = jnp.maximum(jax.lax.cummax(own), jnp.argmin(failed.ravel()))
+        copied: Transitions = jax.tree.map(
+            lambda x: x.reshape(-1, *x.shape[2:])[source].reshape(x.shape), segment
+        )
+        return copied._replace(truncated=copied.truncated | cut.reshape(failed.shape))
+
+    failed = jnp.isnan(segment.reward)
+    # What follows a termination is never used, but a NaN there would still reach a gradient.
+    following = jnp.where(segment.terminated[..., None], segment.observation, segment.next_observation)
+    whole: Transitions = jax.lax.cond(
+        failed.any(), replaced, lambda x: x, segment._replace(next_observation=following)
+    )
+    return whole
+
+
+def _replayed(
+    learner: ReplayLearner, state: Any, replay: Replay, fresh: Transitions, occasion: Occasion, key: Array
+) -> tuple[Any, Metrics]:
+    def update(state: Any, now: tuple[Array, Array, Array]) -> tuple[Any, Metrics]:
+        ages, key, count = now
+        return updated(learner, learner.update, occasion, state, replay.take(fresh, ages), key, count)
+
+    def all_updates(state: Any) -> tuple[Any, Metrics]:
+        picks, keys = jax.random.split(key)
+        counts = (occasion.step - first) * updates + jnp.arange(updates, dtype=jnp.uint32)
+        ages = replay.ages(fresh, picks, (updates, learner.batch))
+        return jax.lax.scan(update, state, (ages, jax.random.split(keys, updates), counts))
+
+    def none(state: Any) -> tuple[Any, Metrics]:
+        return state, jax.tree.map(jnp.zeros_like, jax.eval_shape(all_updates, state)[1])
+
+    first, updates = first_update(learner), learner.updates_per_step
+    result: tuple[Any, Metrics] = jax.lax.cond(occasion.step >= first, all_updates, none, state)
+    return result
+
+
+def first_update(learner: Learner) -> int:
+    """The round, counted from 0, that is the first to learn."""
+    return max(learner.steps_for(learner.warmup) - 1, 0) if isinstance(learner, ReplayLearner) else 0
+
+
+def updated(
+    learner: Learner,
+    update: Any,
+    occasion: Occasion,
+    state: Any,
+    batch: Transitions,
+    key: Array,
+    count: Array,
+) -> tuple[Any, Metrics]:
+    """One call of the learner's `update`, or of a hybrid's, on samples as they are kept."""
+    standardized = partial(learner.actor.policy.standardized, standardizer=occasion.standardizer)
+    seen, following = standardized(batch.observation), standardized(batch.next_observation)
+    reward = (batch.reward - occasion.conversion[0]) / occasion.conversion[1]
+    batch = batch._replace(observation=seen, reward=reward, next_observation=following)
+    result = update(state, batch, key, count)
+    if not (type(result) is tuple and len(result) == 2 and isinstance(result[1], dict)):
+        raise UsageError(f"{type(learner).__name__}.update must return the next state and a dict of metrics.")
+    if taken := sorted(result[1].keys() & _LOGGED):
+        raise UsageError(f'{type(learner).__name__}.update logs "{taken[0]}", as Covey does. Rename it.')
+    if _layout(result[0]) != _layout(state):
+        raise UsageError(
+            f"{type(learner).__name__}.update changed the layout, shapes or types of its state. Keep them, "
+            "as in state._replace(actor=...), and give every part its first value in init."
+        )
+    return result
+
+
+def _layout(tree: Any) -> Any:
+    return jax.tree.structure(tree), [(jnp.shape(x), jnp.result_type(x)) for x in jax.tree.leaves(tree)]
+
+
+def _moments(features: Array) -> Array:
+    """Around the first row: around zero, a large mean would drown a small spread."""
+    offsets = features.astype(jnp.float32) - features[0]
+    mean = offsets.mean(axis=0)
+    return jnp.stack([features[0], mean, ((offsets - mean) ** 2).sum(axis=0)])

@@ -1,0 +1,35 @@
+"""Advantage actor-critic: A3C (Mnih et al. 2016, arXiv 1602.01783), with its environments in step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from covey.evolution.strategy import LearningRate
+from covey.lazy import jax, optax
+from covey.rl.learner import Metrics, Rollout
+from covey.rl.learners.on_policy import OnPolicy, State, Trace
+
+if TYPE_CHECKING:
+    from covey.control.rollout.types import Transitions
+
+
+class A2c(OnPolicy):
+    """Advantage actor-critic: one policy-gradient update from each short segment."""
+
+    default_samples: ClassVar[int] = 500_000
+
+    rollout: Rollout = 5
+    lr: LearningRate = 7e-4
+    gae_lambda: Trace = 1.0
+
+    def optimizer(self) -> Any:
+        return optax.scale_by_rms(0.99, 1e-5, eps_in_sqrt=False)
+
+    def update(
+        self, state: State, batch: Transitions, key: jax.Array, count: jax.Array
+    ) -> tuple[State, Metrics]:
+        state, samples = self.assessed(state, batch)
+        state, metrics = self.improved(
+            state, samples, lambda log_prob: ((log_prob * samples.advantage).mean(), {})
+        )
+        return state, metrics | {"value": samples.target.mean()}

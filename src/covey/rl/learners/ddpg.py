@@ -1,0 +1,73 @@
+"""Deep deterministic policy gradient (Lillicrap et al. 2016, arXiv 1509.02971), with Gaussian noise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from pydantic import Field
+
+from covey.evolution.strategy import LearningRate
+from covey.lazy import jax
+from covey.recipe.settings import Real
+from covey.rl.learner import Metrics, Trained
+from covey.rl.learners.advantages import td_target
+from covey.rl.learners.off_policy import ActorCritic
+
+if TYPE_CHECKING:
+    from covey.control.rollout.types import Transitions
+
+
+class State(NamedTuple):
+    actor: Trained
+    critics: Trained
+    target_actor: Any
+    target_critics: Any
+
+
+class Ddpg(ActorCritic):
+    """DDPG: a deterministic policy that climbs a learnt critic of continuous actions."""
+
+    critics: ClassVar[int] = 1
+
+    lr: LearningRate = 1e-3
+    noise: Real = Field(0.1, ge=0)
+    """Standard deviation of the noise on actions in training, where their range is [-1, 1]."""
+
+    def init(self, parameters: Any, key: jax.Array) -> State:
+        critics = self.new_critics(key)
+        return State(self.trainable(parameters), critics, parameters, critics.parameters)
+
+    def explore(self, state: State) -> Any:
+        return self.actor.greedy(noise=self.noise)
+
+    def update(
+        self, state: State, batch: Transitions, key: jax.Array, count: jax.Array
+    ) -> tuple[State, Metrics]:
+        action = self.next_action(state.target_actor, batch.next_observation, key)
+        state, metrics = self.critic_step(state, batch, action)
+        return self.when_due(count, self.actor_step, state, batch), metrics
+
+    def next_action(self, target_actor: Any, observation: jax.Array, key: jax.Array) -> jax.Array:
+        return self.actor.action(target_actor, observation)
+
+    def when_due(
+        self, count: jax.Array, step: Callable[..., State], state: State, batch: Transitions
+    ) -> State:
+        return step(state, batch)
+
+    def critic_step(self, state: State, batch: Transitions, next_action: jax.Array) -> tuple[State, Metrics]:
+        next_value = self.values(state.target_critics, batch.next_observation, next_action).min(axis=0)
+        critics, metrics = self.regressed(state.critics, batch, td_target(batch, next_value, self.discount))
+        return state._replace(critics=critics), metrics
+
+    def actor_step(self, state: State, batch: Transitions) -> State:
+        """Equation 6. Then the targets follow."""
+
+        def loss(parameters: Any) -> jax.Array:
+            action = self.actor.action(parameters, batch.observation)
+            return -self.values(state.critics.parameters[:1], batch.observation, action).mean()
+
+        actor = self.descend(state.actor, jax.grad(loss)(state.actor.parameters), policy=True)
+        targets = self.followed(state.target_actor, actor), self.followed(state.target_critics, state.critics)
+        return State(actor, state.critics, *targets)

@@ -1,0 +1,111 @@
+"""What A2C and PPO share: a stochastic policy, a critic of states, and one loss over both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import Field
+
+from covey.lazy import jax, jnp, np
+from covey.recipe.settings import Real
+from covey.rl.learner import Band, GradientLimit, Layers, Learner, Metrics, Trained, clipped, flattened
+from covey.rl.learners.advantages import RewardScale, advantages
+
+if TYPE_CHECKING:
+    from covey.control.rollout.types import Transitions
+
+Trace = Annotated[Real, Field(ge=0, le=1, description="How far advantages trust rewards over the critic.")]
+
+
+class State(NamedTuple):
+    actor: Trained
+    log_std: Trained
+    critic: Trained
+    scale: RewardScale
+
+
+class Assessed(NamedTuple):
+    """A segment's samples, as one batch."""
+
+    observation: jax.Array
+    action: jax.Array
+    log_prob: jax.Array  # under the policy that acted
+    advantage: jax.Array
+    target: jax.Array  # of the critic
+
+
+class OnPolicy(Learner):
+    # A new policy's noise would drown a trained one, and a new critic mislead it.
+    tuning_defaults: ClassVar[dict[str, Any]] = {"noise": 0.2, "hold": 20_000, "lr": 1e-4}
+    first_values: ClassVar[tuple[str, ...]] = ("noise",)
+
+    gae_lambda: Trace = 0.95
+    noise: Real = Field(1.0, gt=0)
+    """The first standard deviation of continuous actions, where their range is [-1, 1]. It is learnt."""
+    entropy: Real = Field(0.0, ge=0)
+    """Weight of the bonus for the policy's entropy."""
+    value_weight: Real = Field(0.5, ge=0)
+    """Weight of the critic's squared error in the loss."""
+    max_grad_norm: GradientLimit = 0.5
+    critic: Layers = (64, 64)
+    scale_rewards: bool = True
+    """Divide rewards by the running standard deviation of discounted returns. Logs are never scaled."""
+
+    @property
+    def ordinary_rewards(self) -> Band | None:
+        """`RewardScale` copes with any size between its epsilon and an overflow, but with no offset."""
+        return Band(1e-3, 1e12, 2) if self.scale_rewards else None
+
+    def without_reward_statistics(self, state: State) -> State:
+        return state._replace(scale=jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.scale))
+
+    def init(self, parameters: Any, key: jax.Array) -> State:
+        log_std = jnp.full(self.actor.head.outputs, jnp.log(self.noise), jnp.float32)
+        parts = parameters, log_std, self.actor.critic(self.critic).init(key)
+        actor, spread, critic = map(self.trainable, parts)
+        return State(actor, spread, critic, RewardScale.first(self.envs))
+
+    def explore(self, state: State) -> Any:
+        return self.actor.stochastic(state.log_std.parameters)
+
+    def value(self, critic: Any, observation: jax.Array) -> jax.Array:
+        return self.actor.critic(self.critic)(critic, observation)
+
+    def assessed(self, state: State, segment: Transitions) -> tuple[State, Assessed]:
+        if self.scale_rewards:
+            state = state._replace(scale=state.scale.updated(segment, self.discount))
+            segment = segment._replace(reward=state.scale.scaled(segment.reward))
+        flat = flattened(segment)
+        value, next_value = (
+            self.value(state.critic.parameters, x).reshape(segment.reward.shape)
+            for x in (flat.observation, flat.next_observation)
+        )
+        advantage = advantages(segment, value, next_value, self.discount, self.gae_lambda)
+        outputs = self.actor(state.actor.parameters, flat.observation)
+        log_prob = self.actor.log_prob(outputs, flat.action, state.log_std.parameters)
+        return state, Assessed(
+            flat.observation, flat.action, log_prob, advantage.ravel(), (advantage + value).ravel()
+        )
+
+    def improved(
+        self, state: State, batch: Assessed, objective: Callable[[jax.Array], tuple[jax.Array, Metrics]]
+    ) -> tuple[State, Metrics]:
+        """One gradient update, toward a larger `objective` of the actions' log probabilities."""
+
+        def loss(actor: Any, log_std: jax.Array, critic: Any) -> tuple[jax.Array, Metrics]:
+            outputs = self.actor(actor, batch.observation)
+            gain, metrics = objective(self.actor.log_prob(outputs, batch.action, log_std))
+            entropy = self.actor.entropy(outputs, log_std).mean()
+            error = ((self.value(critic, batch.observation) - batch.target) ** 2).mean()
+            total = self.value_weight * error - gain - self.entropy * entropy
+            return total, metrics | {"entropy": entropy, "critic_loss": error}
+
+        parameters = state.actor.parameters, state.log_std.parameters, state.critic.parameters
+        gradients, metrics = jax.grad(loss, (0, 1, 2), has_aux=True)(*parameters)
+        actor, log_std, critic = clipped(gradients, self.max_grad_norm)
+        return state._replace(
+            actor=self.descend(state.actor, actor, policy=True),
+            log_std=self.descend(state.log_std, log_std, policy=True),
+            critic=self.descend(state.critic, critic),
+        ), metrics

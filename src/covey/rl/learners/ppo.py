@@ -1,0 +1,66 @@
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv 1707.06347), with the clipped objective."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from covey.lazy import jax, jnp, optax
+from covey.recipe.settings import Real, Whole
+from covey.rl.learner import Batch, Metrics
+from covey.rl.learners.on_policy import Assessed, OnPolicy, State
+
+if TYPE_CHECKING:
+    from covey.control.rollout.types import Transitions
+
+
+class Ppo(OnPolicy):
+    """Proximal policy optimisation: several epochs on each segment, kept near the policy that played it."""
+
+    epochs: Whole = Field(10, ge=1, le=1000)
+    """Passes over each step's samples."""
+    batch: Batch = 64
+    clip: Real = Field(0.2, gt=0)
+    """An action's probability gains nothing by changing more than this share."""
+
+    def optimizer(self) -> Any:
+        return optax.scale_by_adam(eps=1e-5)
+
+    def update(
+        self, state: State, batch: Transitions, key: jax.Array, count: jax.Array
+    ) -> tuple[State, Metrics]:
+        def minibatch(state: State, some: Assessed) -> tuple[State, Metrics]:
+            return self.improved(state, some, partial(self.objective, some))
+
+        def epoch(state: State, key: jax.Array) -> tuple[State, Metrics]:
+            # A last batch that is short is filled up from the first.
+            order = jnp.resize(shuffled(key, total), (-(-total // size), size))
+            return jax.lax.scan(minibatch, state, jax.tree.map(lambda x: x[order], samples))
+
+        state, samples = self.assessed(state, batch)
+        total = len(samples.target)
+        size = min(self.batch, total)
+        state, metrics = jax.lax.scan(epoch, state, jax.random.split(key, self.epochs))
+        return state, metrics | {"value": samples.target.mean()}
+
+    def objective(self, batch: Assessed, log_prob: jax.Array) -> tuple[jax.Array, Metrics]:
+        """Equation 7, on advantages standardised within the batch."""
+        advantage, change = batch.advantage, log_prob - batch.log_prob
+        if len(advantage) > 1:
+            advantage = (advantage - advantage.mean()) / (advantage.std(ddof=1) + 1e-8)
+        ratio = jnp.exp(change)
+        gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - self.clip, 1 + self.clip) * advantage)
+        return gain.mean(), {
+            "kl": (ratio - 1 - change).mean(),
+            "clipped": (abs(ratio - 1) > self.clip).mean(),
+        }
+
+
+def shuffled(key: jax.Array, count: int) -> Any:
+    """The numbers below `count`. XLA sorts one array ten times as fast as the two of JAX's permutation."""
+    if (bits := count.bit_length()) > 15:  # too few would be left for chance
+        return jax.random.permutation(key, count)
+    chance = jax.random.randint(key, (count,), 0, 2 ** (31 - bits))
+    return jnp.sort(chance << bits | jnp.arange(count), stable=False) & (2**bits - 1)

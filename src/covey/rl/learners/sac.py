@@ -1,0 +1,90 @@
+"""Soft actor-critic, with a learnt temperature (Haarnoja et al. 2018, arXiv 1812.05905)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from pydantic import Field
+
+from covey.control.policy.distributions import Squashed
+from covey.errors import UsageError
+from covey.lazy import jax, jnp
+from covey.recipe.settings import Real
+from covey.rl.learner import Metrics, Trained
+from covey.rl.learners.advantages import td_target
+from covey.rl.learners.off_policy import ActorCritic
+
+if TYPE_CHECKING:
+    from covey.control.rollout.types import Transitions
+    from covey.rl.networks import Actor
+
+
+class State(NamedTuple):
+    actor: Trained
+    spread: Trained  # the layer that gives the log standard deviation
+    log_alpha: Trained
+    critics: Trained
+    target_critics: Any
+
+
+class Sac(ActorCritic):
+    """Soft actor-critic: a stochastic policy, paid for its entropy as well as its reward."""
+
+    tuning_defaults: ClassVar[dict[str, Any]] = ActorCritic.tuning_defaults | {"noise": 0.2, "alpha": 0.05}
+    first_values: ClassVar[tuple[str, ...]] = ("noise", "alpha")
+
+    noise: Real = Field(1.0, gt=0)
+    """The first standard deviation of actions, before they are squashed. It is learnt."""
+    alpha: Real = Field(1.0, gt=0)
+    """The first weight of entropy against reward. It is learnt."""
+    entropy_per_dimension: Real = -1.0
+    """The entropy that alpha steers toward, for each dimension of the action."""
+
+    def fitted(self, actor: Actor) -> Self:
+        fitted = super().fitted(actor)
+        if not actor.policy.architecture.squash:
+            raise UsageError(
+                f'method.name = "{self.name}" needs a policy with model.squash = true, and this one clips '
+                'its actions. Train the model to start from with that setting, or use "td3" or "ppo".'
+            )
+        return fitted
+
+    def init(self, parameters: Any, key: jax.Array) -> State:
+        nothing = jnp.zeros((1, self.actor.policy.architecture.observations.features))
+        outputs, features = (
+            x.shape[1] for x in jax.eval_shape(self.actor.with_features, parameters, nothing)
+        )
+        spread = Squashed(jnp.zeros((features, outputs)), jnp.full(outputs, jnp.log(self.noise), jnp.float32))
+        actor, layer, log_alpha = map(self.trainable, (parameters, spread, jnp.log(jnp.float32(self.alpha))))
+        critics = self.new_critics(key, small=True)  # larger ones learn HalfCheetah markedly later
+        return State(actor, layer, log_alpha, critics, critics.parameters)
+
+    def explore(self, state: State) -> Any:
+        return state.spread.parameters
+
+    def update(
+        self, state: State, batch: Transitions, key: jax.Array, count: jax.Array
+    ) -> tuple[State, Metrics]:
+        def soft_value(policy: Any, critics: Any, observation: jax.Array, normal: jax.Array) -> Any:
+            """Equation 3, and the entropy in it."""
+            actor, spread = policy
+            action, log_prob = spread.with_log_prob(*self.actor.with_features(actor, observation), normal)
+            return self.values(critics, observation, action).min(axis=0) - alpha * log_prob, -log_prob.mean()
+
+        def loss(policy: Any) -> tuple[jax.Array, jax.Array]:
+            value, entropy = soft_value(policy, critics.parameters, batch.observation, now)
+            return -value.mean(), entropy  # equation 9
+
+        alpha, policy = jnp.exp(state.log_alpha.parameters), (state.actor.parameters, state.spread.parameters)
+        now, then = jax.random.normal(key, (2, *batch.action.shape))
+        next_value, _ = soft_value(policy, state.target_critics, batch.next_observation, then)
+        critics, metrics = self.regressed(state.critics, batch, td_target(batch, next_value, self.discount))
+        (actor, spread), entropy = jax.grad(loss, has_aux=True)(policy)
+        surplus = entropy - self.entropy_per_dimension * batch.action.shape[1]  # equation 18, in log alpha
+        return State(
+            self.descend(state.actor, actor, policy=True),
+            self.descend(state.spread, spread, policy=True),
+            self.descend(state.log_alpha, surplus, policy=True),
+            critics,
+            self.followed(state.target_critics, critics),
+        ), metrics | {"entropy": entropy, "alpha": alpha}

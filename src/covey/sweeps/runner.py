@@ -1,0 +1,148 @@
+"""Running a sweep's runs, a few at a time, in a folder that a later command can continue."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from pkgutil import resolve_name
+
+import loky
+
+from covey import catalog
+from covey.errors import UsageError
+from covey.recipe.settings import Recipe
+from covey.run import loggers
+from covey.run.background import Attempt, Underway
+from covey.run.continuing import check_same, is_done, with_earlier_defaults
+from covey.run.folder import RunFolder
+from covey.run.launch import check_empty, check_lasting, unusable
+from covey.run.progress import Progress, score
+from covey.sweeps.plan import Outline, Plan
+from covey.system import files, signals
+from covey.system.child_process import POLL_SECONDS
+from covey.system.lock import locked
+
+OUTLINE = "sweep.json"
+_PARTS = {
+    "format": "format is",
+    "recipes": "recipes are",
+    "fixed": "settings are",
+    "varied": "swept keys are",
+}
+
+Starter = Callable[[Recipe, Path], Underway]
+
+log = logging.getLogger(__name__)
+
+
+def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
+    """Bring every run to the end of its budget. It returns why any failed, by their folders."""
+    if len({recipe.compute.ray for recipe in plan.runs.values()}) > 1:
+        raise UsageError("A sweep runs in one place. Give compute.ray one value.")
+    for recipe in plan.runs.values():
+        loggers.require(recipe.log)
+    check_lasting(out)
+    _check_folder(plan.outline, out)
+    runs = {
+        name: with_earlier_defaults(RunFolder(out / name), x, plan.named[name])
+        for name, x in plan.runs.items()
+    }
+    waiting = deque((name, x) for name, x in runs.items() if not _done(RunFolder(out / name), x))
+    if not waiting:
+        return {}
+    with signals.held(), ExitStack() as stack:
+        start, room = stack.enter_context(_place([recipe for _, recipe in waiting], jobs))
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(out))
+            files.write_record(out / OUTLINE, plan.outline)
+        except OSError as error:
+            raise unusable(out, error) from None
+        progress, total, room = Progress(visible=True), len(plan.runs), min(jobs or room, len(waiting))
+        progress.say(f"{len(waiting)} of {total} runs to do, {room} at a time, in {out}")
+        failures: dict[str, str] = {}
+        ended = total - len(waiting)
+        for name, failure in _outcomes(waiting, start, room, out):
+            ended += 1
+            failures |= {name: failure} if failure else {}
+            pointer = None if failure else RunFolder(out / name).pointer()
+            result = f"reward {score(pointer.row)}" if pointer else f"failed. {failure}"
+            progress.say(f"[{ended}/{total}] {name}: {result}")
+        return failures
+
+
+def _outcomes(
+    waiting: deque[tuple[str, Recipe]], start: Starter, room: int, out: Path
+) -> Iterator[tuple[str, str]]:
+    running: dict[str, Underway] = {}
+    try:
+        while waiting or running:
+            signals.check()
+            if waiting and len(running) < room:
+                name, recipe = waiting.popleft()
+                try:
+                    running[name] = start(recipe, (out / name).absolute())
+                except OSError as error:
+                    yield name, f"It could not start: {error}."
+                continue
+            time.sleep(POLL_SECONDS)
+            for name, underway in list(running.items()):
+                if (outcome := underway.outcome()) is not None:
+                    del running[name]
+                    signals.check()  # a scheduler signals the runs too, and that is no failure
+                    yield name, outcome
+    except BaseException:
+        for underway in running.values():
+            underway.interrupt()
+        for underway in running.values():
+            underway.close()
+        log.warning("The sweep has stopped. The same command continues it.")
+        raise
+
+
+@contextmanager
+def _place(recipes: list[Recipe], jobs: int | None) -> Iterator[tuple[Starter, int]]:
+    if recipes[0].compute.ray:
+        catalog.require("compute.ray needs", "ray", "ray")
+        with resolve_name("covey.cluster.sweep:on_ray")(recipes) as cluster:
+            yield cluster
+        return
+    cores = loky.cpu_count()
+    # A language model fills the cores or the GPU by itself, and two may not fit in memory.
+    each = max(x.compute.workers or (cores if x.field == catalog.LANGUAGE else 1) for x in recipes)
+    room = min(jobs or max(cores // each, 1), len(recipes))
+
+    def start(recipe: Recipe, out: Path) -> Attempt:
+        tables = recipe.tables()
+        tables["compute"].setdefault("workers", max(cores // room, 1))
+        return Attempt(tables, out, Path.cwd())
+
+    yield start, room
+
+
+def _check_folder(outline: Outline, out: Path) -> None:
+    if not (out / OUTLINE).is_file():
+        check_empty(out)
+        return
+    try:
+        earlier = files.read_record(out / OUTLINE, Outline)
+    except UsageError:
+        raise UsageError(
+            f"{out / OUTLINE} is not as Covey writes it, and would be lost. Choose another --out."
+        ) from None
+    if not any(RunFolder(path).pointer_file.exists() for path in out.iterdir()):
+        return  # as after a mistake that every run met
+    for (what, was), (_, now) in zip(earlier, outline, strict=True):
+        if was != now:
+            raise UsageError(
+                f"{out} holds another sweep: its {_PARTS[what]} {was}, not {now}. Choose another --out."
+            )
+
+
+def _done(run: RunFolder, recipe: Recipe) -> bool:
+    if not (run.is_run() and run.pointer()):
+        return False
+    check_same(run, recipe)
+    return is_done(run, recipe)

@@ -1,0 +1,1 @@
+"""The operating system: processes, signals, files, memory and time. Nothing here knows about training."""
