@@ -140,7 +140,7 @@ def driver(crews: list[int], steps: int = 10, seconds: float = 0.25) -> None:
         trainer.step()
         started = time.process_time()
         for _ in range(steps):
-            trainer.follow(trainer.news)
+            trainer.replay_update(trainer.last_update)
         update = (time.process_time() - started) / steps
     cost = fixed + slope * PROJECTED + update
     print(f"Projection to {PROJECTED:,} workers, at {slope * 1e3:.2f} ms each and {update:.2f} s to update:")

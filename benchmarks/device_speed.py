@@ -39,7 +39,7 @@ SETUPS = [(1, ""), (CORES, ""), (CORES, " ".join(f"{name}={value}" for name, val
 
 def child(task: str, method: dict, hidden: list[int], steps: int, seed: int, shared: bool) -> None:
     """Train, and with `shared`, play each step's episodes again under the mean alone."""
-    from covey.control.es.trainer import EsTrainer
+    from covey.control.es.trainer import ControlEsTrainer
     from covey.control.task import ControlTask
 
     model = {"hidden": hidden, "normalize": False}
@@ -48,7 +48,7 @@ def child(task: str, method: dict, hidden: list[int], steps: int, seed: int, sha
     opened = ControlTask(recipe, HERE)
     policy, starts = opened.first_model(None), np.zeros(recipe.method.population, np.int64)
     started = time.perf_counter()
-    trainer = EsTrainer(recipe, opened, policy)
+    trainer = ControlEsTrainer(recipe, opened, policy)
     figures = {"compile": time.perf_counter() - started, "seconds": 0.0, "shared": 0.0, "samples": 0}
     if shared:
         opened.play(policy, starts)

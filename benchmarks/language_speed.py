@@ -20,7 +20,7 @@ import transformers
 from covey.llm.engine.protocol import Members
 from covey.llm.model import cpu_matmul
 from covey.llm.rollout.runner import LanguageTask
-from covey.llm.trainers.es import EsTrainer
+from covey.llm.trainers.es import LanguageEsTrainer
 from covey.recipe.validation import validate
 from covey.run.provenance import cpu_name
 
@@ -43,7 +43,7 @@ def opened(**method):
 def step(recipe, task, model, stops):
     """A run's first step: its episodes, its seconds, and those of them outside inference."""
     task.engine.stops = stops
-    trainer = EsTrainer(recipe, task, model)
+    trainer = LanguageEsTrainer(recipe, task, model)
     before, started = task.inference_seconds, time.perf_counter()
     episodes = trainer.score(range(recipe.method.population))
     trainer.apply(episodes)
@@ -77,7 +77,7 @@ class PeftLoop:
     def __init__(self, recipe, task, model):
         import peft
 
-        self.peft, self.trainer = peft, EsTrainer(recipe, task, model)
+        self.peft, self.trainer = peft, LanguageEsTrainer(recipe, task, model)
         adapter = self.trainer.model().adapter
         config = peft.LoraConfig(
             r=adapter.rank, lora_alpha=adapter.alpha, target_modules=list(adapter.factors)

@@ -21,8 +21,8 @@ from mujoco.batch import Batch
 import covey
 from covey.control.envs import registry
 from covey.control.envs.robot import Random
-from covey.control.es.trainer import EsTrainer
-from covey.control.host.episodes import Job, play
+from covey.control.es.trainer import ControlEsTrainer
+from covey.control.host.episodes import EpisodeJob, play
 from covey.control.task import ControlTask
 from covey.recipe.validation import validate
 from covey.run.launch import starting_model
@@ -64,13 +64,13 @@ class Recorder(ControlTask):
         self.close()  # its workers would play out of sight
         self.slots, _ = registry.find(settings.task).open(settings.method.population, CORES, lambda _: None)
         self.robot, self.tape = self.slots.robot, []
-        trainer = EsTrainer(settings, self, first)
+        trainer = ControlEsTrainer(settings, self, first)
         self.samples = sum(trainer.step()["samples"] for _ in range(settings.budget.steps))
 
     def play(self, policy, starts, weights=None, observe=False):
         with mock.patch.object(self.slots, "step", wraps=self.slots.step) as step:
             episodes, _ = play(
-                self.slots, Job(policy, starts, weights(np.arange(len(starts))), observe, False)
+                self.slots, EpisodeJob(policy, starts, weights(np.arange(len(starts))), observe, False)
             )
         # In the forms that MuJoCo takes quickest.
         cells = self.slots._controls

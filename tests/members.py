@@ -7,7 +7,7 @@ import torch
 
 import tiny
 from covey.llm.engine.protocol import Members, Request
-from covey.llm.model.multi_lora import Adapters
+from covey.llm.model.multi_lora import MultiLora
 
 
 def population(network, members, layers=None):
@@ -16,7 +16,7 @@ def population(network, members, layers=None):
     for name in network.choose_linears(None, layers):
         sides = (network.linears[name].inputs, network.linears[name].outputs)
         factors[name] = tuple(0.2 * torch.randn(members, 2, side).to(network.device) for side in sides)
-    return Members({}, Adapters(factors, 0.7))
+    return Members({}, MultiLora(factors, 0.7))
 
 
 def merged(base, members, member):

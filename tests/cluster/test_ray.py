@@ -19,7 +19,7 @@ import covey
 import tiny
 from covey import RunError, UsageError
 from covey.cluster.driver import assembled_on_ray
-from covey.cluster.replica import Job
+from covey.cluster.replica import ReplicaJob
 from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
@@ -120,7 +120,7 @@ def test_idle_workers_that_are_lost_together_cost_a_job_one_try(cluster):
         step()
         for pid in inside(crew, lambda _: os.getpid()):
             os.kill(pid, signal.SIGKILL)
-        assert len(crew.run([Job(range(2))])) == 1
+        assert len(crew.run([ReplicaJob(range(2))])) == 1
         step()
 
 

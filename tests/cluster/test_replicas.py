@@ -8,7 +8,7 @@ import pytest
 
 import tiny
 from covey.cluster.transfer import Listing, Snapshot, relocated
-from covey.control.es.trainer import EsTrainer
+from covey.control.es.trainer import ControlEsTrainer
 from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
@@ -23,16 +23,16 @@ def assert_copies_keep_up(whole, driver, copy):
     for _ in range(2):
         before, row = driver.checksum(), whole.step()
         row.pop("train/inference", None)
-        assert driver.apply(*(sent(copy.score(members)) for members in driver.shares(3))) == row
-        copy.follow(sent(driver.news))
+        assert driver.apply(*(sent(copy.score(members)) for members in driver.partition(3))) == row
+        copy.replay_update(sent(driver.last_update))
         assert whole.checksum() == driver.checksum() == copy.checksum() != before
 
     whole.step()
     snapshot = sent(Snapshot.of(whole.model(), whole.state()))
-    copy.adopt(snapshot.model())
+    copy.load_model(snapshot.model())
     copy.restore(snapshot.state)
     whole.step()
-    copy.follow(whole.news)
+    copy.replay_update(whole.last_update)
     assert copy.checksum() == whole.checksum()
     np.testing.assert_equal(copy.state(), whole.state())
 
@@ -41,7 +41,7 @@ def assert_copies_keep_up(whole, driver, copy):
 def test_control_copies_keep_up(method):
     resolved = validate(loading.read(recipe("Track", method=method)))
     with assembled(resolved, Path.cwd(), None, None) as (task, whole):
-        assert_copies_keep_up(whole, *(EsTrainer(resolved, task, whole.model()) for _ in range(2)))
+        assert_copies_keep_up(whole, *(ControlEsTrainer(resolved, task, whole.model()) for _ in range(2)))
 
 
 @pytest.mark.parametrize("method", ["lora-es", "lowrank-es", "full-es", "quantized-es"])
@@ -54,7 +54,7 @@ def test_what_travels_does_not_grow_with_the_policy():
         tables = loading.read(recipe("Track") | {"model": {"hidden": hidden}})
         with assembled(validate(tables), Path.cwd(), None, None) as (_, trainer):
             trainer.apply(scores := trainer.score(range(8)))
-            return len(pickle.dumps((scores, trainer.news)))
+            return len(pickle.dumps((scores, trainer.last_update)))
 
     assert size([2]) == size([200, 200])
 

@@ -13,8 +13,8 @@ import fickle
 from covey import RunError, UsageError
 from covey.control import repeatability
 from covey.control.envs import importing, randomness, registry
-from covey.control.envs.gym_batch import GymSlots
-from covey.control.envs.robot_batch import RobotSlots
+from covey.control.envs.gym_batch import GymBatch
+from covey.control.envs.robot_batch import RobotBatch
 from covey.control.envs.spaces import action_space
 from covey.control.task import ControlTask
 from covey.control.video.video import film
@@ -28,7 +28,7 @@ BOTH = np.arange(2, dtype=np.int32)
 
 
 def slots_of(make):
-    return GymSlots(make(), make, None, lambda _: None)
+    return GymBatch(make(), make, None, lambda _: None)
 
 
 def opened(name="Walk", overrides=None, **args):
@@ -68,7 +68,7 @@ def test_generators_differ_between_seeds_and_from_each_other():
 def test_a_score_with_global_draws_is_that_of_plain_gymnasium(quirk, monkeypatch):
     monkeypatch.setattr(fickle, "DRAWN_AT_IMPORT", np.random.RandomState(importing.IMPORT_SEED).uniform())
     with opened(quirk=quirk) as task:
-        scores = task.examine(task.first_model(None), range(4)).reward
+        scores = task.evaluate_shard(task.first_model(None), range(4)).reward
     for seed, score in enumerate(scores):
         env = fickle.Walk(quirk)
         fickle.random.seed(seed)
@@ -80,7 +80,7 @@ def test_a_score_with_global_draws_is_that_of_plain_gymnasium(quirk, monkeypatch
 def test_the_video_shows_the_episode_that_was_scored_even_if_render_draws():
     with opened(quirk="all") as task:
         policy = task.first_model(None)
-        (score,) = task.examine(policy, range(1)).reward
+        (score,) = task.evaluate_shard(policy, range(1)).reward
     np.random.seed(1)
     tables = validate(loading.read(recipe(f"{FICKLE}:Walk", quirk="all")))
     assert film(tables, policy, Path.cwd(), Path("walk.gif"), 10) == f"7 steps, with a reward of {score:.6g}"
@@ -256,7 +256,7 @@ def test_ppo_resumes_exactly(quirk, caplog):
 
 
 def robot(quirk=""):
-    return RobotSlots(fickle.Pusher(quirk), 2, 1, lambda _: None)
+    return RobotBatch(fickle.Pusher(quirk), 2, 1, lambda _: None)
 
 
 @pytest.mark.parametrize("quirk", ["numpy", "rare", "remembers", "goal", "batch"])

@@ -31,7 +31,7 @@ MEMBERS = {
     "covey.evolution.optimizer:Result": "x fitness mean evaluations steps restarts stop",
     "covey.evolution.strategy:State": "mean own step",
     "covey.hybrid.pbt.pbt:Roster": "parents settings velocity",
-    "covey.hybrid.pbt.search_space:Space": "names multiplied positions values",
+    "covey.hybrid.pbt.search_space:HyperparameterSpace": "names multiplied positions values",
     "covey.llm.language_model:LanguageModel": "generate",
     "covey.llm.tasks.protocol:Reply": "note token_ids truncated after_thinking",
     "covey.rl.learner:State": "actor own",
@@ -39,7 +39,11 @@ MEMBERS = {
     "covey.rl.networks:Actor": "__call__ action stochastic greedy log_prob entropy critic",
     "covey.rl.networks:Critic": "__call__ init",
 }
-TWINS = {"covey.rl.learner:State": "State (of a learner)"}
+# The names under which public.txt lists these classes.
+TWINS = {
+    "covey.hybrid.pbt.search_space:HyperparameterSpace": "Space",
+    "covey.rl.learner:State": "State (of a learner)",
+}
 
 
 def arguments(name, function):

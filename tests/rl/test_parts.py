@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.control.rollout.types import Transitions
-from covey.rl.episode_stats import Ledger
+from covey.rl.episode_stats import EpisodeStats
 from covey.rl.iteration import mended
 from covey.rl.learners.advantages import RewardScale, advantages
-from covey.rl.replay_store import Archive
+from covey.rl.replay_store import ReplayStore
 
 
 def segment(seed, steps=12, envs=3):
@@ -66,7 +66,10 @@ def numbered(start, count):
 
 
 def test_the_buffer_holds_the_newest_samples_before_and_after_they_are_added():
-    replay, total = Archive(numbered(0, 1), 10, jax.sharding.SingleDeviceSharding(jax.devices()[0])).replay, 0
+    replay, total = (
+        ReplayStore(numbered(0, 1), 10, jax.sharding.SingleDeviceSharding(jax.devices()[0])).replay,
+        0,
+    )
     for count in (7, 7, 25, 1):
         fresh, total = numbered(total, count), total + count
         newest = set(range(max(total - 10, 0), total))
@@ -81,7 +84,7 @@ def test_the_buffer_holds_the_newest_samples_before_and_after_they_are_added():
 def test_a_saved_buffer_comes_back_whole_even_past_two_to_the_31(monkeypatch):
     monkeypatch.setattr("covey.rl.replay_store._BLOCK_BYTES", 72)  # four rows
     place = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    one, other = (Archive(numbered(0, 3), 10, place) for _ in range(2))
+    one, other = (ReplayStore(numbered(0, 3), 10, place) for _ in range(2))
     one.total = 2**31 - 8  # a multiple of the capacity
     for start in range(0, 27, 3):
         before = set(one.blocks())
@@ -111,7 +114,7 @@ def test_a_mended_segment_holds_only_real_steps_and_no_trace_crosses_a_failure(s
 
 @given(st.integers(0, 1000), st.integers(1, 6))
 def test_the_ledger_sums_episodes_across_segments_as_a_plain_loop_does(seed, steps):
-    ledger, running, expected = Ledger.blank(3, 1), np.zeros((3, 3)), [None] * 3
+    ledger, running, expected = EpisodeStats.blank(3, 1), np.zeros((3, 3)), [None] * 3
     for played in (segment(seed + k, steps) for k in range(5)):
         reward, ended = np.where(played.reward > 2, np.nan, played.reward), []
         for t, env in np.ndindex(reward.shape):

@@ -11,10 +11,10 @@ from covey import api
 from covey.reports import page, runs
 from covey.reports.groups import compare
 from covey.reports.rewards import differences, reward_of
-from covey.run.folder import Best, Exam, RunFolder
+from covey.run.folder import Best, EvalConditions, RunFolder
 from covey.run.loop import Loop, _beyond_chance
 from covey.run.places import Places, first_place
-from covey.run.provenance import Surroundings
+from covey.run.provenance import Dependencies
 from runs import command, index, recipe, rows, saved, train
 
 ENVIRONMENT = """
@@ -141,13 +141,13 @@ def test_before_and_after_are_of_one_reward_in_a_run_that_stopped_just_after_an_
 
 @pytest.mark.parametrize(("reward", "beyond"), [(103, False), (110, True), (None, False)])
 def test_a_score_that_moves_within_its_noise_shows_no_other_reward(reward, beyond):
-    score = Best(step=0, reward=100, failed=0, eval=Exam(seed=0, episodes=32, temperature=0))
+    score = Best(step=0, reward=100, failed=0, eval=EvalConditions(seed=0, episodes=32, temperature=0))
     assert _beyond_chance(score, {"eval/reward": reward, "eval/stderr": 1.0}) == beyond
 
 
 def test_the_version_of_a_verifiers_environment_is_part_of_its_reward():
     def reward(**versions):
-        surroundings = Surroundings(versions=versions, hardware={}, files={})
+        surroundings = Dependencies(versions=versions, hardware={}, files={})
         return reward_of({"task.name": "verifiers:owner/my-game"}, surroundings)
 
     assert differences([reward(my_game="1", torch="1"), reward(my_game="2", torch="2")]) == ["my_game"]

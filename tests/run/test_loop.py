@@ -12,7 +12,7 @@ from covey.run.folder import RunFolder
 from covey.run.loop import Loop
 from covey.run.progress import Progress
 from covey.run.protocols import Evaluation
-from covey.run.provenance import Surroundings
+from covey.run.provenance import Dependencies
 from covey.run.writer import RunWriter
 from runs import index, rows
 
@@ -65,7 +65,7 @@ def play(script, **tables):
     )
     run.path.mkdir(exist_ok=True)
     writer = RunWriter(run)
-    writer.begin(recipe, Surroundings(versions={}, hardware={}, files={}), ".")
+    writer.begin(recipe, Dependencies(versions={}, hardware={}, files={}), ".")
     Loop(recipe, script, script, writer).run(Progress(visible=False))
     return run
 

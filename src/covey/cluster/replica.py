@@ -18,16 +18,16 @@ from covey.errors import RunError, UsageError
 from covey.recipe.loading import Tables
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
-from covey.run.protocols import Divisible, DivisibleTask
+from covey.run.protocols import Distributable, DistributableTask
 
 
-class Greeting(NamedTuple):
+class ReplicaInfo(NamedTuple):
     name: str
     version: str
     has_files: bool
 
 
-class Job(NamedTuple):
+class ReplicaJob(NamedTuple):
     rows: range  # members, or else an evaluation's episodes
     evaluation: bool = False
     model: Snapshot | None = None  # to evaluate, if not the trainer's
@@ -52,8 +52,8 @@ class Drifted:
 class Replica:
     """Each method returns a pickle of its answer, or of Covey's error, and of the notes made meanwhile."""
 
-    _task: DivisibleTask
-    _trainer: Divisible
+    _task: DistributableTask
+    _trainer: Distributable
 
     def __init__(self, variables: dict[str, str]) -> None:
         os.environ.update(variables)
@@ -62,7 +62,7 @@ class Replica:
 
     def greet(self, listing: Listing) -> bytes:
         name = f"{socket.gethostname()} (process {os.getpid()})"
-        return self._answer(lambda: Greeting(name, version("covey"), listing.is_here()))
+        return self._answer(lambda: ReplicaInfo(name, version("covey"), listing.is_here()))
 
     def open(
         self, tables: Tables, listing: Listing, files: dict[str, bytes] | None, start: Snapshot
@@ -87,18 +87,18 @@ class Replica:
     def close(self) -> None:
         self._stack.close()
 
-    def _work(self, missed: list[bytes] | Snapshot, checksum: int, job: Job | None) -> Any:
+    def _work(self, missed: list[bytes] | Snapshot, checksum: int, job: ReplicaJob | None) -> Any:
         trainer = self._trainer
         if isinstance(missed, Snapshot):
-            trainer.adopt(missed.model())
+            trainer.load_model(missed.model())
             trainer.restore(missed.state)
         elif missed:
             for news in missed:
-                trainer.follow(pickle.loads(news))
+                trainer.replay_update(pickle.loads(news))
             if trainer.checksum() != checksum:
                 return Drifted()
         if job and job.evaluation:
-            return self._task.examine(job.model.model() if job.model else trainer.model(), job.rows)
+            return self._task.evaluate_shard(job.model.model() if job.model else trainer.model(), job.rows)
         if job and job.group is not None and isinstance(trainer, GradesGroups):
             return trainer.grade(job.group)
         return job and trainer.score(job.rows, job.trial)

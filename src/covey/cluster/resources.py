@@ -11,7 +11,7 @@ from covey.errors import UsageError
 from covey.recipe.settings import Recipe
 
 
-class Needs(NamedTuple):
+class Resources(NamedTuple):
     cores: int
     gpu: bool
     variables: dict[str, str]

@@ -10,10 +10,10 @@ import ray
 from ray.exceptions import RayError
 
 from covey.cluster.connection import HeadLost, check_head, connected, gist
-from covey.cluster.resources import Needs
+from covey.cluster.resources import Resources
 from covey.recipe.loading import Tables
 from covey.recipe.settings import Recipe
-from covey.run.background import SAVING_SECONDS, Attempt, Underway
+from covey.run.background import SAVING_SECONDS, BackgroundRun, RunHandle
 from covey.system.child_process import POLL_SECONDS
 
 _RETRIES = 2  # after a node is lost, from the run's last checkpoint
@@ -21,11 +21,11 @@ _REVIEW_SECONDS = 1.0
 
 
 @contextmanager
-def on_ray(recipes: list[Recipe]) -> Iterator[tuple[Callable[[Recipe, Path], Underway], int]]:
+def on_ray(recipes: list[Recipe]) -> Iterator[tuple[Callable[[Recipe, Path], RunHandle], int]]:
     """How to start a run, and how many there is room for at once."""
     with connected(recipes[0].compute):
         kinds = {(x.task.name, x.field, x.compute): x for x in recipes}
-        needs = {kind: Needs.of(recipe) for kind, recipe in kinds.items()}
+        needs = {kind: Resources.of(recipe) for kind, recipe in kinds.items()}
         room = recipes[0].compute.workers or max(one.places() for one in needs.values())
         yield lambda x, out: _Remote(x, out, needs[x.task.name, x.field, x.compute]), room
 
@@ -33,7 +33,7 @@ def on_ray(recipes: list[Recipe]) -> Iterator[tuple[Callable[[Recipe, Path], Und
 class _Remote:
     _reviewed = 0.0  # when the head was last checked, by any of them
 
-    def __init__(self, recipe: Recipe, out: Path, needs: Needs) -> None:
+    def __init__(self, recipe: Recipe, out: Path, needs: Resources) -> None:
         tables = recipe.tables()
         tables["compute"] |= {"ray": False, "workers": needs.cores}
         train = ray.remote(num_cpus=needs.cores, num_gpus=int(needs.gpu), max_retries=_RETRIES)(_train)
@@ -65,7 +65,7 @@ def _train(tables: Tables, out: Path, directory: Path, variables: dict[str, str]
             f"{socket.gethostname()} has no folder {missing[0]}. A sweep on Ray needs --out, the working "
             "directory and your files on a file system that the nodes share."
         )
-    attempt = Attempt(tables, out, directory, variables)
+    attempt = BackgroundRun(tables, out, directory, variables)
     try:
         while (outcome := attempt.outcome()) is None:
             time.sleep(POLL_SECONDS)

@@ -8,11 +8,11 @@ from typing import Any
 import ray
 
 from covey.cluster.transfer import Snapshot
-from covey.run.protocols import Divisible
+from covey.run.protocols import Distributable
 
 
-class Ledger:
-    def __init__(self, trainer: Divisible) -> None:
+class UpdateLog:
+    def __init__(self, trainer: Distributable) -> None:
         self._trainer, self.checksum = trainer, trainer.checksum()
         self.updates = 0  # since this process began
         self._news: deque[bytes] = deque()
@@ -20,7 +20,7 @@ class Ledger:
 
     def record(self, oldest: int) -> None:
         """The trainer's latest update. No replica has had fewer than `oldest`."""
-        self._news.append(pickle.dumps(self._trainer.news))
+        self._news.append(pickle.dumps(self._trainer.last_update))
         self.updates, self.checksum, self._snapshot = self.updates + 1, self._trainer.checksum(), None
         while len(self._news) > self.updates - oldest:
             self._news.popleft()

@@ -16,10 +16,10 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from covey.cluster.connection import HeadLost, check_head, gist
-from covey.cluster.replica import Drifted, Greeting, Job, Replica
-from covey.cluster.resources import Needs
+from covey.cluster.replica import Drifted, Replica, ReplicaInfo, ReplicaJob
+from covey.cluster.resources import Resources
 from covey.cluster.transfer import Listing
-from covey.cluster.update_log import Ledger
+from covey.cluster.update_log import UpdateLog
 from covey.errors import RunError, UsageError
 from covey.recipe.loading import Tables
 from covey.recipe.settings import ComputeSettings
@@ -44,14 +44,14 @@ class _Worker:
     asked: float | None = None  # when, if it owes an answer
 
 
-class Crew:
+class RayWorkerPool:
     def __init__(
         self,
         tables: Tables,
         compute: ComputeSettings,
-        needs: Needs,
+        needs: Resources,
         listing: Listing,
-        ledger: Ledger,
+        ledger: UpdateLog,
         most: int,
     ) -> None:
         """Each worker follows `tables`. No more than `most` are of any use."""
@@ -84,7 +84,7 @@ class Crew:
         self._started = True
 
     @timing.part("Ray workers")
-    def run(self, jobs: list[Job]) -> list[Any]:
+    def run(self, jobs: list[ReplicaJob]) -> list[Any]:
         self._jobs, self._waiting, self._done = [*map(pickle.dumps, jobs)], deque(range(len(jobs))), {}
         self._losses, self._manned = Counter({None: self._losses[None]}), time.monotonic()
         while len(self._done) < len(jobs):
@@ -171,7 +171,7 @@ class Crew:
         self.bytes += len(message)
         for note in notes:
             self._say(note)
-        if isinstance(answer, Greeting):
+        if isinstance(answer, ReplicaInfo):
             self._welcome(worker, answer)
         elif isinstance(answer, Exception) and not worker.ready:
             self._reject(worker, str(answer))
@@ -186,7 +186,7 @@ class Crew:
         else:
             self._release(worker, answer)
 
-    def _welcome(self, worker: _Worker, greeting: Greeting) -> None:
+    def _welcome(self, worker: _Worker, greeting: ReplicaInfo) -> None:
         worker.name = greeting.name
         if greeting.version != version("covey"):
             self._reject(worker, f"It has Covey {greeting.version}, and the driver has {version('covey')}.")

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from covey import seeds
-from covey.control.host.pool import Pool
+from covey.control.host.pool import WorkerPool
 from covey.control.policy import tracing
 from covey.control.policy.conv import Conv
-from covey.control.policy.custom import Own
+from covey.control.policy.custom import CustomNetwork
 from covey.control.policy.network import Network
 from covey.control.policy.policy import Architecture, Policy
-from covey.control.rollout.backend import Player
+from covey.control.rollout.backend import RolloutBackend
 from covey.errors import UsageError
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import spell
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _CHANGEABLE = ("std_floor", "obs_clip")  # the settings that a recipe may change in a trained model
 
 
-def new_policy(recipe: Recipe, player: Player) -> Policy:
+def new_policy(recipe: Recipe, player: RolloutBackend) -> Policy:
     observations, frozen = player.description.observations, {}
     settings = recipe.model.model_dump(exclude={"init"})
     settings["double"] = player.description.double
@@ -39,7 +39,7 @@ def new_policy(recipe: Recipe, player: Player) -> Policy:
     return Policy.new(architecture, rng, **frozen)
 
 
-def checked_policy(recipe: Recipe, player: Player, start: Policy) -> Policy:
+def checked_policy(recipe: Recipe, player: RolloutBackend, start: Policy) -> Policy:
     architecture = start.architecture
     # Pixels or floats, observations of one shape are the same to a policy.
     seen = architecture.observations.model_copy(update={"dtype": player.description.observations.dtype})
@@ -75,12 +75,12 @@ def checked_policy(recipe: Recipe, player: Player, start: Policy) -> Policy:
     return replace(start, architecture=architecture, moments=start.moments._replace(double=double))
 
 
-def _with_code(player: Player, start: Policy, named: dict[str, Any]) -> Policy:
+def _with_code(player: RolloutBackend, start: Policy, named: dict[str, Any]) -> Policy:
     """A policy with a network of the user's own, whose code is checked if it is named or will be run."""
     policy = replace(start, architecture=Architecture(**dict(start.architecture) | named))
-    assert isinstance(policy.network, Own)
+    assert isinstance(policy.network, CustomNetwork)
     code, moved = policy.network.code, policy.architecture != start.architecture
-    needed = not isinstance(player, Pool)  # a device runs the code, and workers only its graph
+    needed = not isinstance(player, WorkerPool)  # a device runs the code, and workers only its graph
     if (needed or moved or (named and code.file.is_file())) and not tracing.agrees(policy.network):
         raise code.fault(
             "does not compute what the model was saved with. Restore that file and its model.args, or "
@@ -89,18 +89,20 @@ def _with_code(player: Player, start: Policy, named: dict[str, Any]) -> Policy:
     return policy
 
 
-def _check_memory(recipe: Recipe, player: Player, architecture: Architecture, network: Network) -> None:
+def _check_memory(
+    recipe: Recipe, player: RolloutBackend, architecture: Architecture, network: Network
+) -> None:
     played = recipe.method.episodes_per_step
     size, at_once = network.size, min(player.at_once, played)
-    if isinstance(player, Pool):
+    if isinstance(player, WorkerPool):
         at_once = min(at_once, player.processes * player.batch(size, 0))
     # Weights in flight are built, pickled, received and compacted; moments are stored, then pooled.
     moments = 5 * architecture.observations.features * architecture.normalize
     needed = 4 * size * (4 * at_once + 8) + 8 * played * (moments + 16)
-    keys = "model.args" if isinstance(network, Own) else "model.hidden"
+    keys = "model.args" if isinstance(network, CustomNetwork) else "model.hidden"
     if isinstance(network, Conv):
         # In each worker, one member at a time takes the reference batch through its layers.
-        passes = player.processes if isinstance(player, Pool) else at_once
+        passes = player.processes if isinstance(player, WorkerPool) else at_once
         image = architecture.observations.features + network.workspace
         needed += 4 * passes * architecture.reference * image
         keys += ", model.conv, model.reference"

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from covey import seeds, usercode
 from covey.control.envs import randomness
-from covey.control.envs.batched import EpisodeError, Slots
+from covey.control.envs.batched import BatchedEnv, EpisodeError
 from covey.control.policy.heads import make_head
 from covey.control.policy.policy import Policy
 
@@ -73,7 +73,7 @@ class Unrepeatable(EpisodeError):
     """The same seed and actions gave another episode."""
 
 
-class Take(NamedTuple):
+class RecordedEpisode(NamedTuple):
     """An episode, up to its first error if it has one."""
 
     seed: int
@@ -100,13 +100,13 @@ class Check:
 class Audit:
     """For what a short check misses: slow change, and randomness in states that only a policy reaches."""
 
-    reference: Take | None
+    reference: RecordedEpisode | None
     policy: Policy | None
     seed: int
     occasion: str = "later"  # the key of the cause to name if the reference differs
 
 
-def check(slots: Slots, count: int, another: Callable[[], Slots] | None) -> Take:
+def check(slots: BatchedEnv, count: int, another: Callable[[], BatchedEnv] | None) -> RecordedEpisode:
     """`another` makes the environment anew, for where a second slot would not."""
     try:
         return _check(slots, count, another)
@@ -117,7 +117,7 @@ def check(slots: Slots, count: int, another: Callable[[], Slots] | None) -> Take
         raise Unrepeatable(f"{cause} {_ROBOT_STATE}.") from error
 
 
-def _check(slots: Slots, count: int, another: Callable[[], Slots] | None) -> Take:
+def _check(slots: BatchedEnv, count: int, another: Callable[[], BatchedEnv] | None) -> RecordedEpisode:
     before = randomness.global_state()
     takes = _random_takes(slots)
     for take in reversed(takes):
@@ -136,7 +136,7 @@ def _check(slots: Slots, count: int, another: Callable[[], Slots] | None) -> Tak
     return takes[0]._replace(actions=takes[0].actions[:_REFERENCE_STEPS])
 
 
-def audit(slots: Slots, job: Audit) -> None:
+def audit(slots: BatchedEnv, job: Audit) -> None:
     if policy := job.policy:
 
         def act(step: int, features: NDArray[Any]) -> NDArray[Any] | None:
@@ -147,14 +147,14 @@ def audit(slots: Slots, job: Audit) -> None:
         _repeat(slots, {0: job.reference}, job.occasion)
 
 
-def check_episode(slots: Slots, seed: int, actions: Sequence[NDArray[Any]]) -> None:
+def check_episode(slots: BatchedEnv, seed: int, actions: Sequence[NDArray[Any]]) -> None:
     """Play these actions twice, in the first slot."""
     _repeat(slots, {0: _record(slots, seed, _scripted(actions))}, "again")
 
 
-def _random_takes(slots: Slots) -> list[Take]:
+def _random_takes(slots: BatchedEnv) -> list[RecordedEpisode]:
     head, rng = make_head(slots.description.actions, squash=False, bins=0), np.random.default_rng(0)
-    takes: list[Take] = []
+    takes: list[RecordedEpisode] = []
     deadline, left = time.monotonic() + _SECONDS, _STEPS
 
     def spent() -> bool:
@@ -178,12 +178,12 @@ def _scripted(actions: Sequence[NDArray[Any]]) -> Act:
     return lambda step, _: actions[step] if step < len(actions) else None
 
 
-def _record(slots: Slots, seed: int, act: Act) -> Take:
+def _record(slots: BatchedEnv, seed: int, act: Act) -> RecordedEpisode:
     # Rewards are collected at every step here and in bulk on a repeat, which shows a robot that remembers.
     return _play(slots, {0: (seed, act)}, bulk=1)[0]
 
 
-def _repeat(slots: Slots, takes: dict[int, Take], occasion: str) -> None:
+def _repeat(slots: BatchedEnv, takes: dict[int, RecordedEpisode], occasion: str) -> None:
     scripts = {slot: (take.seed, _scripted(take.actions)) for slot, take in takes.items()}
     for slot, again in _play(slots, scripts, bulk=_REFERENCE_STEPS).items():
         if difference := _difference(takes[slot], again):
@@ -199,7 +199,7 @@ def _repeat(slots: Slots, takes: dict[int, Take], occasion: str) -> None:
             )
 
 
-def _play(slots: Slots, scripts: dict[int, tuple[int, Act]], bulk: int) -> dict[int, Take]:
+def _play(slots: BatchedEnv, scripts: dict[int, tuple[int, Act]], bulk: int) -> dict[int, RecordedEpisode]:
     """Episodes side by side, by slot. Rewards are collected every `bulk` steps."""
     actions, observations, endings, rewards = ({slot: list[Any]() for slot in scripts} for _ in range(4))
     ids, step = np.array(list(scripts), np.int32), 0
@@ -224,11 +224,11 @@ def _play(slots: Slots, scripts: dict[int, tuple[int, Act]], bulk: int) -> dict[
         ids, step = np.array(list(chosen), np.int32), step + 1
         outcome = slots.step(ids, np.stack(list(chosen.values())))
 
-    def take(slot: int) -> Take:
+    def take(slot: int) -> RecordedEpisode:
         moments = len(observations[slot])
         earned = np.array([0.0, *rewards[slot]])[:moments, None]
         seen, ended = np.array(observations[slot], float), np.array(endings[slot], float)
-        return Take(scripts[slot][0], actions[slot][: max(moments - 1, 0)], seen, earned, ended)
+        return RecordedEpisode(scripts[slot][0], actions[slot][: max(moments - 1, 0)], seen, earned, ended)
 
     return {slot: take(slot) for slot in scripts}
 
@@ -238,7 +238,7 @@ def _shortened(features: NDArray[Any]) -> NDArray[np.float64]:
     return np.add.reduceat(features, starts, dtype=np.float64)
 
 
-def _difference(first: Take, second: Take) -> str | None:
+def _difference(first: RecordedEpisode, second: RecordedEpisode) -> str | None:
     """The first difference between two takes that rounding does not explain, in words."""
     if not (moments := min(len(first.rewards), len(second.rewards))):
         return None

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from covey import catalog, seeds, usercode
 from covey.control.envs import atari, registry
-from covey.control.envs.batched import OnDevice
-from covey.control.host.pool import Pool
+from covey.control.envs.batched import IsJaxEnv
+from covey.control.host.pool import WorkerPool
 from covey.control.initial_policy import checked_policy, new_policy
 from covey.control.policy.policy import Policy
-from covey.control.rollout.backend import Player, Weights
+from covey.control.rollout.backend import RolloutBackend, Weights
 from covey.control.rollout.types import Episodes
 from covey.errors import UsageError
 from covey.recipe.settings import HOST_ONLY, EnvironmentSettings, Recipe
@@ -43,8 +43,8 @@ class ControlTask:
             self.packages += ("mujoco-mjx", *["playground"] * recipe.task.name.startswith("playground:"))
 
     @property
-    def pool(self) -> Pool:
-        assert isinstance(self._player, Pool), "a device task has no workers"
+    def pool(self) -> WorkerPool:
+        assert isinstance(self._player, WorkerPool), "a device task has no workers"
         return self._player
 
     @staticmethod
@@ -84,33 +84,33 @@ class ControlTask:
         return episodes
 
     def evaluate(self, model: Policy) -> Evaluation:
-        return self.judge(self.examine(model, range(self._recipe.eval.episodes)))
+        return self.merge_evaluations(self.evaluate_shard(model, range(self._recipe.eval.episodes)))
 
-    def shares(self, workers: int) -> list[range]:
+    def partition(self, workers: int) -> list[range]:
         return divided(self._recipe.eval.episodes, 1 if self.device else workers)
 
-    def examine(self, model: Policy, episodes: range) -> Episodes:
+    def evaluate_shard(self, model: Policy, episodes: range) -> Episodes:
         starts = seeds.evaluation_seeds(self._recipe.eval.seed, episodes.stop)[episodes.start :]
         played = self.play(model, starts)
-        if isinstance(self._player, Pool):
+        if isinstance(self._player, WorkerPool):
             # The best episode is the likeliest to have reached a state that random actions do not.
             best = int(starts[played.reward.argmax()])
             self._player.audit(model if played.whole.all() else None, best)
         return played
 
-    def judge(self, *examined: Episodes) -> Evaluation:
+    def merge_evaluations(self, *examined: Episodes) -> Evaluation:
         episodes = Episodes.joined(examined)
         return Evaluation.of(episodes.reward.tolist(), episodes.summary(self.description.parts))
 
     def close(self) -> None:
         self._player.close()
 
-    def _open(self, settings: EnvironmentSettings, directory: Path) -> Player:
+    def _open(self, settings: EnvironmentSettings, directory: Path) -> RolloutBackend:
         compute = self._recipe.compute
         if not settings.name.startswith(catalog.DEVICE_PREFIXES):
             most = max(self._recipe.method.episodes_per_step, self._recipe.eval.episodes)
-            with suppress(OnDevice):
-                pool = Pool(
+            with suppress(IsJaxEnv):
+                pool = WorkerPool(
                     registry.find(settings), settings, compute, most, self._recipe.method.standing, directory
                 )
                 if not self._recipe.misplaced:
@@ -118,6 +118,6 @@ class ControlTask:
                 pool.close()
                 raise UsageError(HOST_ONLY)
         # By name, so that a host task never imports JAX.
-        self.device = resolve_name("covey.control.device.backend:DevicePlayer")(settings, compute, directory)
-        player: Player = self.device
+        self.device = resolve_name("covey.control.device.backend:DeviceBackend")(settings, compute, directory)
+        player: RolloutBackend = self.device
         return player

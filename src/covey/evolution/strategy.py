@@ -58,7 +58,7 @@ class State(NamedTuple):
 class Strategy(MethodSettings):
     """Settings as fields, and pure JAX functions. Define `member` and `update`; see docs/own-method.md."""
 
-    trainer: ClassVar[str] = "covey.control.es.trainer:EsTrainer"
+    trainer: ClassVar[str] = "covey.control.es.trainer:ControlEsTrainer"
     divisible: ClassVar[bool] = True
 
     population: Population = 32

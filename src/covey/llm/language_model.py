@@ -18,7 +18,7 @@ from covey.llm.engine.scheduler import Engine, check_prompt
 from covey.llm.export import export_folder, model_files
 from covey.llm.history import History
 from covey.llm.model import hardware, hub, lora, model_folder, quantization
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Chat, as_messages, with_system
 from covey.llm.model.lora import Lora
 from covey.llm.model.model_folder import Hashes
@@ -32,7 +32,7 @@ _DESCRIPTION, _WEIGHTS = "model.json", "model.safetensors"
 log = logging.getLogger(__name__)
 
 
-class Description(files.Record):
+class BaseModelInfo(files.Record):
     name: str  # of the base model
     revision: str | None
     dtype: str
@@ -61,7 +61,7 @@ class Description(files.Record):
         return [self.name, *(self.tokenizer or ())[:1]]
 
 
-class _Saved(Description):
+class _Saved(BaseModelInfo):
     alpha: float | None  # None without an adapter
 
 
@@ -69,7 +69,7 @@ class _Saved(Description):
 class LanguageModel:
     kind: ClassVar[str] = "language"
 
-    description: Description
+    description: BaseModelInfo
     # In place of the base model's: in float32, or a quantized module's codes and scales.
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     adapter: Lora | None = None
@@ -100,7 +100,7 @@ class LanguageModel:
                 "PEFT adapter. To start from a run of Covey's, use model.init."
             )
         dtype, revision = hardware.find_dtype(settings.dtype, device), hub.commit(name, config)
-        description = Description(
+        description = BaseModelInfo(
             name=name,
             revision=revision,
             dtype=dtype,
@@ -114,7 +114,7 @@ class LanguageModel:
             description.verified(), {}, adapter, (run and History.of_checkpoint(run.choose())) or History()
         )
 
-    def load_network(self, device: torch.device) -> Network:
+    def load_network(self, device: torch.device) -> CausalLM:
         base = self.description.verified()
         network = hub.load_network(base.name, base.revision, base.dtype, base.quantize, device)
         if self.adapter:
@@ -142,14 +142,14 @@ class LanguageModel:
         factors = self.adapter.factors.values() if self.adapter else ()
         return not self.weights and not any(up.any() for _, up in factors)
 
-    def members(self, network: Network) -> Members:
+    def members(self, network: CausalLM) -> Members:
         return Members(self.weights, self.adapter.adapters(network) if self.adapter else None)
 
-    def weight(self, name: str, network: Network) -> Tensor:
+    def weight(self, name: str, network: CausalLM) -> Tensor:
         """Without the adapter. It may be the base model's own tensor, so it must not be changed."""
         return self.weights[name] if name in self.weights else network.base(name)
 
-    def merged(self, network: Network) -> Self:
+    def merged(self, network: CausalLM) -> Self:
         """The same model, with its adapter added into the weights. Codes keep their scales, and round it."""
         if self.adapter is None:
             return self
@@ -182,7 +182,7 @@ class LanguageModel:
             weights |= model._held(name, self._floats(name, network))
         return replace(model, weights=weights)
 
-    def _floats(self, name: str, network: Network) -> Tensor:
+    def _floats(self, name: str, network: CausalLM) -> Tensor:
         if not self.description.quantize:
             return self.weight(name, network).float()
         return quantization.decoded(self.weight(name, network), self.weight(name + SCALE, network))
@@ -209,7 +209,7 @@ class LanguageModel:
     @classmethod
     def load(cls, folder: Path) -> Self:
         saved = files.read_record(folder / _DESCRIPTION, _Saved)
-        description = Description(**saved.model_dump(exclude={"alpha"}))
+        description = BaseModelInfo(**saved.model_dump(exclude={"alpha"}))
         moved = None
         if run := RunFolder.holding(folder):
             hashes = description.hashes or model_folder.recorded_by_run(run, folder, description.name)
@@ -246,7 +246,7 @@ class LanguageModel:
         with export_folder.writing(out, base.sources(), None, self.run) as folder:
             network = self.load_network(torch.device("cpu"))
             decoding = model_files.decoding(chat, network, base.max_tokens)
-            network.wear((self if adapter else self.merged(network)).weights)
+            network.set_weights((self if adapter else self.merged(network)).weights)
             model_files.whole(network, folder / weights_in)
             if adapter:
                 model_files.adapter(adapter, network, str(out / weights_in), None, folder / adapter_in)

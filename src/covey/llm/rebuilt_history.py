@@ -13,7 +13,7 @@ from covey.llm.tasks.protocol import LanguageTaskSettings, Problems
 from covey.recipe.loading import moved
 from covey.recipe.settings import Recipe
 from covey.run.folder import RunFolder
-from covey.run.provenance import Surroundings
+from covey.run.provenance import Dependencies
 from covey.system.files import sha256
 
 _SAME_PROBLEMS = {*LanguageTaskSettings.model_fields, "reward"} - {"name"}  # whatever these settings are
@@ -106,7 +106,7 @@ def _with_rows(
     return history
 
 
-def _is_as_recorded(name: str | None, record: Surroundings) -> bool:
+def _is_as_recorded(name: str | None, record: Dependencies) -> bool:
     """Of a file or a folder of them. Any other name is that of a data set on the hub."""
     if not (name and os.path.isabs(name)):
         return True

@@ -10,7 +10,7 @@ from covey import catalog
 from covey.recipe.loading import METHOD_KEYS
 from covey.recipe.validation import spell
 from covey.run.places import PATH_KEYS
-from covey.run.provenance import Surroundings
+from covey.run.provenance import Dependencies
 
 Reward = dict[str, str]  # a value for each thing that it depends on, such as "task.args.bonus" or "env.py"
 
@@ -21,7 +21,7 @@ SCORING = "scoring"  # only a run whose reward has changed, though none of its f
 _MODEL_FILES = (".json", ".jinja", ".safetensors", ".txt", ".model")  # those of a base model in a folder
 
 
-def reward_of(settings: Mapping[str, Any], surroundings: Surroundings) -> Reward:
+def reward_of(settings: Mapping[str, Any], surroundings: Dependencies) -> Reward:
     """From a recipe's settings, by their dotted keys. Files count by name and contents, wherever they lie."""
     ignored = (*_NOT_THE_REWARD, *["task.train"] * ("task.test" in settings))
     task = {key: x for key, x in settings.items() if key.startswith("task.")}

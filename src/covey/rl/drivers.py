@@ -9,28 +9,28 @@ from jax import Array
 from numpy.typing import NDArray
 
 from covey.control.device import segments
-from covey.control.device.backend import DevicePlayer
+from covey.control.device.backend import DeviceBackend
 from covey.control.host import collector
-from covey.control.host.pool import Pool
-from covey.control.policy.distributions import Noise
+from covey.control.host.pool import WorkerPool
+from covey.control.policy.distributions import ActionNoise
 from covey.control.policy.policy import Policy
 from covey.control.rollout.types import Transitions
 from covey.control.task import ControlTask
 from covey.evolution import leaves
 from covey.rl import iteration
-from covey.rl.iteration import Learnt, Occasion
+from covey.rl.iteration import StepContext, UpdateResult
 from covey.rl.learner import Learner
 from covey.rl.learners.off_policy import ReplayLearner
 from covey.rl.replay import Replay
-from covey.rl.replay_store import Archive, check_memory
-from covey.rl.sharding import Lanes
+from covey.rl.replay_store import ReplayStore, check_memory
+from covey.rl.sharding import PopulationSharding
 from covey.rl.units import Units
 from covey.run.protocols import Arrays
 from covey.seeds import Stream
 
 
 class Round(NamedTuple):
-    learnt: Learnt
+    learnt: UpdateResult
     underway: Any
     # [steps, environments], for the ledger
     reward: Any
@@ -59,7 +59,7 @@ class Driver(Protocol):
         state: Any,
         replay: Replay | None,
         underway: Any,
-        occasion: Occasion,
+        occasion: StepContext,
         policy: Policy,
         units: Units,
         members: Any = None,
@@ -70,51 +70,56 @@ class Driver(Protocol):
     def restored(self, arrays: Arrays) -> Any: ...
 
 
-def blank_segment(learner: Learner, state: Any, occasion: Occasion) -> Transitions:
+def blank_segment(learner: Learner, state: Any, occasion: StepContext) -> Transitions:
     """The shapes and types of a segment."""
     space, outputs = learner.actor.policy.architecture.observations, learner.actor.head.outputs
 
     def like(*shape: int, dtype: Any = np.float32) -> Any:
         return jax.ShapeDtypeStruct((learner.rollout, learner.envs, *shape), dtype)
 
-    def actions(state: Any, occasion: Occasion, features: Array, noise: Noise) -> Array:
+    def actions(state: Any, occasion: StepContext, features: Array, noise: ActionNoise) -> Array:
         return jax.vmap(iteration.acting(learner, state, occasion))(features, noise)[0]
 
     seen, flag = like(space.features, dtype=space.dtype), like(dtype=bool)
-    action = jax.eval_shape(actions, state, occasion, seen, Noise(like(outputs), like(outputs + 1)))
+    action = jax.eval_shape(actions, state, occasion, seen, ActionNoise(like(outputs), like(outputs + 1)))
     return Transitions(seen, action, like(), flag, flag, seen)
 
 
-def blank_samples(learner: Learner, state: Any, occasion: Occasion, count: int) -> Transitions:
+def blank_samples(learner: Learner, state: Any, occasion: StepContext, count: int) -> Transitions:
     segment = blank_segment(learner, state, occasion)
     return Transitions(*(jax.ShapeDtypeStruct((count, *x.shape[2:]), x.dtype) for x in segment))
 
 
 def prepare(
-    task: ControlTask, lanes: Lanes, seed: int, learner: Learner, state: Any, occasion: Occasion
-) -> tuple[Driver, Archive | None]:
+    task: ControlTask,
+    lanes: PopulationSharding,
+    seed: int,
+    learner: Learner,
+    state: Any,
+    occasion: StepContext,
+) -> tuple[Driver, ReplayStore | None]:
     """Compiled now, so that a run's clock counts only training. The last three arguments are one member's."""
     fresh = blank_samples(learner, state, occasion, learner.samples_per_step * (lanes.members or 1))
     capacity = learner.buffer if isinstance(learner, ReplayLearner) else 0
     check_memory(fresh, capacity, lanes.memory)
     replay = jax.eval_shape(partial(Replay.empty, fresh, capacity)) if capacity else None
     given = lanes, seed, learner, state, replay, occasion
-    driver: Driver = OnDevice(task.device, *given) if task.device else OnHost(task.pool, *given)
-    return driver, Archive(fresh, capacity, driver.shared) if capacity else None
+    driver: Driver = DeviceDriver(task.device, *given) if task.device else HostDriver(task.pool, *given)
+    return driver, ReplayStore(fresh, capacity, driver.shared) if capacity else None
 
 
-class OnHost:
+class HostDriver:
     def __init__(
         self,
-        pool: Pool,
-        lanes: Lanes,
+        pool: WorkerPool,
+        lanes: PopulationSharding,
         seed: int,
         learner: Learner,
         state: Any,
         replay: Any,
-        occasion: Occasion,
+        occasion: StepContext,
     ) -> None:
-        def explore(learner: Learner, state: Any, occasion: Occasion) -> Any:
+        def explore(learner: Learner, state: Any, occasion: StepContext) -> Any:
             return iteration.exploration(learner, state, occasion.step)
 
         envs = learner.envs * (lanes.members or 1)
@@ -130,7 +135,7 @@ class OnHost:
         state: Any,
         replay: Replay | None,
         underway: Any,
-        occasion: Occasion,
+        occasion: StepContext,
         policy: Policy,
         units: Units,
         members: Any = None,
@@ -154,25 +159,25 @@ class OnHost:
             learnt, underway, reward, kept.terminated, kept.terminated | kept.truncated, parts, lost
         ), after
 
-    def arrays(self, underway: collector.Underway) -> Arrays:
+    def arrays(self, underway: collector.HostRolloutState) -> Arrays:
         return underway.arrays()
 
-    def restored(self, arrays: Arrays) -> collector.Underway:
-        return collector.Underway.of(arrays)
+    def restored(self, arrays: Arrays) -> collector.HostRolloutState:
+        return collector.HostRolloutState.of(arrays)
 
 
-class OnDevice:
+class DeviceDriver:
     def __init__(
         self,
-        player: DevicePlayer,
-        lanes: Lanes,
+        player: DeviceBackend,
+        lanes: PopulationSharding,
         seed: int,
         learner: Learner,
         state: Any,
         replay: Any,
-        occasion: Occasion,
+        occasion: StepContext,
     ) -> None:
-        def start(key: Array) -> segments.Underway:
+        def start(key: Array) -> segments.DeviceRolloutState:
             return segments.first(player.env, learner.envs, iteration.as_key(key))
 
         self.first = lanes.program(start, occasion.key)(lanes.keys(seed, Stream.EPISODES))
@@ -186,7 +191,7 @@ class OnDevice:
         state: Any,
         replay: Replay | None,
         underway: Any,
-        occasion: Occasion,
+        occasion: StepContext,
         policy: Policy,
         units: Units,
         members: Any = None,
@@ -201,7 +206,7 @@ class OnDevice:
             done = self._round(learner, state, replay, underway, occasion.under(after, policy))
         return done, after
 
-    def arrays(self, underway: segments.Underway) -> Arrays:
+    def arrays(self, underway: segments.DeviceRolloutState) -> Arrays:
         return leaves.named(jax.tree.leaves(underway), "episodes")
 
     def restored(self, arrays: Arrays) -> Any:
@@ -212,12 +217,12 @@ class OnDevice:
 
 
 def _whole_round(
-    player: DevicePlayer,
+    player: DeviceBackend,
     learner: Learner,
     state: Any,
     replay: Replay | None,
     underway: Any,
-    occasion: Occasion,
+    occasion: StepContext,
 ) -> Round:
     underway, (segment, parts) = iteration.collect(
         player.env, player.description, learner, state, underway, occasion

@@ -11,7 +11,7 @@ from covey.run.protocols import Row
 _ENOUGH_TO_TELL = 20  # episodes, before equal rewards mean anything
 
 
-class Ledger(NamedTuple):
+class EpisodeStats(NamedTuple):
     """Its columns are an episode's reward, its length and its reward's parts."""
 
     carried: NDArray[np.float64]  # [environments, columns]: the episodes in progress

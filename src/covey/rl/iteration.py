@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from covey.control.device import segments
-from covey.control.envs.batched import Description
+from covey.control.envs.batched import EnvInfo
 from covey.control.envs.jax_env import JaxEnv
-from covey.control.policy.distributions import Exploration, Noise, Randomised
+from covey.control.policy.distributions import ActionNoise, Exploration, Randomised
 from covey.control.policy.policy import Policy
 from covey.control.rollout.types import Segment, Transitions
 from covey.errors import UsageError
@@ -23,7 +23,7 @@ from covey.rl.units import Units
 _LOGGED = {"episodes", "failed", "flat", "length", "lr", "reward"}  # by the trainer, so by no learner
 
 
-class Occasion(NamedTuple):
+class StepContext(NamedTuple):
     """What a round depends on besides the learner and its samples."""
 
     step: Array  # uint32: the rounds before this one
@@ -50,7 +50,7 @@ class Occasion(NamedTuple):
         return jax.random.split(jax.random.fold_in(as_key(self.key), self.step))
 
 
-class Learnt(NamedTuple):
+class UpdateResult(NamedTuple):
     state: Any
     weights: Array  # the policy's, flat
     metrics: Metrics
@@ -76,11 +76,11 @@ def exploration(learner: Learner, state: Any, step: Array) -> Exploration:
     return own
 
 
-def acting(learner: Learner, state: Any, occasion: Occasion) -> segments.Act:
+def acting(learner: Learner, state: Any, occasion: StepContext) -> segments.Act:
     policy, layers = learner.actor.policy, learner.actor.layers(state.actor.parameters)
     distribution = exploration(learner, state, occasion.step)
 
-    def act(features: Array, noise: Noise) -> tuple[Array, Array]:
+    def act(features: Array, noise: ActionNoise) -> tuple[Array, Array]:
         outputs = policy.network.with_features(layers, policy.standardized(features, occasion.standardizer))
         action, choice = distribution.draw(policy.head, *outputs, noise)
         return action, policy.head.emit(choice)
@@ -90,19 +90,19 @@ def acting(learner: Learner, state: Any, occasion: Occasion) -> segments.Act:
 
 def collect(
     env: JaxEnv,
-    description: Description,
+    description: EnvInfo,
     learner: Learner,
     state: Any,
-    underway: segments.Underway,
-    occasion: Occasion,
-) -> tuple[segments.Underway, Segment]:
+    underway: segments.DeviceRolloutState,
+    occasion: StepContext,
+) -> tuple[segments.DeviceRolloutState, Segment]:
     act, outputs = acting(learner, state, occasion), learner.actor.head.outputs
     return segments.collect(env, description, underway, act, outputs, learner.rollout, occasion.keys()[0])
 
 
 def learn(
-    learner: Learner, state: Any, replay: Replay | None, segment: Transitions, occasion: Occasion
-) -> Learnt:
+    learner: Learner, state: Any, replay: Replay | None, segment: Transitions, occasion: StepContext
+) -> UpdateResult:
     learner, segment, key = learner.at(occasion.step), mended(segment), occasion.keys()[1]
     flat = flattened(segment)
     if isinstance(learner, ReplayLearner):
@@ -111,7 +111,7 @@ def learn(
     else:
         state, metrics = updated(learner, learner.update, occasion, state, segment, key, occasion.step)
     metrics = averaged(metrics | {"lr": learner.lr})
-    return Learnt(
+    return UpdateResult(
         state=state,
         weights=learner.actor.weights(state.actor.parameters),
         metrics=metrics,
@@ -157,7 +157,7 @@ def mended(segment: Transitions) -> Transitions:
 
 
 def _replayed(
-    learner: ReplayLearner, state: Any, replay: Replay, fresh: Transitions, occasion: Occasion, key: Array
+    learner: ReplayLearner, state: Any, replay: Replay, fresh: Transitions, occasion: StepContext, key: Array
 ) -> tuple[Any, Metrics]:
     def update(state: Any, now: tuple[Array, Array, Array]) -> tuple[Any, Metrics]:
         ages, key, count = now
@@ -185,7 +185,7 @@ def first_update(learner: Learner) -> int:
 def updated(
     learner: Learner,
     update: Any,
-    occasion: Occasion,
+    occasion: StepContext,
     state: Any,
     batch: Transitions,
     key: Array,

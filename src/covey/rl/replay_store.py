@@ -35,7 +35,7 @@ def check_memory(fresh: Transitions, capacity: int, total: int) -> None:
         )
 
 
-class Archive:
+class ReplayStore:
     """Sample number n, counted over the whole run, lies at n modulo the capacity."""
 
     def __init__(self, like: Transitions, capacity: int, place: Any) -> None:

@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 from covey import seeds
 from covey.control.device.compilation import Program
 from covey.control.device.hardware import memory_of
-from covey.rl.iteration import Occasion
+from covey.rl.iteration import StepContext
 from covey.rl.replay import Replay
 
 _ADVICE = "Use a smaller method.envs, method.rollout, method.batch or model.hidden."
 
 
-class Lanes(NamedTuple):
+class PopulationSharding(NamedTuple):
     devices: list[Any]
     members: int = 0  # none: a learner alone, whose arrays have no axis of members
     chunk: int = 1  # members that are vectorised together
 
     @classmethod
-    def of(cls, members: int, devices: list[Any], chunk: int) -> "Lanes":
+    def of(cls, members: int, devices: list[Any], chunk: int) -> "PopulationSharding":
         """On as many of the devices as can take equal shares, and in equal chunks."""
         used = _largest_divisor(members, len(devices))
         return cls(devices[:used], members, _largest_divisor(members // used, chunk))
@@ -69,8 +69,8 @@ class Lanes(NamedTuple):
 
 def _by_member(argument: Any) -> Any:
     """Whether each member has its own: for the whole argument, or for each of its parts."""
-    if isinstance(argument, Occasion):
-        return Occasion(step=False, key=True, standardizer=False, conversion=False)  # type: ignore[arg-type]
+    if isinstance(argument, StepContext):
+        return StepContext(step=False, key=True, standardizer=False, conversion=False)  # type: ignore[arg-type]
     return not isinstance(argument, Replay | None)
 
 

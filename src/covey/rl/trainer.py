@@ -17,10 +17,10 @@ from covey.recipe.settings import Recipe
 from covey.recipe.user_method import blamed
 from covey.rl import drivers, iteration
 from covey.rl.checks import CHECKS, steps_in, warn_if_idle
-from covey.rl.episode_stats import Ledger
+from covey.rl.episode_stats import EpisodeStats
 from covey.rl.learner import Learner
 from covey.rl.networks import Actor
-from covey.rl.sharding import Lanes
+from covey.rl.sharding import PopulationSharding
 from covey.rl.units import Units
 from covey.run.protocols import Arrays, Blocks, Row
 from covey.seeds import Stream
@@ -51,7 +51,7 @@ class RlTrainer:
 
     def _prepare(self, recipe: Recipe, task: ControlTask, policy: Policy, learner: Learner) -> None:
         self._policy, self._parts, self._step, self._barren = policy, task.description.parts, 0, 0
-        lanes = Lanes(find_devices(recipe.compute)[:1])
+        lanes = PopulationSharding(find_devices(recipe.compute)[:1])
         self._key = lanes.keys(recipe.seed, Stream.NOISE)
         arguments = learner, policy.weights, lanes.keys(recipe.seed, Stream.WEIGHTS)
         self._state = lanes.program(iteration.first_state, *arguments)(*arguments)
@@ -59,7 +59,7 @@ class RlTrainer:
             task, lanes, recipe.seed, learner, self._state, self._occasion()
         )
         self._learner: Learner = jax.device_put(learner, self._driver.place)
-        self._underway, self._ledger = self._driver.first, Ledger.blank(learner.envs, len(self._parts))
+        self._underway, self._ledger = self._driver.first, EpisodeStats.blank(learner.envs, len(self._parts))
         self._units = Units.first(learner.envs, policy)
 
     def step(self) -> Row:
@@ -81,7 +81,7 @@ class RlTrainer:
         self._underway, self._ledger, self._units, self._step = done.underway, ledger, units, self._step + 1
         return {"samples": reward.size} | {f"train/{key}": x for key, x in metrics.items()}
 
-    def _adopt(self, learnt: iteration.Learnt, units: Units) -> Row:
+    def _adopt(self, learnt: iteration.UpdateResult, units: Units) -> Row:
         if not learnt.sound:
             raise RunError(
                 f"At step {self._step + 1} the loss or the weights became NaN or infinite, and resuming "
@@ -97,8 +97,8 @@ class RlTrainer:
         updated = self._step >= iteration.first_update(self._learner)
         return {name: float(x) for name, x in learnt.metrics.items()} if updated else {}
 
-    def _occasion(self) -> iteration.Occasion:
-        return iteration.Occasion.of(self._step, self._key, self._policy)
+    def _occasion(self) -> iteration.StepContext:
+        return iteration.StepContext.of(self._step, self._key, self._policy)
 
     def model(self) -> Policy:
         return self._policy

@@ -23,7 +23,7 @@ _FAR = 2.0**12  # times a feature's range: from here on, the buffer holds its di
 _PREFIX = "units."
 
 
-class Rewards(NamedTuple):
+class RewardStats(NamedTuple):
     """The statistics of all rewards so far."""
 
     seen: int = 0
@@ -32,13 +32,13 @@ class Rewards(NamedTuple):
     low: float = math.inf
     high: float = -math.inf
 
-    def after(self, rewards: NDArray[np.float64]) -> "Rewards":
+    def after(self, rewards: NDArray[np.float64]) -> "RewardStats":
         share, mean = rewards.size / (self.seen + rewards.size), float(rewards.mean())
         deviations, move = rewards - mean, mean - self.mean
         variance = (1 - share) * (self.variance + share * move**2)
         variance += share * float(deviations @ deviations) / rewards.size
         low, high = min(self.low, float(rewards.min())), max(self.high, float(rewards.max()))
-        return Rewards(self.seen + rewards.size, self.mean + share * move, variance, low, high)
+        return RewardStats(self.seen + rewards.size, self.mean + share * move, variance, low, high)
 
     def size(self, shift: float) -> float:
         """The root mean square, once shifted."""
@@ -76,7 +76,7 @@ class Units(NamedTuple):
     base: float = 0.0  # of rewards
     shift: float = 0.0
     unit: float = 1.0
-    rewards: Rewards = Rewards()
+    rewards: RewardStats = RewardStats()
     late: bool = False  # whether the run had begun before these statistics did
 
     @classmethod
@@ -169,5 +169,5 @@ class Units(NamedTuple):
             return self._replace(late=bool(arrays["step"]))
         fields: dict[str, Any] = {name: x if x.ndim else x.item() for name, x in saved.items()}
         lengths = Lengths(*map(fields.pop, Lengths._fields))
-        rewards = Rewards(*map(fields.pop, Rewards._fields))
+        rewards = RewardStats(*map(fields.pop, RewardStats._fields))
         return type(self)(lengths, rewards=rewards, **fields)

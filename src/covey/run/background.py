@@ -18,7 +18,7 @@ LOG = "train.log"
 SAVING_SECONDS = 60.0
 
 
-class Underway(Protocol):
+class RunHandle(Protocol):
     def outcome(self) -> str | None:
         """None while it runs. Then why it failed, or "" if it did not. It is not asked again."""
 
@@ -28,7 +28,7 @@ class Underway(Protocol):
         """After `interrupt`, wait until it has saved."""
 
 
-class Attempt:
+class BackgroundRun:
     def __init__(self, tables: Tables, out: Path, directory: Path, variables: Mapping[str, str] = {}) -> None:
         out.mkdir(exist_ok=True)
         sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # or the first run would take most of a GPU

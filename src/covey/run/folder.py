@@ -27,7 +27,7 @@ from covey.system import files
 log = logging.getLogger(__name__)
 
 
-class Exam(files.Record):
+class EvalConditions(files.Record):
     """The eval settings that a score depends on. Scores under others do not compare."""
 
     seed: int
@@ -39,10 +39,10 @@ class Best(files.Record):
     step: int
     reward: float | None
     failed: int
-    eval: Exam
+    eval: EvalConditions
 
 
-class Pointer(files.Record):
+class CheckpointIndex(files.Record):
     """checkpoints/index.json. Replacing this one file is what commits a checkpoint."""
 
     # The latest row stands here too, since an evaluation may be added to it after the commit.
@@ -184,12 +184,12 @@ class RunFolder:
         with self._reading_recipe():
             return validate(tables)
 
-    def pointer(self) -> Pointer | None:
+    def pointer(self) -> CheckpointIndex | None:
         """None for a run that stopped before its first checkpoint."""
         # Step 0 is committed before step 1 is logged, so a second row means that a pointer was lost.
         if not self.pointer_file.exists() and not self._has_trained():
             return None
-        return files.read_record(self.pointer_file, Pointer)
+        return files.read_record(self.pointer_file, CheckpointIndex)
 
     def choose(self, best: bool = False, step: int | None = None) -> Path:
         """The folder of the latest checkpoint, the best one, or that of a given step."""

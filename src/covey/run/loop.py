@@ -8,10 +8,10 @@ from typing import cast
 from covey.recipe.settings import BudgetSettings, Recipe
 from covey.run import checkpoint
 from covey.run.diagnostics.monitor import Diagnostics
-from covey.run.folder import Best, Exam
+from covey.run.folder import Best, EvalConditions
 from covey.run.loggers import Output
 from covey.run.progress import Progress
-from covey.run.protocols import Divisible, Row, Task, Trainer
+from covey.run.protocols import Distributable, Row, Task, Trainer
 from covey.run.writer import RunWriter
 from covey.system import signals
 from covey.system.timing import Stopwatch
@@ -81,7 +81,7 @@ class Loop:
         started, probe = time.perf_counter(), {}
         if self.recipe.method.probed and not self.row["step"]:
             with self._watch.timing("probe"):
-                probe = cast(Divisible, self.trainer).probe()
+                probe = cast(Distributable, self.trainer).probe()
             progress.show_probe(probe)
         with self._watch.timing("training"):
             metrics = self.trainer.step()
@@ -166,8 +166,8 @@ class Loop:
     def _score(self, step: int, row: Row) -> Best:
         return Best(step=step, reward=row["eval/reward"], failed=row.get("eval/failed", 0), eval=self._exam())
 
-    def _exam(self) -> Exam:
-        return Exam(**self.recipe.eval.model_dump(exclude={"every"}))
+    def _exam(self) -> EvalConditions:
+        return EvalConditions(**self.recipe.eval.model_dump(exclude={"every"}))
 
     def _keeps(self) -> bool:
         return _multiple(self.row["step"], self.recipe.checkpoint.keep_every)

@@ -54,12 +54,12 @@ class Trainer(Protocol):
         """`state` holds the blocks' arrays too."""
 
 
-class Divisible(Trainer, Protocol):
+class Distributable(Trainer, Protocol):
     """An ES trainer. Copies of it can share a step, and stay equal by following the one that applies it."""
 
-    news: Any  # all that a copy needs to repeat the last update; it holds neither weights nor noise
+    last_update: Any  # all that a copy needs to repeat the last update; it holds neither weights nor noise
 
-    def shares(self, workers: int) -> list[range]:
+    def partition(self, workers: int) -> list[range]:
         """The population, in order, cut into what a worker should take at once."""
 
     def score(self, members: range, trial: Any = None) -> Any:
@@ -71,9 +71,9 @@ class Divisible(Trainer, Protocol):
     def apply(self, *scores: Any) -> Row:
         """Update from the whole population's, in order."""
 
-    def follow(self, news: Any) -> object: ...
+    def replay_update(self, news: Any) -> object: ...
 
-    def adopt(self, model: Any) -> None:
+    def load_model(self, model: Any) -> None:
         """Take on another copy's model. `restore` must follow."""
 
     def checksum(self) -> int: ...
@@ -121,14 +121,14 @@ class Task(Protocol):
     def close(self) -> None: ...
 
 
-class DivisibleTask(Task, Protocol):
+class DistributableTask(Task, Protocol):
     """A task whose copies can share an evaluation."""
 
-    def shares(self, workers: int) -> list[range]: ...
+    def partition(self, workers: int) -> list[range]: ...
 
-    def examine(self, model: Any, episodes: range) -> Any: ...
+    def evaluate_shard(self, model: Any, episodes: range) -> Any: ...
 
-    def judge(self, *examined: Any) -> Evaluation: ...
+    def merge_evaluations(self, *examined: Any) -> Evaluation: ...
 
 
 def divided(count: int, parts: int) -> list[range]:

@@ -15,7 +15,7 @@ from covey.system.files import Record, sha256
 FORMAT = 2
 
 
-class Surroundings(Record):
+class Dependencies(Record):
     versions: dict[str, str]
     hardware: dict[str, str]
     files: dict[str, str]  # the SHA-256 of each of the user's own
@@ -25,7 +25,7 @@ class Surroundings(Record):
         paths = {places.find(recorded): was for recorded, was in self.files.items()}
         return [path for path, was in paths.items() if os.path.isfile(path) and not _kept(Path(path), was)]
 
-    def changes_until(self, now: "Surroundings", places: Places) -> list[str]:
+    def changes_until(self, now: "Dependencies", places: Places) -> list[str]:
         def is_replaced(path: str) -> bool:
             namesake = path not in now.files and Path(path).name in (Path(file).name for file in now.files)
             return namesake or not os.path.isfile(path)
@@ -44,7 +44,7 @@ class Surroundings(Record):
         return changes
 
 
-class Change(Surroundings):
+class Change(Dependencies):
     step: int  # the checkpoint from which the run went on in these surroundings
     rescored: bool = False  # whether the same models then earned clearly other rewards on the same episodes
     evaluated: bool = True  # whether that checkpoint had been evaluated before
@@ -58,13 +58,13 @@ class Versioned(Record):
     format: int
 
 
-class Provenance(Surroundings, Versioned):
+class Provenance(Dependencies, Versioned):
     directory: str  # where the run was started, and so where `gym:module:ID` is found
     places: list[str] = Field(default=[])  # each path that the run folder has trained at, the oldest first
     changes: list[Change] = Field(default=[])
 
     @property
-    def latest(self) -> Surroundings:
+    def latest(self) -> Dependencies:
         """The surroundings in which the run last trained."""
         return self.changes[-1] if self.changes else self
 
@@ -75,13 +75,13 @@ def _kept(file: Path, digest: str) -> bool:
     return any(copy.is_file() and sha256(copy) == digest for copy in copies)
 
 
-def surroundings(task: Task, methods: Iterable[str]) -> Surroundings:
+def surroundings(task: Task, methods: Iterable[str]) -> Dependencies:
     from importlib.metadata import version
 
     versions = {name: version(name) for name in ("covey", *task.packages)}
     own = filter(None, map(catalog.split_file_name, methods))
     files = [*task.files, *(path for file, _ in own for path in usercode.imported_with(file))]
-    return Surroundings(
+    return Dependencies(
         versions={"python": platform.python_version(), **versions, **task.versions},
         hardware={"system": platform.system(), "machine": platform.machine(), "cpu": cpu_name()},
         files={str(path): sha256(path) for path in files},

@@ -13,7 +13,7 @@ _BEYOND = 3  # doublings past an end of the ladder
 _FEWEST_MEMBERS = 4
 
 
-class Rung(NamedTuple):
+class SigmaTrial(NamedTuple):
     sigma: float
     reward: float | None  # the median member's; None if most of them failed
     mean: float  # of fitness, over the members
@@ -23,7 +23,7 @@ class Rung(NamedTuple):
     floor: float = 0.0  # the reward that counts as nothing
 
     @classmethod
-    def of(cls, sigma: float, rewards: Any, fitness: Any, collapsed: bool, samples: int) -> "Rung":
+    def of(cls, sigma: float, rewards: Any, fitness: Any, collapsed: bool, samples: int) -> "SigmaTrial":
         """From NumPy arrays by member, with NaN for one that failed."""
         whole = fitness[sound := fitness == fitness]
         if 2 * len(whole) < len(fitness):
@@ -31,7 +31,7 @@ class Rung(NamedTuple):
         std = float(whole.std()) if whole.max() > whole.min() else 0.0
         return cls(sigma, median(rewards[sound].tolist()), float(whole.mean()), std, collapsed, samples)
 
-    def has_collapsed(self, lowest: "Rung", blank: bool) -> bool:
+    def has_collapsed(self, lowest: "SigmaTrial", blank: bool) -> bool:
         """The rung with the least noise stands for the model."""
         if self.collapsed or self.reward is None or lowest.reward is None:
             return True
@@ -47,21 +47,21 @@ def members(population: int) -> int:
     return min(population, max(_FEWEST_MEMBERS, population // 4 * 2))
 
 
-def climb(
-    play: Callable[[float], Rung],
+def search_sigma(
+    play: Callable[[float], SigmaTrial],
     default: float,
     count: int,
     margin: float = 0,
     blank: bool = False,
     stop_early: bool = True,
-) -> tuple[list[Rung], float]:
+) -> tuple[list[SigmaTrial], float]:
     """Up to `count` rungs, in order, and the sigma to use. After a coarse pass they close in on the best.
 
     The choice lies `margin` doublings under that, where the last rung tries it. A `blank` model has
     learned nothing, so any move may cost it a little: its members have collapsed only if they earn nothing.
     With `stop_early`, two first rungs that score the same show that sigma makes no difference.
     """
-    rungs: dict[float, Rung] = {}
+    rungs: dict[float, SigmaTrial] = {}
     while len(rungs) < count:
         height = _COARSE[len(rungs)] if len(rungs) < len(_COARSE) else _next(rungs)
         if len(rungs) == count - 1 and (best := _best(rungs)) is not None and best - margin not in rungs:
@@ -78,7 +78,7 @@ def climb(
     return sorted(rungs.values()), rungs[min(usable, key=lambda at: abs(at + margin - best))].sigma
 
 
-def _fallback(rungs: dict[float, Rung], default: float) -> float:
+def _fallback(rungs: dict[float, SigmaTrial], default: float) -> float:
     """Where members differ at no sigma, the default stays, unless they did better under a smaller one."""
     lowest = rungs[min(rungs)]
     if rungs[0].mean >= lowest.mean:
@@ -86,12 +86,12 @@ def _fallback(rungs: dict[float, Rung], default: float) -> float:
     return max(rung.sigma for height, rung in rungs.items() if height < 0 and rung.mean >= lowest.mean)
 
 
-def _indifferent(one: Rung, other: Rung) -> bool:
+def _indifferent(one: SigmaTrial, other: SigmaTrial) -> bool:
     """As when a policy that starts from zero takes its largest output, which no scale changes."""
     return one.std > 0 and (one.mean, one.std) == (other.mean, other.std) and not one.collapsed
 
 
-def _best(rungs: dict[float, Rung]) -> float | None:
+def _best(rungs: dict[float, SigmaTrial]) -> float | None:
     """The most noise that sound members bear: it explores most, and its lr is the largest."""
     differing = {height: rung for height, rung in rungs.items() if rung.std}
     if not (sound := {height: rung.std for height, rung in differing.items() if not rung.collapsed}):
@@ -99,7 +99,7 @@ def _best(rungs: dict[float, Rung]) -> float | None:
     return max(height for height, std in sound.items() if std >= max(sound.values()) / 3)
 
 
-def _next(rungs: dict[float, Rung]) -> float:
+def _next(rungs: dict[float, SigmaTrial]) -> float:
     if (best := _best(rungs)) is None or rungs[best].collapsed:
         above = min((height for height, rung in rungs.items() if rung.collapsed), default=math.inf)
         below = max((height for height in rungs if height < above), default=-math.inf)
@@ -110,7 +110,7 @@ def _next(rungs: dict[float, Rung]) -> float:
     return (below + above) / 2
 
 
-def row(rungs: list[Rung], method: Any, extra_samples: int = 0) -> Row:
+def row(rungs: list[SigmaTrial], method: Any, extra_samples: int = 0) -> Row:
     """What the first step's row says of the probe. `method` has been given the choice."""
     figures = {"sigma": method.sigma, "samples": extra_samples + sum(rung.samples for rung in rungs)}
     figures |= {"lr": method.lr} if hasattr(method, "lr") else {}

@@ -10,10 +10,10 @@ from typing import Any
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import to_toml
 from covey.run import checkpoint
-from covey.run.folder import Best, Pointer, RunFolder
+from covey.run.folder import Best, CheckpointIndex, RunFolder
 from covey.run.places import place_of
 from covey.run.protocols import Row, Trainer
-from covey.run.provenance import FORMAT, Change, Provenance, Surroundings
+from covey.run.provenance import FORMAT, Change, Dependencies, Provenance
 from covey.system import files
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class RunWriter:
             self._check_log()
         self.found_changes = False  # in the run's surroundings, since it last trained
 
-    def begin(self, recipe: Recipe, now: Surroundings, directory: str) -> None:
+    def begin(self, recipe: Recipe, now: Dependencies, directory: str) -> None:
         """Record what is about to run, and drop whatever came after the last commit."""
         if self.pointer is None:
             # run.json first: it is what marks the folder as Covey's.
@@ -78,7 +78,7 @@ class RunWriter:
             previous = self.run.checkpoint(old.latest) if old else None
             checkpoint.write(self.run.checkpoint(step), trainer, previous)
         kept = {*(old.kept if old else []), *([step] if keep else [])}
-        pointer = Pointer(row=row, metrics_bytes=self._start, best=best, kept=sorted(kept), **account)
+        pointer = CheckpointIndex(row=row, metrics_bytes=self._start, best=best, kept=sorted(kept), **account)
         files.write_record(self.run.pointer_file, pointer)
         self.pointer = pointer
         for dropped in old.steps - pointer.steps if old else ():
@@ -99,7 +99,7 @@ class RunWriter:
             if self._start and file.read(1) != b"\n":
                 raise files.damaged(self.run.metrics_file, "was cut short or edited")
 
-    def _notice_changes(self, now: Surroundings, row: Row, directory: str) -> None:
+    def _notice_changes(self, now: Dependencies, row: Row, directory: str) -> None:
         record = self.run.provenance()
         if changes := record.latest.changes_until(now, self.run.places()):
             log.warning(f"Since this run last trained, {'; '.join(changes)}. It may go on differently.")
@@ -110,6 +110,6 @@ class RunWriter:
         files.write_record(self.run.provenance_file, record.model_copy(update={"format": FORMAT}))
 
 
-def _change(row: Row, now: Surroundings, rescored: bool = False) -> Change:
-    surroundings = now.model_dump(include=set(Surroundings.model_fields))
+def _change(row: Row, now: Dependencies, rescored: bool = False) -> Change:
+    surroundings = now.model_dump(include=set(Dependencies.model_fields))
     return Change(step=row["step"], rescored=rescored, evaluated="eval/reward" in row, **surroundings)

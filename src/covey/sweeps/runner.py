@@ -14,7 +14,7 @@ from covey import catalog
 from covey.errors import UsageError
 from covey.recipe.settings import Recipe
 from covey.run import loggers
-from covey.run.background import Attempt, Underway
+from covey.run.background import BackgroundRun, RunHandle
 from covey.run.continuing import check_same, is_done, with_earlier_defaults
 from covey.run.folder import RunFolder
 from covey.run.launch import check_empty, check_lasting, unusable
@@ -32,7 +32,7 @@ _PARTS = {
     "varied": "swept keys are",
 }
 
-Starter = Callable[[Recipe, Path], Underway]
+Starter = Callable[[Recipe, Path], RunHandle]
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
 def _outcomes(
     waiting: deque[tuple[str, Recipe]], start: Starter, room: int, out: Path
 ) -> Iterator[tuple[str, str]]:
-    running: dict[str, Underway] = {}
+    running: dict[str, RunHandle] = {}
     try:
         while waiting or running:
             signals.check()
@@ -114,10 +114,10 @@ def _place(recipes: list[Recipe], jobs: int | None) -> Iterator[tuple[Starter, i
     each = max(x.compute.workers or (cores if x.field == catalog.LANGUAGE else 1) for x in recipes)
     room = min(jobs or max(cores // each, 1), len(recipes))
 
-    def start(recipe: Recipe, out: Path) -> Attempt:
+    def start(recipe: Recipe, out: Path) -> BackgroundRun:
         tables = recipe.tables()
         tables["compute"].setdefault("workers", max(cores // room, 1))
-        return Attempt(tables, out, Path.cwd())
+        return BackgroundRun(tables, out, Path.cwd())
 
     yield start, room
 

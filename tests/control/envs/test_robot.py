@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from covey import UsageError
-from covey.control.envs.robot_batch import RobotSlots
+from covey.control.envs.robot_batch import RobotBatch
 from runs import ROOT, recipe, rows, train
 from toys import Slider
 
 
 def test_randomised_masses_reach_the_physics():
-    slots = RobotSlots(Slider(), size=3, threads=2, pulse=lambda _: None)
+    slots = RobotBatch(Slider(), size=3, threads=2, pulse=lambda _: None)
     ids = np.arange(3, dtype=np.int32)
     for seeds in ([1, 2, 3], [3, 9, 9]):
         slots.reset(ids, np.array(seeds))
@@ -22,7 +22,7 @@ def test_randomised_masses_reach_the_physics():
 def test_slots_keep_their_own_clocks():
     robot = Slider()
     robot.max_episode_steps = 3
-    slots = RobotSlots(robot, size=2, threads=1, pulse=lambda _: None)
+    slots = RobotBatch(robot, size=2, threads=1, pulse=lambda _: None)
     both, second = np.array([0, 1], np.int32), np.array([1], np.int32)
     slots.reset(both, np.array([0, 0]))
     truncated = [slots.step(ids, np.zeros((len(ids), 1))).truncated.tolist() for ids in (second, both, both)]

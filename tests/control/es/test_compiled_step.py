@@ -13,9 +13,9 @@ import pytest
 import covey
 import jax_toys
 from covey import RunError, UsageError, seeds
-from covey.control.envs.batched import OnDevice
-from covey.control.es.trainer import EsTrainer
-from covey.control.host.pool import Pool
+from covey.control.envs.batched import IsJaxEnv
+from covey.control.es.trainer import ControlEsTrainer
+from covey.control.host.pool import WorkerPool
 from covey.control.task import ControlTask
 from covey.evolution.search import Search
 from covey.recipe.validation import validate
@@ -42,11 +42,11 @@ def no_worker(monkeypatch):
 
     def refuse(pool, source, *rest):
         if "jax_toys" in source.name:
-            raise OnDevice
+            raise IsJaxEnv
         start(pool, source, *rest)
 
-    start = Pool.__init__
-    monkeypatch.setattr(Pool, "__init__", refuse)
+    start = WorkerPool.__init__
+    monkeypatch.setattr(WorkerPool, "__init__", refuse)
 
 
 pytestmark = pytest.mark.usefixtures("no_worker")
@@ -59,7 +59,7 @@ def toy(name="Target", **rest):
 def trainer_for(tables, **method):
     checked = validate(tables | {"method": tables["method"] | method})
     task = ControlTask(checked, Path.cwd())
-    return checked, EsTrainer(checked, task, task.first_model(None))
+    return checked, ControlEsTrainer(checked, task, task.first_model(None))
 
 
 def by_hand(env, policy, weights, seed):

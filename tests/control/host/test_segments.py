@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from covey import RunError, seeds
-from covey.control.host.collector import Collector, Underway
+from covey.control.host.collector import Collector, HostRolloutState
 from covey.control.policy.distributions import Gaussian
 from covey.control.task import ControlTask
 from covey.recipe import loading
@@ -52,7 +52,7 @@ def test_segments_are_gymnasiums_episodes_and_any_workers_can_take_them_up(name,
             observation = None if terminated or truncated else observation
     assert abs(whole[1]).max() > 1 and whole[4].any() and whole[3].any() == (name == "Hopper-v5")
 
-    saved = Underway.of(results[1][0].arrays())
+    saved = HostRolloutState.of(results[1][0].arrays())
     assert saved.positions.age.any() and len(saved.history[0]) == saved.positions.age.max()
     (again,) = collected(f"gym:{name}", {"max_episode_steps": limit}, start=(2, saved), workers=2)
     np.testing.assert_equal(again[1], results[2][1])

@@ -10,7 +10,7 @@ from scipy.stats import kstest
 import covey
 from covey import UsageError, catalog
 from covey.control.envs import robot
-from covey.control.envs.robot_batch import RobotSlots
+from covey.control.envs.robot_batch import RobotBatch
 from covey.control.envs.spaces import action_space, observation_space
 from covey.control.jax_envs.registry import check, open_environment
 from covey.recipe.settings import EnvironmentSettings
@@ -83,7 +83,7 @@ def first_state(env):
 
 
 def assert_follows_the_host(env, args, steps):
-    host, slot = RobotSlots(Built(**args), 1, 1, lambda _: None), np.zeros(1, np.int32)
+    host, slot = RobotBatch(Built(**args), 1, 1, lambda _: None), np.zeros(1, np.int32)
     state, step = first_state(env), stepper(env)
     seen = [host.reset(slot, np.zeros(1, int)).features[0]]
     np.testing.assert_allclose(env.observe(state), seen[0], atol=1e-5)
@@ -164,15 +164,15 @@ def test_the_example_robot_compiles_and_draws_its_masses_for_each_episode():
 
 
 def test_draws_have_the_hosts_shapes_and_distributions():
-    from covey.control.jax_envs.mjx_robot import Random
+    from covey.control.jax_envs.mjx_robot import JaxRandom
 
     def same_shapes(key):
-        ours, host = Random(key), robot.Random([0])
+        ours, host = JaxRandom(key), robot.Random([0])
         for args in [(0, 1), (0, 1, 3), (0, 1, (2, 3)), ([0, 1], 2), (0, [1, 2], (3, 2))]:
             assert ours.uniform(*args).shape == ours.normal(*args).shape == host.uniform(*args).shape
 
     jax.eval_shape(same_shapes, jax.random.key(0))
-    ours = Random(jax.random.key(0))
+    ours = JaxRandom(jax.random.key(0))
     first, second = np.array([ours.normal(3, 2, 2000)[0] for _ in range(2)])
     assert kstest(first, "norm", (3, 2)).pvalue > 0.001
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.1

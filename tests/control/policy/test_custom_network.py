@@ -13,7 +13,7 @@ import pytest
 
 import covey
 from covey import UsageError, api
-from covey.control.policy.custom import Code, Own
+from covey.control.policy.custom import CustomNetwork, NetworkCode
 from covey.control.policy.tracing import trace
 from runs import ROOT, assert_same_state, recipe, rows, train
 
@@ -32,7 +32,7 @@ class Net:
 
 def written(call="x @ w", init='{"w": np.zeros(self.shape)}'):
     Path("net.py").write_text(TEMPLATE.format(call=call, init=init))
-    return Code("net.py:Net", 3, 2, {})
+    return NetworkCode("net.py:Net", 3, 2, {})
 
 
 def gated_recipe(file, steps):
@@ -132,8 +132,8 @@ def test_it_trains_on_a_device_which_needs_its_code():
 
 def test_an_output_does_not_depend_on_the_rest_of_the_batch():
     written("xp.sum(w) * xp.sum(x, axis=1, keepdims=True)", '{"w": np.ones(1001)}')
-    code, rng = Code("net.py:Net", 1001, 1, {}), np.random.default_rng(0)
-    network = Own(code, trace(code))
+    code, rng = NetworkCode("net.py:Net", 1001, 1, {}), np.random.default_rng(0)
+    network = CustomNetwork(code, trace(code))
     weights, x = rng.standard_normal((9, 1001), np.float32), rng.standard_normal((9, 1001), np.float32)
     alone = [network(network.layers(weights[[i]]), x[[i]])[0] for i in range(9)]
     np.testing.assert_array_equal(network(network.layers(weights), x), alone)
@@ -172,4 +172,4 @@ def test_a_mistake_in_the_code_is_named(source, message):
 def test_a_mistake_in_naming_it_is_named(name, args, message):
     written()
     with pytest.raises(UsageError, match=message):
-        trace(Code(name, 3, 2, args))
+        trace(NetworkCode(name, 3, 2, args))

@@ -6,12 +6,12 @@ from scipy import special, stats
 
 from covey.control.envs import spaces
 from covey.control.policy.distributions import (
+    ActionNoise,
     Bernoulli,
     Categorical,
     Gaussian,
     Greedy,
     Jittered,
-    Noise,
     Randomised,
     Squashed,
 )
@@ -27,7 +27,7 @@ def head(name, squash=False):
 
 def drawn(exploration, head, outputs, features=None):
     rng, outputs = np.random.default_rng(0), np.tile(outputs, (DRAWS, 1))
-    noise = Noise(rng.standard_normal(outputs.shape), rng.random((DRAWS, head.outputs + 1)))
+    noise = ActionNoise(rng.standard_normal(outputs.shape), rng.random((DRAWS, head.outputs + 1)))
     return outputs, *exploration.draw(head, outputs, features, noise)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import covey
 from covey import RunError, UsageError, seeds
-from covey.control.host.pool import Pool
+from covey.control.host.pool import WorkerPool
 from hybrids import PPO, TARGET, TD3, tables, trainer_for
 from runs import ROOT, assert_same_state, leaves, rows, timeless, train
 
@@ -72,13 +72,13 @@ def test_selection_finds_the_one_useful_rate_and_the_baseline_keeps_its_members(
 
 
 def test_selection_never_plays_an_episode_of_the_evaluation(monkeypatch):
-    played, contest = [], Pool.contest
+    played, contest = [], WorkerPool.contest
 
     def watched(*arguments):
         play = contest(*arguments)
         return lambda policy, weights, starts: played.extend(starts) or play(policy, weights, starts)
 
-    monkeypatch.setattr(Pool, "contest", watched)
+    monkeypatch.setattr(WorkerPool, "contest", watched)
     train(tables("Track", "pbt"), "run")
     assert len(set(played)) == 6 and not set(played) & set(seeds.evaluation_seeds(0, 100_000))
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.hybrid.pbt.pbt import Roster
-from covey.hybrid.pbt.search_space import DEFAULTS, Space
+from covey.hybrid.pbt.search_space import DEFAULTS, HyperparameterSpace
 from hybrids import method_of
 
 WIDE = {"lr": [1e-9, 1.0], "discount": [0.01, 1 - 1e-9]}
@@ -61,7 +61,9 @@ def test_a_tie_replaces_nobody_and_a_failure_is_replaced_even_among_two(name):
 
 
 def test_draws_are_even_on_each_settings_own_scale():
-    space = Space({"lr": (1e-6, 1e-2), "discount": (0.9, 0.999), "entropy": (0, 1), "gae_lambda": (0.8, 1)})
+    space = HyperparameterSpace(
+        {"lr": (1e-6, 1e-2), "discount": (0.9, 0.999), "entropy": (0, 1), "gae_lambda": (0.8, 1)}
+    )
     medians = np.median(space.drawn(20_000, np.random.default_rng(0)), axis=0)
     assert medians == pytest.approx([1e-4, 0.99, 0.5, 0.9], rel=0.1) and abs(medians[1] - 0.99) < 1e-3
     assert space.multiplied(np.array([[1e-2, 0.999, 1, 1]]), np.full((1, 4), 1.2)).tolist() == [

@@ -14,7 +14,7 @@ from covey.llm.engine import scheduler as engine_module
 from covey.llm.engine.protocol import Limits, Members, Request
 from covey.llm.engine.scheduler import Engine
 from covey.llm.model import hub
-from covey.llm.trainers.prefix_packing import Tree
+from covey.llm.trainers.prefix_packing import PrefixTree
 from members import answer, merged, population, prompts
 
 
@@ -107,7 +107,7 @@ def test_generation_scoring_and_the_tree_follow_the_config_as_transformers_does(
     assert [one.tokens for one in completions] == [reply for _, reply in turns]
     for found in ([one.log_probs for one in completions], engine.log_probs(members, turns)):
         torch.testing.assert_close(torch.tensor(found), torch.stack(expected), atol=1e-3, rtol=0)
-    (tree,) = Tree.forest(turns, 1000, 1000)
+    (tree,) = PrefixTree.forest(turns, 1000, 1000)
     in_order = torch.cat([expected[number] for number in tree.turns])
     torch.testing.assert_close(tree.log_probs(engine.network, members, 1.0), in_order, atol=1e-3, rtol=0)
 

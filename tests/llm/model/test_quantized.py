@@ -10,7 +10,7 @@ import tiny
 from covey import UsageError, api
 from covey.llm.engine.protocol import Limits
 from covey.llm.engine.scheduler import Engine
-from covey.llm.search.noise_table import Noise
+from covey.llm.search.noise_table import NoiseTable
 from runs import rows, train
 
 PROMPT, REPLY = [0, 3, 9, 10, 11, 2, 4], [12, 13, 14, 15]
@@ -75,7 +75,7 @@ def test_an_update_that_moves_no_code_is_said(wide, caplog):
 
 
 def test_rounded_noise_is_whole_and_unbiased():
-    noise, plain, rounded = Noise(0, torch.device("cpu")), *torch.empty(2, 10**6)
+    noise, plain, rounded = NoiseTable(0, torch.device("cpu")), *torch.empty(2, 10**6)
     noise.add(None, 0.3, (1, 2, 3), out=plain)
     noise.rounded(0.3).add(None, 1.0, (1, 2, 3), out=rounded)
     assert (rounded == rounded.round()).all() and (rounded - plain).abs().max() < 1

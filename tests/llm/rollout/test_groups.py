@@ -57,7 +57,7 @@ def test_es_grades_every_members_reply_to_a_problem_together_whatever_the_batch(
 
 def test_each_member_gets_the_reward_of_its_own_reply(llama):
     _, trainer = opened(llama, LETTERS)
-    episodes = trainer.graded([trainer.score(members) for members in trainer.shares(3)])
+    episodes = trainer.graded([trainer.score(members) for members in trainer.partition(3)])
     decode = tiny.tokenizer().decode
     assert [one.reward for one in episodes] == [
         len(set(decode(one.turns[0].completion.content))) for one in episodes

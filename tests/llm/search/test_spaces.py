@@ -8,14 +8,14 @@ import torch
 from hypothesis import given
 
 import tiny
-from covey.llm.search.noise_table import Noise
+from covey.llm.search.noise_table import NoiseTable
 from covey.llm.trainers.fitness_shaping import shaped
 
 every_method = pytest.mark.parametrize("method", ["lora-es", "lowrank-es", "full-es"])
 
 
 def test_noise_is_standard_normal_and_unrelated_across_seeds_steps_directions_and_tensors():
-    sources = [Noise(seed, torch.device("cpu")) for seed in (0, 1)]
+    sources = [NoiseTable(seed, torch.device("cpu")) for seed in (0, 1)]
     keys = [(0, (1, 0, 0)), (1, (0, 0, 0)), (0, (0, 0, 0)), (0, (0, 1, 0)), (0, (0, 0, 1))]
     draws = torch.empty(len(keys), 2**21)
     for out, (seed, key) in zip(draws, keys, strict=True):
@@ -139,7 +139,7 @@ def test_a_hundred_steps_at_lr_0_in_bfloat16_change_no_bit(llama, method):
     for _ in range(100):
         trainer.step()
     network = task.engine.network
-    network.wear(trainer.model().merged(network).weights)
+    network.set_weights(trainer.model().merged(network).weights)
     for name, weight in tiny.reference(llama, dtype=torch.bfloat16).named_parameters():
         assert torch.equal(network.parameters[name], weight)
 

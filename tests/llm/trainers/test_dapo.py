@@ -18,7 +18,7 @@ from covey.llm.model import hub
 from covey.llm.rollout.episodes import Episode, Turn
 from covey.llm.settings.dapo import Dapo
 from covey.llm.trainers import dapo_loss
-from covey.llm.trainers.prefix_packing import Tree
+from covey.llm.trainers.prefix_packing import PrefixTree
 from runs import index, rows, train
 
 FORGETFUL = tiny.TEMPLATE.replace("m.content", "m.content if m.role == 'user' else m.content[:1]")
@@ -42,7 +42,7 @@ def test_a_tree_of_turns_gives_transformers_own_log_probabilities(layout, tmp_pa
         hub.load_network(str(folder), None, "float32", None, torch.device("cpu")),
         tiny.reference(folder),
     )
-    (tree,) = Tree.forest(turns, 100, 100)
+    (tree,) = PrefixTree.forest(turns, 100, 100)
     expected = torch.cat([plain_log_probs(reference, *turns[number], 0.7) for number in tree.turns])
     assert tree.log_probs(network, Members({}), 0.7).tolist() == pytest.approx(expected.tolist(), abs=1e-4)
     assert len(tree._tokens) == 14
@@ -50,7 +50,7 @@ def test_a_tree_of_turns_gives_transformers_own_log_probabilities(layout, tmp_pa
 
 @given(st.lists(st.tuples(*[st.lists(st.integers(0, 2), min_size=1, max_size=4)] * 2)), st.integers(1, 9))
 def test_a_forest_holds_each_turn_once_and_keeps_to_its_limits(turns, nodes):
-    trees = list(Tree.forest(turns, nodes, 3))
+    trees = list(PrefixTree.forest(turns, nodes, 3))
     assert sorted(number for tree in trees for number in tree.turns) == list(range(len(turns)))
     assert all(len(x.turns) == 1 or (len(x.turns) <= 3 and len(x._tokens) <= nodes) for x in trees)
 

@@ -18,7 +18,9 @@ def history(steps, rungs=(), **figures):
     """A run whose probe, if any, tried `rungs` of (sigma, spread, collapsed) and chose 0.1."""
     made = [{"step": n + 1} | {f"train/{k}": x for k, x in (STEP | figures).items()} for n in range(steps)]
     if rungs:
-        tried = [sigma_search.Rung(sigma, 0.5, 0.5, std, collapsed, 1) for sigma, std, collapsed in rungs]
+        tried = [
+            sigma_search.SigmaTrial(sigma, 0.5, 0.5, std, collapsed, 1) for sigma, std, collapsed in rungs
+        ]
         made[0] |= sigma_search.row(tried, type("Method", (), {"sigma": 0.1, "lr": 0.05}))
     return [MODEL, *made]
 
@@ -88,6 +90,6 @@ def test_dapo_does_not_blame_lr_before_any_update(llama):
 
 def test_the_probe_does_not_fall_back_on_a_sigma_that_lost_the_reward():
     def play(sigma):  # members are all alike, and earn nothing from 0.2 up
-        return sigma_search.Rung(sigma, float(sigma < 0.2), float(sigma < 0.2), 0.0, False, 1)
+        return sigma_search.SigmaTrial(sigma, float(sigma < 0.2), float(sigma < 0.2), 0.0, False, 1)
 
-    assert sigma_search.climb(play, 1.0, 8)[1] < 0.2
+    assert sigma_search.search_sigma(play, 1.0, 8)[1] < 0.2

@@ -11,13 +11,13 @@ from jax import Array
 from numpy.typing import NDArray
 
 from covey.control.device.compilation import Program
-from covey.control.device.episodes import Tally, features, in_chunks, play, start
+from covey.control.device.episodes import EpisodeSums, features, in_chunks, play, start
 from covey.control.device.hardware import find_devices
-from covey.control.device.population import Entrants, Recording, Scoring
+from covey.control.device.population import PopulationSpec, Recording, Scoring
 from covey.control.jax_envs.registry import open_environment
 from covey.control.policy.distributions import Exploration
 from covey.control.policy.policy import Architecture, Policy
-from covey.control.rollout.backend import Contest, Weights
+from covey.control.rollout.backend import PopulationEvaluator, Weights
 from covey.control.rollout.types import Episodes
 from covey.recipe.settings import ComputeSettings, EnvironmentSettings
 from covey.system import signals
@@ -29,7 +29,7 @@ SHARED_BATCH = 128  # episodes that share their matrices, whose products want mo
 _SAMPLE_STEPS = 200
 
 
-class DevicePlayer:
+class DeviceBackend:
     def __init__(self, task: EnvironmentSettings, compute: ComputeSettings, directory: Path) -> None:
         self.devices = find_devices(compute)
         with signals.immediate(), chdir(directory), jax.default_device(self.devices[0]):
@@ -52,13 +52,13 @@ class DevicePlayer:
     ) -> Episodes:
         assert not (weights or observe), "members play in a contest or a CompiledSearch"
 
-        def episodes(weights: Array, standardizer: Any, seeds: Array) -> Tally:
+        def episodes(weights: Array, standardizer: Any, seeds: Array) -> EpisodeSums:
             layers = policy.network.layers(weights[None])
 
             def act(features: Array) -> Any:
                 return policy.head(policy.network(layers, policy.standardized(features, standardizer)))
 
-            def some(rows: Array) -> Tally:
+            def some(rows: Array) -> EpisodeSums:
                 return play(self.env, self.description, start(self.env, seeds[rows]), act)
 
             return in_chunks(some, len(seeds), self.chunk(1, 1, SHARED_BATCH))
@@ -66,13 +66,13 @@ class DevicePlayer:
         arguments = policy.weights, policy.standardizer, seeds.astype(np.uint32)
         if (kind := (policy.architecture, len(seeds))) not in self._programs:
             self._programs[kind] = Program(episodes, self.devices[: len(seeds)], *arguments)
-        tally: Tally = self._programs[kind](*arguments)
+        tally: EpisodeSums = self._programs[kind](*arguments)
         return tally.episodes()
 
     def contest(
         self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
-    ) -> Contest:
-        entrants = Entrants(self.env, self.description, policy, members, episodes, observe)
+    ) -> PopulationEvaluator:
+        entrants = PopulationSpec(self.env, self.description, policy, members, episodes, observe)
         if record is None:
             return Scoring(entrants, self.devices, self.chunk(episodes, policy.weights.size))
         return Recording(entrants, self.devices[0], record)

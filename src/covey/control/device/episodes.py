@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 
 from covey.control.device.compilation import AXIS
-from covey.control.envs.batched import Description
+from covey.control.envs.batched import EnvInfo
 from covey.control.envs.jax_env import JaxEnv
 from covey.control.envs.spaces import Space
 from covey.control.rollout.types import Episodes
 
 
-class Tally(NamedTuple):
+class EpisodeSums(NamedTuple):
     """One row for each episode."""
 
     reward: Array  # NaN for one that failed
@@ -45,9 +45,7 @@ def features(env: JaxEnv, space: Space, states: Any) -> Array:
     return jax.vmap(lambda state: _flatten(space, env.observe(state)))(states)
 
 
-def step(
-    env: JaxEnv, description: Description, states: Any, actions: Array
-) -> tuple[Any, Array, Array, Array]:
+def step(env: JaxEnv, description: EnvInfo, states: Any, actions: Array) -> tuple[Any, Array, Array, Array]:
     """The next states, the rewards, their parts, and which episodes have ended."""
 
     def one(state: Any, action: Array) -> tuple[Any, Array, Array, Array]:
@@ -61,15 +59,15 @@ def step(
 
 def play(
     env: JaxEnv,
-    description: Description,
+    description: EnvInfo,
     states: Any,
     act: Callable[[Array], Array],
     observe: bool = False,
     shift: float = 0.0,
-) -> Tally:
+) -> EpisodeSums:
     """A batch of episodes, from `states` to their ends. `act` takes features [n, features]."""
 
-    def advance(carry: tuple[Array, Array, Any, Tally]) -> tuple[Array, Array, Any, Tally]:
+    def advance(carry: tuple[Array, Array, Any, EpisodeSums]) -> tuple[Array, Array, Any, EpisodeSums]:
         time, live, states, tally = carry
         seen = features(env, description.observations, states)
         states, reward, parts, done = step(env, description, states, act(seen))
@@ -78,7 +76,7 @@ def play(
         offsets = jnp.where(live[:, None], seen[:, :columns] - tally.origin, 0)
         term = jnp.where(live, reward - shift, 0)
         shifted = tally.shifted + term
-        tally = Tally(
+        tally = EpisodeSums(
             tally.reward + jnp.where(live, reward, 0),
             shifted,
             tally.residual + (term - (shifted - tally.shifted)),  # Kahan's compensation
@@ -90,21 +88,21 @@ def play(
         )
         return time + 1, live & ~done & jnp.isfinite(reward), states, tally
 
-    def going(carry: tuple[Array, Array, Any, Tally]) -> Array:
+    def going(carry: tuple[Array, Array, Any, EpisodeSums]) -> Array:
         return (carry[0] < env.max_episode_steps) & carry[1].any()
 
     columns = description.observations.features if observe else 0
     origin = features(env, description.observations, states)[:, :columns]
     n, zeros = len(origin), jnp.zeros_like(origin)
     total, parts = jnp.zeros(n, jnp.float32), jnp.zeros((n, len(description.parts)), jnp.float32)
-    empty = Tally(total, total, total, jnp.zeros(n, jnp.int32), parts, origin, zeros, zeros)
+    empty = EpisodeSums(total, total, total, jnp.zeros(n, jnp.int32), parts, origin, zeros, zeros)
     *_, tally = jax.lax.while_loop(going, advance, (jnp.int32(0), jnp.ones(n, bool), states, empty))
     sound = jnp.isfinite(tally.reward) & jnp.isfinite(tally.squares).all(axis=1)
     reward, shifted = (jnp.where(sound, x, jnp.nan) for x in (tally.reward, tally.shifted))
     return tally._replace(reward=reward, shifted=shifted)
 
 
-def in_chunks(work: Callable[[Array], Tally], count: int, chunk: int) -> Tally:
+def in_chunks(work: Callable[[Array], EpisodeSums], count: int, chunk: int) -> EpisodeSums:
     """`work` on the numbers below `count`, shared among the devices, at most `chunk` at a time on each.
 
     It gives the same number of rows for each number. Every device gets all the rows, in order.
@@ -121,7 +119,7 @@ def in_chunks(work: Callable[[Array], Tally], count: int, chunk: int) -> Tally:
     every = jax.lax.all_gather(jnp.concatenate(columns, axis=1), AXIS, tiled=True)
     every = every[: count * rows // (rounds * size)]  # without the filling
     pieces = jnp.split(every, np.cumsum([x.shape[1] for x in columns[:-1]]), axis=1)
-    return Tally(
+    return EpisodeSums(
         *(
             jax.lax.bitcast_convert_type(piece, x.dtype).reshape(len(every), *x.shape[2:])
             for piece, x in zip(pieces, mine, strict=True)

@@ -10,21 +10,21 @@ from numpy.typing import NDArray
 
 from covey.control.device import episodes, segments
 from covey.control.device.compilation import Program
-from covey.control.envs.batched import Description
+from covey.control.envs.batched import EnvInfo
 from covey.control.envs.jax_env import JaxEnv
 from covey.control.host.recording import as_column
-from covey.control.policy.distributions import Exploration, Noise
+from covey.control.policy.distributions import ActionNoise, Exploration
 from covey.control.policy.policy import Policy
 from covey.control.rollout.types import Episodes, Segment, Transitions
 
 _STRETCH = 250  # steps between two looks at whether all have ended
 
 
-class Entrants(NamedTuple):
+class PopulationSpec(NamedTuple):
     """What a contest is compiled for. Only the weights, the normaliser and the seeds change afterwards."""
 
     env: JaxEnv
-    description: Description
+    description: EnvInfo
     policy: Policy
     members: int
     episodes: int  # of each
@@ -51,11 +51,11 @@ class Entrants(NamedTuple):
 
 
 class Scoring:
-    def __init__(self, entrants: Entrants, devices: list[Any], chunk: int) -> None:
+    def __init__(self, entrants: PopulationSpec, devices: list[Any], chunk: int) -> None:
         env, description, policy, members, _, observe = entrants
 
-        def everyone(weights: Array, standardizer: Any, seeds: Array) -> episodes.Tally:
-            def some(ids: Array) -> episodes.Tally:
+        def everyone(weights: Array, standardizer: Any, seeds: Array) -> episodes.EpisodeSums:
+            def some(ids: Array) -> episodes.EpisodeSums:
                 forward = entrants.forward(weights[ids], standardizer)
                 states = entrants.start(seeds, len(ids))
                 return episodes.play(env, description, states, lambda x: policy.head(forward(x)[0]), observe)
@@ -67,23 +67,25 @@ class Scoring:
     def __call__(
         self, policy: Policy, weights: Any, starts: NDArray[np.int64], record: Exploration | None = None
     ) -> Episodes:
-        tally: episodes.Tally = self._program(weights, policy.standardizer, starts.astype(np.uint32))
+        tally: episodes.EpisodeSums = self._program(weights, policy.standardizer, starts.astype(np.uint32))
         return tally.episodes()
 
 
 class Recording:
     """It plays segments until each episode has ended, so its memory does not follow the time limit."""
 
-    def __init__(self, entrants: Entrants, device: Any, record: Exploration) -> None:
+    def __init__(self, entrants: PopulationSpec, device: Any, record: Exploration) -> None:
         env, description, policy, members, episodes, self._observe = entrants
 
-        def begin(seeds: Array) -> segments.Underway:
-            return segments.Underway(entrants.start(seeds, members), jnp.zeros(members * episodes, jnp.int32))
+        def begin(seeds: Array) -> segments.DeviceRolloutState:
+            return segments.DeviceRolloutState(
+                entrants.start(seeds, members), jnp.zeros(members * episodes, jnp.int32)
+            )
 
         def go_on(
             weights: Array, standardizer: Any, seeds: Array, underway: Any, record: Any, time: Array
         ) -> Any:
-            def act(features: Array, noise: Noise) -> tuple[Array, Array]:
+            def act(features: Array, noise: ActionNoise) -> tuple[Array, Array]:
                 action, choice = record.draw(policy.head, *forward(features), noise)
                 return action, policy.head.emit(choice)
 

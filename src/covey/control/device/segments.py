@@ -8,31 +8,41 @@ import jax.numpy as jnp
 from jax import Array
 
 from covey.control.device import episodes
-from covey.control.envs.batched import Description
+from covey.control.envs.batched import EnvInfo
 from covey.control.envs.jax_env import JaxEnv
-from covey.control.policy.distributions import TINY, Noise
+from covey.control.policy.distributions import TINY, ActionNoise
 from covey.control.rollout.types import LARGEST, Segment, Transitions
 
-Act = Callable[[Array, Noise], tuple[Array, Array]]  # from features to the learner's actions and the task's
+Act = Callable[
+    [Array, ActionNoise], tuple[Array, Array]
+]  # from features to the learner's actions and the task's
 
 
-class Underway(NamedTuple):
+class DeviceRolloutState(NamedTuple):
     """The episodes in progress."""
 
     states: Any
     age: Array
 
 
-def first(env: JaxEnv, envs: int, key: Array) -> Underway:
-    return Underway(jax.vmap(env.reset)(jax.random.split(key, envs)), jnp.zeros(envs, jnp.int32))
+def first(env: JaxEnv, envs: int, key: Array) -> DeviceRolloutState:
+    return DeviceRolloutState(jax.vmap(env.reset)(jax.random.split(key, envs)), jnp.zeros(envs, jnp.int32))
 
 
 def collect(
-    env: JaxEnv, description: Description, underway: Underway, act: Act, outputs: int, steps: int, key: Array
-) -> tuple[Underway, Segment]:
+    env: JaxEnv,
+    description: EnvInfo,
+    underway: DeviceRolloutState,
+    act: Act,
+    outputs: int,
+    steps: int,
+    key: Array,
+) -> tuple[DeviceRolloutState, Segment]:
     space, envs = description.observations, len(underway.age)
 
-    def advance(underway: Underway, now: tuple[Noise, Array]) -> tuple[Underway, Segment]:
+    def advance(
+        underway: DeviceRolloutState, now: tuple[ActionNoise, Array]
+    ) -> tuple[DeviceRolloutState, Segment]:
         noise, reset_key = now
         seen = episodes.features(env, space, underway.states)
         action, played = act(seen, noise)
@@ -42,11 +52,11 @@ def collect(
         truncated = (age >= env.max_episode_steps) | (~sound & ~terminated)
         over = terminated | truncated
 
-        def restart(old: Underway) -> Underway:
+        def restart(old: DeviceRolloutState) -> DeviceRolloutState:
             def pick(fresh: Array, kept: Array) -> Array:
                 return jnp.where(over.reshape(-1, *[1] * (kept.ndim - 1)), fresh, kept)
 
-            restarted: Underway = jax.tree.map(pick, first(env, envs, reset_key), old)
+            restarted: DeviceRolloutState = jax.tree.map(pick, first(env, envs, reset_key), old)
             return restarted
 
         seen, following = (x.astype(space.dtype) for x in (seen, following))
@@ -54,11 +64,11 @@ def collect(
             seen, action, jnp.where(sound, reward, jnp.nan), terminated, truncated, following
         )
         # A robot's reset costs as much as a step, and few steps need one.
-        underway = jax.lax.cond(over.any(), restart, lambda old: old, Underway(states, age))
+        underway = jax.lax.cond(over.any(), restart, lambda old: old, DeviceRolloutState(states, age))
         return underway, Segment(transitions, parts)
 
     normal, uniform, resets = jax.random.split(key, 3)
-    noise = Noise(
+    noise = ActionNoise(
         jax.random.normal(normal, (steps, envs, outputs), jnp.float32),
         jax.random.uniform(uniform, (steps, envs, outputs + 1), jnp.float32, TINY),
     )

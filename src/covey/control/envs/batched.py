@@ -12,15 +12,15 @@ from covey.control.envs.spaces import Space
 Ids = NDArray[np.int32]  # slots, in rising order. Never changed in place, so it can be cached by identity.
 
 # Called before each call into the environment, with its slot, so that a hang or a crash can be blamed.
-Pulse = Callable[[int], None]
+Heartbeat = Callable[[int], None]
 WHOLE_BATCH = -1
 
 
-class OnDevice(Exception):
+class IsJaxEnv(Exception):
     """The user's class is a JAX environment, which runs compiled and not in slots."""
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """One row for each slot that was named. No slot resets by itself, so a final observation is seen."""
 
     features: NDArray[Any]  # [n, features]: float64, or uint8 for pixels
@@ -29,11 +29,11 @@ class Outcome(NamedTuple):
     errors: dict[int, str]  # by slot. Those slots are terminated, and their rewards mean nothing.
 
     @classmethod
-    def blank(cls, n: int, features: int, dtype: Any = None) -> "Outcome":
+    def blank(cls, n: int, features: int, dtype: Any = None) -> "StepResult":
         return cls(np.zeros((n, features), dtype), np.zeros(n, bool), np.zeros(n, bool), {})
 
 
-class Rewards(NamedTuple):
+class RewardBatch(NamedTuple):
     """One entry for each step of each slot, in the order in which they were taken."""
 
     ids: Ids
@@ -42,7 +42,7 @@ class Rewards(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Description:
+class EnvInfo:
     observations: Space
     actions: Space
     threaded: bool = False  # whether one process can use several cores
@@ -55,14 +55,14 @@ class Description:
     nondeterministic: bool = False  # whether the environment says that its episodes cannot be repeated
 
 
-class Slots(Protocol):
-    description: Description
+class BatchedEnv(Protocol):
+    description: EnvInfo
 
-    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome: ...
+    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> StepResult: ...
 
-    def step(self, ids: Ids, actions: NDArray[Any]) -> Outcome: ...
+    def step(self, ids: Ids, actions: NDArray[Any]) -> StepResult: ...
 
-    def rewards(self) -> Rewards:
+    def rewards(self) -> RewardBatch:
         """Those of the steps since the last call, of which there must be one. Collect them before a reset.
 
         Acting does not need them, and in bulk they cost a fraction of what they do step by step.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from covey import usercode
 from covey.control.envs import randomness, spaces, wrappers
-from covey.control.envs.batched import Description, Ids, Outcome, Pulse, Rewards
+from covey.control.envs.batched import EnvInfo, Heartbeat, Ids, RewardBatch, StepResult
 from covey.control.envs.wrappers import Env
 from covey.errors import UsageError
 
@@ -18,9 +18,9 @@ from covey.errors import UsageError
 FALLBACK_LIMIT = 10_000
 
 
-class GymSlots:
+class GymBatch:
     def __init__(
-        self, first: Env, make: Callable[[], Env], limit: int | None, pulse: Pulse, stock: bool = False
+        self, first: Env, make: Callable[[], Env], limit: int | None, pulse: Heartbeat, stock: bool = False
     ) -> None:
         """`limit` is a time limit to add to the environment's own.
 
@@ -36,7 +36,7 @@ class GymSlots:
         self._adopt(0, first)
         self._elapsed: dict[int, int] = {}
         self._earned: list[tuple[Ids, NDArray[np.float64]]] = []
-        self.description = Description(
+        self.description = EnvInfo(
             spaces.observation_space(first.observation_space),
             spaces.action_space(wrappers.action_space(first)),
             imposed_limit=FALLBACK_LIMIT if unlimited else None,
@@ -47,8 +47,8 @@ class GymSlots:
         self._features = self.description.observations.features
         self._dtype = np.uint8 if self.description.observations.pixels else None
 
-    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
-        outcome = Outcome.blank(len(ids), self._features, self._dtype)
+    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> StepResult:
+        outcome = StepResult.blank(len(ids), self._features, self._dtype)
         for row, (slot, seed) in enumerate(zip(ids.tolist(), seeds.tolist(), strict=True)):
             self._pulse(slot)
             self._elapsed[slot] = 0
@@ -68,8 +68,8 @@ class GymSlots:
                 self._fail(outcome, row, slot, error)
         return outcome
 
-    def step(self, ids: Ids, actions: NDArray[Any]) -> Outcome:
-        outcome = Outcome.blank(len(ids), self._features, self._dtype)
+    def step(self, ids: Ids, actions: NDArray[Any]) -> StepResult:
+        outcome = StepResult.blank(len(ids), self._features, self._dtype)
         features, terminated, truncated, _ = outcome
         reward = np.zeros(len(ids))
         self._earned.append((ids, reward))
@@ -95,10 +95,10 @@ class GymSlots:
                 self._fail(outcome, row, slot, error)
         return outcome
 
-    def rewards(self) -> Rewards:
+    def rewards(self) -> RewardBatch:
         ids, reward = map(np.concatenate, zip(*self._earned, strict=True))
         self._earned.clear()
-        return Rewards(ids, reward, np.zeros((0, len(ids))))
+        return RewardBatch(ids, reward, np.zeros((0, len(ids))))
 
     def environment(self, slot: int) -> Env:
         return self._envs[slot]
@@ -120,7 +120,7 @@ class GymSlots:
             self._randomness[slot] = randomness.Randomness()
             self._randomness[slot].adopt(env, self._modules)
 
-    def _fail(self, outcome: Outcome, row: int, slot: int, error: Exception) -> None:
+    def _fail(self, outcome: StepResult, row: int, slot: int, error: Exception) -> None:
         outcome.terminated[row] = True
         outcome.errors[slot] = f"raised {usercode.describe(error)}"
         self._discard(slot)  # its state is anyone's guess now

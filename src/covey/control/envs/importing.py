@@ -17,7 +17,7 @@ drawn = False
 """Whether an import in this process has used a global generator, or the system's entropy."""
 
 
-class Loading:
+class SeededImport:
     """Import the environment's module within `importing`, and then make each copy of it through `make`."""
 
     def __init__(self) -> None:

@@ -17,8 +17,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from covey import catalog, usercode
 from covey.control.envs import arguments, atari
-from covey.control.envs.batched import OnDevice, Pulse, Slots
-from covey.control.envs.importing import Loading
+from covey.control.envs.batched import BatchedEnv, Heartbeat, IsJaxEnv
+from covey.control.envs.importing import SeededImport
 from covey.control.envs.jax_env import JaxEnv
 from covey.control.envs.model_files import model_files
 from covey.errors import UsageError, nearest
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Source:
+class EnvSource:
     name: str
     args: dict[str, Any]
     limit: int | None
@@ -57,28 +57,28 @@ class Source:
             return bool(self.robot) or (shipped and not self.args and None not in spec.kwargs.values())
         return self.name.startswith(atari.PREFIX)
 
-    def open(self, size: int, threads: int, pulse: Pulse) -> tuple[Slots, list[Path]]:
+    def open(self, size: int, threads: int, pulse: Heartbeat) -> tuple[BatchedEnv, list[Path]]:
         """Slots for `size` episodes at once, and the user's files that they come from."""
-        from covey.control.envs.gym_batch import GymSlots
+        from covey.control.envs.gym_batch import GymBatch
 
         if not self.stock:
             usercode.watch_reads()
-        loading = Loading()
+        loading = SeededImport()
         with loading.importing():
             make, limit = self._constructor()
         fresh = partial(loading.make, partial(_with_own_arguments, make))
         first, files = fresh(), usercode.imported_files()
         if isinstance(first, gymnasium.Env):
             xml = getattr(first.unwrapped, "fullpath", None)  # of Gymnasium's MuJoCo environments
-            return GymSlots(first, fresh, limit, pulse, self.stock), files + model_files(
+            return GymBatch(first, fresh, limit, pulse, self.stock), files + model_files(
                 xml, files, self.args
             )
 
         if isinstance(first, JaxEnv):
-            raise OnDevice
+            raise IsJaxEnv
 
         from covey.control.envs.robot import Robot, xml_path
-        from covey.control.envs.robot_batch import RobotSlots
+        from covey.control.envs.robot_batch import RobotBatch
 
         if not isinstance(first, Robot):
             raise UsageError(
@@ -86,7 +86,7 @@ class Source:
             )
         if limit and limit != first.max_episode_steps:
             first.max_episode_steps = limit
-        return RobotSlots(first, size, threads, pulse), files + model_files(xml_path(first), files, self.args)
+        return RobotBatch(first, size, threads, pulse), files + model_files(xml_path(first), files, self.args)
 
     def _constructor(self) -> tuple[partial[Any], int | None]:
         """What makes the environment, and the time limit that is still to be applied to it."""
@@ -112,8 +112,8 @@ def _with_own_arguments(make: partial[Any]) -> Any:
     return make.func(*make.args, **copy.deepcopy(make.keywords))
 
 
-def find(task: EnvironmentSettings) -> Source:
-    source = Source.of(task)
+def find(task: EnvironmentSettings) -> EnvSource:
+    source = EnvSource.of(task)
     if parts := catalog.split_file_name(task.name):
         if not Path(parts[0]).is_file():
             raise UsageError(
@@ -137,7 +137,7 @@ def find(task: EnvironmentSettings) -> Source:
     return _tuned(dataclasses.replace(source, spec=spec))
 
 
-def _tuned(source: Source) -> Source:
+def _tuned(source: EnvSource) -> EnvSource:
     """The source on its stock robot, if one reproduces it."""
     spec = source.spec
     assert spec is not None

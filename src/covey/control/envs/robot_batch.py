@@ -10,7 +10,7 @@ import numpy as np
 from mujoco import batch
 from numpy.typing import NDArray
 
-from covey.control.envs.batched import WHOLE_BATCH, Description, Ids, Outcome, Pulse, Rewards
+from covey.control.envs.batched import WHOLE_BATCH, EnvInfo, Heartbeat, Ids, RewardBatch, StepResult
 from covey.control.envs.robot import Random, Robot
 from covey.control.envs.spaces import Space
 from covey.errors import UsageError, suggest
@@ -42,8 +42,8 @@ class _Group:
     steps: int = 0
 
 
-class RobotSlots:
-    def __init__(self, robot: Robot, size: int, threads: int, pulse: Pulse) -> None:
+class RobotBatch:
+    def __init__(self, robot: Robot, size: int, threads: int, pulse: Heartbeat) -> None:
         self.robot, self._pulse = robot, pulse
         self._limit = robot.max_episode_steps
         _silence_mujoco()
@@ -73,13 +73,13 @@ class RobotSlots:
         self._unrewarded: list[tuple[Ids, Data, Data, NDArray[Any]]] = []
         self.description = self._rehearse()
 
-    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
-        outcome = Outcome.blank(len(ids), self.description.observations.features)
+    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> StepResult:
+        outcome = StepResult.blank(len(ids), self.description.observations.features)
         self._restart(ids, seeds)
         outcome.features[:] = self.robot.observe(self._read(ids))
         return outcome
 
-    def step(self, ids: Ids, actions: NDArray[Any]) -> Outcome:
+    def step(self, ids: Ids, actions: NDArray[Any]) -> StepResult:
         """The hot loop: with few members, each NumPy call in it costs about half a percent of training."""
         self._pulse(WHOLE_BATCH)
         robot, group, errors = self.robot, self._group, {}
@@ -107,9 +107,9 @@ class RobotSlots:
         if self._oldest >= self._limit:
             truncated = self._elapsed[group.rows] + group.steps >= self._limit
         # A copy, in case the robot writes every observation into the same array.
-        return Outcome(np.array(robot.observe(data), np.float64), terminated, truncated, errors)
+        return StepResult(np.array(robot.observe(data), np.float64), terminated, truncated, errors)
 
-    def rewards(self) -> Rewards:
+    def rewards(self) -> RewardBatch:
         self._pulse(WHOLE_BATCH)
         slots, befores, afters, actions = zip(*self._unrewarded, strict=True)
         self._unrewarded.clear()
@@ -125,7 +125,7 @@ class RobotSlots:
         # Part by part: NumPy would sum a single entry's in another order than a batch's.
         reward = sum(parts[1:], parts[0].copy())
         reward[self._diverged.any(axis=1)[ids]] = np.nan
-        return Rewards(ids, reward, parts)
+        return RewardBatch(ids, reward, parts)
 
     def model(self, slot: int) -> Any:
         """With whatever the robot's reset has changed in it."""
@@ -213,7 +213,7 @@ class RobotSlots:
         rows: NDArray[Any] = self._batch.bind(name) if name in batch.DATA_FIELDS else self._batch.expand(name)
         return rows
 
-    def _rehearse(self) -> Description:
+    def _rehearse(self) -> EnvInfo:
         """Call each of the robot's functions once, so that a wrong shape is named before any training."""
         model, ids = self.robot.model, np.arange(min(3, self._batch.nsim), dtype=np.int32)
         n = len(ids)
@@ -238,7 +238,7 @@ class RobotSlots:
         low, high = (
             np.where(limited, model.actuator_ctrlrange, [-np.inf, np.inf]).astype(np.float32).T.tolist()
         )
-        return Description(
+        return EnvInfo(
             Space(kind="Box", shape=np.shape(features)[1:]),
             Space(kind="Box", shape=(model.nu,), low=low, high=high),
             threaded=True,

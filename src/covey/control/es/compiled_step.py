@@ -11,9 +11,9 @@ from jax import Array
 from numpy.typing import NDArray
 
 from covey.control.device import episodes
-from covey.control.device.backend import SHARED_BATCH, DevicePlayer
+from covey.control.device.backend import SHARED_BATCH, DeviceBackend
 from covey.control.device.compilation import AXIS, Program, one_kernel
-from covey.control.device.episodes import Tally
+from covey.control.device.episodes import EpisodeSums
 from covey.control.policy.conv import Conv
 from covey.control.policy.mlp import Mlp
 from covey.control.policy.policy import Policy
@@ -32,7 +32,7 @@ class CompiledSearch(Placed):
     """A search whose state stays on the devices. Only the episodes' sums and the mean come back."""
 
     def __init__(
-        self, strategy: Strategy, policy: Policy, seed: int, player: DevicePlayer, shift: float
+        self, strategy: Strategy, policy: Policy, seed: int, player: DeviceBackend, shift: float
     ) -> None:
         state = first_state(strategy, policy.weights, seed)
         generation = Generation(strategy, policy, player, shift)
@@ -52,7 +52,7 @@ class CompiledSearch(Placed):
 
 
 class Generation:
-    def __init__(self, strategy: Strategy, policy: Policy, player: DevicePlayer, shift: float) -> None:
+    def __init__(self, strategy: Strategy, policy: Policy, player: DeviceBackend, shift: float) -> None:
         self._strategy, self._policy, self._player, self._shift = strategy, policy, player, shift
         network = self._network = policy.network
         rank = strategy.rank if isinstance(strategy, OpenEs) else 0
@@ -76,19 +76,19 @@ class Generation:
 
     def run_generation(
         self, state: State, standardizer: Any, seeds: Array, settings: dict[str, Array] | None = None
-    ) -> tuple[State, Tally, Array, Array]:
+    ) -> tuple[State, EpisodeSums, Array, Array]:
         """`settings` take the place of the strategy's own."""
         strategy, starts = self._strategy.model_copy(update=settings), episodes.start(self._player.env, seeds)
         forward: Any = self._network
         if self._lowrank:
             forward = partial(forward.perturbed, forward.layers(state.mean))
 
-        def some(groups: Array) -> Tally:
+        def some(groups: Array) -> EpisodeSums:
             members = self._members(strategy, state, groups.astype(jnp.uint32))
             if not self._in_turn:
                 return self._together(forward, members, starts, standardizer)
             each = jax.lax.map(lambda layers: self._alone(layers, starts, standardizer), members)
-            return Tally(*(x.reshape(len(x) * len(seeds), *x.shape[2:]) for x in each))
+            return EpisodeSums(*(x.reshape(len(x) * len(seeds), *x.shape[2:]) for x in each))
 
         chunk = max(1, self._chunk // self._group)
         tally = episodes.in_chunks(some, strategy.population // self._group, chunk)
@@ -107,7 +107,7 @@ class Generation:
 
     def _together(
         self, forward: Callable[[Any, Array], Array], members: Any, starts: Any, standardizer: Any
-    ) -> Tally:
+    ) -> EpisodeSums:
         count, episodes = len(jax.tree.leaves(members)[0]), self._strategy.episodes
         # An MLP needs no axis of length 1, which XLA's CPU kernels pay dearly for.
         rows = (count,) if self._dense and episodes == 1 else (count, episodes)
@@ -118,10 +118,10 @@ class Generation:
             standardizer,
         )
 
-    def _alone(self, layers: Any, starts: Any, standardizer: Any) -> Tally:
+    def _alone(self, layers: Any, starts: Any, standardizer: Any) -> EpisodeSums:
         return self._play(partial(self._network, layers), starts, standardizer)
 
-    def _play(self, outputs: Callable[[Array], Array], states: Any, standardizer: Any) -> Tally:
+    def _play(self, outputs: Callable[[Array], Array], states: Any, standardizer: Any) -> EpisodeSums:
         policy, player = self._policy, self._player
 
         def act(features: Array) -> Any:

@@ -15,7 +15,7 @@ from covey.control.policy.heads import Continuous
 from covey.control.policy.mlp import Mlp
 from covey.control.policy.normalizer import Moments
 from covey.control.policy.policy import Policy
-from covey.control.rollout.backend import Contest
+from covey.control.rollout.backend import PopulationEvaluator
 from covey.control.rollout.types import Episodes
 from covey.control.task import ControlTask
 from covey.errors import RunError
@@ -43,7 +43,7 @@ class Trial(NamedTuple):
     moments: Moments
 
 
-class EsTrainer:
+class ControlEsTrainer:
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, Strategy)  # the catalog pairs them
         self._recipe, self._task, self._policy = recipe, task, policy
@@ -62,15 +62,17 @@ class EsTrainer:
         )
         self._search = self._new_search()
         self._step = 0
-        self._contests: dict[int, Contest] = {}  # by their number of members
-        self.news: tuple[NDArray[Any], Moments] | float | None = None  # an update, or the probe's sigma
+        self._contests: dict[int, PopulationEvaluator] = {}  # by their number of members
+        self.last_update: tuple[NDArray[Any], Moments] | float | None = (
+            None  # an update, or the probe's sigma
+        )
 
     def step(self) -> Row:
         if isinstance(self._search, CompiledSearch):
             return self._commit(*self._search.stepped(self._policy, self._starts()))
         return self.apply(self.score(range(self._strategy.population)))
 
-    def shares(self, workers: int) -> list[range]:
+    def partition(self, workers: int) -> list[range]:
         strategy, task = self._strategy, self._task
         if task.device:  # each size of share is compiled, and a device wants a large one
             return divided(strategy.population, workers)
@@ -110,12 +112,12 @@ class EsTrainer:
             trial = Trial(sigma, policy.moments)
             return Episodes.joined(play(members, trial)) if play else self.score(members, trial)
 
-        def rung(sigma: float) -> sigma_search.Rung:
+        def rung(sigma: float) -> sigma_search.SigmaTrial:
             episodes = played(sigma)
             fitness = scoring.fitness(episodes, len(members), self._shift)
             saturated = (scoring.reach(policy, sigma) or 0) > _REACH
             rewards = scoring.by_member(episodes.reward, len(members))
-            return sigma_search.Rung.of(sigma, rewards, fitness, saturated, int(episodes.length.sum()))
+            return sigma_search.SigmaTrial.of(sigma, rewards, fitness, saturated, int(episodes.length.sum()))
 
         if not policy.moments.seen and (policy.architecture.normalize or isinstance(policy.network, Mlp)):
             # What sigma does depends on the observations, and from step 2 on a normaliser rescales them.
@@ -124,8 +126,8 @@ class EsTrainer:
             count, warm_up = count - 1, int(first.length.sum())
         # Where the reach is unknown, only lost reward can show that sigma is too large.
         blank = not self._recipe.model.init and scoring.reach(policy, strategy.sigma) is not None
-        rungs, self.news = sigma_search.climb(rung, strategy.sigma, count, blank=blank)
-        self.follow(self.news)
+        rungs, self.last_update = sigma_search.search_sigma(rung, strategy.sigma, count, blank=blank)
+        self.replay_update(self.last_update)
         return sigma_search.row(rungs, self._strategy, warm_up)
 
     def apply(self, *scores: Episodes) -> Row:
@@ -133,14 +135,14 @@ class EsTrainer:
         fitness = scoring.fitness(episodes, self._strategy.population, self._shift)
         return self._commit(search.told(fitness), episodes, fitness, search.sigma)
 
-    def follow(self, news: tuple[NDArray[Any], Moments] | float) -> None:
+    def replay_update(self, news: tuple[NDArray[Any], Moments] | float) -> None:
         if isinstance(news, tuple):
             self._advance(self._on_host().told(news[0]), news[1])
         else:
             self._strategy = self._asked.at_sigma(news)
             self._search, self._contests = self._new_search(), {}
 
-    def adopt(self, model: Policy) -> None:
+    def load_model(self, model: Policy) -> None:
         self._policy = self._policy.trained(model.weights, model.moments)
 
     def checksum(self) -> int:
@@ -161,7 +163,7 @@ class EsTrainer:
         self._advance(search, moments)
         if self._step <= OPENING:
             metrics |= self._evidence(episodes, before, sigma)
-        self.news = fitness, moments
+        self.last_update = fitness, moments
         return {"samples": int(episodes.length.sum())} | {f"train/{key}": x for key, x in metrics.items()}
 
     def _check_sigma(self, sigma: float) -> None:
@@ -215,5 +217,5 @@ class EsTrainer:
 
     def restore(self, state: Arrays) -> None:
         if "sigma" in state and self._strategy.probed:
-            self.follow(float(state["sigma"]))
+            self.replay_update(float(state["sigma"]))
         self._step, self._search = int(state["step"]), self._search.restored(state)

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import seeds
-from covey.control.host.pool import Pool
+from covey.control.host.pool import WorkerPool
 from covey.control.host.segments import Collect, Collected, Positions
-from covey.control.host.worker_handle import Worker
-from covey.control.policy.distributions import Exploration, Noise
+from covey.control.host.worker_handle import WorkerHandle
+from covey.control.policy.distributions import ActionNoise, Exploration
 from covey.control.policy.policy import Policy
 from covey.control.rollout.types import Segment, Transitions
 from covey.run.protocols import Arrays
@@ -20,7 +20,7 @@ from covey.system import timing
 log = logging.getLogger(__name__)
 
 
-class Underway(NamedTuple):
+class HostRolloutState(NamedTuple):
     """The episodes in progress."""
 
     positions: Positions
@@ -31,35 +31,35 @@ class Underway(NamedTuple):
         return {f"episodes.{name}": array for name, array in named.items()}
 
     @classmethod
-    def of(cls, arrays: Arrays) -> "Underway":
+    def of(cls, arrays: Arrays) -> "HostRolloutState":
         positions = Positions(*(arrays[f"episodes.{name}"] for name in Positions._fields))
         return cls(positions, (arrays["episodes.actions"],))
 
 
 class Collector:
-    def __init__(self, pool: Pool, envs: int, steps: int, seed: int) -> None:
+    def __init__(self, pool: WorkerPool, envs: int, steps: int, seed: int) -> None:
         self._pool, self._shape, self._seed = pool, (steps, envs), seed
         self._shares = np.array_split(np.arange(envs), min(envs, pool.processes))
-        self._reached: dict[Worker, Underway] = {}
+        self._reached: dict[WorkerHandle, HostRolloutState] = {}
 
-    def first(self) -> Underway:
+    def first(self) -> HostRolloutState:
         description, envs = self._pool.description, self._shape[1]
         seen, taken = description.observations, description.actions
         dtype = "float64" if description.double and not seen.pixels else seen.dtype
         positions = Positions(
             np.zeros(envs, np.int64), np.zeros(envs, np.int64), np.zeros((envs, seen.features), dtype)
         )
-        return Underway(positions, (np.zeros((0, envs, *taken.shape), taken.dtype),))
+        return HostRolloutState(positions, (np.zeros((0, envs, *taken.shape), taken.dtype),))
 
     @timing.part("episodes")
     def collect(
         self,
-        before: Underway,
+        before: HostRolloutState,
         policy: Policy,
         exploration: Exploration,
         step: int,
         members: Any = None,
-    ) -> tuple[Underway, Segment, NDArray[np.bool_]]:
+    ) -> tuple[HostRolloutState, Segment, NDArray[np.bool_]]:
         """The next segment, and which episodes were given up at its start, because a worker was lost.
 
         `members` are weights that share the environments equally. Then `exploration` has a row for each.
@@ -67,7 +67,7 @@ class Collector:
         noise, reached, self._reached = self._noise(step, policy.head.outputs), self._reached, {}
         abandoned, used = np.zeros(self._shape[1], bool), {}
 
-        def job(share: int, worker: Worker, tries: int) -> Collect:
+        def job(share: int, worker: WorkerHandle, tries: int) -> Collect:
             rows, used[share] = self._shares[share], worker
             positions, history = Positions(*(x[rows] for x in before.positions)), None
             if tries:  # past any episode that the lost worker could have begun
@@ -76,7 +76,7 @@ class Collector:
             if reached.get(worker) is not before:
                 history = np.concatenate([actions[:, rows] for actions in before.history])
             ids = self._pool.standing_ids[: len(rows)]
-            own = Noise(*(x[:, rows] for x in noise))
+            own = ActionNoise(*(x[:, rows] for x in noise))
             acting, weights, tolerant = exploration, None, self._pool.tolerant
             if members is not None:
                 acting, weights = _taken((exploration, members), rows * len(members) // self._shape[1])
@@ -91,13 +91,13 @@ class Collector:
         positions = Positions(*map(np.concatenate, zip(*(reply.positions for reply in replies), strict=True)))
         columns = zip(*((r.played, r.segment.parts, *r.segment.transitions) for r in replies), strict=True)
         played, parts, *fields = (x[0] if len(x) == 1 else np.concatenate(x, axis=1) for x in columns)
-        after = Underway(positions, _latest((*before.history, played), int(positions.age.max())))
+        after = HostRolloutState(positions, _latest((*before.history, played), int(positions.age.max())))
         self._reached = dict.fromkeys(used.values(), after)
         return after, Segment(Transitions(*fields), parts), abandoned
 
-    def _noise(self, step: int, outputs: int) -> Noise:
+    def _noise(self, step: int, outputs: int) -> ActionNoise:
         rng = np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.ACTIONS, step))
-        return Noise.drawn(rng, self._shape, outputs)
+        return ActionNoise.drawn(rng, self._shape, outputs)
 
 
 def _taken(rows: Any, which: NDArray[np.int64]) -> Any:

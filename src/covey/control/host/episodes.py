@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.control.envs.batched import EpisodeError, Rewards, Slots
+from covey.control.envs.batched import BatchedEnv, EpisodeError, RewardBatch
 from covey.control.policy.distributions import Exploration
 from covey.control.policy.policy import Policy
 from covey.control.policy.rowwise import Rowwise
@@ -15,7 +15,7 @@ from covey.control.rollout.types import HUGE, Episodes
 
 
 @dataclass
-class Job:
+class EpisodeJob:
     policy: Policy
     seeds: NDArray[np.int64]
     weights: NDArray[np.float32] | None  # [n, size]: one row for each episode, in place of the policy's own
@@ -28,7 +28,7 @@ class Job:
 _BULK = 32_768
 
 
-def play(slots: Slots, job: Job, respond: Any = None) -> tuple[Episodes, str | None]:
+def play(slots: BatchedEnv, job: EpisodeJob, respond: Any = None) -> tuple[Episodes, str | None]:
     """Episode i runs in slot i. Also returns the first error that was tolerated."""
     policy, n, respond = job.policy, len(job.seeds), respond or job.policy.respond
     weights = policy.weights[None] if job.weights is None else job.weights
@@ -77,7 +77,7 @@ class _Tally:
         self._origin, self._sums, self._squares = first.astype(np.float64), *np.zeros((2, *first.shape))
         self._cells = np.arange(first.size).reshape(first.shape)
 
-    def add(self, rewards: Rewards, acted_on: list[NDArray[np.float64]]) -> None:
+    def add(self, rewards: RewardBatch, acted_on: list[NDArray[np.float64]]) -> None:
         ids = rewards.ids.astype(np.intp)
         np.add.at(self._length, ids, 1)
         np.add.at(self.reward, ids, rewards.reward)

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.control.envs.batched import WHOLE_BATCH, OnDevice
-from covey.control.envs.registry import Source
-from covey.control.host.episodes import Job
-from covey.control.host.reference_batch import Sample
+from covey.control.envs.batched import WHOLE_BATCH, IsJaxEnv
+from covey.control.envs.registry import EnvSource
+from covey.control.host.episodes import EpisodeJob
+from covey.control.host.reference_batch import ReferenceJob
 from covey.control.host.segments import Collected
 from covey.control.host.worker import Checked, Failed, Played, Ready, Sampled
-from covey.control.host.worker_handle import Worker, WorkerLost
+from covey.control.host.worker_handle import WorkerHandle, WorkerLost
 from covey.control.policy.distributions import Exploration
 from covey.control.policy.policy import Policy
-from covey.control.repeatability import Audit, Check, Take
-from covey.control.rollout.backend import Contest, Weights
+from covey.control.repeatability import Audit, Check, RecordedEpisode
+from covey.control.rollout.backend import PopulationEvaluator, Weights
 from covey.control.rollout.types import Episodes
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import ComputeSettings, TaskSettings
@@ -40,10 +40,10 @@ _TRIES = 3  # of a dealt job, when episodes may fail: one that takes its worker 
 log = logging.getLogger(__name__)
 
 
-class Pool:
+class WorkerPool:
     def __init__(
         self,
-        source: Source,
+        source: EnvSource,
         task: TaskSettings,
         compute: ComputeSettings,
         most: int,
@@ -64,8 +64,8 @@ class Pool:
         shares = [
             len(share) for share in np.array_split(range(cores), math.ceil(cores / THREADS_PER_PROCESS))
         ]
-        self._workers: list[Worker] = []
-        self._jobs: dict[Worker, Rows] = {}
+        self._workers: list[WorkerHandle] = []
+        self._jobs: dict[WorkerHandle, Rows] = {}
         try:
             # The first worker says what kind of environment this is, and so how many more to start.
             self._start(shares[0])
@@ -106,7 +106,7 @@ class Pool:
                 if waiting and worker.ready and worker not in self._jobs:
                     rows = self._jobs[worker] = waiting.popleft()
                     own = weights(rows) if weights else None
-                    worker.send(Job(policy, seeds[rows], own, observe, tolerant, record))
+                    worker.send(EpisodeJob(policy, seeds[rows], own, observe, tolerant, record))
                     del own  # before the next job's take as much memory
             for worker, reply in self._replies():
                 if isinstance(reply, Played):
@@ -137,7 +137,7 @@ class Pool:
 
     def contest(
         self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
-    ) -> Contest:
+    ) -> PopulationEvaluator:
         def play(
             policy: Policy, weights: NDArray[np.float32], starts: Rows, record: Exploration | None = None
         ) -> Episodes:
@@ -149,11 +149,11 @@ class Pool:
 
     def sample(self, count: int, seed: int) -> NDArray[Any]:
         """Features [count, features] of observations under random actions, all from one worker."""
-        (reply,) = self.deal(1, lambda _, __, tries: Sample(count, seed + tries, self.tolerant))
+        (reply,) = self.deal(1, lambda _, __, tries: ReferenceJob(count, seed + tries, self.tolerant))
         features: NDArray[Any] = reply.features
         return features
 
-    def deal(self, count: int, job: Callable[[int, Worker, int], Any]) -> list[Any]:
+    def deal(self, count: int, job: Callable[[int, WorkerHandle, int], Any]) -> list[Any]:
         """The replies to one job for each of the first workers: `job(its place, it, the tries so far)`."""
         replies: dict[int, Any] = {}
         tries = [0] * count
@@ -184,7 +184,7 @@ class Pool:
             worker = self._workers.pop()
             worker.end(gently=worker.ready and worker not in self._jobs)
 
-    def _check(self, slots: int) -> Take | None:
+    def _check(self, slots: int) -> RecordedEpisode | None:
         (reply,) = self._ask([Check(slots)])
         if isinstance(reply, Failed):
             raise UsageError(f"{self._task.name} {reply.cause}")
@@ -193,7 +193,7 @@ class Pool:
             self._compare_processes(reply.reference)
         return reply.reference
 
-    def _compare_processes(self, reference: Take | None) -> None:
+    def _compare_processes(self, reference: RecordedEpisode | None) -> None:
         """What a module draws as it is imported is alike in all of one process's copies, so try another."""
         if len(self._workers) == 1:  # one after the other, in case only one copy can run
             self._replace(self._workers[0], gently=True)
@@ -222,7 +222,7 @@ class Pool:
                     raise self._stop(worker, reply)
         return list(replies.values())
 
-    def _replace(self, worker: Worker, gently: bool = False) -> None:
+    def _replace(self, worker: WorkerHandle, gently: bool = False) -> None:
         del self._workers[place := self._workers.index(worker)]
         worker.end(gently)
         self._start(worker.threads, place)
@@ -230,7 +230,7 @@ class Pool:
     def _start(self, threads: int, place: int | None = None) -> None:
         try:
             size = self._size + len(self.standing_ids)
-            worker = Worker(self._source, size, threads, self._directory, self._task.timeout)
+            worker = WorkerHandle(self._source, size, threads, self._directory, self._task.timeout)
             self._workers.insert(len(self._workers) if place is None else place, worker)
         except OSError as error:
             raise RunError(
@@ -243,12 +243,12 @@ class Pool:
             for _, reply in self._replies():
                 if isinstance(reply, Ready):
                     return reply
-                if isinstance(reply, OnDevice):
+                if isinstance(reply, IsJaxEnv):
                     raise reply
                 cause = reply.cause if isinstance(reply, Failed) else f"It {reply}."
                 raise UsageError(f"Could not make {self._task.name}. {cause}")
 
-    def _replies(self) -> Iterator[tuple[Worker, Any]]:
+    def _replies(self) -> Iterator[tuple[WorkerHandle, Any]]:
         """Wait a moment, for whatever the workers that are starting or playing have to say."""
         active = [worker for worker in self._workers if worker in self._jobs or not worker.ready]
         readable = wait([worker.connection for worker in active], POLL_SECONDS)
@@ -262,7 +262,7 @@ class Pool:
             if reply is not None:
                 yield worker, reply
 
-    def _recover(self, worker: Worker, cause: str) -> list[Rows]:
+    def _recover(self, worker: WorkerHandle, cause: str) -> list[Rows]:
         """Replace a lost worker. Returns its episodes that are to be played again: all but the culprit."""
         rows, slot = self._jobs.pop(worker), worker.slot
         self._replace(worker)
@@ -281,7 +281,7 @@ class Pool:
                 f"The environment {cause}\nThat episode counts as failed, and so will others like it."
             )
 
-    def _stop(self, worker: Worker, reply: Failed | WorkerLost) -> RunError:
+    def _stop(self, worker: WorkerHandle, reply: Failed | WorkerLost) -> RunError:
         cause = reply.cause if isinstance(reply, Failed) else f"{reply}."
         if not worker.ready:
             return RunError(

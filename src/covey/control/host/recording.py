@@ -6,15 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import seeds
-from covey.control.envs.batched import Ids, Outcome, Rewards, Slots
-from covey.control.host.episodes import Job, play
-from covey.control.policy.distributions import Noise
+from covey.control.envs.batched import BatchedEnv, Ids, RewardBatch, StepResult
+from covey.control.host.episodes import EpisodeJob, play
+from covey.control.policy.distributions import ActionNoise
 from covey.control.rollout.types import Episodes, Transitions
 
 _DRAWN = 256  # steps of noise at a time
 
 
-def record(slots: Slots, job: Job) -> tuple[Episodes, str | None]:
+def record(slots: BatchedEnv, job: EpisodeJob) -> tuple[Episodes, str | None]:
     recorder = _Recorder(slots, job)
     episodes, tolerated = play(recorder, job, recorder.respond)
     episodes.steps = recorder.steps()
@@ -28,7 +28,7 @@ def as_column(episodes: list[Transitions]) -> NDArray[Any]:
 class _Recorder:
     """Slots that remember. They stand in for the policy too, since only they know whose noise is whose."""
 
-    def __init__(self, slots: Slots, job: Job) -> None:
+    def __init__(self, slots: BatchedEnv, job: EpisodeJob) -> None:
         self._slots, self._job, self.description = slots, job, slots.description
         self._rngs = [
             np.random.default_rng(seeds.entropy(x, seeds.Stream.ACTIONS)) for x in job.seeds.tolist()
@@ -41,24 +41,24 @@ class _Recorder:
         x = policy.standardized(features, policy.standardizer)
         return features, *policy.network.with_features(layers, x)
 
-    def step(self, ids: Ids, actions: Any) -> Outcome:
+    def step(self, ids: Ids, actions: Any) -> StepResult:
         (features, outputs, hidden), head = actions, self._job.policy.head
         if (time := len(self._taken) % _DRAWN) == 0:
-            drawn = (Noise.drawn(rng, (_DRAWN,), head.outputs) for rng in self._rngs)
+            drawn = (ActionNoise.drawn(rng, (_DRAWN,), head.outputs) for rng in self._rngs)
             self._noise = [np.stack(x, axis=1) for x in zip(*drawn, strict=True)]
         assert self._job.record is not None
         action, choice = self._job.record.draw(
-            head, outputs, hidden, Noise(*(x[time, ids] for x in self._noise))
+            head, outputs, hidden, ActionNoise(*(x[time, ids] for x in self._noise))
         )
         outcome = self._slots.step(ids, head.emit(choice))
         ends = outcome.terminated.copy(), outcome.truncated.copy()
         self._taken.append((ids, features, action, *ends, outcome.features))
         return outcome
 
-    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> Outcome:
+    def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> StepResult:
         return self._slots.reset(ids, seeds)
 
-    def rewards(self) -> Rewards:
+    def rewards(self) -> RewardBatch:
         rewards = self._slots.rewards()
         self._rewards.append(rewards.reward)
         return rewards

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import seeds
-from covey.control.envs.batched import EpisodeError, Slots
+from covey.control.envs.batched import BatchedEnv, EpisodeError
 from covey.control.policy.heads import make_head
 
 # Steps for each observation that is kept. Neighbours are nearly the same, and would understate the spread.
@@ -15,13 +15,13 @@ _SPACING = 16
 
 
 @dataclass
-class Sample:
+class ReferenceJob:
     count: int
     seed: int
     tolerant: bool  # whether an error only ends its episode
 
 
-def sample(slots: Slots, job: Sample) -> NDArray[Any]:
+def sample(slots: BatchedEnv, job: ReferenceJob) -> NDArray[Any]:
     """Features [count, features], from one episode after another in the first slot."""
     rng, slot = np.random.default_rng(job.seed), np.zeros(1, np.int32)
     head = make_head(slots.description.actions, squash=False, bins=0)

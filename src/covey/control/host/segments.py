@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from covey import seeds
 from covey.control import repeatability
-from covey.control.envs.batched import EpisodeError, Ids, Outcome, Slots
-from covey.control.policy.distributions import Exploration, Noise
+from covey.control.envs.batched import BatchedEnv, EpisodeError, Ids, StepResult
+from covey.control.policy.distributions import ActionNoise, Exploration
 from covey.control.policy.policy import Policy
 from covey.control.rollout.types import LARGEST, Segment, Transitions
 
@@ -29,7 +29,7 @@ class Positions(NamedTuple):
 class Collect:
     policy: Policy
     exploration: Exploration
-    noise: Noise  # [steps, environments, ...]
+    noise: ActionNoise  # [steps, environments, ...]
     seed: int
     numbers: NDArray[np.int64]  # of the environments
     ids: Ids  # their slots
@@ -48,12 +48,12 @@ class Collected:
     tolerated: str | None
 
 
-def collect(slots: Slots, job: Collect) -> Collected:
+def collect(slots: BatchedEnv, job: Collect) -> Collected:
     return _Collection(slots, job).run()
 
 
 class _Collection:
-    def __init__(self, slots: Slots, job: Collect) -> None:
+    def __init__(self, slots: BatchedEnv, job: Collect) -> None:
         self._slots, self._job = slots, job
         self._episode, self._age, self._features = (x.copy() for x in job.positions)
         self._tolerated: str | None = None
@@ -66,7 +66,7 @@ class _Collection:
         terminated, truncated, failed = np.zeros((3, *shape), bool)
         actions, played, earned = [], [], []
         layers = policy.own_layers if job.weights is None else policy.layers(job.weights)
-        for t, noise in enumerate(map(Noise, *job.noise)):
+        for t, noise in enumerate(map(ActionNoise, *job.noise)):
             seen[t] = features
             x = policy.standardized(features, policy.standardizer)
             outputs, hidden = policy.network.with_features(layers, x)
@@ -134,7 +134,7 @@ class _Collection:
         repeatability.check_episode(self._slots, seed, list(history[-ages[first[0]] :, first[0]]))
         return True
 
-    def _failures(self, ids: Ids, outcome: Outcome) -> NDArray[np.bool_]:
+    def _failures(self, ids: Ids, outcome: StepResult) -> NDArray[np.bool_]:
         """What follows a termination is never read, so it may be anything."""
         if outcome.errors:
             self._tolerated = self._tolerated or next(iter(outcome.errors.values()))

@@ -16,21 +16,21 @@ from numpy.typing import NDArray
 from covey import usercode
 from covey.control import repeatability
 from covey.control.envs import importing, randomness
-from covey.control.envs.batched import WHOLE_BATCH, Description, EpisodeError, OnDevice, Pulse, Slots
+from covey.control.envs.batched import WHOLE_BATCH, BatchedEnv, EnvInfo, EpisodeError, Heartbeat, IsJaxEnv
 from covey.control.envs.model_files import model_files
-from covey.control.envs.registry import Source
+from covey.control.envs.registry import EnvSource
 from covey.control.host import messages
-from covey.control.host.episodes import Job, play
+from covey.control.host.episodes import EpisodeJob, play
 from covey.control.host.recording import record
-from covey.control.host.reference_batch import Sample, sample
+from covey.control.host.reference_batch import ReferenceJob, sample
 from covey.control.host.segments import Collect, Collected, collect
-from covey.control.repeatability import Audit, Check, Take, Unrepeatable
+from covey.control.repeatability import Audit, Check, RecordedEpisode, Unrepeatable
 from covey.control.rollout.types import Episodes
 
 PULSE_BYTES = 16
 
 
-class SharedPulse:
+class SharedHeartbeat:
     """A count of calls into the environment and the slot of the latest, in memory that both sides see."""
 
     def __init__(self, descriptor: int) -> None:
@@ -44,7 +44,7 @@ class SharedPulse:
 
 @dataclass
 class Ready:
-    description: Description
+    description: EnvInfo
     files: list[Path]
 
 
@@ -62,7 +62,7 @@ class Sampled:
 
 @dataclass
 class Checked:
-    reference: Take | None = None
+    reference: RecordedEpisode | None = None
     files: Sequence[Path] = ()  # the user's files, with any that reset and step have imported or read
     drawn: bool = False  # whether importing them drew random numbers
 
@@ -73,19 +73,19 @@ class Failed:
     tolerable: bool = True  # whether task.on_error has a say
 
 
-Request = Job | Sample | Collect | Check | Audit
+Request = EpisodeJob | ReferenceJob | Collect | Check | Audit
 Reply = Played | Sampled | Collected | Checked | Failed
 
 
 @randomness.redirected()
 def serve(connection: Connection, pulse_file: int) -> None:
-    pulse = SharedPulse(pulse_file)
+    pulse = SharedHeartbeat(pulse_file)
     try:
         sys.path[:0] = messages.receive(connection)
         source, size, threads = connection.recv()
         pulse.beat(WHOLE_BATCH)
         slots, files = source.open(size, threads, pulse.beat)
-    except OnDevice as elsewhere:
+    except IsJaxEnv as elsewhere:
         messages.send(connection, elsewhere)
         return
     except Exception as error:
@@ -103,11 +103,11 @@ def serve(connection: Connection, pulse_file: int) -> None:
         pulse.beat(WHOLE_BATCH)
 
 
-def _reply(source: Source, slots: Slots, job: Request, pulse: Pulse) -> Reply:
+def _reply(source: EnvSource, slots: BatchedEnv, job: Request, pulse: Heartbeat) -> Reply:
     try:
         if isinstance(job, Collect):
             return collect(slots, job)
-        if isinstance(job, Sample):
+        if isinstance(job, ReferenceJob):
             return Sampled(sample(slots, job))
         if isinstance(job, Check):
             reference, files = _check(source, slots, job, pulse), usercode.imported_files()
@@ -122,8 +122,8 @@ def _reply(source: Source, slots: Slots, job: Request, pulse: Pulse) -> Reply:
         return Failed(f"raised {usercode.describe(error)}")
 
 
-def _check(source: Source, slots: Slots, job: Check, pulse: Pulse) -> Take:
-    def emptied() -> Slots:
+def _check(source: EnvSource, slots: BatchedEnv, job: Check, pulse: Heartbeat) -> RecordedEpisode:
+    def emptied() -> BatchedEnv:
         slots.close()  # first, in case only one copy can run. The next reset makes another.
         return slots
 

@@ -10,9 +10,9 @@ from typing import Any
 import cloudpickle
 
 from covey.control.envs.batched import WHOLE_BATCH
-from covey.control.envs.registry import Source
+from covey.control.envs.registry import EnvSource
 from covey.control.host import messages
-from covey.control.host.worker import PULSE_BYTES, SharedPulse
+from covey.control.host.worker import PULSE_BYTES, SharedHeartbeat
 from covey.errors import UsageError
 from covey.system import signals
 from covey.system.child_process import GRACE_SECONDS, POLL_SECONDS, Child
@@ -27,8 +27,8 @@ class WorkerLost(Exception):
     """Its message ends a sentence that starts "The environment"."""
 
 
-class Worker:
-    def __init__(self, source: Source, size: int, threads: int, directory: Path, timeout: float) -> None:
+class WorkerHandle:
+    def __init__(self, source: EnvSource, size: int, threads: int, directory: Path, timeout: float) -> None:
         self.threads, self.timeout = threads, timeout
         self.ready = False
         try:
@@ -40,7 +40,7 @@ class Worker:
             ) from None
         with tempfile.TemporaryFile(buffering=0) as file:
             file.write(bytes(PULSE_BYTES))
-            self._pulse = SharedPulse(file.fileno())
+            self._pulse = SharedHeartbeat(file.fileno())
             variables = _ONE_THREAD | _ONE_ORDER
             self._child = Child("covey.control.host.worker:serve", directory, variables, [file.fileno()])
         self.connection, self._process = self._child.connection, self._child.process

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from covey.control import repeatability
 from covey.control.envs.jax_env import JaxEnv
 from covey.control.envs.robot import Robot, xml_path
-from covey.control.envs.robot_batch import Data, RobotSlots
+from covey.control.envs.robot_batch import Data, RobotBatch
 from covey.control.jax_envs.mjx_physics import Fields, Physics, unsupported
 from covey.errors import UsageError
 
@@ -27,7 +27,7 @@ def load(robot: object, again: Callable[[], Robot] | None) -> tuple[JaxEnv, str 
     return MjxRobot(robot, again), xml_path(robot)
 
 
-class Random:
+class JaxRandom:
     """The twin of `robot.Random`: the same distributions, from a JAX key."""
 
     def __init__(self, key: Any) -> None:
@@ -51,10 +51,10 @@ class MjxRobot(JaxEnv):
     def __init__(self, robot: Robot, again: Callable[[], Robot] | None = None) -> None:
         """`again` makes another such robot, if it is to be checked for repeating."""
         # The host path checks the robot and says what its spaces are, so a policy fits on both paths.
-        slots = RobotSlots(robot, size=3, threads=1, pulse=lambda _: None)
+        slots = RobotBatch(robot, size=3, threads=1, pulse=lambda _: None)
         if again:
             try:
-                repeatability.check(slots, 2, lambda: RobotSlots(again(), 1, 1, pulse=lambda _: None))
+                repeatability.check(slots, 2, lambda: RobotBatch(again(), 1, 1, pulse=lambda _: None))
             except repeatability.Unrepeatable as error:
                 raise UsageError(f"It {error}") from None
         slots.close()
@@ -70,7 +70,7 @@ class MjxRobot(JaxEnv):
         robot.xp = jnp
 
     def reset(self, key: Any) -> Any:
-        return self._start(dict(self._robot.reset(Random(key))))  # type: ignore[arg-type]
+        return self._start(dict(self._robot.reset(JaxRandom(key))))  # type: ignore[arg-type]
 
     def observe(self, state: Fields) -> Any:
         return self._robot.observe(self._data(state))[0]

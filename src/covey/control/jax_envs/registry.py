@@ -14,13 +14,13 @@ from typing import Any
 
 from covey import catalog, usercode
 from covey.control.envs import arguments, registry
-from covey.control.envs.batched import Description
-from covey.control.envs.importing import Loading, keeping_globals
+from covey.control.envs.batched import EnvInfo
+from covey.control.envs.importing import SeededImport, keeping_globals
 from covey.control.envs.jax_env import JaxEnv
 from covey.control.envs.model_files import model_files
 from covey.control.jax_envs.classic import CLASSIC
 from covey.control.jax_envs.repeatability import check_repeats
-from covey.control.jax_envs.validation import explain, rehearse
+from covey.control.jax_envs.validation import explain, validate_env
 from covey.errors import UsageError, suggest
 from covey.recipe.settings import EnvironmentSettings
 
@@ -31,14 +31,14 @@ def check(task: EnvironmentSettings) -> None:
 
 
 @keeping_globals()
-def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, Description, list[Path]]:
+def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, EnvInfo, list[Path]]:
     """The environment, known to compile, and the user's files that it comes from."""
     source = _find(task)
     parts = catalog.split_file_name(source.name)
     try:
         with usercode.working_for(parts[0]) if parts else nullcontext():
             env, xml = _limited(task.name, source)
-            description = rehearse(env)
+            description = validate_env(env)
         if parts and not task.name.startswith("mjx:"):
             check_repeats(env, _limited(task.name, source)[0])
     except Exception as error:
@@ -47,19 +47,19 @@ def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, Description, li
     return env, description, files + model_files(xml, files, source.args)
 
 
-def _limited(name: str, source: registry.Source) -> tuple[JaxEnv, str | None]:
+def _limited(name: str, source: registry.EnvSource) -> tuple[JaxEnv, str | None]:
     env, xml = _make(name, source)
     if source.limit:
         env.max_episode_steps = source.limit
     return env, xml
 
 
-def _make(name: str, source: registry.Source) -> tuple[JaxEnv, str | None]:
+def _make(name: str, source: registry.EnvSource) -> tuple[JaxEnv, str | None]:
     """The environment, and its XML file if it has one."""
     kind, _, key = name.partition(":")
 
     def own(file: str, attribute: str) -> Any:
-        with (loading := Loading()).importing():
+        with (loading := SeededImport()).importing():
             make = usercode.load(file, attribute)
         args = _checked(attribute, make, copy.deepcopy(source.args))
         return loading.make(partial(make, **arguments.with_limit(make, args, source.limit)))
@@ -85,7 +85,7 @@ def _quietly(name: str) -> Any:
         return resolve_name(f"{__package__}.{name}")
 
 
-def _find(task: EnvironmentSettings) -> registry.Source:
+def _find(task: EnvironmentSettings) -> registry.EnvSource:
     kind, _, key = task.name.partition(":")
     if catalog.split_file_name(own := task.name.removeprefix("mjx:")):
         return registry.find(task.model_copy(update={"name": own}))
@@ -94,7 +94,7 @@ def _find(task: EnvironmentSettings) -> registry.Source:
             f'task.name = "{task.name}" is not a task. Write "file.py:Name" for your own covey.JaxEnv, '
             'and "mjx:file.py:Name" for your own covey.Robot.'
         )
-    source = registry.Source.of(task)
+    source = registry.EnvSource.of(task)
     if kind == "playground":
         catalog.require(f"{task.name} needs", "playground", "mujoco_playground")
         _quietly("playground:configured")(key, source.args)

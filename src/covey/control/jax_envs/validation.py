@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import usercode
-from covey.control.envs.batched import Description
+from covey.control.envs.batched import EnvInfo
 from covey.control.envs.jax_env import JaxEnv
 from covey.control.envs.spaces import Space, action_space, observation_space
 from covey.errors import UsageError
@@ -47,7 +47,7 @@ def explain(error: Exception) -> str:
     return usercode.describe(error)
 
 
-def rehearse(env: JaxEnv) -> Description:
+def validate_env(env: JaxEnv) -> EnvInfo:
     _check_attributes(env)
     observations, actions = observation_space(env.observation_space), action_space(env.action_space)
     parts: list[str] = []  # noted while tracing, since JAX would hand a dict back sorted
@@ -76,7 +76,7 @@ def rehearse(env: JaxEnv) -> Description:
                 f"It keeps an array in self.{name}, but its functions run only once, to be compiled. "
                 "Keep what changes in the state, and make constants in __init__."
             )
-    return Description(
+    return EnvInfo(
         observations,
         actions,
         parts=tuple(parts),

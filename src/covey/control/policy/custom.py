@@ -28,7 +28,7 @@ _STANDARD = (
 )
 
 
-class Code:
+class NetworkCode:
     """The user's class, made when it is first needed."""
 
     def __init__(self, name: str, inputs: int, outputs: int, args: Mapping[str, Any]) -> None:
@@ -105,10 +105,10 @@ class Code:
         return arrays
 
 
-class Own(Rowwise):
+class CustomNetwork(Rowwise):
     """Its weights are the arrays that `init` returns, in order, each flattened."""
 
-    def __init__(self, code: Code, graph: bytes) -> None:
+    def __init__(self, code: NetworkCode, graph: bytes) -> None:
         self.code, self.graph = code, graph
 
     @cached_property

@@ -13,21 +13,21 @@ _LOG_STD = -20.0, 2.0  # SAC's bounds
 _IMPOSSIBLE = -1e30  # a logit. Minus infinity would make an entropy NaN.
 
 
-class Noise(NamedTuple):
+class ActionNoise(NamedTuple):
     """All the randomness in some actions, drawn beforehand."""
 
     normal: Any  # [..., outputs]
     uniform: Any  # [..., outputs + 1], above 0 and below 1
 
     @classmethod
-    def drawn(cls, rng: Any, shape: tuple[int, ...], outputs: int) -> "Noise":
+    def drawn(cls, rng: Any, shape: tuple[int, ...], outputs: int) -> "ActionNoise":
         """From a NumPy generator."""
         uniform = rng.random((*shape, outputs + 1), "float32").clip(min=TINY)
         return cls(rng.standard_normal((*shape, outputs), "float32"), uniform)
 
 
 class Exploration(Protocol):
-    def draw(self, head: Any, outputs: Any, features: Any, noise: Noise) -> tuple[Any, Any]:
+    def draw(self, head: Any, outputs: Any, features: Any, noise: ActionNoise) -> tuple[Any, Any]:
         """An action and a choice for each row. `features` are the inputs of the policy's last layer."""
 
 
@@ -36,7 +36,7 @@ class Gaussian(NamedTuple):
 
     log_std: Any
 
-    def draw(self, head: Any, outputs: Any, features: Any, noise: Noise) -> tuple[Any, Any]:
+    def draw(self, head: Any, outputs: Any, features: Any, noise: ActionNoise) -> tuple[Any, Any]:
         action = outputs + _xp(outputs).exp(self.log_std) * noise.normal
         return action, head.choose(action)
 
@@ -50,7 +50,7 @@ class Gaussian(NamedTuple):
 class Categorical(NamedTuple):
     """The outputs are logits, for each element of the action apart."""
 
-    def draw(self, head: Any, outputs: Any, features: Any, noise: Noise) -> tuple[Any, Any]:
+    def draw(self, head: Any, outputs: Any, features: Any, noise: ActionNoise) -> tuple[Any, Any]:
         xp = _xp(outputs)
         picked = head.choose(outputs - xp.log(-xp.log(noise.uniform[:, 1:])))  # Gumbel's trick
         return picked, picked
@@ -76,7 +76,7 @@ class Categorical(NamedTuple):
 class Bernoulli(NamedTuple):
     """Each output is the logit of its element being on."""
 
-    def draw(self, head: Any, outputs: Any, features: Any, noise: Noise) -> tuple[Any, Any]:
+    def draw(self, head: Any, outputs: Any, features: Any, noise: ActionNoise) -> tuple[Any, Any]:
         uniform = noise.uniform[:, 1:]
         on = outputs > _xp(outputs).log(uniform / (1 - uniform))
         return on, on
@@ -89,7 +89,7 @@ class Bernoulli(NamedTuple):
 
 
 class Greedy(NamedTuple):
-    def draw(self, head: Any, outputs: Any, features: Any, noise: Noise) -> tuple[Any, Any]:
+    def draw(self, head: Any, outputs: Any, features: Any, noise: ActionNoise) -> tuple[Any, Any]:
         choice = head.choose(outputs)
         return choice, choice
 
@@ -99,7 +99,7 @@ class Jittered(NamedTuple):
 
     std: Any
 
-    def draw(self, head: Any, outputs: Any, features: Any, noise: Noise) -> tuple[Any, Any]:
+    def draw(self, head: Any, outputs: Any, features: Any, noise: ActionNoise) -> tuple[Any, Any]:
         action = _clip(_clip(head.choose(outputs), -1, 1) + self.std * noise.normal, -1, 1)
         return action, action
 
@@ -110,7 +110,7 @@ class Squashed(NamedTuple):
     matrix: Any
     bias: Any
 
-    def draw(self, head: Any, outputs: Any, features: Any, noise: Noise) -> tuple[Any, Any]:
+    def draw(self, head: Any, outputs: Any, features: Any, noise: ActionNoise) -> tuple[Any, Any]:
         action = _xp(outputs).tanh(self._sample(outputs, features, noise.normal)[0])
         return action, action
 
@@ -131,7 +131,7 @@ class Randomised(NamedTuple):
     inner: Exploration
     epsilon: Any
 
-    def draw(self, head: Any, outputs: Any, features: Any, noise: Noise) -> tuple[Any, Any]:
+    def draw(self, head: Any, outputs: Any, features: Any, noise: ActionNoise) -> tuple[Any, Any]:
         action, choice = self.inner.draw(head, outputs, features, noise)
         random = 2 * noise.uniform[:, 1:] - 1
         if action.dtype.kind != "f":

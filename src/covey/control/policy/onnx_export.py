@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from covey.control.envs.spaces import Space
 from covey.control.policy.conv import Conv
-from covey.control.policy.custom import FEATURES, OUTPUTS, WEIGHTS, Own
+from covey.control.policy.custom import FEATURES, OUTPUTS, WEIGHTS, CustomNetwork
 from covey.control.policy.heads import Binary, Choice, Head
 from covey.control.policy.policy import FAR, Policy
 
@@ -105,7 +105,7 @@ def _features(graph: _Graph, space: Space) -> str:
 
 def _network(graph: _Graph, policy: Policy, x: str) -> str:
     network = policy.network
-    if isinstance(network, Own):
+    if isinstance(network, CustomNetwork):
         graph.inline(onnx.load_from_string(network.graph), {FEATURES: x, WEIGHTS: policy.weights})
         return OUTPUTS
     if isinstance(network, Conv):

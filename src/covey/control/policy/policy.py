@@ -22,7 +22,7 @@ from safetensors.numpy import load, save
 from covey import catalog
 from covey.control.envs.spaces import Space
 from covey.control.policy.conv import Conv, Filters, default_filters
-from covey.control.policy.custom import Code, Own
+from covey.control.policy.custom import CustomNetwork, NetworkCode
 from covey.control.policy.heads import Head, make_head
 from covey.control.policy.mlp import Mlp
 from covey.control.policy.network import Network
@@ -77,15 +77,17 @@ class Architecture(Record):
     def head(self) -> Head:
         return make_head(self.actions, self.squash, self.bins)
 
-    def code(self) -> Code | None:
+    def code(self) -> NetworkCode | None:
         """The user's own network, if it is one. Nothing is imported yet."""
         if not catalog.split_file_name(self.network):
             return None
-        return Code(self.network, self.observations.features, self.head().outputs, tomllib.loads(self.args))
+        return NetworkCode(
+            self.network, self.observations.features, self.head().outputs, tomllib.loads(self.args)
+        )
 
     def make_network(self, frozen: Frozen) -> Network:
         if code := self.code():
-            return Own(code, frozen["graph"].tobytes())
+            return CustomNetwork(code, frozen["graph"].tobytes())
         widths = [*self.hidden, self.head().outputs]
         if self.conv and (image := self.observations.image):
             return Conv(image, self.conv, widths, self.activation, self.bias, frozen.get("reference"))

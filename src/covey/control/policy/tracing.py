@@ -3,13 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.control.policy.custom import BATCH, FEATURES, OUTPUTS, WEIGHTS, Code, Own
+from covey.control.policy.custom import BATCH, FEATURES, OUTPUTS, WEIGHTS, CustomNetwork, NetworkCode
 
 _ROWS = 7  # of features
 _TOLERANCE = 1e-3  # of the largest output
 
 
-def trace(code: Code) -> bytes:
+def trace(code: NetworkCode) -> bytes:
     """A graph from features [batch, inputs] and the flat weights to the outputs."""
     weights, x = _inputs(code)
     code(weights, x)  # in NumPy first, where a plain mistake gets a plain message
@@ -22,7 +22,7 @@ def trace(code: Code) -> bytes:
     }
     with code.blamed("cannot be traced:"):
         model = ndonnx.build(inputs, {OUTPUTS: code(inputs[WEIGHTS], inputs[FEATURES])})
-        network = Own(code, model.SerializeToString())
+        network = CustomNetwork(code, model.SerializeToString())
         if agrees(network):
             return network.graph
     raise code.fault(
@@ -31,7 +31,7 @@ def trace(code: Code) -> bytes:
     )
 
 
-def agrees(network: Own) -> bool:
+def agrees(network: CustomNetwork) -> bool:
     """Whether the code computes what the graph does."""
     weights, x = _inputs(network.code)
     if weights.size != network.size:
@@ -42,7 +42,7 @@ def agrees(network: Own) -> bool:
     return traced.shape == plain.shape and np.allclose(traced, plain, 0, _TOLERANCE * largest, equal_nan=True)
 
 
-def _inputs(code: Code) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+def _inputs(code: NetworkCode) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     """Weights and features. The weights have noise, since a last layer of zeros would hide any difference."""
     rng = np.random.default_rng(0)
     weights = code.init(rng)

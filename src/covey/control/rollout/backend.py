@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.control.envs.batched import Description
+from covey.control.envs.batched import EnvInfo
 from covey.control.policy.distributions import Exploration
 from covey.control.policy.policy import Policy
 from covey.control.rollout.types import Episodes
@@ -15,7 +15,7 @@ from covey.control.rollout.types import Episodes
 Weights = Callable[[NDArray[np.int64]], NDArray[np.float32]]  # of some of the episodes, by their rows
 
 
-class Contest(Protocol):
+class PopulationEvaluator(Protocol):
     def __call__(
         self,
         policy: Policy,
@@ -26,10 +26,10 @@ class Contest(Protocol):
         """Each row of `weights` plays from each start. With `record` it acts by that, and keeps its steps."""
 
 
-class Player(Protocol):
+class RolloutBackend(Protocol):
     """A `Pool` of workers on the host, or a `DevicePlayer`."""
 
-    description: Description
+    description: EnvInfo
     files: list[Path]
     survival_bonus: float
     at_once: int  # the most episodes in play
@@ -44,7 +44,7 @@ class Player(Protocol):
 
     def contest(
         self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
-    ) -> Contest:
+    ) -> PopulationEvaluator:
         """For members that are given as weights. On a device it is compiled now, for arguments like these."""
 
     def sample(self, count: int, seed: int) -> NDArray[Any]:

@@ -9,11 +9,11 @@ import mujoco
 import numpy as np
 
 from covey.control.envs import registry
-from covey.control.envs.batched import Slots
-from covey.control.envs.gym_batch import GymSlots
+from covey.control.envs.batched import BatchedEnv
+from covey.control.envs.gym_batch import GymBatch
 from covey.control.envs.jax_env import JaxEnv
 from covey.control.envs.raycast import Camera
-from covey.control.envs.robot_batch import RobotSlots
+from covey.control.envs.robot_batch import RobotBatch
 from covey.control.policy.policy import Policy
 from covey.errors import UsageError
 from covey.recipe.settings import EnvironmentSettings
@@ -21,14 +21,14 @@ from covey.recipe.settings import EnvironmentSettings
 _UNKNOWN_PACE = 1 / 30
 
 
-class Moment(NamedTuple):
+class VideoFrame(NamedTuple):
     picture: Callable[[], Any]  # until the next moment is asked for
     pace: float  # seconds between two steps
     reward: float  # of the step that led here
     last: bool
 
 
-def on_host(task: EnvironmentSettings, policy: Policy, seed: int) -> Generator[Moment, None, None]:
+def on_host(task: EnvironmentSettings, policy: Policy, seed: int) -> Generator[VideoFrame, None, None]:
     slots, _ = registry.find(task).open(1, 1, lambda _: None)
     with closing(slots):
         ids, reward = np.zeros(1, np.int32), 0.0
@@ -36,7 +36,7 @@ def on_host(task: EnvironmentSettings, policy: Policy, seed: int) -> Generator[M
         picture, pace = (None, 0.0) if outcome.errors else _view(slots)
         while picture and not outcome.errors:
             last = bool(outcome.terminated[0] or outcome.truncated[0])
-            yield Moment(picture, pace, reward, last)
+            yield VideoFrame(picture, pace, reward, last)
             if last:
                 return
             outcome = slots.step(ids, policy.respond(policy.own_layers, outcome.features))
@@ -44,24 +44,24 @@ def on_host(task: EnvironmentSettings, policy: Policy, seed: int) -> Generator[M
         raise UsageError(f"The environment {outcome.errors[0]}")
 
 
-def on_device(env: JaxEnv, policy: Policy, seed: int) -> Generator[Moment, None, None]:
+def on_device(env: JaxEnv, policy: Policy, seed: int) -> Generator[VideoFrame, None, None]:
     import jax
 
     step, observe, pace = jax.jit(env.step), jax.jit(env.observe), getattr(env, "dt", _UNKNOWN_PACE)
     state, reward, done = env.reset(jax.random.key(seed)), 0.0, False
     for left in reversed(range(env.max_episode_steps + 1)):
         last = bool(done) or not left
-        yield Moment(partial(env.render, state), pace, float(sum(jax.tree.leaves(reward))), last)
+        yield VideoFrame(partial(env.render, state), pace, float(sum(jax.tree.leaves(reward))), last)
         if last:
             return
         state, reward, done = step(state, policy.act(jax.device_get(observe(state))))
 
 
-def _view(slots: Slots) -> tuple[Callable[[], Any], float]:
-    if isinstance(slots, RobotSlots):
+def _view(slots: BatchedEnv) -> tuple[Callable[[], Any], float]:
+    if isinstance(slots, RobotBatch):
         camera = Camera(slots.model(0))
         return lambda: camera.picture(slots.data(0)), slots.robot.dt
-    assert isinstance(slots, GymSlots)
+    assert isinstance(slots, GymBatch)
     env = slots.environment(0)
     inner: Any = env.unwrapped
     pace = 1 / (env.metadata.get("render_fps") or 1 / _UNKNOWN_PACE)

@@ -37,7 +37,7 @@ _UNDRAWN = (
 class _Reel:
     """The frames of a take, as they are needed, and an account of it."""
 
-    def __init__(self, moments: Iterator[frames.Moment], seconds: float) -> None:
+    def __init__(self, moments: Iterator[frames.VideoFrame], seconds: float) -> None:
         first = next(moments)
         self._moments, self._seconds = itertools.chain([first], moments), seconds
         self._every = math.ceil(1 / (first.pace * _FASTEST) - 1e-9)
@@ -93,7 +93,7 @@ def _with_twin(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"compute": compute})
 
 
-def _frame(moment: frames.Moment) -> Image.Image:
+def _frame(moment: frames.VideoFrame) -> Image.Image:
     try:
         pixels = np.asarray(moment.picture())
     except NotImplementedError:

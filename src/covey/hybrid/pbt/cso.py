@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import field_validator
 
-from covey.hybrid.pbt.pbt import Breeding, Roster
+from covey.hybrid.pbt.pbt import PbtSettings, Roster
 from covey.lazy import np
 
 
-class PbtCso(Breeding):
+class PbtCso(PbtSettings):
     """PBT-CSO: in random pairs, the loser copies the winner, and its settings fly toward the winner's."""
 
     @field_validator("population")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from covey import seeds
 from covey.control.device.compilation import Program
-from covey.control.device.episodes import Tally
+from covey.control.device.episodes import EpisodeSums
 from covey.control.es import scoring
 from covey.control.es.compiled_step import Generation
 from covey.control.policy.policy import Policy
@@ -19,18 +19,18 @@ from covey.control.task import ControlTask
 from covey.evolution import leaves
 from covey.evolution.strategy import State, Strategy
 from covey.hybrid.pbt.members import Advance, Settings, copier
-from covey.rl.sharding import Lanes
+from covey.rl.sharding import PopulationSharding
 from covey.run.protocols import Arrays, Blocks
 
 
-class Searches:
+class EsMembers:
     def __init__(
         self,
         strategy: Strategy,
         settings: Settings,
         task: ControlTask,
         policy: Policy,
-        lanes: Lanes,
+        lanes: PopulationSharding,
         seed: int,
     ) -> None:
         strategy = self._strategy = strategy.fitted(policy.weights.size, policy.network.matrices)
@@ -53,7 +53,7 @@ class Searches:
         self._copy = copier(self.first, self._place)
 
     def _compiled(
-        self, task: ControlTask, policy: Policy, state: State, settings: Settings, lanes: Lanes
+        self, task: ControlTask, policy: Policy, state: State, settings: Settings, lanes: PopulationSharding
     ) -> Program:
         """Every device takes a share of each search's population."""
         generation = Generation(self._strategy, policy, task.device, self._shift)
@@ -97,7 +97,7 @@ class Searches:
             state, tally, fitness = self._on_device(
                 state, settings, policy.standardizer, starts.astype(np.uint32)
             )
-            joined: Tally = jax.tree.map(lambda x: np.concatenate(np.asarray(x)), tally)
+            joined: EpisodeSums = jax.tree.map(lambda x: np.concatenate(np.asarray(x)), tally)
             return state, joined.episodes(), np.asarray(fitness)
         episodes = self._play(policy, np.concatenate(np.asarray(self._members(state, settings))), starts)
         fitness = scoring.fitness(episodes, self._count, self._shift).reshape(len(self._keys), -1)

@@ -27,7 +27,7 @@ class Advance(NamedTuple):
     fresh: Any = None  # samples for the buffer, which they share too
 
 
-class Members(Protocol):
+class PbtMembers(Protocol):
     """Their training states are a `stage` that goes in and comes out, so only `keep` changes anything."""
 
     first: Any

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from covey.evolution.openes import OpenEs
 from covey.evolution.strategy import portion
-from covey.hybrid.pbt.search_space import Space, checked, default
+from covey.hybrid.pbt.search_space import HyperparameterSpace, checked, default
 from covey.lazy import np
 from covey.recipe.composite import Hybrid, built, part_class
 from covey.recipe.es import Population
@@ -29,7 +29,7 @@ class Roster(NamedTuple):
     velocity: Any  # of the same shape. It starts at 0, and is kept for rules that need a memory.
 
 
-class Breeding(Hybrid):
+class PbtSettings(Hybrid):
     """Members that train side by side under settings of their own. `select` is what a method adds."""
 
     trainer: ClassVar[str] = "covey.hybrid.pbt.trainer:PbtTrainer"
@@ -66,8 +66,8 @@ class Breeding(Hybrid):
         return self.population * self.learner.standing
 
     @property
-    def space(self) -> Space:
-        return Space(self.search)
+    def space(self) -> HyperparameterSpace:
+        return HyperparameterSpace(self.search)
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         return {"budget": {"steps": _SELECTIONS * self.interval}, "eval": {"every": 2 * self.interval}}
@@ -77,7 +77,7 @@ class Breeding(Hybrid):
         """Exploit and explore. Each member comes in as its own parent, and one that failed has -inf."""
 
 
-class Pbt(Breeding):
+class Pbt(PbtSettings):
     """PBT: the worst members copy one of the best, and perturb its settings."""
 
     truncation: Real = Field(0.2, gt=0, le=0.5)

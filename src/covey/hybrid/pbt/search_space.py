@@ -68,7 +68,7 @@ def checked(search: Any, method: MethodSettings) -> Ranges:
     return {key: (float(low), float(high)) for key, (low, high) in sorted(search.items())}
 
 
-class Space:
+class HyperparameterSpace:
     """Rates and weights move by their logarithm, and a discount as g in 1 - exp(-g).
 
     A range that such a scale cannot reach the end of, as one from 0, is linear.

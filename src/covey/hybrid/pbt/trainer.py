@@ -13,15 +13,15 @@ from covey.control.policy.policy import Policy
 from covey.control.task import ControlTask
 from covey.errors import RunError, UsageError
 from covey.hybrid import rows
-from covey.hybrid.pbt.es_members import Searches
-from covey.hybrid.pbt.members import Members, Settings
-from covey.hybrid.pbt.pbt import Breeding, Roster
-from covey.hybrid.pbt.rl_members import Learners
+from covey.hybrid.pbt.es_members import EsMembers
+from covey.hybrid.pbt.members import PbtMembers, Settings
+from covey.hybrid.pbt.pbt import PbtSettings, Roster
+from covey.hybrid.pbt.rl_members import RlMembers
 from covey.recipe.settings import Recipe
 from covey.recipe.user_method import blamed
 from covey.rl.checks import steps_in, warn_if_idle
 from covey.rl.learner import Learner
-from covey.rl.sharding import Lanes
+from covey.rl.sharding import PopulationSharding
 from covey.run.diagnostics.hybrid import CHECKS
 from covey.run.protocols import Arrays, Blocks, Row
 
@@ -34,7 +34,7 @@ class PbtTrainer:
 
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         method = recipe.method
-        assert isinstance(method, Breeding)  # the catalog pairs them
+        assert isinstance(method, PbtSettings)  # the catalog pairs them
         self._method, self._space, self._seed, self._policy = method, method.space, recipe.seed, policy
         self._step, self._best = 0, 0
         self._settings = self._space.drawn(method.population, self._rng(0))
@@ -47,10 +47,12 @@ class PbtTrainer:
         chunk = method.population
         if recipe.compute.chunk:
             chunk = max(1, recipe.compute.chunk // inner.episodes_per_step)
-        lanes = Lanes.of(method.population, devices, chunk)
-        kind = Learners if learns else Searches
+        lanes = PopulationSharding.of(method.population, devices, chunk)
+        kind = RlMembers if learns else EsMembers
         with method.explained(tracing=True):
-            self._members: Members = kind(inner, self._settings_by_name(), task, policy, lanes, recipe.seed)
+            self._members: PbtMembers = kind(
+                inner, self._settings_by_name(), task, policy, lanes, recipe.seed
+            )
         self._stage, self._weights = self._members.first, np.tile(policy.weights, (method.population, 1))
         self._score = task.contest(policy, method.population, method.episodes, False)
 

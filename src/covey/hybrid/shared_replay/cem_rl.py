@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from covey.evolution.ga import Ga
-from covey.hybrid.shared_replay.settings import Repeat, Sharing
+from covey.hybrid.shared_replay.settings import Repeat, SharedReplay
 from covey.lazy import jax, jnp
 from covey.recipe.loading import Tables
 from covey.recipe.settings import Whole
 from covey.rl.learner import Metrics
-from covey.rl.learners.ddpg import Ddpg, State
+from covey.rl.learners.ddpg import Ddpg, DdpgState
 from covey.rl.learners.off_policy import ReplayLearner
 
 if TYPE_CHECKING:
     from covey.control.rollout.types import Transitions
 
-_EACH: Any = State(0, None, 0, None)  # type: ignore[arg-type]  # the actors are stacked, the critics shared
+_EACH: Any = DdpgState(0, None, 0, None)  # type: ignore[arg-type]  # the actors are stacked, the critics shared
 
 
-class CemRl(Sharing):
+class CemRl(SharedReplay):
     """CEM-RL: half of each generation climbs a shared critic, and the strategy is refitted to the result."""
 
     learner_kind: ClassVar[tuple[type[ReplayLearner], str]] = Ddpg, '"td3" or "ddpg"'
@@ -62,8 +62,8 @@ class CemRl(Sharing):
         return self.rl_members or self.population // 2
 
     def trained(
-        self, learner: Any, state: State, members: jax.Array, repeat: Repeat
-    ) -> tuple[State, jax.Array, Metrics]:
+        self, learner: Any, state: DdpgState, members: jax.Array, repeat: Repeat
+    ) -> tuple[DdpgState, jax.Array, Metrics]:
         actors = jax.vmap(learner.actor.parameters)(members)
         # Their optimisers and targets start anew, and the critics go on.
         start = state._replace(actor=jax.vmap(learner.trainable)(actors), target_actor=actors)
@@ -72,8 +72,8 @@ class CemRl(Sharing):
         return state, jax.vmap(learner.actor.weights)(end.actor.parameters), metrics
 
     def update(
-        self, learner: Ddpg, state: State, batch: Transitions, key: jax.Array, count: jax.Array
-    ) -> tuple[State, Metrics]:
+        self, learner: Ddpg, state: DdpgState, batch: Transitions, key: jax.Array, count: jax.Array
+    ) -> tuple[DdpgState, Metrics]:
         """The paper trains the critic under one actor after another. Here each has a share of every batch."""
         share = self.member_batch or -(-learner.batch // self.places)
         rows = jnp.resize(jnp.arange(learner.batch), (self.places, share))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from covey.hybrid.shared_replay.settings import Repeat, Sharing
+from covey.hybrid.shared_replay.settings import Repeat, SharedReplay
 from covey.lazy import jax
 from covey.recipe.loading import Tables
 from covey.recipe.settings import Whole
@@ -16,7 +16,7 @@ from covey.rl.learners.off_policy import ReplayLearner
 _GA = {"mutation": "relative", "sigma": 0.1, "crossover": 0.5, "crossover_unit": "neuron"}
 
 
-class Erl(Sharing):
+class Erl(SharedReplay):
     """ERL: an RL actor learns from a population's episodes and its own, and joins that population."""
 
     learner_kind: ClassVar[tuple[type[ReplayLearner], str]] = (

@@ -32,8 +32,8 @@ _UNUSED = {
 _NOISY = dict.fromkeys(("noise", "random_warmup"), "members add no noise")
 
 
-class Sharing(Hybrid):
-    trainer: ClassVar[str] = "covey.hybrid.shared_replay.trainer:SharingTrainer"
+class SharedReplay(Hybrid):
+    trainer: ClassVar[str] = "covey.hybrid.shared_replay.trainer:SharedReplayTrainer"
     learner_kind: ClassVar[tuple[type[ReplayLearner], str]]  # the learners that fit, and their names
     strategy_defaults: ClassVar[dict[str, Tables]]  # by name. The first is the default strategy.
     explores: ClassVar[bool]  # whether the learner's own actor plays an episode too, with noise

@@ -20,16 +20,16 @@ from covey.evolution import leaves
 from covey.evolution.search import Search
 from covey.evolution.strategy import require_memory
 from covey.hybrid import rows
-from covey.hybrid.shared_replay.settings import Sharing
+from covey.hybrid.shared_replay.settings import SharedReplay
 from covey.recipe.settings import Recipe
 from covey.rl import drivers, iteration
 from covey.rl.checks import warn_if_idle
-from covey.rl.iteration import Occasion
+from covey.rl.iteration import StepContext
 from covey.rl.learner import Metrics
 from covey.rl.networks import Actor
 from covey.rl.replay import Replay
-from covey.rl.replay_store import Archive, check_memory
-from covey.rl.sharding import Lanes
+from covey.rl.replay_store import ReplayStore, check_memory
+from covey.rl.sharding import PopulationSharding
 from covey.rl.units import Units
 from covey.run.diagnostics.hybrid import CHECKS
 from covey.run.protocols import Arrays, Blocks, Row
@@ -47,7 +47,7 @@ class Counts(NamedTuple):
     elites: int = 0  # those of them that became one
 
 
-class Taught(NamedTuple):
+class RlUpdate(NamedTuple):
     """The RL side after a generation's updates."""
 
     state: Any
@@ -57,20 +57,20 @@ class Taught(NamedTuple):
     sound: Any
 
 
-class SharingTrainer:
+class SharedReplayTrainer:
     checks = CHECKS
 
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
-        assert isinstance(recipe.method, Sharing)  # the catalog pairs them
+        assert isinstance(recipe.method, SharedReplay)  # the catalog pairs them
         self._method, self._seed, self._policy, self._counts = recipe.method, recipe.seed, policy, Counts()
         self._parts, self._strategy = task.description.parts, recipe.method.evolving
         self._units = Units.first(1, policy)
         self._shift = self._strategy.shift_for(task.survival_bonus)
         with recipe.method.explained(tracing=True):
-            self._prepare(task, Lanes(find_devices(recipe.compute)[:1]))
+            self._prepare(task, PopulationSharding(find_devices(recipe.compute)[:1]))
         warn_if_idle(self._learner, recipe.budget.samples or 0, "method.learner")
 
-    def _prepare(self, task: ControlTask, lanes: Lanes) -> None:
+    def _prepare(self, task: ControlTask, lanes: PopulationSharding) -> None:
         method, policy, size = self._method, self._policy, self._policy.weights.size
         what = f'"{method.name}" holds {method.population:,} members of {size:,} weights'
         require_memory(what, method.population * size, 3, "Use a smaller method.population.")
@@ -88,7 +88,7 @@ class SharingTrainer:
         members = np.tile(policy.weights, (method.places, 1))
         given = self._learner, self._state, replay, members, self._occasion(), *np.zeros(3, np.uint32)
         self._teach = lanes.program(partial(_teach, method), *given)
-        self._archive = Archive(fresh, self._learner.buffer, self._teach.sharding)
+        self._archive = ReplayStore(fresh, self._learner.buffer, self._teach.sharding)
 
         observe, self._plain = policy.architecture.normalize, self._learner.actor.greedy()
         self._play = task.contest(policy, method.population, strategy.episodes, observe, self._plain)
@@ -155,11 +155,11 @@ class SharingTrainer:
             return self._method.updates
         return max(self._counts.latest // self._learner.samples_per_update, 1)
 
-    def _taught(self, members: NDArray[np.float32], updates: int) -> Taught:
+    def _taught(self, members: NDArray[np.float32], updates: int) -> RlUpdate:
         numbers = updates, self._counts.updates % 2**32, min(self._archive.total, 2**31)
         given = self._learner, self._state, self._archive.replay, members, self._occasion()
         state, *rest = self._teach(*given, *np.array(numbers, np.uint32))
-        return Taught(state, *jax.tree.map(np.asarray, rest))
+        return RlUpdate(state, *jax.tree.map(np.asarray, rest))
 
     def _check_spoilt(self) -> None:
         if self._counts.spoilt + 1 >= _MOST_SPOILT:
@@ -183,8 +183,8 @@ class SharingTrainer:
             self._units = self._units.anchored(self._learner.ordinary_rewards, in_a_row, self._policy)
             self._archive.extend(self._units.narrowed(steps))
 
-    def _occasion(self) -> Occasion:
-        return Occasion.of(self._counts.step, self._key, self._policy, self._units)
+    def _occasion(self) -> StepContext:
+        return StepContext.of(self._counts.step, self._key, self._policy, self._units)
 
     def model(self) -> Policy:
         return self._policy
@@ -205,16 +205,16 @@ class SharingTrainer:
 
 
 def _teach(
-    method: Sharing,
+    method: SharedReplay,
     learner: Any,
     state: Any,
     replay: Replay,
     members: Array,
-    occasion: Occasion,
+    occasion: StepContext,
     updates: Array,
     done: Array,
     samples: Array,
-) -> Taught:
+) -> RlUpdate:
     """The number of updates is an argument like any other, so this is compiled once.
 
     `done` and `samples` are the run's updates and samples so far.
@@ -239,4 +239,4 @@ def _teach(
     now = learner.at(samples).model_copy(update={"lr": lr})
     state, offered, metrics = method.trained(now, state, members, repeat)
     exploration = iteration.exploration(learner, state, samples)
-    return Taught(state, offered, exploration, metrics | {"lr": lr}, iteration.finite((state, metrics)))
+    return RlUpdate(state, offered, exploration, metrics | {"lr": lr}, iteration.finite((state, metrics)))

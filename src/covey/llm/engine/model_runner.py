@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from covey.llm.model.attention import KERNELS, Cache, Pass, Routing
-from covey.llm.model.causal_lm import Network
-from covey.llm.model.multi_lora import Adapters, Grouping
+from covey.llm.model.attention import KERNELS, AttentionMetadata, KVCache, Routing
+from covey.llm.model.causal_lm import CausalLM
+from covey.llm.model.multi_lora import Grouping, MultiLora
 
 Indices = NDArray[np.int64]
 
 
 @dataclass(eq=False)
-class Row:
+class SequenceState:
     member: int
     tokens: list[int]
     wanted: int  # the first position whose logits are needed
@@ -38,9 +38,9 @@ class Row:
         return len(self.tokens) - len(self.history)
 
 
-class Decoder:
-    def __init__(self, network: Network, adapters: Adapters | None) -> None:
-        self.cache = Cache()
+class ModelRunner:
+    def __init__(self, network: CausalLM, adapters: MultiLora | None) -> None:
+        self.cache = KVCache()
         self._network, self._adapters = network, adapters
         self._split = min(map(network.layer_of, adapters.factors)) if adapters else len(network.layers)
         self._numbered = 0
@@ -61,7 +61,9 @@ class Decoder:
                     )
             yield
 
-    def advance(self, rows: Sequence[Row], width: int) -> tuple[Tensor, list[tuple[Row, int]], Tensor]:
+    def advance(
+        self, rows: Sequence[SequenceState], width: int
+    ) -> tuple[Tensor, list[tuple[SequenceState, int]], Tensor]:
         """Run up to `width` pending tokens of each row. The cache must have room.
 
         Returns the distinct logits, each wanted (row, position), and which of the logits belong to it.
@@ -99,7 +101,9 @@ class Decoder:
             position_ids=self._tensor(positions[first][None]),
             use_cache=False,
             logits_to_keep=self._tensor(distinct),
-            packing=Pass(self.cache, self._tensor(slots), self._tensor(positions), length, routings),
+            packing=AttentionMetadata(
+                self.cache, self._tensor(slots), self._tensor(positions), length, routings
+            ),
         ).logits
         return logits[0], wanted, self._tensor(inverse)
 

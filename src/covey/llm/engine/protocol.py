@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from covey.llm.model.multi_lora import Adapters
+from covey.llm.model.multi_lora import MultiLora
 
 
 class Members(NamedTuple):
     """Models that can share a batch: one set of weights in place of the base model's, and an adapter each."""
 
     weights: Mapping[str, Tensor]
-    adapters: Adapters | None = None
+    adapters: MultiLora | None = None
 
 
 @dataclass

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from covey.errors import UsageError
-from covey.llm.engine.model_runner import Decoder, Row
+from covey.llm.engine.model_runner import ModelRunner, SequenceState
 from covey.llm.engine.protocol import Completion, Limits, Members, Request
 from covey.llm.model.attention import padded
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.system import signals
 
 _PASS_TOKENS = 4096  # bounds the activations of a pass over prompts
@@ -22,7 +22,7 @@ _PASS_LOGITS = 512
 More = Callable[[], Iterable[Request]]  # asked when the batch has run dry; `tuple` gives none
 
 
-def check_prompt(prompt: Sequence[int], network: Network, what: str) -> None:
+def check_prompt(prompt: Sequence[int], network: CausalLM, what: str) -> None:
     if max(prompt) >= network.vocabulary:
         raise UsageError(
             f"{what} has a token that the model lacks. Use the tokenizer that it was trained with."
@@ -44,15 +44,15 @@ class _Draft:
 
 
 class Engine:
-    def __init__(self, network: Network, stops: Iterable[int], limits: Limits) -> None:
+    def __init__(self, network: CausalLM, stops: Iterable[int], limits: Limits) -> None:
         self.network, self.stops, self.limits = network, frozenset(stops), limits
 
     def generate(self, members: Members, requests: Iterable[Request], more: More = tuple) -> None:
         """Answer the requests, those that follow from the answers, and whenever none is left, `more`."""
-        self.network.wear(members.weights)
-        decoder = Decoder(self.network, members.adapters)
+        self.network.set_weights(members.weights)
+        decoder = ModelRunner(self.network, members.adapters)
         waiting = deque(_Draft(request, self.network.context) for request in requests)
-        live: dict[Row, _Draft] = {}
+        live: dict[SequenceState, _Draft] = {}
         idle = 0  # passes that new prompts have sat out, summed over them
         with decoder.attached():
             while waiting or live:
@@ -75,11 +75,14 @@ class Engine:
         self, members: Members, turns: Sequence[tuple[Sequence[int], Sequence[int]]]
     ) -> list[list[float]]:
         """How likely member 0 finds each token of each (prompt, reply)."""
-        self.network.wear(members.weights)
+        self.network.set_weights(members.weights)
         band = self.network.rope.band
-        rows = [Row(0, [*prompt, *reply[:-1]], len(prompt) - 1, band(len(prompt))) for prompt, reply in turns]
+        rows = [
+            SequenceState(0, [*prompt, *reply[:-1]], len(prompt) - 1, band(len(prompt)))
+            for prompt, reply in turns
+        ]
         replies = {row: reply for row, (_, reply) in zip(rows, turns, strict=True)}
-        found: dict[Row, list[float]] = {row: [] for row in rows}
+        found: dict[SequenceState, list[float]] = {row: [] for row in rows}
         waiting = sorted(rows, key=lambda row: -len(row.tokens))
         while waiting:
             length = len(waiting[0].tokens)
@@ -87,7 +90,7 @@ class Engine:
             del waiting[: len(batch)]
             for slot, row in enumerate(batch):
                 row.slot = slot
-            decoder = Decoder(self.network, members.adapters)
+            decoder = ModelRunner(self.network, members.adapters)
             with decoder.attached():
                 decoder.cache.reserve(len(batch), length)
                 while batch := [row for row in batch if row.pending]:
@@ -101,16 +104,22 @@ class Engine:
     def _capacity(self, length: int) -> int:
         return max(min(self.limits.rows, self.limits.memory // self.network.row_bytes(padded(length))), 1)
 
-    def _admit(self, waiting: deque[_Draft], live: dict[Row, _Draft]) -> None:
+    def _admit(self, waiting: deque[_Draft], live: dict[SequenceState, _Draft]) -> None:
         longest = max((draft.end for draft in live.values()), default=0) if waiting else 0
         while waiting and len(live) < self._capacity(longest := max(longest, waiting[0].end)):
             member, prompt = waiting[0].request.member, list(waiting[0].request.prompt)
-            row = Row(member, prompt, len(prompt) - 1, self.network.rope.band(len(prompt)), slot=len(live))
+            row = SequenceState(
+                member, prompt, len(prompt) - 1, self.network.rope.band(len(prompt)), slot=len(live)
+            )
             live[row] = waiting.popleft()
 
     def _extend(
-        self, logits: Tensor, wanted: list[tuple[Row, int]], which: Tensor, live: dict[Row, _Draft]
-    ) -> list[Row]:
+        self,
+        logits: Tensor,
+        wanted: list[tuple[SequenceState, int]],
+        which: Tensor,
+        live: dict[SequenceState, _Draft],
+    ) -> list[SequenceState]:
         """Give each wanted row its next token, and return the rows whose reply that ends."""
         if not wanted:
             return []
@@ -131,7 +140,11 @@ class Engine:
         return ended
 
     def _release(
-        self, ended: list[Row], decoder: Decoder, waiting: deque[_Draft], live: dict[Row, _Draft]
+        self,
+        ended: list[SequenceState],
+        decoder: ModelRunner,
+        waiting: deque[_Draft],
+        live: dict[SequenceState, _Draft],
     ) -> None:
         """Start each row's next turn in its own slot, or close the gap that it leaves."""
         freed = []

@@ -18,7 +18,7 @@ from covey.errors import RunError
 from covey.llm.engine.protocol import Completion, Limits, Members, Request
 from covey.llm.engine.scheduler import More
 from covey.llm.model import lora
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.system import signals
 from covey.system.child_process import POLL_SECONDS, Child
 
@@ -42,7 +42,7 @@ _ARGUMENTS = {
 class VllmEngine:
     """It does what `Engine` does. `network` gives the model's shape, and need have no weights."""
 
-    def __init__(self, network: Network, stops: Iterable[int], limits: Limits, timeout: float) -> None:
+    def __init__(self, network: CausalLM, stops: Iterable[int], limits: Limits, timeout: float) -> None:
         self.network, self.stops, self.limits, self.timeout = network, frozenset(stops), limits, timeout
         self.adapter_seconds = 0.0  # spent on writing and loading them
         self._resources, self._numbers = ExitStack(), itertools.count()

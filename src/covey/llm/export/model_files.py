@@ -8,7 +8,7 @@ import transformers
 
 from covey.llm.export import chat_template
 from covey.llm.model import hub, lora
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Chat
 
 Decoding = dict[str, Any]  # the arguments of transformers' GenerationConfig
@@ -42,7 +42,7 @@ reply = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 print(reply)"""
 
 
-def decoding(chat: Chat, network: Network, max_tokens: int) -> Decoding:
+def decoding(chat: Chat, network: CausalLM, max_tokens: int) -> Decoding:
     """Greedy, with none of the base model's own settings for sampling."""
     stops, pad = sorted(chat.stops(network.module)), chat.tokenizer.pad_token_id
     return {
@@ -54,7 +54,7 @@ def decoding(chat: Chat, network: Network, max_tokens: int) -> Decoding:
     }
 
 
-def adapter(trained: lora.Lora, network: Network, base: str, revision: str | None, out: Path) -> None:
+def adapter(trained: lora.Lora, network: CausalLM, base: str, revision: str | None, out: Path) -> None:
     from peft import LoraConfig
 
     config = LoraConfig(
@@ -71,7 +71,7 @@ def adapter(trained: lora.Lora, network: Network, base: str, revision: str | Non
     trained.save(out / lora.WEIGHTS)
 
 
-def whole(network: Network, out: Path) -> None:
+def whole(network: CausalLM, out: Path) -> None:
     # transformers refuses to save some that it loads, and `conversation` writes the run's own.
     network.module.generation_config = transformers.GenerationConfig()
     with hub.quiet():

@@ -74,7 +74,7 @@ def _additive(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
-class Cache:
+class KVCache:
     """Keys and values, [2, slots, heads, positions, width] a layer. Live rows fill the first slots."""
 
     def __init__(self) -> None:
@@ -137,8 +137,8 @@ class Routing:
 
 
 @dataclass
-class Pass:
-    cache: Cache
+class AttentionMetadata:
+    cache: KVCache
     slots: Tensor  # of each new position of each row
     positions: Tensor
     length: int  # of the longest row
@@ -146,7 +146,7 @@ class Pass:
 
 
 @dataclass
-class Ancestry:
+class TreeMask:
     """Packed tokens that form a tree, each followed by all its descendants. There is no cache."""
 
     positions: Tensor
@@ -169,12 +169,12 @@ def attend(
     value: Tensor,
     attention_mask: None,
     *,
-    packing: Pass | Ancestry,
+    packing: AttentionMetadata | TreeMask,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    if isinstance(packing, Ancestry):
+    if isinstance(packing, TreeMask):
         key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
         mask = packing.mask(sliding_window, query.dtype)
         return scaled_dot_product_attention(query, key, value, mask, scale=scaling).transpose(1, 2), None

@@ -20,7 +20,7 @@ class Linear(NamedTuple):
     transposed: bool  # GPT-2 stores [inputs, outputs]
 
 
-class Network:
+class CausalLM:
     def __init__(self, module: Any) -> None:
         self.module = module.eval().requires_grad_(False)
         self.device: torch.device = module.device
@@ -46,7 +46,7 @@ class Network:
             self.parameters |= quantization.parts(name, weight) if id(weight) in used else {}
         self._set_aside: dict[str, Tensor] = {}  # the base model's own, while others are worn
 
-    def wear(self, weights: Mapping[str, Tensor]) -> None:
+    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Use these in place of the base model's. Nothing is added and taken off again, so nothing drifts."""
         for name in self._set_aside.keys() - weights.keys():
             self.parameters[name].data = self._set_aside.pop(name).to(self.device)

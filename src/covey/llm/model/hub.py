@@ -12,7 +12,7 @@ from huggingface_hub import errors, hf_hub_download
 
 from covey.errors import UsageError
 from covey.llm.model import attention, hardware, quantization
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.quantization import Format
 from covey.system import signals
 
@@ -86,7 +86,7 @@ def _config(name: str, revision: str | None) -> Any:
         return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
-def read_generation_config(outline: Network, name: str, revision: str | None) -> None:
+def read_generation_config(outline: CausalLM, name: str, revision: str | None) -> None:
     """Give an outline the stop tokens that the model would have if it were loaded."""
     if fetch(name, revision, "generation_config.json", optional=True):
         with _explained(name):
@@ -94,7 +94,7 @@ def read_generation_config(outline: Network, name: str, revision: str | None) ->
         outline.module.generation_config = shipped
 
 
-def outline(name: str, revision: str | None, dtype: str, form: Format | None = None) -> Network:
+def outline(name: str, revision: str | None, dtype: str, form: Format | None = None) -> CausalLM:
     """The model's shape, without fetching or allocating any weights."""
     config = _config(name, revision)
     with _explained(name):
@@ -105,19 +105,19 @@ def outline(name: str, revision: str | None, dtype: str, form: Format | None = N
             )
         attention.check(config, name)
         with torch.device("meta"):
-            plain = Network(
+            plain = CausalLM(
                 transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype), **_NO_CODE)
             )
         if not form:
             return plain
         quantization.check({key: linear.module for key, linear in plain.linears.items()}, form, name)
         quantization.quantize(plain.layers, form)
-        return Network(plain.module)
+        return CausalLM(plain.module)
 
 
 def load_network(
     name: str, revision: str | None, dtype: str, form: Format | None, device: torch.device
-) -> Network:
+) -> CausalLM:
     shape, options = outline(name, revision, dtype, form), {}
     way_out = 'Use a smaller model, model.dtype = "bfloat16", model.quantize or another compute.device.'
     hardware.require(shape.bytes(), device, f"{name} in {form or dtype}", way_out)
@@ -146,7 +146,7 @@ def load_network(
         )
     if os.path.isabs(name) and device.type == "cpu":
         _unmap(module)
-    network = Network(module)
+    network = CausalLM(module)
     attention.install(module.config.get_text_config(), network.layers)
     return network
 

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from covey.errors import UsageError
-from covey.llm.model.causal_lm import Network
-from covey.llm.model.multi_lora import Adapters
+from covey.llm.model.causal_lm import CausalLM
+from covey.llm.model.multi_lora import MultiLora
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
@@ -32,14 +32,14 @@ class Lora:
     def rank(self) -> int:
         return len(next(iter(self.factors.values()))[0])
 
-    def adapters(self, network: Network) -> Adapters:
+    def adapters(self, network: CausalLM) -> MultiLora:
         def placed(factor: Tensor) -> Tensor:
             return factor.to(network.device, network.dtype)[None]
 
         factors = {name: (placed(down), placed(up)) for name, (down, up) in self.factors.items()}
-        return Adapters(factors, self.alpha / self.rank)
+        return MultiLora(factors, self.alpha / self.rank)
 
-    def check_fit(self, network: Network, origin: str) -> None:
+    def check_fit(self, network: CausalLM, origin: str) -> None:
         for name, (down, up) in self.factors.items():
             linear = network.linears.get(name)
             if not linear or (down.shape, up.shape) != (

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Adapters:
+class MultiLora:
     """Member m adds scale * x @ down[m].T @ up[m] to a module's output."""
 
     factors: Mapping[str, tuple[Tensor, Tensor]]  # down [members, rank, inputs], up [members, rank, outputs]

@@ -13,7 +13,7 @@ from typing import Any
 from covey.errors import RunError
 from covey.llm.engine.protocol import Completion, Request
 from covey.llm.engine.scheduler import check_prompt
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Arguments, Chat, Encoded, as_messages, with_system
 from covey.llm.rollout.guard import Guard, TaskFailed
 from covey.llm.tasks.chance import seeded
@@ -68,7 +68,7 @@ class Rules:
     guard: Guard
     encode: Callable[[list[Message], str, Arguments], Encoded]  # `chat.prompt`, behind a cache
     chat: Chat
-    network: Network
+    network: CausalLM
     system: str | None
     max_tokens: int
     temperature: float
@@ -76,23 +76,23 @@ class Rules:
     grouped: bool  # whether the rest of a reward comes later, for a group of episodes at once
     may_draw: bool  # whether `play` may use the global generators
     seconds: float = 0.0  # spent here, and so not in inference
-    paused: list["Player"] = field(default_factory=list)  # those that said `Later`
+    paused: list["EpisodeRunner"] = field(default_factory=list)  # those that said `Later`
 
 
-def next_requests(rules: Rules, unstarted: deque["Player"], most: int) -> list[Request]:
+def next_requests(rules: Rules, unstarted: deque["EpisodeRunner"], most: int) -> list[Request]:
     """For an engine that has run dry. Episodes go on in a fixed order, whichever was ready first."""
     started = time.perf_counter()
     requests: list[Request] = []
     while not requests and (unstarted or rules.paused):
         fresh = [unstarted.popleft() for _ in range(min(len(unstarted), most - len(rules.paused)))]
-        requests += filter(None, map(Player.go_on, fresh))
+        requests += filter(None, map(EpisodeRunner.go_on, fresh))
         paused, rules.paused = rules.paused, []
-        requests += filter(None, map(Player.go_on, paused))
+        requests += filter(None, map(EpisodeRunner.go_on, paused))
     rules.seconds += time.perf_counter() - started
     return requests
 
 
-class Player:
+class EpisodeRunner:
     """Drives one episode: what its task says becomes a `Request`, whose reply goes back to the task."""
 
     def __init__(self, rules: Rules, problem: Problem, member: int, seed: str) -> None:

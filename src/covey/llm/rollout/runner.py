@@ -25,11 +25,11 @@ from covey.llm.engine.vllm_client import VllmEngine
 from covey.llm.history import History
 from covey.llm.language_model import LanguageModel
 from covey.llm.model import hardware, hub
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Chat, Encoded, as_messages, with_system
 from covey.llm.rebuilt_history import rebuilt
 from covey.llm.rollout import vllm_setup
-from covey.llm.rollout.episodes import Episode, Player, Rules, next_requests
+from covey.llm.rollout.episodes import Episode, EpisodeRunner, Rules, next_requests
 from covey.llm.rollout.groups import GroupGrader
 from covey.llm.rollout.guard import Guard, TaskFailed
 from covey.llm.rollout.initial_model import model_for
@@ -150,13 +150,13 @@ class LanguageTask:
             return grader.graded(problem, group)
 
     def evaluate(self, model: LanguageModel) -> Evaluation:
-        return self.judge(self.examine(model, range(len(self._held_out))))
+        return self.merge_evaluations(self.evaluate_shard(model, range(len(self._held_out))))
 
-    def shares(self, workers: int) -> list[range]:
+    def partition(self, workers: int) -> list[range]:
         """One: a batch is what makes a language model quick, and another would round otherwise."""
         return [range(len(self._held_out))]
 
-    def examine(self, model: LanguageModel, problems: range) -> Evaluation:
+    def evaluate_shard(self, model: LanguageModel, problems: range) -> Evaluation:
         settings, members = self._recipe.eval, model.members(self.engine.network)
         held_out = self._held_out[problems.start : problems.stop]
         episodes = self.play(members, 1, held_out, settings.temperature, f"evaluation {settings.seed}")
@@ -169,7 +169,7 @@ class LanguageTask:
         metrics["kl"] = 0.0 if model.is_base() else self.within_memory(len(turns), kl)
         return Evaluation.of([episode.reward for episode in episodes], metrics, [*map(transcript, episodes)])
 
-    def judge(self, *examined: Evaluation) -> Evaluation:
+    def merge_evaluations(self, *examined: Evaluation) -> Evaluation:
         (evaluation,) = examined
         self.scored |= evaluation.reward is not None
         return evaluation
@@ -230,7 +230,7 @@ class LanguageTask:
         except TaskFailed as failure:
             raise UsageError(f"Cannot open the task {self._settings.name}.\n{failure}") from None
 
-    def _check_prompts(self, chat: Chat, outline: Network) -> None:
+    def _check_prompts(self, chat: Chat, outline: CausalLM) -> None:
         if self._source.background:  # looking at a prompt would set a whole episode going
             return
         shapes = set()
@@ -282,7 +282,7 @@ class LanguageTask:
             may_draw=self._source.may_draw,
         )
         players = [
-            Player(rules, problem, member, f"{seed} {index}")
+            EpisodeRunner(rules, problem, member, f"{seed} {index}")
             for member in range(count)
             for index, problem in enumerate(problems)
         ]

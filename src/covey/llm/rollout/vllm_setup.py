@@ -11,9 +11,9 @@ from covey.llm.engine.protocol import Limits, Members
 from covey.llm.engine.vllm_client import VllmEngine
 from covey.llm.language_model import LanguageModel
 from covey.llm.model import hardware, hub
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Chat
-from covey.llm.model.multi_lora import Adapters
+from covey.llm.model.multi_lora import MultiLora
 from covey.llm.search.spaces import LoraSpace
 from covey.llm.settings.es import VLLM_RANKS, Adapted, LoraEs
 from covey.recipe.settings import Recipe
@@ -78,7 +78,7 @@ def start(
     return engine
 
 
-def _check(method: Adapted, model: LanguageModel, outline: Network, device: torch.device) -> None:
+def _check(method: Adapted, model: LanguageModel, outline: CausalLM, device: torch.device) -> None:
     if device.type == "mps":
         raise UsageError(f"vLLM does not run on an Apple GPU. Set {_TORCH}.")
     if model.description.quantize:
@@ -108,7 +108,8 @@ def check_adapters(engine: VllmEngine, names: Iterable[str]) -> None:
         linear = network.linears[name]
         down, up = (torch.randn(1, 1, side, generator=random) for side in (linear.inputs, linear.outputs))
         off, on = (
-            engine.log_probs(Members({}, Adapters({name: (down, up)}, scale)), turn) for scale in (1e-30, 1.0)
+            engine.log_probs(Members({}, MultiLora({name: (down, up)}, scale)), turn)
+            for scale in (1e-30, 1.0)
         )
         if off == on:
             raise UsageError(

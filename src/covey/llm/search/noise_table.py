@@ -21,7 +21,7 @@ def _table(seed: int) -> Tensor:
     return torch.from_numpy(random.standard_normal(_TABLE + _BLOCK, dtype=np.float32))
 
 
-class Noise:
+class NoiseTable:
     """Each block of a tensor's noise is a stretch of one table, at its own random offset.
 
     As in Salimans et al. 2017. Reading is far quicker than drawing, and torch's generators give other

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covey.llm.engine.protocol import Members
 from covey.llm.language_model import LanguageModel
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.quantization import RANGES, SCALE
 from covey.llm.search.spaces import Draws, WeightSpace
 from covey.llm.settings.es import LanguageMethod, QuantizedEs
@@ -20,7 +20,7 @@ _LARGEST_RESIDUAL = 1.5  # or what a code at the end of its range is owed could 
 class CodeSpace(WeightSpace):
     member_bytes, needs = None, "codes"
 
-    def __init__(self, settings: QuantizedEs, network: Network, model: LanguageModel, seed: int) -> None:
+    def __init__(self, settings: QuantizedEs, network: CausalLM, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
         self._decay = settings.residual_decay
         self._member = {x: torch.empty_like(network.base(x)) for x in self._matrices(settings, network)}
@@ -28,7 +28,7 @@ class CodeSpace(WeightSpace):
         self._rounded = lru_cache(1)(self._noise.rounded)
 
     @classmethod
-    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+    def bytes(cls, settings: LanguageMethod, network: CausalLM) -> int:
         """The model's codes, a member's, and the residual in float16."""
         return 4 * sum(network.parameters[name].numel() for name in cls._matrices(settings, network))
 

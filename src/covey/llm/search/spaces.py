@@ -20,10 +20,10 @@ from torch import Tensor
 from covey import seeds
 from covey.llm.engine.protocol import Members
 from covey.llm.language_model import LanguageModel
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.lora import Lora
-from covey.llm.model.multi_lora import Adapters
-from covey.llm.search.noise_table import Noise
+from covey.llm.model.multi_lora import MultiLora
+from covey.llm.search.noise_table import NoiseTable
 from covey.llm.settings.es import Adapted, LanguageMethod, LowRankEs
 from covey.run.protocols import Arrays, Row
 
@@ -32,19 +32,19 @@ log = logging.getLogger(__name__)
 Draws = Sequence[tuple[int, float]]  # (direction, its factor)
 
 
-class Space(ABC):
+class SearchSpace(ABC):
     model: LanguageModel
     member_bytes: int | None  # of each member in a batch; None if members cannot share one
     needs: Literal["floats", "codes"] | None = None  # of the base model's linear modules
 
-    def __init__(self, settings: LanguageMethod, network: Network, model: LanguageModel, seed: int) -> None:
+    def __init__(self, settings: LanguageMethod, network: CausalLM, model: LanguageModel, seed: int) -> None:
         self.model = replace(model, weights={name: x.to(network.device) for name, x in model.weights.items()})
         self._network = network
-        self._noise = Noise(seed, network.device)
+        self._noise = NoiseTable(seed, network.device)
 
     @classmethod
     @abstractmethod
-    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+    def bytes(cls, settings: LanguageMethod, network: CausalLM) -> int:
         """What the search holds besides the base model and the batch. `network` need have no weights."""
 
     @abstractmethod
@@ -65,7 +65,7 @@ class Space(ABC):
 class _Factors:
     """The thin factors of some linear modules, in one vector: all the downs, then all the ups."""
 
-    def __init__(self, settings: LanguageMethod, network: Network) -> None:
+    def __init__(self, settings: LanguageMethod, network: CausalLM) -> None:
         assert isinstance(settings, Adapted | LowRankEs)
         self.names, self.rank = network.choose_linears(settings.targets, settings.layers), settings.rank
         linears = [network.linears[name] for name in self.names]
@@ -87,8 +87,8 @@ class _Factors:
         return self._batch[:members]
 
 
-class LoraSpace(Space):
-    def __init__(self, settings: Adapted, network: Network, model: LanguageModel, seed: int) -> None:
+class LoraSpace(SearchSpace):
+    def __init__(self, settings: Adapted, network: CausalLM, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
         self._factors = _Factors(settings, network)
         self.member_bytes = self._factors.member_bytes
@@ -112,15 +112,15 @@ class LoraSpace(Space):
         self._adopt(vector.to(network.device))
 
     @classmethod
-    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+    def bytes(cls, settings: LanguageMethod, network: CausalLM) -> int:
         return 12 * cls.size(settings, network)
 
     @staticmethod
-    def size(settings: LanguageMethod, network: Network) -> int:
+    def size(settings: LanguageMethod, network: CausalLM) -> int:
         return _Factors(settings, network).size
 
     @staticmethod
-    def continues(settings: Adapted, network: Network, old: Lora) -> bool:
+    def continues(settings: Adapted, network: CausalLM, old: Lora) -> bool:
         """Whether the recipe searches an adapter like this one."""
         names = set(network.choose_linears(settings.targets, settings.layers))
         return (old.rank, old.alpha, set(old.factors)) == (settings.rank, settings.full_alpha, names)
@@ -137,7 +137,7 @@ class LoraSpace(Space):
         for vector, (direction, sign) in zip(batch, draws, strict=True):
             self._noise.add(self._vector, sign * sigma, (step, direction, 0), out=vector)
         return Members(
-            self.model.weights, Adapters(self._factors.split(batch), self._alpha / self._factors.rank)
+            self.model.weights, MultiLora(self._factors.split(batch), self._alpha / self._factors.rank)
         )
 
     def move(self, step: int, draws: Draws, sigma: float) -> None:
@@ -151,17 +151,17 @@ class LoraSpace(Space):
         self.model = self.model_of(self.parameters())
 
 
-class WeightSpace(Space):
+class WeightSpace(SearchSpace):
     """A search of the weights themselves, which are kept in float32 whatever the forward pass uses."""
 
     needs: Literal["floats", "codes"] | None = "floats"
 
-    def __init__(self, settings: LanguageMethod, network: Network, model: LanguageModel, seed: int) -> None:
+    def __init__(self, settings: LanguageMethod, network: CausalLM, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model.merged(network), seed)
         self._owned: set[str] = set()
 
     @staticmethod
-    def _matrices(settings: LanguageMethod, network: Network) -> list[str]:
+    def _matrices(settings: LanguageMethod, network: CausalLM) -> list[str]:
         """The names of the weights of the linear modules that the recipe chooses."""
         return [f"{name}.weight" for name in network.choose_linears(settings.targets, settings.layers)]
 
@@ -179,20 +179,20 @@ class WeightSpace(Space):
 class LowRankSpace(WeightSpace):
     _AT_ONCE = 64  # directions in one product of the update
 
-    def __init__(self, settings: LowRankEs, network: Network, model: LanguageModel, seed: int) -> None:
+    def __init__(self, settings: LowRankEs, network: CausalLM, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
         self._factors = _Factors(settings, network)
         self.member_bytes = self._factors.member_bytes
 
     @classmethod
-    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+    def bytes(cls, settings: LanguageMethod, network: CausalLM) -> int:
         assert isinstance(settings, LowRankEs)
         weights = sum(network.parameters[name].numel() for name in cls._matrices(settings, network))
         return 4 * (weights + min(cls._AT_ONCE, settings.population) * _Factors(settings, network).size)
 
     def members(self, step: int, draws: Draws, sigma: float) -> Members:
         factors = self._draw(step, draws, self._factors.batch(len(draws)))
-        return Members(self.model.weights, Adapters(factors, sigma / math.sqrt(self._factors.rank)))
+        return Members(self.model.weights, MultiLora(factors, sigma / math.sqrt(self._factors.rank)))
 
     def move(self, step: int, draws: Draws, sigma: float) -> None:
         weights = self._own(f"{name}.weight" for name in self._factors.names)
@@ -216,7 +216,7 @@ class LowRankSpace(WeightSpace):
 class FullSpace(WeightSpace):
     member_bytes = None
 
-    def __init__(self, settings: LanguageMethod, network: Network, model: LanguageModel, seed: int) -> None:
+    def __init__(self, settings: LanguageMethod, network: CausalLM, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
         self._names = self._searched(settings, network)
 
@@ -225,11 +225,11 @@ class FullSpace(WeightSpace):
         return {name: torch.empty_like(self._network.parameters[name]) for name in self._names}
 
     @classmethod
-    def bytes(cls, settings: LanguageMethod, network: Network) -> int:
+    def bytes(cls, settings: LanguageMethod, network: CausalLM) -> int:
         return (4 + network.dtype.itemsize) * cls.size(settings, network)
 
     @classmethod
-    def size(cls, settings: LanguageMethod, network: Network) -> int:
+    def size(cls, settings: LanguageMethod, network: CausalLM) -> int:
         return sum(network.parameters[name].numel() for name in cls._searched(settings, network))
 
     def parameters(self) -> dict[str, Tensor]:
@@ -240,7 +240,7 @@ class FullSpace(WeightSpace):
         return replace(self.model, weights={**self.model.weights, **parameters})
 
     @classmethod
-    def _searched(cls, settings: LanguageMethod, network: Network) -> list[str]:
+    def _searched(cls, settings: LanguageMethod, network: CausalLM) -> list[str]:
         if settings.targets:
             return cls._matrices(settings, network)
         layers = network.choose_layers(settings.layers)

@@ -76,7 +76,7 @@ class Adapted(LanguageMethod):
 
 
 class LanguageEs(LanguageMethod):
-    trainer: ClassVar[str] = "covey.llm.trainers.es:EsTrainer"
+    trainer: ClassVar[str] = "covey.llm.trainers.es:LanguageEsTrainer"
     divisible: ClassVar[bool] = True
     lr_follows_sigma: ClassVar[bool] = True
 

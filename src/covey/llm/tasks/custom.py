@@ -8,7 +8,7 @@ from pydantic import Field
 from covey import catalog, usercode
 from covey.errors import UsageError
 from covey.llm.tasks.generated import Drawn
-from covey.llm.tasks.protocol import LanguageTaskSettings, Source
+from covey.llm.tasks.protocol import LanguageTaskSettings, TaskSource
 
 
 class Custom(LanguageTaskSettings):
@@ -17,7 +17,7 @@ class Custom(LanguageTaskSettings):
     args: dict[str, Any] = Field(default={})
     """Keyword arguments for your class."""
 
-    def open(self) -> Source:
+    def open(self) -> TaskSource:
         parts = catalog.split_file_name(self.name)
         assert parts
         if not Path(parts[0]).is_file():
@@ -31,4 +31,4 @@ class Custom(LanguageTaskSettings):
                 )
         problems = Drawn(task.problem)
         problems.check_repeats()
-        return Source(problems, task.play, [Path(parts[0])], may_draw=True)
+        return TaskSource(problems, task.play, [Path(parts[0])], may_draw=True)

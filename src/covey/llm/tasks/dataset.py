@@ -14,7 +14,7 @@ from covey.llm.tasks import data_files
 from covey.llm.tasks.answers import answer_in
 from covey.llm.tasks.fields import COLUMNS, Fields
 from covey.llm.tasks.functions import SUPPLIED, RewardFunction
-from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problems, Reply, Source
+from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problems, Reply, TaskSource
 from covey.llm.tasks.splits import divide
 
 _BUILT_IN = ("exact", "math")
@@ -47,7 +47,7 @@ class Dataset(LanguageTaskSettings):
             raise ValueError("task.reward needs one or more rewards, each with a name of its own.")
         return reward
 
-    def open(self) -> Source:
+    def open(self) -> TaskSource:
         forms = _listed(self.reward)
         built_in = [form.lower() for form in forms if form.lower() in _BUILT_IN]
         functions = {_part(form): RewardFunction(*pair) for form in forms if (pair := split_file_name(form))}
@@ -82,7 +82,7 @@ class Dataset(LanguageTaskSettings):
         )
         for label, row in problems.listed() if fields.columns else ():
             fields.arguments(row, label)
-        return Source(
+        return TaskSource(
             problems,
             partial(self._play, built_in, fields, answers),
             files=[

@@ -11,7 +11,7 @@ from typing import Any
 
 from covey.errors import UsageError
 from covey.llm.tasks.chance import seeded
-from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problem, Source
+from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problem, TaskSource
 from covey.llm.tasks.twins import Twins, Wording, possible_keys
 
 _PATIENCE = 1000  # draws in a row that bring nothing new
@@ -145,8 +145,8 @@ class Generated(LanguageTaskSettings):
     @abstractmethod
     def play(self, problem: Any) -> Play: ...
 
-    def open(self) -> Source:
-        return Source(Drawn(self.problem), self.play)
+    def open(self) -> TaskSource:
+        return TaskSource(Drawn(self.problem), self.play)
 
     def _check_order(self, lower: str, upper: str) -> None:
         """For a validator: refuse the setting named `lower` if it is above the one named `upper`."""

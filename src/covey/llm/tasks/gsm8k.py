@@ -13,7 +13,7 @@ from covey.llm.graders import exact, maths, numerals
 from covey.llm.graders.spelling import typed
 from covey.llm.tasks import data_files
 from covey.llm.tasks.answers import answer_in
-from covey.llm.tasks.protocol import LanguageTaskSettings, MaxTokens, Play, Problem, Problems, Source
+from covey.llm.tasks.protocol import LanguageTaskSettings, MaxTokens, Play, Problem, Problems, TaskSource
 from covey.llm.tasks.splits import Rows, divide
 from covey.recipe.settings import Whole
 
@@ -51,7 +51,7 @@ class Gsm8k(LanguageTaskSettings):
     marked: bool = True
     """Whether the answer must be boxed or follow ####. If false, a reply's last number will do."""
 
-    def open(self) -> Source:
+    def open(self) -> TaskSource:
         files: list[Path] = []
 
         def read(source: str | None, split: str) -> list[Problem]:
@@ -68,7 +68,7 @@ class Gsm8k(LanguageTaskSettings):
             train = read(self.train, "train")
             test = read(self.test, "test") if self.test or not self.train else None
             problems = divide(train, test, "question")
-        return Source(problems, self._play, tuple(files), maths.PACKAGES)
+        return TaskSource(problems, self._play, tuple(files), maths.PACKAGES)
 
     def _problems(self, table: data_files.Table) -> list[Problem]:
         for column in _COLUMNS:

@@ -110,7 +110,7 @@ class Problems(Protocol):
 
 
 @dataclass(frozen=True)
-class Source:
+class TaskSource:
     """A task, opened."""
 
     problems: Problems
@@ -131,7 +131,7 @@ class LanguageTaskSettings(TaskSettings):
     max_tokens: MaxTokens = 256
 
     @abstractmethod
-    def open(self) -> Source:
+    def open(self) -> TaskSource:
         """Read whatever the task needs, and raise `UsageError` for anything wrong with it."""
 
     def problems(self) -> Problems:

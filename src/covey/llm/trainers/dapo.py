@@ -11,7 +11,7 @@ import torch
 
 from covey.errors import RunError
 from covey.llm.language_model import LanguageModel
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.rollout.metrics import diversity, summarise
 from covey.llm.rollout.runner import LanguageTask
 from covey.llm.search.spaces import FullSpace, LoraSpace
@@ -19,7 +19,7 @@ from covey.llm.settings.dapo import Dapo
 from covey.llm.trainers import dapo_loss
 from covey.llm.trainers.dapo_loss import Group, qualifies
 from covey.llm.trainers.fitness_shaping import comparable
-from covey.llm.trainers.optimizer import Descent
+from covey.llm.trainers.optimizer import GradientOptimizer
 from covey.recipe.settings import Recipe
 from covey.run.diagnostics import language
 from covey.run.protocols import Arrays, Blocks, Row
@@ -37,7 +37,7 @@ class DapoTrainer:
         self._space: LoraSpace | FullSpace = space or self._method.space_class()(
             self._method, task.engine.network, model, recipe.seed
         )
-        self._descent = Descent(self._method, task, self._space)
+        self._descent = GradientOptimizer(self._method, task, self._space)
         self.advice = language.DapoAdvice(
             task.engine.network.dtype == torch.float32, self._method.mask_truncated
         )
@@ -47,7 +47,7 @@ class DapoTrainer:
         self._barren = 0  # steps in a row without an update
 
     @staticmethod
-    def bytes(method: Dapo, outline: Network) -> int:
+    def bytes(method: Dapo, outline: CausalLM) -> int:
         """The parameters, their gradient and Adam's two moments."""
         return 16 * int(method.space_class().size(method, outline))
 

@@ -19,7 +19,7 @@ _ORDINARY = (0.02, 200)  # sizes of rewards, or of their differences
 _CLOSEST = 1e-3  # under this difference, the epsilon of 1e-4 would swamp a group's deviation
 
 
-class Sample(NamedTuple):
+class SampledTurn(NamedTuple):
     """One of the model's own turns, as it was sampled."""
 
     turn: Turn
@@ -62,7 +62,7 @@ def advantages(group: Group, method: Dapo, max_tokens: int, unit: float = 1.0) -
     return centred
 
 
-def samples(groups: Sequence[Group], method: Dapo, max_tokens: int, unit: float = 1.0) -> list[Sample]:
+def samples(groups: Sequence[Group], method: Dapo, max_tokens: int, unit: float = 1.0) -> list[SampledTurn]:
     """Of one update. Their tokens' weights sum to 1, however they are later cut into passes."""
 
     def counts(turn: Turn) -> bool:
@@ -79,13 +79,15 @@ def samples(groups: Sequence[Group], method: Dapo, max_tokens: int, unit: float 
     ]
     total = sum(length for *_, length in episodes)
     return [
-        Sample(turn, advantage, 1 / (total if method.loss == "token" else length * len(episodes)))
+        SampledTurn(turn, advantage, 1 / (total if method.loss == "token" else length * len(episodes)))
         for turns, advantage, length in episodes
         for turn in turns
     ]
 
 
-def terms(log_probs: Tensor, base: Tensor | None, some: Sequence[Sample], method: Dapo) -> dict[str, Tensor]:
+def terms(
+    log_probs: Tensor, base: Tensor | None, some: Sequence[SampledTurn], method: Dapo
+) -> dict[str, Tensor]:
     """These samples' parts of the loss of equation 12, and of what is logged beside it."""
     rows = [(x, one.advantage, one.weight) for one in some for x in one.turn.completion.sampled_log_probs]
     old, advantage, weight = log_probs.new_tensor(rows).T

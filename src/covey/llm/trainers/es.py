@@ -14,11 +14,11 @@ from covey.errors import RunError
 from covey.fitness import agreement
 from covey.llm.engine.protocol import Members
 from covey.llm.language_model import LanguageModel
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.rollout.episodes import Episode
 from covey.llm.rollout.metrics import diversity, summarise
 from covey.llm.rollout.runner import LanguageTask
-from covey.llm.search.spaces import Draws, Space
+from covey.llm.search.spaces import Draws, SearchSpace
 from covey.llm.settings.es import LanguageEs
 from covey.llm.trainers.fitness_shaping import comparable, mean_rewards, shaped
 from covey.recipe.settings import Recipe
@@ -32,18 +32,18 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 Replies = tuple[int, list[Episode]]  # a problem's place in the step, and every member's episode of it
 
 
-class EsTrainer:
+class LanguageEsTrainer:
     checks = language.MODEL | language.ES
 
     def __init__(
-        self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: Space | None = None
+        self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: SearchSpace | None = None
     ) -> None:
         assert isinstance(recipe.method, LanguageEs)  # the catalog pairs them
         self._asked = self._method = recipe.method  # before and after any probe
         self._seed, self._task = recipe.seed, task
         self._space = space or self._space_of(model)
         self._step = 0
-        self.news: Draws | float = []  # an update, or the probe's sigma
+        self.last_update: Draws | float = []  # an update, or the probe's sigma
         self._unscored = 0  # steps in a row
         self._together = 1
         if size := self._space.member_bytes:
@@ -52,7 +52,7 @@ class EsTrainer:
             limits.memory = task.spare - self._together * size
 
     @staticmethod
-    def bytes(method: LanguageEs, outline: Network) -> int:
+    def bytes(method: LanguageEs, outline: CausalLM) -> int:
         return int(method.space_class().bytes(method, outline))
 
     def step(self) -> Row:
@@ -61,7 +61,7 @@ class EsTrainer:
         inference = self._task.inference_seconds - before
         return row | {"train/inference": inference / (time.perf_counter() - started)}
 
-    def shares(self, workers: int) -> list[range]:
+    def partition(self, workers: int) -> list[range]:
         """The batches that one process would make, or smaller ones if those would leave a worker idle."""
         population = self._method.population
         size = min(self._together, math.ceil(population / workers))
@@ -100,7 +100,7 @@ class EsTrainer:
         method = self._method
         members = range(sigma_search.members(method.population))
 
-        def rung(sigma: float) -> sigma_search.Rung:
+        def rung(sigma: float) -> sigma_search.SigmaTrial:
             parts = play(members, sigma) if play else [self.score(members, sigma)]
             episodes = comparable(self.graded(parts), method.prompts)
             rewards = _rewards(episodes, len(members))
@@ -109,13 +109,17 @@ class EsTrainer:
             scattered = language.is_scattered(scatter, sigma, self._space.needs == "codes")
             samples = sum(one.length for one in episodes)
             floor = float(np.nanmin(rewards)) if rewards.size else 0.0
-            return sigma_search.Rung.of(sigma, fitness, fitness, scattered, samples)._replace(floor=floor)
+            return sigma_search.SigmaTrial.of(sigma, fitness, fitness, scattered, samples)._replace(
+                floor=floor
+            )
 
         # A model that bears some noise once does not bear it step after step, so keep under that.
         count = sigma_search.STEPS * method.population // len(members)
         # Rewards that take few values can make two rungs score the same by chance, so that ends nothing.
-        rungs, self.news = sigma_search.climb(rung, method.sigma, count, margin=0.5, stop_early=False)
-        self.follow(self.news)
+        rungs, self.last_update = sigma_search.search_sigma(
+            rung, method.sigma, count, margin=0.5, stop_early=False
+        )
+        self.replay_update(self.last_update)
         return sigma_search.row(rungs, self._method)
 
     def apply(self, *scores: Sequence[Episode]) -> Row:
@@ -145,12 +149,12 @@ class EsTrainer:
         factors = lr / method.population * (weights[::2] - weights[1::2] if method.mirrored else weights)
         draws = [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]
         metrics["stride"] = math.hypot(*factors) / self._sigma() if draws and self._sigma() else None
-        metrics |= self.follow(draws) or {}
-        self.news, self._unscored = draws, unscored
+        metrics |= self.replay_update(draws) or {}
+        self.last_update, self._unscored = draws, unscored
         samples = sum(episode.length for episode in episodes)
         return {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}
 
-    def follow(self, news: Draws | float) -> Row | None:
+    def replay_update(self, news: Draws | float) -> Row | None:
         if not isinstance(news, Sequence):
             self._method = self._asked.at_sigma(news)
             return None
@@ -158,7 +162,7 @@ class EsTrainer:
         self._step += 1
         return metrics
 
-    def adopt(self, model: LanguageModel) -> None:
+    def load_model(self, model: LanguageModel) -> None:
         self._space = self._space_of(model)
 
     def checksum(self) -> int:
@@ -181,7 +185,7 @@ class EsTrainer:
 
     def restore(self, state: Arrays) -> None:
         if "sigma" in state:
-            self.follow(float(state["sigma"]))
+            self.replay_update(float(state["sigma"]))
         self._step = int(state["step"])
         self._space.restore(state)
 
@@ -190,8 +194,10 @@ class EsTrainer:
         draws = [(n // 2, (-1.0) ** n) if self._method.mirrored else (n, 1.0) for n in numbers]
         return self._space.members(self._step, draws, sigma or self._sigma())
 
-    def _space_of(self, model: LanguageModel) -> Space:
-        space: Space = self._method.space_class()(self._method, self._task.engine.network, model, self._seed)
+    def _space_of(self, model: LanguageModel) -> SearchSpace:
+        space: SearchSpace = self._method.space_class()(
+            self._method, self._task.engine.network, model, self._seed
+        )
         return space
 
     def _sigma(self) -> float:

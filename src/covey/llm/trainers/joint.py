@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from covey.llm.language_model import LanguageModel
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.rollout.runner import LanguageTask
 from covey.llm.search.spaces import LoraSpace
 from covey.llm.settings.dapo import Joint
 from covey.llm.trainers.dapo import DapoTrainer
 from covey.llm.trainers.dapo_loss import qualifies
-from covey.llm.trainers.es import EsTrainer
+from covey.llm.trainers.es import LanguageEsTrainer
 from covey.recipe.settings import Recipe
 from covey.run.diagnostics import language
 from covey.run.diagnostics.monitor import lasting
@@ -45,7 +45,9 @@ class JointTrainer:
         assert isinstance(method, Joint)  # the catalog pairs them
         self._method, self._step = method, 0
         self._space = LoraSpace(method, task.engine.network, model, recipe.seed)
-        self._es = EsTrainer(recipe.model_copy(update={"method": method.strategy}), task, model, self._space)
+        self._es = LanguageEsTrainer(
+            recipe.model_copy(update={"method": method.strategy}), task, model, self._space
+        )
         self._dapo = DapoTrainer(
             recipe.model_copy(update={"method": method.learner}), task, model, self._space
         )
@@ -55,7 +57,7 @@ class JointTrainer:
         self._moves = {side: self._vector.new_zeros(2, len(self._vector)) for side in _SIDES}
 
     @staticmethod
-    def bytes(method: Joint, outline: Network) -> int:
+    def bytes(method: Joint, outline: CausalLM) -> int:
         return 40 * LoraSpace.size(method, outline)
 
     @property

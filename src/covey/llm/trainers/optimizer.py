@@ -13,8 +13,8 @@ from covey.llm.rollout.runner import LanguageTask
 from covey.llm.search.spaces import FullSpace, LoraSpace
 from covey.llm.settings.dapo import Dapo
 from covey.llm.trainers import dapo_loss
-from covey.llm.trainers.dapo_loss import Sample
-from covey.llm.trainers.prefix_packing import Tree
+from covey.llm.trainers.dapo_loss import SampledTurn
+from covey.llm.trainers.prefix_packing import PrefixTree
 from covey.run.protocols import Arrays
 from covey.system import timing
 
@@ -25,7 +25,7 @@ _ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgra
 Tensors = dict[str, Tensor]
 
 
-class Descent:
+class GradientOptimizer:
     def __init__(self, method: Dapo, task: LanguageTask, space: LoraSpace | FullSpace) -> None:
         self._method, self._task, self._space, self._network = method, task, space, task.engine.network
         fitting = min(_PASS_TOKENS[self._network.device.type], task.spare // self._network.token_bytes())
@@ -35,17 +35,17 @@ class Descent:
 
     @timing.part("gradients")
     def gradient(
-        self, batch: Sequence[Sample], check: Callable[[], None]
+        self, batch: Sequence[SampledTurn], check: Callable[[], None]
     ) -> tuple[Tensors, dict[str, float]]:
         """Of the loss, with its terms. It changes nothing, and calls `check` before each pass."""
         return self._task.within_memory(len(batch), lambda: self._gradient(batch, check))
 
     def _gradient(
-        self, batch: Sequence[Sample], check: Callable[[], None]
+        self, batch: Sequence[SampledTurn], check: Callable[[], None]
     ) -> tuple[Tensors, dict[str, float]]:
         method, network = self._method, self._network
         turns = [(one.turn.prompt, one.turn.completion.tokens) for one in batch]
-        trees = list(Tree.forest(turns, self._nodes, self._task.engine.limits.rows))
+        trees = list(PrefixTree.forest(turns, self._nodes, self._task.engine.limits.rows))
         bases: list[Tensor | None] = []
         for tree in trees:
             check()

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from covey.llm.engine.protocol import Members
-from covey.llm.model.attention import KERNELS, Ancestry
-from covey.llm.model.causal_lm import Network
+from covey.llm.model.attention import KERNELS, TreeMask
+from covey.llm.model.causal_lm import CausalLM
 
 Tokens = Sequence[int]
 
 
-class Tree:
+class PrefixTree:
     def __init__(self) -> None:
         self.turns: list[int] = []  # their numbers, in the order of the results
         self._pairs: list[tuple[Tokens, Tokens]] = []  # their prompts and replies
@@ -31,7 +31,7 @@ class Tree:
         self._replies: list[int] = []
 
     @classmethod
-    def forest(cls, turns: Sequence[tuple[Tokens, Tokens]], nodes: int, most: int) -> Iterator["Tree"]:
+    def forest(cls, turns: Sequence[tuple[Tokens, Tokens]], nodes: int, most: int) -> Iterator["PrefixTree"]:
         """Trees of these (prompt, reply), of up to `most` turns and `nodes` tokens. No turn is split."""
         lines = [[*prompt, *reply[:-1]] for prompt, reply in turns]
         tree = cls()
@@ -62,12 +62,12 @@ class Tree:
         self.turns.append(number)
         self._pairs.append((prompt, reply))
 
-    def log_probs(self, network: Network, model: Members, temperature: float) -> Tensor:
+    def log_probs(self, network: CausalLM, model: Members, temperature: float) -> Tensor:
         """Of every reply's tokens in a row, under member 0. Gradients reach whatever in it asks for them."""
         bands = [network.rope.band(len(prompt)) for prompt, _ in self._pairs]
         if len(set(bands)) == 1:
             return self._log_probs(network, model, temperature, bands[0])
-        trees, found = {band: Tree() for band in bands}, dict[int, Tensor]()
+        trees, found = {band: PrefixTree() for band in bands}, dict[int, Tensor]()
         for index, band in enumerate(bands):
             trees[band]._add(index, *self._pairs[index])
         for band, tree in trees.items():
@@ -76,7 +76,7 @@ class Tree:
             found |= zip(tree.turns, replies, strict=True)
         return torch.cat([found[index] for index in range(len(bands))])
 
-    def _log_probs(self, network: Network, model: Members, temperature: float, band: int) -> Tensor:
+    def _log_probs(self, network: CausalLM, model: Members, temperature: float, band: int) -> Tensor:
         positions, last = np.zeros((2, len(self._tokens)), np.int64)
         for path in self._paths:
             positions[path], last[path] = range(len(path)), path[-1]
@@ -88,10 +88,10 @@ class Tree:
             "position_ids": tensor(positions[None]),
             "use_cache": False,
             "logits_to_keep": tensor(distinct),
-            "packing": Ancestry(tensor(positions), tensor(last)),
+            "packing": TreeMask(tensor(positions), tensor(last)),
         }
         trained = {name: x.to(network.dtype) for name, x in model.weights.items() if x.requires_grad}
-        network.wear({name: x.detach() for name, x in {**model.weights, **trained}.items()})
+        network.set_weights({name: x.detach() for name, x in {**model.weights, **trained}.items()})
         with ExitStack() as hooks, sdpa_kernel(KERNELS):
             for name, (down, up) in model.adapters.factors.items() if model.adapters else ():
                 assert model.adapters

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from covey.evolution.strategy import LearningRate
 from covey.lazy import jax, optax
 from covey.rl.learner import Metrics, Rollout
-from covey.rl.learners.on_policy import OnPolicy, State, Trace
+from covey.rl.learners.on_policy import OnPolicy, OnPolicyState, Trace
 
 if TYPE_CHECKING:
     from covey.control.rollout.types import Transitions
@@ -26,8 +26,8 @@ class A2c(OnPolicy):
         return optax.scale_by_rms(0.99, 1e-5, eps_in_sqrt=False)
 
     def update(
-        self, state: State, batch: Transitions, key: jax.Array, count: jax.Array
-    ) -> tuple[State, Metrics]:
+        self, state: OnPolicyState, batch: Transitions, key: jax.Array, count: jax.Array
+    ) -> tuple[OnPolicyState, Metrics]:
         state, samples = self.assessed(state, batch)
         state, metrics = self.improved(
             state, samples, lambda log_prob: ((log_prob * samples.advantage).mean(), {})

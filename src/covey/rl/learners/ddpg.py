@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from covey.control.rollout.types import Transitions
 
 
-class State(NamedTuple):
+class DdpgState(NamedTuple):
     actor: Trained
     critics: Trained
     target_actor: Any
@@ -34,16 +34,16 @@ class Ddpg(ActorCritic):
     noise: Real = Field(0.1, ge=0)
     """Standard deviation of the noise on actions in training, where their range is [-1, 1]."""
 
-    def init(self, parameters: Any, key: jax.Array) -> State:
+    def init(self, parameters: Any, key: jax.Array) -> DdpgState:
         critics = self.new_critics(key)
-        return State(self.trainable(parameters), critics, parameters, critics.parameters)
+        return DdpgState(self.trainable(parameters), critics, parameters, critics.parameters)
 
-    def explore(self, state: State) -> Any:
+    def explore(self, state: DdpgState) -> Any:
         return self.actor.greedy(noise=self.noise)
 
     def update(
-        self, state: State, batch: Transitions, key: jax.Array, count: jax.Array
-    ) -> tuple[State, Metrics]:
+        self, state: DdpgState, batch: Transitions, key: jax.Array, count: jax.Array
+    ) -> tuple[DdpgState, Metrics]:
         action = self.next_action(state.target_actor, batch.next_observation, key)
         state, metrics = self.critic_step(state, batch, action)
         return self.when_due(count, self.actor_step, state, batch), metrics
@@ -52,16 +52,18 @@ class Ddpg(ActorCritic):
         return self.actor.action(target_actor, observation)
 
     def when_due(
-        self, count: jax.Array, step: Callable[..., State], state: State, batch: Transitions
-    ) -> State:
+        self, count: jax.Array, step: Callable[..., DdpgState], state: DdpgState, batch: Transitions
+    ) -> DdpgState:
         return step(state, batch)
 
-    def critic_step(self, state: State, batch: Transitions, next_action: jax.Array) -> tuple[State, Metrics]:
+    def critic_step(
+        self, state: DdpgState, batch: Transitions, next_action: jax.Array
+    ) -> tuple[DdpgState, Metrics]:
         next_value = self.values(state.target_critics, batch.next_observation, next_action).min(axis=0)
         critics, metrics = self.regressed(state.critics, batch, td_target(batch, next_value, self.discount))
         return state._replace(critics=critics), metrics
 
-    def actor_step(self, state: State, batch: Transitions) -> State:
+    def actor_step(self, state: DdpgState, batch: Transitions) -> DdpgState:
         """Equation 6. Then the targets follow."""
 
         def loss(parameters: Any) -> jax.Array:
@@ -70,4 +72,4 @@ class Ddpg(ActorCritic):
 
         actor = self.descend(state.actor, jax.grad(loss)(state.actor.parameters), policy=True)
         targets = self.followed(state.target_actor, actor), self.followed(state.target_critics, state.critics)
-        return State(actor, state.critics, *targets)
+        return DdpgState(actor, state.critics, *targets)

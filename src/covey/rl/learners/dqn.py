@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from covey.rl.networks import Actor
 
 
-class State(NamedTuple):
+class DqnState(NamedTuple):
     actor: Trained  # its outputs are the values of the actions
     target: Any
 
@@ -67,15 +67,15 @@ class Dqn(ReplayLearner):
         final = jnp.minimum(self.final_epsilon, self.epsilon)
         return super().at(step).model_copy(update={"epsilon": final + left * (self.epsilon - final)})
 
-    def init(self, parameters: Any, key: jax.Array) -> State:
-        return State(self.trainable(parameters), parameters)
+    def init(self, parameters: Any, key: jax.Array) -> DqnState:
+        return DqnState(self.trainable(parameters), parameters)
 
-    def explore(self, state: State) -> Any:
+    def explore(self, state: DqnState) -> Any:
         return self.actor.greedy(self.epsilon)
 
     def update(
-        self, state: State, batch: Transitions, key: jax.Array, count: jax.Array
-    ) -> tuple[State, Metrics]:
+        self, state: DqnState, batch: Transitions, key: jax.Array, count: jax.Array
+    ) -> tuple[DqnState, Metrics]:
         def value(parameters: Any, observation: jax.Array, action: jax.Array) -> jax.Array:
             values = self.actor(parameters, observation)
             return jnp.where(action == jnp.arange(values.shape[1]), values, 0).sum(axis=1)
@@ -91,4 +91,8 @@ class Dqn(ReplayLearner):
         target = td_target(batch, value(frozen, batch.next_observation, best), self.discount)
         error, gradient = jax.value_and_grad(loss)(online)
         actor = self.descend(state.actor, clipped(gradient, self.max_grad_norm), policy=True)
-        return State(actor, frozen), {"critic_loss": error, "value": target.mean(), "epsilon": self.epsilon}
+        return DqnState(actor, frozen), {
+            "critic_loss": error,
+            "value": target.mean(),
+            "epsilon": self.epsilon,
+        }

@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 Trace = Annotated[Real, Field(ge=0, le=1, description="How far advantages trust rewards over the critic.")]
 
 
-class State(NamedTuple):
+class OnPolicyState(NamedTuple):
     actor: Trained
     log_std: Trained
     critic: Trained
     scale: RewardScale
 
 
-class Assessed(NamedTuple):
+class AdvantageBatch(NamedTuple):
     """A segment's samples, as one batch."""
 
     observation: jax.Array
@@ -57,22 +57,22 @@ class OnPolicy(Learner):
         """`RewardScale` copes with any size between its epsilon and an overflow, but with no offset."""
         return Band(1e-3, 1e12, 2) if self.scale_rewards else None
 
-    def without_reward_statistics(self, state: State) -> State:
+    def without_reward_statistics(self, state: OnPolicyState) -> OnPolicyState:
         return state._replace(scale=jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.scale))
 
-    def init(self, parameters: Any, key: jax.Array) -> State:
+    def init(self, parameters: Any, key: jax.Array) -> OnPolicyState:
         log_std = jnp.full(self.actor.head.outputs, jnp.log(self.noise), jnp.float32)
         parts = parameters, log_std, self.actor.critic(self.critic).init(key)
         actor, spread, critic = map(self.trainable, parts)
-        return State(actor, spread, critic, RewardScale.first(self.envs))
+        return OnPolicyState(actor, spread, critic, RewardScale.first(self.envs))
 
-    def explore(self, state: State) -> Any:
+    def explore(self, state: OnPolicyState) -> Any:
         return self.actor.stochastic(state.log_std.parameters)
 
     def value(self, critic: Any, observation: jax.Array) -> jax.Array:
         return self.actor.critic(self.critic)(critic, observation)
 
-    def assessed(self, state: State, segment: Transitions) -> tuple[State, Assessed]:
+    def assessed(self, state: OnPolicyState, segment: Transitions) -> tuple[OnPolicyState, AdvantageBatch]:
         if self.scale_rewards:
             state = state._replace(scale=state.scale.updated(segment, self.discount))
             segment = segment._replace(reward=state.scale.scaled(segment.reward))
@@ -84,13 +84,16 @@ class OnPolicy(Learner):
         advantage = advantages(segment, value, next_value, self.discount, self.gae_lambda)
         outputs = self.actor(state.actor.parameters, flat.observation)
         log_prob = self.actor.log_prob(outputs, flat.action, state.log_std.parameters)
-        return state, Assessed(
+        return state, AdvantageBatch(
             flat.observation, flat.action, log_prob, advantage.ravel(), (advantage + value).ravel()
         )
 
     def improved(
-        self, state: State, batch: Assessed, objective: Callable[[jax.Array], tuple[jax.Array, Metrics]]
-    ) -> tuple[State, Metrics]:
+        self,
+        state: OnPolicyState,
+        batch: AdvantageBatch,
+        objective: Callable[[jax.Array], tuple[jax.Array, Metrics]],
+    ) -> tuple[OnPolicyState, Metrics]:
         """One gradient update, toward a larger `objective` of the actions' log probabilities."""
 
         def loss(actor: Any, log_std: jax.Array, critic: Any) -> tuple[jax.Array, Metrics]:

@@ -10,7 +10,7 @@ from pydantic import Field
 from covey.lazy import jax, jnp, optax
 from covey.recipe.settings import Real, Whole
 from covey.rl.learner import Batch, Metrics
-from covey.rl.learners.on_policy import Assessed, OnPolicy, State
+from covey.rl.learners.on_policy import AdvantageBatch, OnPolicy, OnPolicyState
 
 if TYPE_CHECKING:
     from covey.control.rollout.types import Transitions
@@ -29,12 +29,12 @@ class Ppo(OnPolicy):
         return optax.scale_by_adam(eps=1e-5)
 
     def update(
-        self, state: State, batch: Transitions, key: jax.Array, count: jax.Array
-    ) -> tuple[State, Metrics]:
-        def minibatch(state: State, some: Assessed) -> tuple[State, Metrics]:
+        self, state: OnPolicyState, batch: Transitions, key: jax.Array, count: jax.Array
+    ) -> tuple[OnPolicyState, Metrics]:
+        def minibatch(state: OnPolicyState, some: AdvantageBatch) -> tuple[OnPolicyState, Metrics]:
             return self.improved(state, some, partial(self.objective, some))
 
-        def epoch(state: State, key: jax.Array) -> tuple[State, Metrics]:
+        def epoch(state: OnPolicyState, key: jax.Array) -> tuple[OnPolicyState, Metrics]:
             # A last batch that is short is filled up from the first.
             order = jnp.resize(shuffled(key, total), (-(-total // size), size))
             return jax.lax.scan(minibatch, state, jax.tree.map(lambda x: x[order], samples))
@@ -45,7 +45,7 @@ class Ppo(OnPolicy):
         state, metrics = jax.lax.scan(epoch, state, jax.random.split(key, self.epochs))
         return state, metrics | {"value": samples.target.mean()}
 
-    def objective(self, batch: Assessed, log_prob: jax.Array) -> tuple[jax.Array, Metrics]:
+    def objective(self, batch: AdvantageBatch, log_prob: jax.Array) -> tuple[jax.Array, Metrics]:
         """Equation 7, on advantages standardised within the batch."""
         advantage, change = batch.advantage, log_prob - batch.log_prob
         if len(advantage) > 1:

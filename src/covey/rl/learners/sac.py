@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from covey.rl.networks import Actor
 
 
-class State(NamedTuple):
+class SacState(NamedTuple):
     actor: Trained
     spread: Trained  # the layer that gives the log standard deviation
     log_alpha: Trained
@@ -49,7 +49,7 @@ class Sac(ActorCritic):
             )
         return fitted
 
-    def init(self, parameters: Any, key: jax.Array) -> State:
+    def init(self, parameters: Any, key: jax.Array) -> SacState:
         nothing = jnp.zeros((1, self.actor.policy.architecture.observations.features))
         outputs, features = (
             x.shape[1] for x in jax.eval_shape(self.actor.with_features, parameters, nothing)
@@ -57,14 +57,14 @@ class Sac(ActorCritic):
         spread = Squashed(jnp.zeros((features, outputs)), jnp.full(outputs, jnp.log(self.noise), jnp.float32))
         actor, layer, log_alpha = map(self.trainable, (parameters, spread, jnp.log(jnp.float32(self.alpha))))
         critics = self.new_critics(key, small=True)  # larger ones learn HalfCheetah markedly later
-        return State(actor, layer, log_alpha, critics, critics.parameters)
+        return SacState(actor, layer, log_alpha, critics, critics.parameters)
 
-    def explore(self, state: State) -> Any:
+    def explore(self, state: SacState) -> Any:
         return state.spread.parameters
 
     def update(
-        self, state: State, batch: Transitions, key: jax.Array, count: jax.Array
-    ) -> tuple[State, Metrics]:
+        self, state: SacState, batch: Transitions, key: jax.Array, count: jax.Array
+    ) -> tuple[SacState, Metrics]:
         def soft_value(policy: Any, critics: Any, observation: jax.Array, normal: jax.Array) -> Any:
             """Equation 3, and the entropy in it."""
             actor, spread = policy
@@ -81,7 +81,7 @@ class Sac(ActorCritic):
         critics, metrics = self.regressed(state.critics, batch, td_target(batch, next_value, self.discount))
         (actor, spread), entropy = jax.grad(loss, has_aux=True)(policy)
         surplus = entropy - self.entropy_per_dimension * batch.action.shape[1]  # equation 18, in log alpha
-        return State(
+        return SacState(
             self.descend(state.actor, actor, policy=True),
             self.descend(state.spread, spread, policy=True),
             self.descend(state.log_alpha, surplus, policy=True),

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from covey.lazy import jax, jnp
 from covey.recipe.settings import Real, Whole
-from covey.rl.learners.ddpg import Ddpg, State
+from covey.rl.learners.ddpg import Ddpg, DdpgState
 
 if TYPE_CHECKING:
     from covey.control.rollout.types import Transitions
@@ -34,7 +34,9 @@ class Td3(Ddpg):
         return jnp.clip(action + jnp.clip(noise, -self.target_clip, self.target_clip), -1, 1)
 
     def when_due(
-        self, count: jax.Array, step: Callable[..., State], state: State, batch: Transitions
-    ) -> State:
-        after: State = jax.lax.cond((count + 1) % self.delay == 0, step, lambda state, _: state, state, batch)
+        self, count: jax.Array, step: Callable[..., DdpgState], state: DdpgState, batch: Transitions
+    ) -> DdpgState:
+        after: DdpgState = jax.lax.cond(
+            (count + 1) % self.delay == 0, step, lambda state, _: state, state, batch
+        )
         return after

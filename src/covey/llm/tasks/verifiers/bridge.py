@@ -27,7 +27,7 @@ class EpisodeFailed(Exception):
     pass
 
 
-class Outcome(NamedTuple):
+class EpisodeResult(NamedTuple):
     reward: Reward
     metrics: Mapping[str, float | None]
 
@@ -37,7 +37,7 @@ class Opened(NamedTuple):
 
     train: list[tuple[str, Any]]
     test: list[tuple[str, Any]] | None
-    episode: Callable[[Any], Coroutine[Any, Any, Outcome]]
+    episode: Callable[[Any], Coroutine[Any, Any, EpisodeResult]]
 
 
 class Line:
@@ -120,10 +120,10 @@ class Bridge:
         self._events.put(run)
         return done.result()
 
-    def play(self, episode: Callable[[], Coroutine[Any, Any, Outcome]]) -> Generator[Any, Any, Reward]:
+    def play(self, episode: Callable[[], Coroutine[Any, Any, EpisodeResult]]) -> Generator[Any, Any, Reward]:
         own, reply = Line(self._events), None
 
-        async def connected() -> Outcome:
+        async def connected() -> EpisodeResult:
             current_line.set(own)
             self._episodes.add(task := asyncio.current_task())
             try:

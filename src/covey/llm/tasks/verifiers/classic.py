@@ -11,7 +11,14 @@ from verifiers.clients import Client
 from verifiers.types import Response, ResponseMessage, Usage
 
 from covey.errors import UsageError
-from covey.llm.tasks.verifiers.bridge import NO_TOOLS, Bridge, EpisodeFailed, Opened, Outcome, current_line
+from covey.llm.tasks.verifiers.bridge import (
+    NO_TOOLS,
+    Bridge,
+    EpisodeFailed,
+    EpisodeResult,
+    Opened,
+    current_line,
+)
 from covey.llm.tasks.verifiers.settings import Verifiers
 
 
@@ -87,11 +94,11 @@ def open_environment(settings: Verifiers, bridge: Bridge) -> Opened:
     bridge.hold(_watched(env.rubric))
     client = _Client(None)
 
-    async def episode(row: Any) -> Outcome:
+    async def episode(row: Any) -> EpisodeResult:
         output = await env.run_rollout(row, client, "model", {})
         if output.get("error"):
             raise EpisodeFailed(output["error_chain"])
-        return Outcome(output["reward"], output["metrics"] or {})
+        return EpisodeResult(output["reward"], output["metrics"] or {})
 
     return Opened(found[0] if found else [], found[1] if len(found) > 1 else None, episode)
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from covey import catalog
-from covey.llm.tasks.protocol import LanguageTaskSettings, Source
+from covey.llm.tasks.protocol import LanguageTaskSettings, TaskSource
 from covey.recipe.settings import Whole
 
 ENDLESS_TASKS, MOST_TASKS = 10_000, 1_000_000
@@ -37,7 +37,7 @@ class Verifiers(LanguageTaskSettings):
     def environment(self) -> str:
         return self.name.removeprefix(catalog.VERIFIERS)
 
-    def open(self) -> Source:
+    def open(self) -> TaskSource:
         catalog.require(f"{self.name} needs", "verifiers", "verifiers")
-        source: Source = resolve_name("covey.llm.tasks.verifiers.source:open_source")(self)
+        source: TaskSource = resolve_name("covey.llm.tasks.verifiers.source:open_source")(self)
         return source

@@ -15,10 +15,10 @@ from pkgutil import resolve_name
 from typing import Any
 
 from covey.errors import UsageError
-from covey.llm.tasks.protocol import Problem, Reward, Source
+from covey.llm.tasks.protocol import Problem, Reward, TaskSource
 from covey.llm.tasks.splits import Rows
 from covey.llm.tasks.twins import Wording
-from covey.llm.tasks.verifiers.bridge import Bridge, Opened, Outcome
+from covey.llm.tasks.verifiers.bridge import Bridge, EpisodeResult, Opened
 from covey.llm.tasks.verifiers.endpoint import HOSTED, Endpoint
 from covey.llm.tasks.verifiers.patches import patched
 from covey.llm.tasks.verifiers.settings import Verifiers
@@ -30,7 +30,7 @@ _SOCKETS = 8  # that an episode may hold
 log = logging.getLogger(__name__)
 
 
-def open_source(settings: Verifiers) -> Source:
+def open_source(settings: Verifiers) -> TaskSource:
     with ExitStack() as stack:
         bridge, endpoint = stack.enter_context(Bridge()), Endpoint()
         bridge.hold(endpoint.serving())
@@ -40,7 +40,7 @@ def open_source(settings: Verifiers) -> Source:
             opened = _opened(settings, bridge, endpoint)
         tasks = [task for _, task in (*opened.train, *(opened.test or ()))]
 
-        async def episode(number: int) -> Outcome:
+        async def episode(number: int) -> EpisodeResult:
             try:
                 return await opened.episode(tasks[number])
             finally:
@@ -54,7 +54,7 @@ def open_source(settings: Verifiers) -> Source:
         with suppress(PackageNotFoundError):  # a module in the working directory
             packages += [_module(settings)] * bool(version(_module(settings)))
         rows = _divided(settings, opened)
-        return Source(rows, play, (), packages, _room_for_episodes(), stack.pop_all().close)
+        return TaskSource(rows, play, (), packages, _room_for_episodes(), stack.pop_all().close)
 
 
 def _module(settings: Verifiers) -> str:

@@ -14,7 +14,14 @@ from verifiers.v1.utils.generic import deep_merge
 
 from covey.errors import UsageError
 from covey.llm.tasks.verifiers import harness
-from covey.llm.tasks.verifiers.bridge import NO_TOOLS, Bridge, EpisodeFailed, Opened, Outcome, current_line
+from covey.llm.tasks.verifiers.bridge import (
+    NO_TOOLS,
+    Bridge,
+    EpisodeFailed,
+    EpisodeResult,
+    Opened,
+    current_line,
+)
 from covey.llm.tasks.verifiers.endpoint import HOSTED, Endpoint
 from covey.llm.tasks.verifiers.patches import EXECUTES, is_allowed
 from covey.llm.tasks.verifiers.settings import ENDLESS_TASKS, MOST_TASKS, Verifiers
@@ -31,7 +38,7 @@ def open_environment(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) ->
     bridge.hold(env.serving())
     client = vf.EvalClientConfig(base_url=f"{endpoint.url}/v1", api_key_var="COVEY_NO_KEY")
 
-    async def episode(task: Any) -> Outcome:
+    async def episode(task: Any) -> EpisodeResult:
         with endpoint.model(current_line.get()) as name:
             played = await env.run_episode(task, vf.ModelContext(name, client))
         traces = [trace for trace in played.traces if trace.agent.name == seat]
@@ -43,7 +50,7 @@ def open_environment(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) ->
         if late := [x.stop_condition for x in played.traces if str(x.stop_condition).endswith("_timeout")]:
             raise EpisodeFailed(f"the environment's {late[0]} ran out. It counts the wait for a whole batch.")
         parts = _means({name: x and x.value for name, x in trace.rewards.items()} for trace in traces)
-        return Outcome(parts or None, _means(trace.metrics for trace in traces))
+        return EpisodeResult(parts or None, _means(trace.metrics for trace in traces))
 
     return Opened(train, test, episode)
 
