@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from covey.errors import UsageError, nearest, suggest
+from covey.reference import CONTROL_PREFIXES, Reference
 
 
 class Field(NamedTuple):
@@ -85,8 +86,6 @@ STOCK_ROBOTS = {
     )
 }
 
-DEVICE_PREFIXES = ("jax:", "mjx:", "playground:")
-CONTROL_PREFIXES = ("gym:", *DEVICE_PREFIXES)
 VERIFIERS = "verifiers:"
 
 TASK_FORMS = {
@@ -113,8 +112,8 @@ def method_field(name: str) -> Field:
 
 
 def method_class(name: str) -> Any:
-    if parts := split_file_name(name):
-        return resolve_name("covey.recipe.user_method:load")(*parts)
+    if reference := Reference.parse(name):
+        return resolve_name("covey.recipe.user_method:load")(reference)
     if name.endswith(".py"):
         raise UsageError(f'method.name = "{name}" needs the name of a class too, as in "{name}:MyEs".')
     if name == "grpo":
@@ -136,7 +135,7 @@ def task_settings(name: str, field: Field) -> Any:
         return resolve_name(LANGUAGE_TASKS[name.lower()])
     if name.startswith(VERIFIERS):
         return resolve_name("covey.llm.tasks.verifiers.settings:Verifiers")
-    if name.startswith(CONTROL_PREFIXES) or split_file_name(name):
+    if name.startswith(CONTROL_PREFIXES) or Reference.parse(name):
         own = field == LANGUAGE and not name.startswith(CONTROL_PREFIXES)
         return resolve_name(
             "covey.llm.tasks.custom:Custom" if own else "covey.recipe.settings:EnvironmentSettings"
@@ -170,9 +169,3 @@ def _installed(name: str, field: Field) -> Any:
     if field == LANGUAGE:
         require("Language models need", "llm", *_LLM_EXTRA)
     return resolve_name(name)
-
-
-def split_file_name(name: str) -> tuple[str, str] | None:
-    """The two halves of `file.py:Name`, or None for any other form."""
-    file, _, attribute = name.rpartition(":")
-    return (file, attribute) if file.endswith(".py") and not name.startswith(CONTROL_PREFIXES) else None

@@ -19,6 +19,7 @@ from typing import Annotated, Any
 import typer
 
 from covey.errors import RunError, UsageError, printable
+from covey.reference import Reference
 from covey.system import memory, signals, streams
 
 app = typer.Typer(
@@ -235,7 +236,8 @@ def _conclude(path: Path) -> None:
     lines += [
         "Next:",
         *[f"  covey eval {name} eval.seed={best.eval.seed + 1}"] * api.has_fresh_episodes(path),
-        *[f"  covey watch {name}"] * (".py:" not in tables["task"]["name"]),  # that may draw nothing
+        *[f"  covey watch {name}"]
+        * (not Reference.parse_task(tables["task"]["name"])),  # that may draw nothing
         f"  covey report {name} --out report.html",
         f"  covey export {name} --out {exported}",
         *[f"  covey resume {name} budget.steps={max(2 * last['step'], 100)}"] * (not frozen),

@@ -12,6 +12,7 @@ from covey.errors import UsageError, nearest
 from covey.recipe import loading
 from covey.recipe.settings import AUTO, TABLES, EnvironmentSettings, MethodSettings, Recipe, Settings
 from covey.recipe.validation import automatic, spell, validate
+from covey.reference import CONTROL_PREFIXES, Reference
 
 _WIDTH = 100
 
@@ -35,8 +36,8 @@ def listing() -> str:
 def show(name: str) -> str:
     robots = {f"gym:{robot}".lower(): robot for robot in catalog.STOCK_ROBOTS}
     folded = name.lower()
-    file = catalog.split_file_name(name) if name not in catalog.TASK_FORMS else None
-    if folded in catalog.METHODS or (file and resolve_name("covey.recipe.user_method:is_method")(*file)):
+    file = Reference.parse(name) if name not in catalog.TASK_FORMS else None
+    if folded in catalog.METHODS or (file and resolve_name("covey.recipe.user_method:is_method")(file)):
         return _method(name if file else folded)
     if folded in TABLES:
         tables = [TABLES[folded], *[resolve_name(catalog.LANGUAGE.model_settings)] * (folded == "model")]
@@ -47,7 +48,7 @@ def show(name: str) -> str:
         return _table("task", catalog.task_settings(name, catalog.LANGUAGE), {"name": name})
     if robot := robots.get(folded) or robots.get(f"gym:{folded}"):
         return _robot(robot)
-    if name.startswith(catalog.CONTROL_PREFIXES) or catalog.split_file_name(name):
+    if name.startswith(CONTROL_PREFIXES) or Reference.parse(name):
         return _task(name)
     if loading.is_recipe(name):
         return _recipe(validate(loading.override(loading.read(name), {})))
@@ -76,8 +77,8 @@ def _task(name: str) -> str:
     form = name
     if name not in catalog.TASK_FORMS:
         catalog.task_class(catalog.CONTROL).check(EnvironmentSettings(name=name))
-        prefix = next((one for one in catalog.CONTROL_PREFIXES if name.startswith(one)), "")
-        own = catalog.split_file_name(name.removeprefix(prefix))
+        prefix = next((one for one in CONTROL_PREFIXES if name.startswith(one)), "")
+        own = Reference.parse_task(name)
         form = f"{prefix}file.py:Name" if own else next(f for f in catalog.TASK_FORMS if f.startswith(prefix))
     return f"{catalog.TASK_FORMS[form]}\n\n{_columns(setting_rows('task.', TABLES['task'], {'name': name}))}"
 

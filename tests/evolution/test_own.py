@@ -11,6 +11,7 @@ import pytest
 import covey
 from covey import UsageError, api
 from covey.recipe import user_method
+from covey.reference import Reference
 from runs import ROOT, TOYS, assert_same_state, recipe, rows, train
 
 EXAMPLE = ROOT / "examples/simple_es.py"
@@ -143,5 +144,5 @@ def test_a_mistake_is_found_before_a_run_is_written(tmp_path):
 
 
 def test_a_method_is_told_from_a_task():
-    assert user_method.is_method(str(EXAMPLE), "SimpleEs")
-    assert not user_method.is_method(str(TOYS), "Bandit")
+    assert user_method.is_method(Reference(str(EXAMPLE), "SimpleEs"))
+    assert not user_method.is_method(Reference(str(TOYS), "Bandit"))

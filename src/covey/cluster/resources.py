@@ -9,6 +9,7 @@ import ray
 from covey import catalog
 from covey.errors import UsageError
 from covey.recipe.settings import Recipe
+from covey.reference import DEVICE_PREFIXES
 
 
 class Resources(NamedTuple):
@@ -18,7 +19,7 @@ class Resources(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
-        compute, on_device = recipe.compute, recipe.task.name.startswith(catalog.DEVICE_PREFIXES)
+        compute, on_device = recipe.compute, recipe.task.name.startswith(DEVICE_PREFIXES)
         offered = bool(ray.cluster_resources().get("GPU")) and (on_device or recipe.field == catalog.LANGUAGE)
         gpu = compute.device == "cuda" or (compute.device == "auto" and offered)
         own = {} if gpu else {"JAX_PLATFORMS": "cpu"}

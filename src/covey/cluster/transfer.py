@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from covey import catalog
+from covey.reference import file_of, with_file
 from covey.run.protocols import Arrays, Model
 from covey.system.files import sha256
 
@@ -79,8 +80,6 @@ def relocated(value: Any, paths: Collection[str], root: str) -> Any:
         return {key: relocated(x, paths, root) for key, x in value.items()}
     if isinstance(value, list | tuple):
         return [relocated(x, paths, root) for x in value]
-    if isinstance(value, str):
-        path = value.removeprefix("mjx:")
-        if path in paths or path.rpartition(":")[0] in paths:
-            return value.removesuffix(path) + root + path
+    if isinstance(value, str) and (file := file_of(value)) in paths:
+        return with_file(value, root + file)
     return value

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covey import catalog, seeds, usercode
+from covey import seeds, usercode
 from covey.control.envs import atari, registry
 from covey.control.envs.batched import IsJaxEnv
 from covey.control.host.pool import WorkerPool
@@ -20,6 +20,7 @@ from covey.control.rollout.backend import RolloutBackend, Weights
 from covey.control.rollout.types import Episodes
 from covey.errors import UsageError
 from covey.recipe.settings import HOST_ONLY, EnvironmentSettings, Recipe
+from covey.reference import DEVICE_PREFIXES
 from covey.run.protocols import Evaluation, divided
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class ControlTask:
     @staticmethod
     def check(settings: EnvironmentSettings) -> None:
         """Refuse a task that does not exist, as far as that shows without running the user's code."""
-        if settings.name.startswith(catalog.DEVICE_PREFIXES):
+        if settings.name.startswith(DEVICE_PREFIXES):
             resolve_name("covey.control.jax_envs.registry:check")(settings)
         else:
             registry.find(settings)
@@ -107,7 +108,7 @@ class ControlTask:
 
     def _open(self, settings: EnvironmentSettings, directory: Path) -> RolloutBackend:
         compute = self._recipe.compute
-        if not settings.name.startswith(catalog.DEVICE_PREFIXES):
+        if not settings.name.startswith(DEVICE_PREFIXES):
             most = max(self._recipe.method.episodes_per_step, self._recipe.eval.episodes)
             with suppress(IsJaxEnv):
                 pool = WorkerPool(

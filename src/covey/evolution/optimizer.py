@@ -27,6 +27,7 @@ from covey.recipe import user_method
 from covey.recipe.es import MOST_MEMBERS
 from covey.recipe.settings import Seed, Settings, Whole
 from covey.recipe.validation import from_keywords
+from covey.reference import Reference
 
 NOTHING_FINITE = (
     "The function gave NaN or an infinity at every point so far, so there is nothing to rank. "
@@ -286,7 +287,7 @@ def _require_resolution(sigmas: Floats, start: Floats, free: NDArray[np.bool_]) 
 
 def _strategy(method: str | type[Strategy], size: int, settings: dict[str, Any]) -> Strategy:
     if isinstance(method, str):
-        name = method if catalog.split_file_name(method) else method.lower()
+        name = method if Reference.parse(method) else method.lower()
         cls = catalog.method_class(name)
     elif not isinstance(method, type):
         raise UsageError(

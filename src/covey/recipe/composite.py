@@ -13,6 +13,7 @@ from covey.recipe.loading import PARTS, Tables, method_names
 from covey.recipe.settings import MethodSettings
 from covey.recipe.user_method import blamed
 from covey.recipe.validation import build, check_known, spell
+from covey.reference import Reference
 
 
 class Hybrid(MethodSettings):
@@ -39,9 +40,9 @@ class Hybrid(MethodSettings):
     @contextmanager
     def explained(self, tracing: bool = False) -> Iterator[None]:
         """Reword the errors. While `tracing`, any other is the fault of a learner of the user's own."""
-        own = catalog.split_file_name(dict(self)["learner"].name)
+        own = Reference.parse(dict(self)["learner"].name)
         try:
-            with blamed(own[1]) if own and tracing else nullcontext():
+            with blamed(own.name) if own and tracing else nullcontext():
                 yield
         except (UsageError, RunError) as error:
             raise type(error)(self.reworded(str(error))) from None
@@ -56,7 +57,7 @@ def part_class(table: Tables, role: str, default: str, fitting: Any, names: str)
     name = method_names({"method": given}).get("method.name", default)
     if name.endswith(".py"):
         raise UsageError(f'method.{role}.name = "{name}" needs the name of a class too, as in "{name}:Mine".')
-    known = name in catalog.METHODS or catalog.split_file_name(name)
+    known = name in catalog.METHODS or Reference.parse(name)
     if not (known and fitting(cls := catalog.method_class(name))):
         raise UsageError(f'method.{role}.name = "{name}" cannot be part of {table["name"]}. Use {names}.')
     return cls, given | {"name": name}

@@ -12,6 +12,7 @@ from covey import catalog
 from covey.errors import UsageError, nearest
 from covey.recipe import limits
 from covey.recipe.settings import AUTO, TABLES
+from covey.reference import CONTROL_PREFIXES, Reference, file_of
 
 Tables = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -32,11 +33,7 @@ def is_recipe(name: str | os.PathLike[str]) -> bool:
     name = os.fspath(name)
     if os.path.exists(name):
         return not os.path.isdir(name)
-    return (
-        name.lower() in shipped()
-        or name.lower().endswith(".toml")
-        or name.startswith(catalog.CONTROL_PREFIXES)
-    )
+    return name.lower() in shipped() or name.lower().endswith(".toml") or name.startswith(CONTROL_PREFIXES)
 
 
 def is_source(word: str) -> bool:
@@ -139,9 +136,9 @@ def moved(old: Any, new: Any, or_copied: bool = False) -> bool:
         return False
     if not (old and new) or old.startswith("mjx:") != new.startswith("mjx:"):
         return False
-    old, new = old.removeprefix("mjx:"), new.removeprefix("mjx:")
-    file, _ = catalog.split_file_name(old) or (old, None)
-    return os.path.isabs(old) and Path(old).name == Path(new).name and (or_copied or not os.path.exists(file))
+    file = file_of(old)
+    same_name = Path(old).name == Path(new.removeprefix("mjx:")).name
+    return os.path.isabs(file) and same_name and (or_copied or not os.path.exists(file))
 
 
 def method_name(tables: Tables) -> str:
@@ -159,7 +156,7 @@ def method_names(tables: Tables) -> dict[str, str]:
 def _name(tables: Tables, table: str) -> str:
     settings = tables.get(table)
     name = str(settings.get("name", "")) if isinstance(settings, dict) else ""
-    return name if catalog.split_file_name(name) else name.lower()
+    return name if Reference.parse(name) else name.lower()
 
 
 def flatten(tables: Tables) -> dict[str, Any]:
@@ -263,9 +260,8 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     if not (value and isinstance(value, str | os.PathLike)):
         return value
     text = os.fspath(value)
-    prefix = "mjx:" if text.startswith("mjx:") else ""
-    if key in CODE_KEYS and (parts := catalog.split_file_name(text.removeprefix(prefix))):
-        return f"{prefix}{_anchor(parts[0], base)}:{parts[1]}"
+    if key in CODE_KEYS and (reference := Reference.parse_task(text)):
+        return str(reference.at(_anchor(reference.file, base)))
     if key == "model.init" or (key in ("model.name", "task.train", "task.test") and not _on_hub(text, base)):
         return _anchor(text, base)
     return text.lower() if key == "task.name" and text.lower() in catalog.LANGUAGE_TASKS else value

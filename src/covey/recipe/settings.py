@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from covey import catalog
+from covey.reference import Reference
 
 
 def _not_boolean(value: Any) -> Any:
@@ -113,7 +114,7 @@ class PolicySettings(ModelSettings):
     @field_validator("network")
     @classmethod
     def _known_network(cls, network: str) -> str:
-        if catalog.split_file_name(network):
+        if Reference.parse(network):
             return network
         if network.endswith(".py"):
             raise ValueError(f'needs the name of a class too, as in "{network}:MyNetwork"')
@@ -123,7 +124,7 @@ class PolicySettings(ModelSettings):
 
     @model_validator(mode="after")
     def _suits_its_network(self) -> Self:
-        if self.args and not catalog.split_file_name(self.network):
+        if self.args and not Reference.parse(self.network):
             raise ValueError('model.args is for model.network = "file.py:Name". Set that, or leave it out.')
         if self.conv and self.network not in ("auto", "conv"):
             raise ValueError('model.conv is for model.network = "conv". Set that, or leave it out.')

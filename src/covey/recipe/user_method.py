@@ -10,15 +10,16 @@ from typing import Any
 from covey import usercode
 from covey.errors import UsageError
 from covey.recipe.settings import MethodSettings
+from covey.reference import Reference
 
 
-def load(file: str, name: str) -> Any:
-    return checked(_imported(file, name))
+def load(reference: Reference) -> Any:
+    return checked(_imported(reference))
 
 
-def is_method(file: str, name: str) -> bool:
+def is_method(reference: Reference) -> bool:
     """Whether `file.py:Name` is a method, where it could also be a task."""
-    return _is_method(_imported(file, name))
+    return _is_method(_imported(reference))
 
 
 def checked(cls: Any) -> Any:
@@ -54,18 +55,18 @@ def _is_method(cls: Any) -> bool:
     return isinstance(cls, type) and issubclass(cls, MethodSettings)
 
 
-def _imported(file: str, name: str) -> Any:
-    path = Path(file).expanduser().resolve()
+def _imported(reference: Reference) -> Any:
+    path, name = Path(reference.file).expanduser().resolve(), reference.name
     if not path.is_file():
         raise UsageError(
             f"There is no file {path} to take {name} from. Check the path; if a run's method has moved, "
             f"resume it with method.name=FOLDER/{path.name}:{name}, or in a hybrid with method.learner.name."
         )
     with blamed(f"Importing {path}"):
-        return _imported_once(str(path), name, path.read_bytes())
+        return _imported_once(reference.at(str(path)), path.read_bytes())
 
 
 @cache
-def _imported_once(file: str, name: str, source: bytes) -> Any:
+def _imported_once(reference: Reference, source: bytes) -> Any:
     """One command checks its recipe several times. `source` is here so that an edit is a new import."""
-    return usercode.load(file, name)
+    return reference.load()

@@ -9,6 +9,7 @@ from typing import Any
 from covey import catalog
 from covey.recipe.loading import METHOD_KEYS
 from covey.recipe.validation import spell
+from covey.reference import CONTROL_PREFIXES, file_of
 from covey.run.places import PATH_KEYS
 from covey.run.provenance import Dependencies
 
@@ -29,7 +30,7 @@ def reward_of(settings: Mapping[str, Any], surroundings: Dependencies) -> Reward
 
     def names(keys: Sequence[str]) -> set[str]:
         values = (one for key in keys for one in _listed(settings.get(key, "")))
-        return {Path((catalog.split_file_name(value) or (value,))[0]).name for value in values}
+        return {Path(file_of(value)).name for value in values}
 
     others = names([*METHOD_KEYS, "model.network", *ignored]) - names(
         ["task.name", "task.reward", "task.test"]
@@ -46,7 +47,7 @@ def reward_of(settings: Mapping[str, Any], surroundings: Dependencies) -> Reward
         words = re.split("[:/@]", name.replace("-", "_").lower())[1:]
         reward |= {package: x for package, x in surroundings.versions.items() if package in words}
     # A release may correct a grader, or how a user's environment is scored. The stock robots stay the same.
-    if digests or not name.startswith(catalog.CONTROL_PREFIXES):
+    if digests or not name.startswith(CONTROL_PREFIXES):
         reward[_VERSION] = ".".join(surroundings.versions.get("covey", "").split(".")[:2])
     return reward
 

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from covey import catalog
 from covey.control.device.hardware import find_devices
 from covey.control.policy.normalizer import Moments
 from covey.control.policy.policy import Policy
@@ -15,6 +14,7 @@ from covey.errors import RunError
 from covey.evolution import leaves
 from covey.recipe.settings import Recipe
 from covey.recipe.user_method import blamed
+from covey.reference import Reference
 from covey.rl import drivers, iteration
 from covey.rl.checks import CHECKS, steps_in, warn_if_idle
 from covey.rl.episode_stats import EpisodeStats
@@ -44,8 +44,8 @@ class RlTrainer:
 
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, Learner)  # the catalog pairs them
-        own = catalog.split_file_name(recipe.method.name)
-        with blamed(own[1]) if own else nullcontext():
+        own = Reference.parse(recipe.method.name)
+        with blamed(own.name) if own else nullcontext():
             self._prepare(recipe, task, policy, recipe.method.fitted(Actor(policy)))
         warn_if_idle(recipe.method, steps_in(recipe.budget, recipe.method.samples_per_step))
 

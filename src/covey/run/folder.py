@@ -12,11 +12,11 @@ from typing import Any, Self
 from pydantic import Field, field_validator
 from pydantic_core import from_json
 
-from covey import catalog
 from covey.errors import UsageError
 from covey.recipe import loading
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import validate
+from covey.reference import Reference
 from covey.run import checkpoint
 from covey.run.diagnostics.monitor import Finding
 from covey.run.places import Places, first_place
@@ -179,7 +179,7 @@ class RunFolder:
     def recipe(self, stand_ins: Mapping[str, str] | None = None) -> Recipe:
         """`stand_ins` name methods to take the place of the user's own, whose files are then not imported."""
         tables = self.tables()
-        if any(map(catalog.split_file_name, self.methods().values())):  # a fault may be that file's
+        if any(map(Reference.parse, self.methods().values())):  # a fault may be that file's
             return validate(loading.override(tables, stand_ins or {}))
         with self._reading_recipe():
             return validate(tables)

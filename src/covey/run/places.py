@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from covey import catalog
 from covey.recipe.loading import MOVABLE, Tables
+from covey.reference import file_of, with_file
 
 PATH_KEYS = (*MOVABLE, "model.name", "model.init")
 EARLIER = ".earlier-"  # with a number, after the name of an export that was set aside
@@ -32,11 +32,8 @@ class Places:
 
     def find(self, recorded: str) -> str:
         """Where a recorded path, `file.py:Name` or `mjx:file.py:Name` is today. Any other name is kept."""
-        prefix = "mjx:" if recorded.startswith("mjx:") else ""
-        name = recorded.removeprefix(prefix)
-        path, _ = catalog.split_file_name(name) or (name, "")
-        copy = self._copy(path, self._now)
-        return prefix + copy + name.removeprefix(path) if copy else recorded
+        copy = self._copy(file_of(recorded), self._now)
+        return with_file(recorded, copy) if copy else recorded
 
     def _copy(self, path: str, now: str) -> str | None:
         if not (os.path.isabs(path) and self._earlier):

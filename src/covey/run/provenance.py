@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pydantic import Field
 
-from covey import catalog, usercode
+from covey import usercode
+from covey.reference import Reference
 from covey.run.places import Places, export_places
 from covey.run.protocols import Task
 from covey.system.files import Record, sha256
@@ -79,8 +80,8 @@ def surroundings(task: Task, methods: Iterable[str]) -> Dependencies:
     from importlib.metadata import version
 
     versions = {name: version(name) for name in ("covey", *task.packages)}
-    own = filter(None, map(catalog.split_file_name, methods))
-    files = [*task.files, *(path for file, _ in own for path in usercode.imported_with(file))]
+    own = filter(None, map(Reference.parse, methods))
+    files = [*task.files, *(path for one in own for path in usercode.imported_with(one.file))]
     return Dependencies(
         versions={"python": platform.python_version(), **versions, **task.versions},
         hardware={"system": platform.system(), "machine": platform.machine(), "cpu": cpu_name()},

@@ -23,6 +23,7 @@ from covey.control.envs.jax_env import JaxEnv
 from covey.control.envs.model_files import model_files
 from covey.errors import UsageError, nearest
 from covey.recipe.settings import EnvironmentSettings
+from covey.reference import Reference
 
 log = logging.getLogger(__name__)
 
@@ -90,8 +91,8 @@ class EnvSource:
 
     def _constructor(self) -> tuple[partial[Any], int | None]:
         """What makes the environment, and the time limit that is still to be applied to it."""
-        if parts := catalog.split_file_name(self.name):
-            own = usercode.load(*parts)
+        if reference := Reference.parse(self.name):
+            own = reference.load()
             return partial(own, **arguments.with_limit(own, self.args, self.limit)), self.limit
         if self.name.startswith(atari.PREFIX):
             return partial(atari.make, self.name.removeprefix("gym:"), self.args), self.limit
@@ -114,10 +115,10 @@ def _with_own_arguments(make: partial[Any]) -> Any:
 
 def find(task: EnvironmentSettings) -> EnvSource:
     source = EnvSource.of(task)
-    if parts := catalog.split_file_name(task.name):
-        if not Path(parts[0]).is_file():
+    if reference := Reference.parse(task.name):
+        if not Path(reference.file).is_file():
             raise UsageError(
-                f"task.name names {parts[0]}, and there is no such file. "
+                f"task.name names {reference.file}, and there is no such file. "
                 "A path is relative to the recipe file or the command that holds it; if a run's file has "
                 "moved, give its new place as task.name."
             )

@@ -23,6 +23,7 @@ from covey.control.jax_envs.repeatability import check_repeats
 from covey.control.jax_envs.validation import explain, validate_env
 from covey.errors import UsageError, suggest
 from covey.recipe.settings import EnvironmentSettings
+from covey.reference import Reference
 
 
 def check(task: EnvironmentSettings) -> None:
@@ -34,16 +35,16 @@ def check(task: EnvironmentSettings) -> None:
 def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, EnvInfo, list[Path]]:
     """The environment, known to compile, and the user's files that it comes from."""
     source = _find(task)
-    parts = catalog.split_file_name(source.name)
+    reference = Reference.parse(source.name)
     try:
-        with usercode.working_for(parts[0]) if parts else nullcontext():
+        with usercode.working_for(reference.file) if reference else nullcontext():
             env, xml = _limited(task.name, source)
             description = validate_env(env)
-        if parts and not task.name.startswith("mjx:"):
+        if reference and not task.name.startswith("mjx:"):
             check_repeats(env, _limited(task.name, source)[0])
     except Exception as error:
         raise UsageError(f"Could not make {task.name}. {explain(error)}") from error
-    files = usercode.imported_with(parts[0]) if parts else []
+    files = usercode.imported_with(reference.file) if reference else []
     return env, description, files + model_files(xml, files, source.args)
 
 
@@ -58,21 +59,21 @@ def _make(name: str, source: registry.EnvSource) -> tuple[JaxEnv, str | None]:
     """The environment, and its XML file if it has one."""
     kind, _, key = name.partition(":")
 
-    def own(file: str, attribute: str) -> Any:
+    def own(reference: Reference) -> Any:
         with (loading := SeededImport()).importing():
-            make = usercode.load(file, attribute)
-        args = _checked(attribute, make, copy.deepcopy(source.args))
+            make = reference.load()
+        args = _checked(reference.name, make, copy.deepcopy(source.args))
         return loading.make(partial(make, **arguments.with_limit(make, args, source.limit)))
 
-    if parts := catalog.split_file_name(source.name):
-        made = own(*parts)
+    if reference := Reference.parse(source.name):
+        made = own(reference)
     elif kind == "playground":
         with redirect_stdout(sys.stderr):  # it reports its downloads there, where only results belong
             return _quietly("playground:Playground")(key, source.args), None
     else:
         made = _stock(kind, key)(**source.args)
     if kind == "mjx":
-        env, xml = _quietly("mjx_robot:load")(made, partial(own, *parts) if parts else None)
+        env, xml = _quietly("mjx_robot:load")(made, partial(own, reference) if reference else None)
         return env, xml
     if not isinstance(made, JaxEnv):
         raise UsageError(f"It makes a {type(made).__name__}. Subclass covey.JaxEnv.")
@@ -87,8 +88,8 @@ def _quietly(name: str) -> Any:
 
 def _find(task: EnvironmentSettings) -> registry.EnvSource:
     kind, _, key = task.name.partition(":")
-    if catalog.split_file_name(own := task.name.removeprefix("mjx:")):
-        return registry.find(task.model_copy(update={"name": own}))
+    if reference := Reference.parse_task(task.name):
+        return registry.find(task.model_copy(update={"name": str(Reference(reference.file, reference.name))}))
     if ".py" in key:
         raise UsageError(
             f'task.name = "{task.name}" is not a task. Write "file.py:Name" for your own covey.JaxEnv, '

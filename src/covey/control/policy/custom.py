@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covey import catalog, usercode
+from covey import usercode
 from covey.control.policy.rowwise import Rowwise
 from covey.errors import UsageError
+from covey.reference import Reference
 
 FEATURES, WEIGHTS, OUTPUTS, BATCH = "features", "weights", "outputs", "batch"  # names in the graph
 
@@ -32,10 +33,10 @@ class NetworkCode:
     """The user's class, made when it is first needed."""
 
     def __init__(self, name: str, inputs: int, outputs: int, args: Mapping[str, Any]) -> None:
-        parts = catalog.split_file_name(name)
-        assert parts  # the recipe has checked its form
+        reference = Reference.parse(name)
+        assert reference  # the recipe has checked its form
         self.name, self.inputs, self.outputs, self._args = name, inputs, outputs, args
-        self.file, self._attribute = Path(parts[0]), parts[1]
+        self.file, self._reference = Path(reference.file), reference
 
     def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
         return np.concatenate([array.ravel() for array in self._arrays(rng).values()])
@@ -80,7 +81,7 @@ class NetworkCode:
                 "holds it; if a model's file has moved, give its new place as model.network."
             )
         with self.blamed("could not be imported:"):
-            make = usercode.load(str(self.file), self._attribute)
+            make = self._reference.load()
         with self.blamed("could not be made:", "\nIt is called with (inputs, outputs, **model.args)."):
             network = make(self.inputs, self.outputs, **self._args)
         if not (callable(network) and callable(getattr(network, "init", None))):

@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator
 from safetensors.numpy import load, save
 
-from covey import catalog
 from covey.control.envs.spaces import Space
 from covey.control.policy.conv import Conv, Filters, default_filters
 from covey.control.policy.custom import CustomNetwork, NetworkCode
@@ -28,6 +27,7 @@ from covey.control.policy.mlp import Mlp
 from covey.control.policy.network import Network
 from covey.control.policy.normalizer import Moments
 from covey.errors import UsageError
+from covey.reference import Reference
 from covey.system.files import Record, read_record
 
 # Standard deviations between a feature's mean and zero, past which float32 blurs it by a part in 250.
@@ -79,7 +79,7 @@ class Architecture(Record):
 
     def code(self) -> NetworkCode | None:
         """The user's own network, if it is one. Nothing is imported yet."""
-        if not catalog.split_file_name(self.network):
+        if not Reference.parse(self.network):
             return None
         return NetworkCode(
             self.network, self.observations.features, self.head().outputs, tomllib.loads(self.args)

@@ -21,6 +21,7 @@ from covey.control.task import ControlTask
 from covey.control.video import frames
 from covey.errors import UsageError
 from covey.recipe.settings import EnvironmentSettings, Recipe
+from covey.reference import Reference
 from covey.run.out_files import deliver
 from covey.system.environ import variables
 
@@ -87,7 +88,7 @@ def _with_twin(recipe: Recipe) -> Recipe:
     """A jax: or mjx: task is filmed on its twin on the host, which can be drawn and need not be compiled."""
     kind, _, name = recipe.task.name.partition(":")
     if kind in ("jax", "mjx"):
-        task = recipe.task.model_copy(update={"name": name if ".py:" in name else f"gym:{name}"})
+        task = recipe.task.model_copy(update={"name": name if Reference.parse(name) else f"gym:{name}"})
         recipe = recipe.model_copy(update={"task": task})
     compute = recipe.compute.model_copy(update={"device": "cpu", "workers": 1})
     return recipe.model_copy(update={"compute": compute})

@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import Field
 
-from covey import catalog, usercode
 from covey.errors import UsageError
 from covey.llm.tasks.generated import Drawn
 from covey.llm.tasks.protocol import LanguageTaskSettings, TaskSource
+from covey.reference import Reference
 
 
 class Custom(LanguageTaskSettings):
@@ -18,17 +18,17 @@ class Custom(LanguageTaskSettings):
     """Keyword arguments for your class."""
 
     def open(self) -> TaskSource:
-        parts = catalog.split_file_name(self.name)
-        assert parts
-        if not Path(parts[0]).is_file():
-            raise UsageError(f"task.name names {parts[0]}, and there is no such file.")
-        task = usercode.load(*parts)(**self.args)
+        reference = Reference.parse(self.name)
+        assert reference
+        if not Path(reference.file).is_file():
+            raise UsageError(f"task.name names {reference.file}, and there is no such file.")
+        task = reference.load()(**self.args)
         for method in ("problem", "play"):
             if not callable(getattr(task, method, None)):
                 raise UsageError(
-                    f"{parts[1]} has no method `{method}`. A language task needs problem(random) and "
+                    f"{reference.name} has no method `{method}`. A language task needs problem(random) and "
                     "play(problem); for a control task, leave out model.name and use a control method."
                 )
         problems = Drawn(task.problem)
         problems.check_repeats()
-        return TaskSource(problems, task.play, [Path(parts[0])], may_draw=True)
+        return TaskSource(problems, task.play, [Path(reference.file)], may_draw=True)

@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from covey.catalog import split_file_name
 from covey.errors import UsageError, suggest
 from covey.llm.graders import exact, maths
 from covey.llm.graders.answer_column import AnswerColumn
@@ -16,6 +15,7 @@ from covey.llm.tasks.fields import COLUMNS, Fields
 from covey.llm.tasks.functions import SUPPLIED, RewardFunction
 from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problems, Reply, TaskSource
 from covey.llm.tasks.splits import divide
+from covey.reference import Reference
 
 _BUILT_IN = ("exact", "math")
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -40,7 +40,7 @@ class Dataset(LanguageTaskSettings):
     def _known(cls, reward: str | tuple[str, ...]) -> str | tuple[str, ...]:
         forms = _listed(reward)
         for form in forms:
-            if form.lower() not in _BUILT_IN and not split_file_name(form):
+            if form.lower() not in _BUILT_IN and not Reference.parse(form):
                 known = [f"{form}:function"] if form.endswith(".py") else [*_BUILT_IN, "file.py:function"]
                 raise ValueError(f'task.reward = "{form}" is not a reward. {suggest(form, known)}')
         if not forms or len(set(map(_part, forms))) < len(forms):
@@ -50,7 +50,7 @@ class Dataset(LanguageTaskSettings):
     def open(self) -> TaskSource:
         forms = _listed(self.reward)
         built_in = [form.lower() for form in forms if form.lower() in _BUILT_IN]
-        functions = {_part(form): RewardFunction(*pair) for form in forms if (pair := split_file_name(form))}
+        functions = {own.name: RewardFunction(own) for own in map(Reference.parse, forms) if own}
         asked = [name for function in functions.values() for name in function.named]
         names, others = [self.prompt, self.answer], [name for name in asked if name not in SUPPLIED]
         train = data_files.read(self.train, "train", names, others)
@@ -129,4 +129,4 @@ def _listed(reward: str | tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _part(form: str) -> str:
-    return form.rpartition(":")[2] if split_file_name(form) else form.lower()
+    return own.name if (own := Reference.parse(form)) else form.lower()

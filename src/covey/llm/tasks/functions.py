@@ -16,16 +16,18 @@ from covey import usercode
 from covey.errors import UsageError
 from covey.llm.tasks import data_files
 from covey.llm.tasks.protocol import Reply
+from covey.reference import Reference
 
 SUPPLIED = ("prompts", "completions", "completion_ids")
 
 
 class RewardFunction:
-    def __init__(self, file: str, name: str) -> None:
+    def __init__(self, reference: Reference) -> None:
+        file, name = reference.file, reference.name
         if not Path(file).is_file():
             raise UsageError(f"task.reward names {file}, which does not exist.")
         try:
-            self._function = usercode.load(file, name)
+            self._function = reference.load()
         except (Exception, SystemExit) as error:
             raise UsageError(f"Cannot load task.reward: {usercode.describe(error)}") from None
         self.file, self._name = Path(file), f"{Path(file).name}:{name}"
