@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from covey.errors import UsageError
-from covey.llm.engine.protocol import Completion, Limits, Members, Request
-from covey.llm.engine.scheduler import Engine, check_prompt
+from covey.llm.engine.protocol import Completion, Engine, Limits, Members, Request, check_prompt
+from covey.llm.engine.torch_engine import TorchEngine
 from covey.llm.export import export_folder, model_files
 from covey.llm.history import History
 from covey.llm.model import hardware, hub, lora, model_folder, quantization
@@ -281,7 +281,7 @@ class LanguageModel:
     def _loaded(self) -> tuple[Engine, Chat]:
         chat, network = self.load_chat(), self.load_network(hardware.find_device("auto"))
         limits = Limits(rows=256, memory=hardware.spare(network.device, network.bytes()))
-        return Engine(network, chat.stops(network.module), limits), chat
+        return TorchEngine(network, chat.stops(network.module), limits), chat
 
 
 def _shared_system(run: RunFolder) -> str | None:

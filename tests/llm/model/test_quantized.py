@@ -9,7 +9,7 @@ import covey
 import tiny
 from covey import UsageError, api
 from covey.llm.engine.protocol import Limits
-from covey.llm.engine.scheduler import Engine
+from covey.llm.engine.torch_engine import TorchEngine
 from covey.llm.search.noise_table import NoiseTable
 from runs import rows, train
 
@@ -26,7 +26,7 @@ def wide(tmp_path_factory):
 def log_probs(run, step=None):
     model = covey.load(run, step=step)
     network = model.load_network(torch.device("cpu"))
-    return Engine(network, (), Limits(1, 2**30)).log_probs(model.members(network), [(PROMPT, REPLY)])[0]
+    return TorchEngine(network, (), Limits(1, 2**30)).log_probs(model.members(network), [(PROMPT, REPLY)])[0]
 
 
 def following(source, method):

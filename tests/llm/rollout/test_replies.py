@@ -61,7 +61,7 @@ def scripted(model, task, text="a", truncated=False, chat=None):
         for request in requests:
             while request:
                 prompts.append(list(request.prompt))
-                request = request.then(Completion(tokens, truncated=truncated))
+                request = request.on_complete(Completion(tokens, truncated=truncated))
 
     opened.engine.generate = generate
     return prompts, opened.evaluate(trainer.model())

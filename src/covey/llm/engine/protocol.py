@@ -1,45 +1,89 @@
-"""What goes into an inference engine, and what comes out of it."""
+"""The `Engine` protocol, and the types that go into an engine and come out of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from covey.errors import UsageError
+from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.multi_lora import MultiLora
 
 
 class Members(NamedTuple):
-    """Models that can share a batch: one set of weights in place of the base model's, and an adapter each."""
+    """Models that can share a batch. They have the same weights, and each has its own adapter."""
 
-    weights: Mapping[str, Tensor]
+    weights: Mapping[str, Tensor]  # replace the base model's tensors of the same names
     adapters: MultiLora | None = None
 
 
 @dataclass
 class Completion:
-    tokens: list[int] = field(default_factory=list)  # with the stop token
+    """The tokens that an engine generated for one request."""
+
+    tokens: list[int] = field(default_factory=list)  # including the stop token
     log_probs: list[float] = field(default_factory=list)  # at temperature 1; vLLM may leave them out
-    sampled_log_probs: list[float] = field(default_factory=list)  # at the temperature of the draw
+    sampled_log_probs: list[float] = field(default_factory=list)  # at the request's temperature
     truncated: bool = False
     failed: bool = False  # the logits were not finite
 
     @property
     def content(self) -> list[int]:
+        """The tokens without the stop token."""
         return self.tokens if self.truncated else self.tokens[:-1]
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt for one member to complete."""
+
     member: int  # an index into the adapters
-    prompt: Sequence[int]  # shorter than the context
+    prompt: Sequence[int]  # must pass `check_prompt`
     max_tokens: int
-    then: Callable[[Completion], "Request | None"]  # takes the reply, and may ask for the next turn
+    on_complete: Callable[[Completion], "Request | None"]  # may return the request for the next turn
     temperature: float = 0.0
     seed: str = ""
 
 
 @dataclass
 class Limits:
+    """Bounds on one batch, which has a row for each running sequence."""
+
     rows: int
-    memory: int  # bytes, for the rows' cache and logits
+    memory: int  # bytes for the KV cache and the logits
+
+
+Refill = Callable[[], Iterable[Request]]
+PromptAndReply = tuple[Sequence[int], Sequence[int]]
+
+
+class Engine(Protocol):
+    """Generates and scores tokens for many members in one batch."""
+
+    network: CausalLM  # has no weights if the engine keeps its own copy and nothing needs gradients
+    stops: frozenset[int]  # the tokens that end a reply
+    limits: Limits  # a caller may lower these between calls
+
+    def generate(self, members: Members, requests: Iterable[Request], refill: Refill = tuple) -> None:
+        """Complete each request, and each further request that its `on_complete` returns.
+
+        Whenever no request is left, the engine calls `refill`, and returns if that gives none. A sampled
+        reply's random numbers must depend only on the request's seed, and the batches on no timing.
+        """
+
+    def log_probs(self, members: Members, turns: Sequence[PromptAndReply]) -> list[list[float]]:
+        """Return the log-probability of each token of each reply under member 0, at temperature 1."""
+
+
+def check_prompt(prompt: Sequence[int], network: CausalLM, what: str) -> None:
+    """Refuse a prompt that no engine could complete. `what` names the prompt in the error message."""
+    if max(prompt) >= network.vocabulary:
+        raise UsageError(
+            f"{what} has a token that the model lacks. Use the tokenizer that it was trained with."
+        )
+    if len(prompt) >= network.context:
+        raise UsageError(
+            f"{what} has {len(prompt):,} tokens, which leaves no room for a reply in the model's context of "
+            f"{network.context:,}. Shorten it, or use a model with a longer context."
+        )

@@ -1,4 +1,4 @@
-"""Generation by vLLM, with each member as a LoRA adapter. It runs in a child, which is ended if it hangs."""
+"""Generation by vLLM, with each member as a LoRA adapter. vLLM runs in a child process in case it hangs."""
 
 import hashlib
 import itertools
@@ -15,8 +15,8 @@ from typing import Any
 from safetensors import SafetensorError
 
 from covey.errors import RunError
-from covey.llm.engine.protocol import Completion, Limits, Members, Request
-from covey.llm.engine.scheduler import More
+from covey.llm.engine.protocol import Completion, Limits, Members, PromptAndReply, Refill, Request
+from covey.llm.engine.vllm_server import Output, Submission
 from covey.llm.model import lora
 from covey.llm.model.causal_lm import CausalLM
 from covey.system import signals
@@ -31,7 +31,7 @@ _VARIABLES = {
 _ARGUMENTS = {
     "enable_lora": True,
     "enable_prefix_caching": True,
-    "generation_config": "vllm",  # not the model's own top_k and penalties
+    "generation_config": "vllm",  # ignore the top_k and penalties that the model ships with
     "logprobs_mode": "processed_logprobs",  # at the temperature that a token was drawn at
     "skip_tokenizer_init": True,
     "disable_log_stats": True,
@@ -40,49 +40,51 @@ _ARGUMENTS = {
 
 
 class VllmEngine:
-    """It does what `Engine` does. `network` gives the model's shape, and need have no weights."""
+    """An `Engine` that vLLM serves. `network` only gives the model's shape, so it needs no weights."""
 
     def __init__(self, network: CausalLM, stops: Iterable[int], limits: Limits, timeout: float) -> None:
         self.network, self.stops, self.limits, self.timeout = network, frozenset(stops), limits, timeout
-        self.adapter_seconds = 0.0  # spent on writing and loading them
+        self.adapter_seconds = 0.0  # spent on writing and loading adapters
         self._resources, self._numbers = ExitStack(), itertools.count()
 
-    def start(self, device: str, arguments: Mapping[str, Any], variables: Mapping[str, str]) -> None:
+    def start(self, device: str, arguments: Mapping[str, object], variables: Mapping[str, str]) -> None:
         self.folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="covey-vllm-")))
         self._log = self.folder / "log.txt"
         with self._log.open("wb") as log:
             main = "covey.llm.engine.vllm_server:serve"
             self.child = Child(main, Path.cwd(), {**_VARIABLES, **variables}, log=log.fileno())
         self._resources.callback(self.child.kill)
-        # One token less, since vLLM scores a text only by also adding to it.
+        # The context is one token shorter, because vLLM can score a text only by also generating a token.
         self.network.context = self._call("start", device, {**_ARGUMENTS, **arguments}) - 1
 
-    def generate(self, members: Members, requests: Iterable[Request], more: More = tuple) -> None:
-        new, live = list(requests), dict[int, Request]()
-        broken = _not_finite(members)  # their NaNs would stay in vLLM's cache, and spoil others' replies
-        with self._holding(members):
-            while new or live or (new := list(more())):
+    def generate(self, members: Members, requests: Iterable[Request], refill: Refill = tuple) -> None:
+        new, running = list(requests), dict[int, Request]()
+        # Diverged members are not sent: their NaNs would stay in vLLM's KV cache and corrupt other replies.
+        diverged = _diverged_members(members)
+        with self._loaded(members):
+            while new or running or (new := list(refill())):
                 for request in new:
-                    if request.member in broken:
-                        request.then(Completion(failed=True))
-                live |= (added := {next(self._numbers): x for x in new if x.member not in broken})
-                sent = [(number, x.member, list(x.prompt), self._sampling(x)) for number, x in added.items()]
+                    if request.member in diverged:
+                        request.on_complete(Completion(failed=True))
+                running |= (added := {next(self._numbers): x for x in new if x.member not in diverged})
+                sent = [Submission(n, x.member, list(x.prompt), self._sampling(x)) for n, x in added.items()]
                 new = []
-                for number, tokens, chances, _ in self._call("advance", sent) if live else ():
-                    request = live.pop(number)
-                    completion = self._completion(request, tokens, chances)
-                    if (following := request.then(completion)) and not completion.failed:
-                        new.append(following)
+                for output in self._advance(sent) if running else ():
+                    request = running.pop(output.number)
+                    completion = self._completion(request, output.tokens, output.log_probs)
+                    if (next_turn := request.on_complete(completion)) and not completion.failed:
+                        new.append(next_turn)
 
-    def log_probs(
-        self, members: Members, turns: Sequence[tuple[Sequence[int], Sequence[int]]]
-    ) -> list[list[float]]:
+    def log_probs(self, members: Members, turns: Sequence[PromptAndReply]) -> list[list[float]]:
         numbers, found = [next(self._numbers) for _ in turns], dict[int, list[float]]()
         options = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        sent = [(n, 0, [*prompt, *reply], options) for n, (prompt, reply) in zip(numbers, turns, strict=True)]
-        with self._holding(members):
+        sent = [
+            Submission(n, 0, [*prompt, *reply], options)
+            for n, (prompt, reply) in zip(numbers, turns, strict=True)
+        ]
+        with self._loaded(members):
             while len(found) < len(turns):
-                found |= {number: chances for number, _, _, chances in self._call("advance", sent)}
+                found |= {output.number: output.prompt_log_probs for output in self._advance(sent)}
                 sent = []
         return [found[number][len(prompt) - 1 :] for number, (prompt, _) in zip(numbers, turns, strict=True)]
 
@@ -90,45 +92,50 @@ class VllmEngine:
         self._resources.close()
 
     @contextmanager
-    def _holding(self, members: Members) -> Iterator[None]:
+    def _loaded(self, members: Members) -> Iterator[None]:
         assert not members.weights, "checked before the engine starts"
         started = time.perf_counter()
-        # The files stay while they are in use: vLLM reads them again if it had to drop an adapter.
+        # The files must outlast the requests, because vLLM reads an adapter again after evicting it.
         with tempfile.TemporaryDirectory(dir=self.folder) as parent:
-            self._call("load", _written(members, Path(parent)))
+            self._call("load", _write_adapters(members, Path(parent)))
             self.adapter_seconds += time.perf_counter() - started
             yield
 
-    def _sampling(self, request: Request) -> dict[str, Any]:
+    def _sampling(self, request: Request) -> dict[str, object]:
         seed = int.from_bytes(hashlib.sha256(request.seed.encode()).digest()[:7])
         return {
             "max_tokens": min(request.max_tokens, self.network.context - len(request.prompt)),
             "temperature": request.temperature,
             "seed": seed if request.temperature else None,
             "stop_token_ids": sorted(token for token in self.stops if token < self.network.vocabulary),
-            "ignore_eos": True,  # the stops hold it
+            "ignore_eos": True,  # stop_token_ids includes the EOS token
             "logprobs": 0,
         }
 
-    def _completion(self, request: Request, tokens: list[int], chances: list[float]) -> Completion:
+    def _completion(self, request: Request, tokens: list[int], log_probs: list[float]) -> Completion:
         return Completion(
             tokens,
-            log_probs=chances if request.temperature in (0, 1) else [],
-            sampled_log_probs=chances if request.temperature else [0.0] * len(tokens),
+            log_probs=log_probs if request.temperature in (0, 1) else [],
+            sampled_log_probs=log_probs if request.temperature else [0.0] * len(tokens),
             truncated=tokens[-1] not in self.stops,
-            failed=len(chances) < len(tokens) or not all(map(math.isfinite, chances)),
+            failed=len(log_probs) < len(tokens) or not all(map(math.isfinite, log_probs)),
         )
 
-    def _call(self, method: str, *arguments: Any) -> Any:
-        connection, silent, said = self.child.connection, 0.0, 0
+    def _advance(self, submissions: list[Submission]) -> list[Output]:
+        outputs: list[Output] = self._call("advance", submissions)
+        return outputs
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        """Call a method of the child's `Server`, and raise `RunError` if it fails, dies or hangs."""
+        connection, silent, last_size = self.child.connection, 0.0, 0
         try:
             with signals.immediate():
                 connection.send((method, arguments))
             while not connection.poll(POLL_SECONDS):
                 signals.check()
-                # A download or a compilation may take any time, as long as it reports.
-                logged = os.path.getsize(self._log) if method == "start" else 0
-                silent, said = silent + POLL_SECONDS if logged == said else 0.0, logged
+                # A download or a compilation may take any time, as long as the log keeps growing.
+                size = os.path.getsize(self._log) if method == "start" else 0
+                silent, last_size = silent + POLL_SECONDS if size == last_size else 0.0, size
                 if silent > self.timeout:
                     raise self._failure(f"hung: it gave no answer in compute.timeout = {self.timeout:g} s")
             answer = connection.recv()
@@ -140,19 +147,19 @@ class VllmEngine:
 
     def _failure(self, what: str) -> RunError:
         lines = self._log.read_text(errors="replace").strip().splitlines()[-5:]
-        ending = "".join(f"\n  {line[-300:]}" for line in lines)
+        ending = "\n  ".join([" Its log ends:", *(line[-300:] for line in lines)]) if lines else ""
         way_out = 'If memory is short, lower compute.chunk. compute.engine = "torch" works without vLLM.'
-        return RunError(f"vLLM {what.rstrip('.')}.{' Its log ends:' * bool(lines)}{ending}\n{way_out}")
+        return RunError(f"vLLM {what.rstrip('.')}.{ending}\n{way_out}")
 
 
-def _not_finite(members: Members) -> set[int]:
+def _diverged_members(members: Members) -> set[int]:
     pairs = members.adapters.factors.values() if members.adapters else ()
     sums = [factor.sum((1, 2)).tolist() for pair in pairs for factor in pair]
     return {member for member, own in enumerate(zip(*sums, strict=True)) if not math.isfinite(sum(own))}
 
 
-def _written(members: Members, parent: Path) -> list[str]:
-    """A PEFT folder for each member."""
+def _write_adapters(members: Members, parent: Path) -> list[str]:
+    """Write a PEFT folder for each member, and return the paths."""
     if (adapters := members.adapters) is None:
         return []
     factors = {name: (down.cpu(), up.cpu()) for name, (down, up) in adapters.factors.items()}

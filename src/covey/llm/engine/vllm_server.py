@@ -1,21 +1,39 @@
-"""The process that holds vLLM. It answers one call at a time, so the batches depend on no timing."""
+"""The child process that runs vLLM. It answers one call at a time, so that no batch depends on timing."""
 
 import time
 import traceback
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 _REPORT_SECONDS = 1.0
-_IDLE_CONTEXTS = 10  # each pass adds a token, so no request needs as many passes as so many contexts
+# Each pass adds a token, so no request can need this many times the context length in passes.
+_IDLE_CONTEXTS = 10
+
+
+class Submission(NamedTuple):
+    number: int
+    member: int
+    prompt: list[int]
+    sampling: Mapping[str, object]  # arguments of vLLM's SamplingParams
+
+
+class Output(NamedTuple):
+    number: int  # of the submission
+    tokens: list[int]
+    log_probs: list[float]
+    prompt_log_probs: list[float]  # from the second token on, if the submission asked for them
 
 
 class Server:
+    """The methods that `VllmEngine` calls by name. vLLM's own untyped objects stay in this process."""
+
     def __init__(self) -> None:
         self._adapters: list[Any] = []
-        self._loaded = self._passes = 0  # the passes since a request last ended
+        self._loaded = self._passes = 0  # the passes since a request last finished
 
-    def start(self, device: str, arguments: dict[str, Any]) -> int:
-        """Returns the context that there is memory for."""
+    def start(self, device: str, arguments: dict[str, object]) -> int:
+        """Start vLLM, and return the context length that it has memory for."""
         from vllm import EngineArgs, LLMEngine
         from vllm.platforms import current_platform
 
@@ -26,7 +44,7 @@ class Server:
         return self._context
 
     def load(self, folders: list[str]) -> None:
-        """In place of the adapters before. No name or number comes twice: the prefix cache goes by them."""
+        """Replace the loaded adapters. Names and ids are never reused, because they key the prefix cache."""
         from vllm.lora.request import LoRARequest
 
         while self._adapters:
@@ -36,31 +54,32 @@ class Server:
             self._adapters.append(LoRARequest(f"member-{self._loaded}", self._loaded, folder))
             self._engine.add_lora(self._adapters[-1])
 
-    def advance(self, requests: list[tuple[int, int, list[int], dict[str, Any]]]) -> list[tuple[Any, ...]]:
-        """Add requests, and work until some end: (number, tokens, their log chances, those of the prompt)."""
+    def advance(self, submissions: list[Submission]) -> list[Output]:
+        """Add requests, and run until some finish or it is time to show the client that vLLM is alive."""
         from vllm import SamplingParams, TokensPrompt
         from vllm.sampling_params import RequestOutputKind
 
-        for number, member, prompt, options in requests:
+        for number, member, prompt, options in submissions:
             sampling = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **options)
-            # A batch has adapters for all its rows or for none: vLLM can give a row without one another's.
+            # Either every request has an adapter or none has, because vLLM can apply another request's
+            # adapter to a request without one.
             adapter = self._adapters[member] if self._adapters else None
             self._engine.add_request(
                 str(number), TokensPrompt(prompt_token_ids=prompt), sampling, lora_request=adapter
             )
-        ended: list[Any] = []
+        finished: list[Any] = []
         deadline = time.monotonic() + _REPORT_SECONDS
-        while not ended and time.monotonic() < deadline:
+        while not finished and time.monotonic() < deadline:
             if not self._engine.has_unfinished_requests():
                 raise RuntimeError("it dropped a request")
-            ended = [output for output in self._engine.step() if output.finished]
-            self._passes = 0 if ended else self._passes + 1
+            finished = [output for output in self._engine.step() if output.finished]
+            self._passes = 0 if finished else self._passes + 1
             if self._passes > _IDLE_CONTEXTS * self._context:
                 raise RuntimeError("it keeps working and finishes no request")
-        return [*map(_plain, ended)]
+        return [*map(_convert, finished)]
 
 
-def _plain(output: Any) -> tuple[int, list[int], list[float], list[float]]:
+def _convert(output: Any) -> Output:
     def chosen(tokens: Any, tables: Any) -> list[float]:
         return [table[token].logprob for token, table in zip(tokens, tables or (), strict=False) if table]
 
@@ -68,7 +87,8 @@ def _plain(output: Any) -> tuple[int, list[int], list[float], list[float]]:
     if reply.finish_reason not in ("stop", "length"):
         raise RuntimeError(f'a request ended with "{reply.finish_reason}"')
     prompt = chosen(output.prompt_token_ids, output.prompt_logprobs)
-    return int(output.request_id), list(reply.token_ids), chosen(reply.token_ids, reply.logprobs), prompt
+    log_probs = chosen(reply.token_ids, reply.logprobs)
+    return Output(int(output.request_id), list(reply.token_ids), log_probs, prompt)
 
 
 def serve(connection: Connection) -> None:

@@ -104,9 +104,9 @@ class KVCache:
             source, target = torch.tensor(moves, device=self._layers[0].device).T
             for layer in self._layers.values():
                 layer.index_copy_(1, target, layer.index_select(1, source))
-                layer.index_fill_(1, source, 0)  # as in `wipe`: the row may yet turn out to hold NaN
+                layer.index_fill_(1, source, 0)  # as in `clear`: the row may yet turn out to hold NaN
 
-    def wipe(self, slot: int) -> None:
+    def clear(self, slot: int) -> None:
         """A mask hides what a slot's last row left there, unless that is NaN."""
         for layer in self._layers.values():
             layer[:, slot] = 0
@@ -123,7 +123,7 @@ class Routing:
     readers: slice | Tensor  # the slots that attend
     queries: Tensor  # [readers, width]: their packed tokens, padded
     positions: Tensor  # [readers, width]
-    answers: Tensor  # for each packed token, where it stands in `queries`, flattened
+    outputs: Tensor  # for each packed token, where it stands in `queries`, flattened
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     def mask(self, length: int, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
@@ -189,9 +189,9 @@ def attend(
         query[0].transpose(0, 1)[routing.queries].transpose(1, 2).reshape(rows, shared, -1, key.shape[-1])
     )
     mask = routing.mask(packing.length, sliding_window, heads // shared, query.dtype)
-    answers = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
-    answers = answers.reshape(rows, heads, width, -1).transpose(1, 2).reshape(rows * width, heads, -1)
-    return answers.index_select(0, routing.answers)[None], None
+    attended = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
+    attended = attended.reshape(rows, heads, width, -1).transpose(1, 2).reshape(rows * width, heads, -1)
+    return attended.index_select(0, routing.outputs)[None], None
 
 
 AttentionInterface.register(_NAME, attend)

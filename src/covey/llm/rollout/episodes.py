@@ -11,8 +11,7 @@ from functools import partial
 from typing import Any
 
 from covey.errors import RunError
-from covey.llm.engine.protocol import Completion, Request
-from covey.llm.engine.scheduler import check_prompt
+from covey.llm.engine.protocol import Completion, Request, check_prompt
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Arguments, Chat, Encoded, as_messages, with_system
 from covey.llm.rollout.guard import Guard, TaskFailed

@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from itertools import chain
 from statistics import fmean
 
-from covey.llm.engine.protocol import Members
-from covey.llm.engine.scheduler import Engine
-from covey.llm.engine.vllm_client import VllmEngine
+from covey.llm.engine.protocol import Engine, Members
 from covey.llm.rollout.episodes import Turn
 
 
-def kl_to_base(engine: Engine | VllmEngine, model: Members, turns: Sequence[Turn]) -> float | None:
+def kl_to_base(engine: Engine, model: Members, turns: Sequence[Turn]) -> float | None:
     """The mean of exp(d) - d - 1 over the replies' tokens, where d = log p_base - log p_model."""
     turns = [turn for turn in turns if turn.completion.tokens]
     pairs = [(turn.prompt, turn.completion.tokens) for turn in turns]

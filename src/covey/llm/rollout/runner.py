@@ -19,9 +19,8 @@ import torch
 
 from covey import catalog, usercode
 from covey.errors import RunError, UsageError
-from covey.llm.engine.protocol import Limits, Members
-from covey.llm.engine.scheduler import Engine, check_prompt
-from covey.llm.engine.vllm_client import VllmEngine
+from covey.llm.engine.protocol import Engine, Limits, Members, check_prompt
+from covey.llm.engine.torch_engine import TorchEngine
 from covey.llm.history import History
 from covey.llm.language_model import LanguageModel
 from covey.llm.model import hardware, hub
@@ -53,7 +52,7 @@ _LARGEST_GROUP = 16  # in an evaluation; a population may be far larger
 
 class LanguageTask:
     # `first_model` sets both.
-    engine: Engine | VllmEngine
+    engine: Engine
     spare: int  # bytes for a batch, which a trainer may share out between its members and the engine
 
     def __init__(self, recipe: Recipe, directory: Path) -> None:
@@ -117,7 +116,7 @@ class LanguageTask:
         else:
             network = model.load_network(self._device)
             limits = Limits(rows, hardware.spare(self._device, taken))
-            self.engine = Engine(network, self._chat.stops(network.module), limits)
+            self.engine = TorchEngine(network, self._chat.stops(network.module), limits)
         self.spare = self.engine.limits.memory
         self.versions |= {base.name: base.revision} if base.revision else {}
         self.files += model.base_files()
@@ -287,10 +286,10 @@ class LanguageTask:
             for index, problem in enumerate(problems)
         ]
         started = time.perf_counter()
-        more = partial(next_requests, rules, deque(players), self._source.background or len(players))
+        refill = partial(next_requests, rules, deque(players), self._source.background or len(players))
         # An episode in the background works outside the guard.
         with chdir(self._guard.directory), redirect_stdout(sys.stderr):
-            self.engine.generate(members, more(), more)
+            self.engine.generate(members, refill(), refill)
         self.inference_seconds += time.perf_counter() - started - rules.seconds
         return [player.episode for player in players]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from covey.errors import RunError, UsageError
-from covey.llm.engine.protocol import Limits, Members
+from covey.llm.engine.protocol import Engine, Limits, Members
 from covey.llm.engine.vllm_client import VllmEngine
 from covey.llm.language_model import LanguageModel
 from covey.llm.model import hardware, hub
@@ -98,7 +98,7 @@ def _check(method: Adapted, model: LanguageModel, outline: CausalLM, device: tor
         )
 
 
-def check_adapters(engine: VllmEngine, names: Iterable[str]) -> None:
+def check_adapters(engine: Engine, names: Iterable[str]) -> None:
     """vLLM skips a module whose name it does not know, and would then train the base model in silence."""
     network, random = engine.network, torch.Generator().manual_seed(0)
     # The lowest of each kind, since no other layer sees more of its effect.

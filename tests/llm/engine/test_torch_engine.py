@@ -10,9 +10,10 @@ from packaging.version import Version
 
 import tiny
 from covey import UsageError
-from covey.llm.engine import scheduler as engine_module
+from covey.llm.engine import torch_engine
+from covey.llm.engine.model_runner import ModelRunner
 from covey.llm.engine.protocol import Limits, Members, Request
-from covey.llm.engine.scheduler import Engine
+from covey.llm.engine.torch_engine import TorchEngine
 from covey.llm.model import hub
 from covey.llm.trainers.prefix_packing import PrefixTree
 from members import answer, merged, population, prompts
@@ -20,7 +21,7 @@ from members import answer, merged, population, prompts
 
 def load(folder, rows=64, memory=2**30, device="cpu"):
     network = hub.load_network(str(folder), None, "float32", None, torch.device(device))
-    return Engine(network, {tiny.EOS, tiny.END}, Limits(rows, memory))
+    return TorchEngine(network, {tiny.EOS, tiny.END}, Limits(rows, memory))
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
@@ -156,7 +157,7 @@ def test_the_layout_of_the_batch_changes_no_reply(shared, rows, chunk, slots, pa
     engine.limits = Limits(chunk, slots * engine.network.row_bytes(64))
     rows = [(member, prompts([length])[0], limit) for member, length, limit in rows]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine_module, "_PASS_TOKENS", pass_tokens)
+        patch.setattr(torch_engine, "_PREFILL_TOKENS", pass_tokens)
         replies = [completion.tokens for completion in answer(engine, members, rows)]
     assert replies == [tiny.greedy(models[member], prompt, limit) for member, prompt, limit in rows]
 
@@ -195,3 +196,28 @@ def test_a_later_turn_reuses_the_cache(llama):
 
     engine.generate(Members({}), [Request(0, prompt, 2, again)])
     assert tokens == [30, 1, 3]
+
+
+def test_a_new_prompt_waits_for_prefill_while_the_others_decode(llama, monkeypatch):
+    engine, passes = load(llama, rows=4), []
+    engine.stops = frozenset()
+
+    def recorded(step):
+        def run(runner, sequences, *budget):
+            passes.append((step.__name__, [sequence.member for sequence in sequences]))
+            return step(runner, sequences, *budget)
+
+        return run
+
+    for step in (ModelRunner.prefill, ModelRunner.decode):
+        monkeypatch.setattr(ModelRunner, step.__name__, recorded(step))
+    answer(engine, population(engine.network, 5), [(m, [0, 7], 4 if m else 2) for m in range(5)])
+    assert passes == [
+        ("prefill", [0, 1, 2, 3]),
+        ("decode", [0, 1, 2, 3]),
+        ("decode", [1, 2, 3]),
+        ("prefill", [4]),
+        ("decode", [1, 2, 3, 4]),
+        ("decode", [4]),
+        ("decode", [4]),
+    ]
