@@ -28,8 +28,8 @@ def findings(words: str, steps: int) -> dict[str, int]:
     name, *overrides = words.split()
     with tempfile.TemporaryDirectory() as out:
         changes = {"budget.steps": steps} | loading.parse_overrides(overrides)
-        pointer = RunFolder(covey.train(name, changes, out=out, progress=False)).pointer()
-    return {finding.fault: finding.step for finding in pointer.findings}
+        index = RunFolder(covey.train(name, changes, out=out, progress=False)).index()
+    return {finding.fault: finding.step for finding in index.findings}
 
 
 def main() -> None:

@@ -40,7 +40,7 @@ def sweep(out: Path, recipes: list[str], *budget: str, seeds: range = SEEDS) -> 
 
 
 def last(run: Path, key: str) -> float:
-    return RunFolder(run).pointer().row[key]
+    return RunFolder(run).index().row[key]
 
 
 def paced(out: Path, recipes: list[str], minutes: float) -> list[str]:

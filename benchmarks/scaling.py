@@ -47,7 +47,7 @@ def train(task: str, method: str, members: int, steps: int) -> tuple[float, floa
                 peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
             time.sleep(0.25)
         assert process.returncode == 0
-        return RunFolder(out).pointer().row["seconds"], peak / 2**20
+        return RunFolder(out).index().row["seconds"], peak / 2**20
 
 
 def main() -> None:

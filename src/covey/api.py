@@ -1,11 +1,10 @@
-"""What the commands do, as functions. `train`, `resume` and `load` are public."""
+"""The commands as Python functions. `train`, `resume` and `load` are public."""
 
 import logging
 import os
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from covey import catalog
@@ -25,8 +24,7 @@ from covey.system import signals
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
 
-_FILM = "covey.control.video.video:film"
-_PLAYING = ("model.network", "model.dtype", "model.chat", "model.quantize")  # how a saved model is run
+_INFERENCE_KEYS = ("model.network", "model.dtype", "model.chat", "model.quantize")
 _CHOSEN_EARLIER = "Its best model was chosen before that; `covey resume` with a larger budget chooses again."
 
 log = logging.getLogger(__name__)
@@ -35,10 +33,24 @@ log = logging.getLogger(__name__)
 def train(
     recipe: loading.Source, overrides: Overrides = None, *, out: PathLike | None = None, progress: bool = True
 ) -> Path:
-    """Train by a recipe (a TOML file, a shipped recipe's name or a dict) and return the run folder.
+    """Train a model by a recipe, and return the path of the run folder.
 
-    `overrides` has the command line's keys, such as `{"method.sigma": 0.05}`. If `out` already holds a
-    run of this recipe, that run continues.
+    Args:
+        recipe: The path of a TOML file, the name of a shipped recipe, or a dict of settings.
+        overrides: Settings that replace the recipe's, by the command line's keys, such as `{"method.sigma":
+            0.05}`.
+        out: The run folder. The default is a new folder under `runs/`. If `out` already holds a run of this
+            recipe, that run continues.
+        progress: Whether to show progress on stderr.
+
+    Raises:
+        UsageError: The recipe, the task or the folder has a mistake.
+        RunError: The run could not continue. Its last checkpoint is intact.
+
+    >>> import covey
+    >>> recipe = {"task.name": "gym:CartPole-v1", "method.name": "ars", "budget.steps": 1}
+    >>> print(covey.train(recipe, {"compute.workers": 1}, out="runs/cartpole", progress=False))
+    runs/cartpole
     """
     tables = loading.override(read_recipe(recipe), overrides or {})
     resolved = validate(tables)
@@ -51,11 +63,24 @@ def train(
 
 
 def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True) -> Path:
-    """Continue a run from its latest checkpoint, exactly as it would have gone on."""
+    """Continue a run from its latest checkpoint, exactly as if it had not stopped, and return its path.
+
+    Args:
+        run: The run folder.
+        overrides: New values for settings that do not affect the steps already taken, such as the budget, or
+            new paths for your files if they have moved.
+        progress: Whether to show progress on stderr.
+
+    >>> import covey
+    >>> recipe = {"task.name": "gym:CartPole-v1", "budget.steps": 1, "compute.workers": 1}
+    >>> run = covey.train(recipe, progress=False)
+    >>> covey.resume(run, {"budget.steps": 2}, progress=False) == run
+    True
+    """
     folder = RunFolder(run)
     methods = loading.method_names(loading.read(overrides or {}))
     recipe = validate(loading.override(folder.recipe(methods).tables(), overrides or {}))
-    _only(
+    _check_overrides(
         (*changeable(recipe), *loading.MOVABLE),
         overrides,
         "resume",
@@ -65,9 +90,20 @@ def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True)
 
 
 def load(run: PathLike, *, best: bool = False, step: int | None = None) -> Any:
-    """A run's latest model, its best, or that of a kept step.
+    """Load a run's latest model, or another of its checkpoints.
 
-    A policy has `.act(observation)`, and a language model `.generate(prompt)`.
+    A policy has `.act(observation)`, and a language model has `.generate(prompt)`.
+
+    Args:
+        run: The run folder.
+        best: Whether to load the model with the best evaluation instead of the latest.
+        step: Load the model of this step instead. `checkpoint.keep_every` sets which steps are kept.
+
+    >>> import covey
+    >>> recipe = {"task.name": "gym:CartPole-v1", "budget.steps": 1, "compute.workers": 1}
+    >>> policy = covey.load(covey.train(recipe, progress=False), best=True)
+    >>> int(policy.act([0.0, 0.0, 0.1, 0.0])) in (0, 1)
+    True
     """
     folder = RunFolder(run)
     model, _ = folder.model(best, step)
@@ -79,10 +115,10 @@ def load(run: PathLike, *, best: bool = False, step: int | None = None) -> Any:
 def evaluate(
     source: loading.Source, overrides: Overrides, best: bool, step: int | None, out: Path | None
 ) -> Evaluation:
-    """Score a run's model, or the model that a recipe starts from. `out` keeps that as a run of no steps."""
-    recipe, start, directory = _subject("eval", source, overrides, best, step)
+    """Score a run's model, or a recipe's initial model. With `out`, save the result as a run of no steps."""
+    recipe, start, directory = _evaluation_setup("eval", source, overrides, best, step)
     if out is not None:
-        if RunFolder(out).pointer_file.exists():
+        if RunFolder(out).index_file.exists():
             raise UsageError(f"{out} already holds a run. Choose a new folder for --out.")
         *_, row = launch(recipe, out, False, directory).rows()
         result = Evaluation.from_row(row)
@@ -96,14 +132,14 @@ def evaluate(
 
 
 def has_fresh_episodes(run: PathLike) -> bool:
-    """Whether the next eval.seed is known to give episodes that had no part in choosing the best model."""
+    """Return whether the next eval.seed is known to give episodes that did not help choose the best model."""
     folder = RunFolder(run)
     if folder.transcripts.exists():
         from covey.llm.history import History
 
         history = History.of_checkpoint(folder.choose())
         return bool(history and history.has_fresh)
-    # If episodes have always scored alike, the seed may well change nothing in them.
+    # If all episodes have always earned the same reward, the seed may have no effect on them.
     rows = (row for row in folder.rows() if row.get("eval/reward") is not None)
     return any(
         row["eval/episodes"] == 1 or row["eval/stderr"] > 1e-9 * abs(row["eval/reward"]) for row in rows
@@ -113,15 +149,17 @@ def has_fresh_episodes(run: PathLike) -> bool:
 def watch(
     run: Path, overrides: Overrides, best: bool, step: int | None, out: Path | None, seconds: float
 ) -> str:
-    """Film a policy, or list a language model's transcripts. It returns what to print."""
+    """Film a policy, or list a language model's transcripts. Return the text to print."""
     folder = RunFolder(run)
     chosen = int(folder.choose(best, step).name.rpartition("-")[2])
     if not folder.transcripts.exists():
+        from covey.control.video.video import film
+
         if out:
             out_files.check_target(out, out_files.VIDEO)
-        recipe, policy, directory = _subject("watch", run, overrides, best, step)
+        recipe, policy, directory = _evaluation_setup("watch", run, overrides, best, step)
         out = out or folder.path / "video.mp4"
-        log.warning(f"The video shows {resolve_name(_FILM)(recipe, policy, directory, out, seconds)}.")
+        log.warning(f"The video shows {film(recipe, policy, directory, out, seconds)}.")
         return str(out)
     if out and out.suffix.lower() in (".mp4", ".gif"):
         raise UsageError(
@@ -136,10 +174,10 @@ def watch(
     return str(out or text)
 
 
-def _subject(
+def _evaluation_setup(
     command: str, source: loading.Source, overrides: Overrides, best: bool, step: int | None
 ) -> tuple[Recipe, Any, Path]:
-    """A recipe of no steps, the model if it is a run's, and the directory to work in."""
+    """Return a recipe of no steps, the run's model if `source` is a run, and the working directory."""
     start, directory = None, Path.cwd()
     if isinstance(source, Mapping) or loading.is_recipe(source):
         if best or step is not None:
@@ -149,24 +187,24 @@ def _subject(
         run = RunFolder(source)
         if not run.path.exists() and (match := nearest(os.fspath(source), loading.shipped())):
             raise UsageError(f'There is no run folder at {run.path}. Did you mean the recipe "{match}"?')
-        # A score does not depend on the method, so that of the user's own need not be there.
-        stand_ins = {"method.name": catalog.CONTROL.default_method}
-        # A GPU may have been for its updates alone.
+        # A score does not depend on the method, so the file of a user's method need not exist.
+        replacements = {"method.name": catalog.CONTROL.default_method}
+        # The run may have needed its GPU only for updates.
         if run.tables().get("compute", {}).get("device") != "cpu":
-            stand_ins["compute.device"] = "auto"
-        tables = loading.override(run.recipe(stand_ins).tables(), overrides or {})
+            replacements["compute.device"] = "auto"
+        tables = loading.override(run.recipe(replacements).tables(), overrides or {})
         start, checkpoint = run.model(best, step)
         run.note_edits("The model is scored on them as they are today.")
         tables["model"] = {"init": str(checkpoint.resolve())} | loading.read(overrides or {}).get("model", {})
-        changed = _only(
-            ("task.", "eval.", "compute.", "log.", *_PLAYING),
+        changed = _check_overrides(
+            ("task.", "eval.", "compute.", "log.", *_INFERENCE_KEYS),
             overrides,
             command,
             "For other episodes, set eval.seed.",
         )
         if "task.name" not in changed:
             directory = run.directory()
-    if validate(tables).compute.ray:  # it checks the budget too, which is dropped next
+    if validate(tables).compute.ray:  # this also validates the budget, which is dropped below
         log.warning("The evaluation runs on this machine: compute.ray is for training.")
         own = {key: x for key, x in tables["compute"].items() if key not in ("workers", "device")}
         tables["compute"] = own | loading.read(overrides or {}).get("compute", {}) | {"ray": False}
@@ -175,7 +213,7 @@ def _subject(
 
 
 def export(run: PathLike, out: Path, best: bool, step: int | None, merge: bool) -> str | None:
-    """It returns how to call the export, where that needs saying."""
+    """Export a run's model. Return instructions for calling the export, if it needs any."""
     model: Model = load(run, best=best, step=step)
     out_files.check_outside(out)
     try:
@@ -184,11 +222,11 @@ def export(run: PathLike, out: Path, best: bool, step: int | None, merge: bool) 
         raise out_files.unwritable(out, error) from None
 
 
-def _only(allowed: tuple[str, ...], overrides: Overrides, command: str, way_out: str) -> set[str]:
-    """The keys that `overrides` sets, all of which must start with one of `allowed`."""
+def _check_overrides(allowed: tuple[str, ...], overrides: Overrides, command: str, advice: str) -> set[str]:
+    """Return the keys that `overrides` sets, and refuse any that does not start with one of `allowed`."""
     keys = set(loading.flatten(loading.read(overrides or {})))
     for key in sorted(keys):
         if not key.startswith(allowed):
-            names = ", ".join(name + "*" * name.endswith(".") for name in allowed)
-            raise UsageError(f"{command} cannot change {key}, only {names}. {way_out}")
+            names = ", ".join(f"{name}*" if name.endswith(".") else name for name in allowed)
+            raise UsageError(f"{command} cannot change {key}, only {names}. {advice}")
     return keys

@@ -214,12 +214,12 @@ def _conclude(path: Path) -> None:
     from covey.run.progress import figure, score
 
     run, name = RunFolder(path), shlex.quote(str(path))
-    pointer = run.pointer()
-    assert pointer is not None
-    last, best = pointer.row, pointer.best
+    index = run.index()
+    assert index is not None
+    last, best = index.row, index.best
     lines = [
         f"Run:    {path}",
-        f"Before: reward {score(pointer.baseline or next(run.rows()))}",
+        f"Before: reward {score(index.baseline or next(run.rows()))}",
         f"After:  reward {score(last)} at step {last['step']}, "
         f"from {last['samples']:,} samples in {last['seconds']:.0f} s of training",
     ]

@@ -125,13 +125,13 @@ def _caller() -> Path | None:
         file = frame.f_code.co_filename
         if file.startswith(str(_NOT_THE_USERS[0])):
             return None
-        if own([file]):
+        if user_files([file]):
             return Path(file)
     return None
 
 
 def _read_files() -> set[Path]:
-    return set(own(str(path) for path, only_read in list(_OPENED.items()) if only_read))
+    return set(user_files(str(path) for path, only_read in list(_OPENED.items()) if only_read))
 
 
 def imported_with(file: str) -> list[Path]:
@@ -140,7 +140,7 @@ def imported_with(file: str) -> list[Path]:
 
 
 def _files(modules: Iterable[str]) -> list[Path]:
-    return own(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in modules)
+    return user_files(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in modules)
 
 
 def describe(error: BaseException) -> str:
@@ -148,13 +148,13 @@ def describe(error: BaseException) -> str:
     summary = f"{type(error).__name__}: {error}"[:2000].removesuffix(": ")
     if isinstance(error, UsageError):
         return str(error)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if own([frame.filename])]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if user_files([frame.filename])]
     if not frames:
         return summary
     return f"{summary}\nat {frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}"
 
 
-def own(files: Iterable[object]) -> list[Path]:
+def user_files(files: Iterable[object]) -> list[Path]:
     paths = {Path(file) for file in files if isinstance(file, str) and "-packages" not in file}
     real = {path.resolve() for path in paths if path.is_file()}
     return sorted(path for path in real if not any(map(path.is_relative_to, _NOT_THE_USERS)))

@@ -1,6 +1,7 @@
 """Budgets, schedules and checkpoints, on a trainer and a task that are scripted."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ def play(script, **tables):
     )
     run.path.mkdir(exist_ok=True)
     writer = RunWriter(run)
-    writer.begin(recipe, Dependencies(versions={}, hardware={}, files={}), ".")
+    writer.begin(recipe, Dependencies(versions={}, hardware={}, files={}), str(Path.cwd()))
     Loop(recipe, script, script, writer).run(Progress(visible=False))
     return run
 
@@ -102,12 +103,12 @@ def test_the_best_the_latest_and_the_kept_stay_and_no_others():
     script = Scripted([1, 4, 40, 40, 3, 2, 1, 0])
     run = play(script, budget={"steps": 7}, eval={"every": 1}, checkpoint={"minutes": 0, "keep_every": 5})
     assert sorted(int((path / "at").read_text()) for path in run.checkpoints.glob("step-*")) == [0, 2, 5, 7]
-    assert (run.choose(best=True), run.pointer().best.reward) == (run.checkpoint(2), 40)
+    assert (run.choose(best=True), run.index().best.reward) == (run.checkpoint(2), 40)
 
 
 def test_a_score_with_failed_episodes_is_neither_best_nor_enough():
     run = play(Scripted([1, (99, 3), (None, 4), 2]), budget={"reward": 2}, eval={"every": 1})
-    assert run.pointer().best.step == run.pointer().latest == 3
+    assert run.index().best.step == run.index().latest == 3
 
 
 def test_counters_pass_two_to_the_31():
@@ -119,9 +120,9 @@ def test_the_best_model_outlasts_a_reward_that_was_broken_for_a_while():
     rewards = [0, 9, 1, 1, 1]
     play(Scripted(rewards), budget={"steps": 2}, eval={"every": 1})
     run = play(Scripted([None] * 5, at=2), budget={"steps": 3}, eval={"every": 1})
-    assert run.pointer().best.reward is None
+    assert run.index().best.reward is None
     play(Scripted(rewards, at=3), budget={"steps": 4}, eval={"every": 1})
-    assert (run.pointer().best.step, run.pointer().best.reward) == (1, 9)
+    assert (run.index().best.step, run.index().best.reward) == (1, 9)
 
 
 def test_an_evaluation_that_was_interrupted_is_made_on_resuming():
@@ -131,4 +132,4 @@ def test_an_evaluation_that_was_interrupted_is_made_on_resuming():
     assert (index("run")["row"]["step"], evaluated()) == (2, [0])
     run = play(Scripted([0, 0, 9, 0, 1], at=2), **tables)
     assert ([row["step"] for row in rows("run")], evaluated()) == ([0, 1, 2, 3, 4], [0, 2, 4])
-    assert run.pointer().best.step == 2
+    assert run.index().best.step == 2

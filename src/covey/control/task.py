@@ -112,9 +112,14 @@ class ControlTask:
             most = max(self._recipe.method.episodes_per_step, self._recipe.eval.episodes)
             with suppress(IsJaxEnv):
                 pool = WorkerPool(
-                    registry.find(settings), settings, compute, most, self._recipe.method.standing, directory
+                    registry.find(settings),
+                    settings,
+                    compute,
+                    most,
+                    self._recipe.method.persistent_envs,
+                    directory,
                 )
-                if not self._recipe.misplaced:
+                if not self._recipe.device_unused:
                     return pool
                 pool.close()
                 raise UsageError(HOST_ONLY)

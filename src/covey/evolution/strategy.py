@@ -59,7 +59,7 @@ class Strategy(MethodSettings):
     """Settings as fields, and pure JAX functions. Define `member` and `update`; see docs/own-method.md."""
 
     trainer: ClassVar[str] = "covey.control.es.trainer:ControlEsTrainer"
-    divisible: ClassVar[bool] = True
+    distributable: ClassVar[bool] = True
 
     population: Population = 32
     sigma: Sigma = 0.1

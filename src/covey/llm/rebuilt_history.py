@@ -28,9 +28,9 @@ def rebuilt(
 
     `later` are the runs that descend from this one by model.init.
     """
-    recipe, pointer = run.recipe(), run.pointer()
+    recipe, index = run.recipe(), run.index()
     history, own = _inherited(recipe, task, problems, (*later, run.path.resolve())), recipe.task
-    if not (pointer and pointer.latest and isinstance(own, LanguageTaskSettings)):
+    if not (index and index.latest and isinstance(own, LanguageTaskSettings)):
         return history
     if isinstance(own, Dataset | Gsm8k):
         return _with_rows(history, run, _found(own, task), task, problems)

@@ -8,22 +8,22 @@ from covey.recipe.settings import AnyCase, Real, Settings, Whole
 
 MOST_MEMBERS = 1_000_000
 
-_BY_RATIO = ("exponential", "harmonic")  # the shapes that can neither reach 0 nor leave it
+_BY_RATIO = ("exponential", "harmonic")  # these shapes can neither reach 0 nor leave it
 
 
 class Schedule(Settings):
-    """How a setting moves from its own value, at step 0, to `final`."""
+    """A schedule moves a setting from its own value at step 0 to `final`."""
 
     shape: Annotated[Literal["constant", "linear", "cosine", "exponential", "harmonic"], AnyCase]
-    """One of "constant", "linear", "cosine", "exponential" and "harmonic"."""
+    """The shape of the curve: "constant", "linear", "cosine", "exponential" or "harmonic"."""
     final: Real | None = Field(None, ge=0)
-    """The value at the end, which then stays. Unset: a tenth of the first."""
-    # Not the budget's steps: a larger budget must not change what the steps already taken did.
+    """The value at the end of the schedule and afterwards. The default is a tenth of the initial value."""
+    # This is separate from budget.steps, because a larger budget must not change the steps already taken.
     steps: Whole = Field(200, ge=1, le=2**31 - 1)
-    """Steps until the end."""
+    """The number of steps that the schedule takes to reach its final value."""
 
     def at(self, first: Any, step: Any) -> Any:
-        """The value at `step`, which is an array of any library. `first` may be one too."""
+        """Return the value at `step`, which is an array of any library. `first` may be an array too."""
         if self.shape == "constant":
             return first
         xp, last = step.__array_namespace__(), first / 10 if self.final is None else self.final
@@ -54,15 +54,18 @@ CONSTANT = Schedule.model_construct(shape="constant")
 
 _SCHEDULE = 'over the run: a shape such as "cosine", or a table of shape, final and steps.'
 
-SIGMA = 'Standard deviation of the noise on each weight. Outside a hybrid, "auto" has a probe choose it.'
+SIGMA = (
+    "The standard deviation of the noise on each weight. "
+    'Outside a hybrid, "auto" tries several values before the first step and picks one.'
+)
 
 Population = Annotated[
-    Whole, Field(ge=2, le=MOST_MEMBERS, description="Members in each step. A mirrored pair is two.")
+    Whole, Field(ge=2, le=MOST_MEMBERS, description="The number of members. A mirrored pair counts as two.")
 ]
 SigmaSchedule = Annotated[Schedule, Field(description=f"How sigma changes {_SCHEDULE}")]
 LrSchedule = Annotated[Schedule, Field(description=f"How lr changes {_SCHEDULE}")]
 
 
 def unpaired(population: int) -> str:
-    """What is wrong with an odd population of mirrored members."""
+    """Return the error message for an odd population of mirrored members."""
     return f"members come in mirrored pairs, so use {population - 1} or {population + 1}"

@@ -112,9 +112,9 @@ def _still_true(name: str, table: Tables, changes: Tables) -> Tables:
     old, new = ({key: str(x).lower() for key, x in some.items()} for some in (table, changes))
     if cls.lr_follows_sigma and old.get("sigma") != AUTO == new.get("sigma"):
         outdated.add("lr")
-    for key in cls.switches.keys() & new.keys():
+    for key in cls.dependent_keys.keys() & new.keys():
         if new[key] != old.get(key, str(cls.model_fields[key].default).lower()):
-            outdated.update(cls.switches[key])
+            outdated.update(cls.dependent_keys[key])
     return {key: x for key, x in table.items() if key not in outdated}
 
 

@@ -43,15 +43,15 @@ class Settings(BaseModel):
 
     @classmethod
     def meaning(cls, key: str) -> str:
-        """A setting's docstring, or else its description.
+        """Return a setting's help on one line: its docstring, or else its field's description.
 
-        Read on demand: pydantic's `use_attribute_docstrings` would parse source at every start.
+        The source is read on demand. Pydantic's `use_attribute_docstrings` would parse it at every start.
         """
         owner = next(base for base in cls.__mro__ if key in inspect.get_annotations(base))
         for pair in pairwise(ast.iter_child_nodes(_definition(owner))):
             match pair:
                 case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))) if name == key:
-                    return text
+                    return " ".join(text.split())
         return cls.model_fields[key].description or ""
 
 
@@ -61,18 +61,20 @@ def _definition(cls: type) -> ast.stmt:
 
 
 class TaskSettings(Settings):
-    """What to train on."""
+    """The task to train on."""
 
     name: str = Field(min_length=1)
-    """One of the tasks in `covey list`."""
+    """The name of the task. `covey list` shows the choices."""
     timeout: Real = Field(60.0, gt=0)
-    """Seconds that one call of the task's code (a reset, a step, a reward) may take before it has hung."""
+    """Seconds that one call of the task's code (a reset, a step, a reward) may take before it times out."""
     on_error: Annotated[Literal["stop", "rank-last"], AnyCase] = "stop"
-    """When an episode raises, hangs or crashes: "stop" the run, or "rank-last" and count it."""
+    """What to do when an episode raises, hangs or crashes: "stop" ends the run, and "rank-last" counts the
+    failure and ranks the member last.
+    """
 
 
 class EnvironmentSettings(TaskSettings):
-    """A control task. `covey show TASK` lists a language task's settings."""
+    """The settings of a control task. `covey show TASK` lists those of a language task."""
 
     args: dict[str, Any] = Field(default={})
     """Keyword arguments for gymnasium.make or for your class. max_episode_steps sets the time limit."""
@@ -80,36 +82,44 @@ class EnvironmentSettings(TaskSettings):
 
 class ModelSettings(Settings):
     init: str | None = None
-    """A run folder (its latest model) or one of its checkpoint folders, to start from."""
+    """The model to start from: a run folder, for its latest model, or one of its checkpoint folders."""
 
 
 class PolicySettings(ModelSettings):
-    """The policy. A method may bring defaults of its own; with model.init, they are that model's."""
+    """The policy. A method may change these defaults, and with model.init they come from that model."""
 
     network: str = "auto"
-    """One of "mlp", "conv" and your own "file.py:Name". "auto" is "conv" for pixels, and otherwise "mlp"."""
+    """The network: "mlp", "conv" or your own "file.py:Name". "auto" picks "conv" for pixels and "mlp" for
+    other observations.
+    """
     args: dict[str, Any] = Field(default={})
     """Keyword arguments for your own network's class."""
     conv: tuple[tuple[Width, Width, Width], ...] | None = Field(None, min_length=1, max_length=100)
-    """Convolutions as [filters, kernel, stride]. Unset: [[16, 8, 4], [32, 4, 2]], less for small images."""
+    """The convolutional layers, each as [filters, kernel, stride]. The default is [[16, 8, 4], [32, 4, 2]],
+    or smaller layers for small images.
+    """
     reference: Whole = Field(128, ge=2, le=100_000)
-    """Observations in the reference batch that normalises a "conv" network."""
+    """The number of observations in the reference batch that normalises a "conv" network."""
     hidden: tuple[Width, ...] = Field((), max_length=100)
-    """Widths of the dense hidden layers, after any convolutions. For an MLP, [] is a linear policy."""
+    """The widths of the dense hidden layers, which follow any convolutions. For an MLP, [] gives a linear
+    policy.
+    """
     activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
-    """After each dense hidden layer: "tanh" or "relu". Convolutions have "relu"."""
+    """The activation of the dense hidden layers: "tanh" or "relu". Convolutions always use "relu"."""
     bias: bool = True
     """Whether the layers have biases."""
     squash: bool = False
-    """Bring bounded actions into range with tanh, instead of clipping them."""
+    """Whether to bring bounded actions into range with tanh, instead of clipping them."""
     bins: Whole = Field(0, ge=0, le=1000)
-    """Pick each continuous action from this many evenly spaced values. 0 leaves it continuous."""
+    """Discretise each continuous action into this many evenly spaced values. 0 leaves actions continuous."""
     normalize: bool = True
-    """Standardise observations by their running mean and standard deviation. A "conv" network never does."""
+    """Whether to standardise observations by their running mean and standard deviation. A "conv" network
+    never does.
+    """
     std_floor: Real = Field(0.0, ge=0)
-    """The least standard deviation that an observation is divided by."""
+    """A lower bound on the standard deviation that an observation is divided by."""
     obs_clip: Real = Field(0.0, ge=0)
-    """Clip standardised observations to plus or minus this. 0 does not clip."""
+    """Clip standardised observations to plus or minus this value. 0 turns clipping off."""
 
     @field_validator("network")
     @classmethod
@@ -138,65 +148,70 @@ class PolicySettings(ModelSettings):
 
 
 class MethodSettings(Settings):
-    """How to train. `covey show METHOD` lists a method's own settings."""
+    """The training method. `covey show METHOD` lists a method's own settings."""
 
-    trainer: ClassVar[str]  # the class that runs it
+    trainer: ClassVar[str]  # the import path of the method's trainer
     model_defaults: ClassVar[dict[str, Any]] = {}
-    tuning_defaults: ClassVar[dict[str, Any]] = {}  # its own, in a run that starts from model.init
-    updates_on_device: ClassVar[bool] = False  # even if the task runs on the host
-    divisible: ClassVar[bool] = False  # whether its trainer is `Divisible`
-    changeable: ClassVar[tuple[str, ...]] = ()  # its keys that change no step that has been taken
-    probes_by_default: ClassVar[bool] = False  # for sigma, where it is `divisible`
-    lr_follows_sigma: ClassVar[bool] = False  # whether lr is a distance, as sigma is
-    switches: ClassVar[dict[str, tuple[str, ...]]] = {}  # its keys that choose the defaults of others
+    tuning_defaults: ClassVar[dict[str, Any]] = {}  # the method's defaults in a run with model.init
+    # Whether updates use the device even if the task runs on the host.
+    updates_on_device: ClassVar[bool] = False
+    distributable: ClassVar[bool] = False  # whether the trainer is `Distributable`
+    # Keys that a resume may change, as no past step depends on them.
+    changeable: ClassVar[tuple[str, ...]] = ()
+    probes_by_default: ClassVar[bool] = False  # whether sigma defaults to "auto"; needs `distributable`
+    lr_follows_sigma: ClassVar[bool] = False  # whether lr is a distance in weight space, as sigma is
+    # For each key that selects the defaults of other keys, those other keys.
+    dependent_keys: ClassVar[dict[str, tuple[str, ...]]] = {}
 
     name: str = catalog.CONTROL.default_method
-    """One of the methods in `covey list`. A language task's default is lora-es."""
+    """The name of the method. `covey list` shows the choices. The default for a language task is lora-es."""
 
     _probed: tuple[str, ...] = ()
 
     @property
     def probed(self) -> tuple[str, ...]:
-        """The settings that are "auto". Until the probe has chosen, they hold their defaults."""
+        """The keys whose value is "auto". They hold their defaults until the sigma probe has run."""
         return self._probed
 
     def probing(self, *keys: str) -> Self:
+        """Return a copy in which exactly `keys` are "auto"."""
         method = self.model_copy()
         method._probed = keys
         return method
 
     def at_sigma(self, sigma: float) -> Self:
-        """With the settings that are "auto" scaled to suit that."""
+        """Return a copy with this sigma, in which the other "auto" settings are scaled in proportion."""
         own = dict(self)
         scaled = {key: float(f"{own[key] * sigma / own['sigma']:.3g}") for key in self._probed}
         return self.model_copy(update=scaled | {"sigma": sigma}).probing()
 
     @classmethod
     def guarded(cls) -> Any:
-        """The class to use in place of this one, if it is the user's own."""
+        """Return the class to use in place of this one when the user wrote it."""
         return cls
 
     @classmethod
     def completed(cls, table: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
-        """A recipe's table, with the defaults that depend on the rest of it and on the `model` table."""
+        """Return the method's table, with the defaults that depend on its other keys and on `model`."""
         return cls.tuning_defaults | table if model.get("init") else table
 
     @classmethod
     def suited_model(cls, completed: dict[str, Any]) -> dict[str, Any]:
+        """Return the defaults of the model table, given the method's completed table."""
         return cls.model_defaults
 
     @property
     def episodes_per_step(self) -> int:
-        """The most episodes that the method asks of its task at once."""
+        """The largest number of episodes that the method asks its task to run at once."""
         raise NotImplementedError
 
     @property
-    def standing(self) -> int:
-        """The environments whose episodes run on from one step to the next."""
+    def persistent_envs(self) -> int:
+        """The number of environments whose episodes continue from one training step to the next."""
         return 0
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
-        """The budget and eval settings that suit the size of its steps."""
+        """Return the default budget and eval settings, which depend on the size of the method's steps."""
         return {"budget": {}, "eval": {}}
 
     def check_engine(self) -> None:
@@ -205,16 +220,18 @@ class MethodSettings(Settings):
 
 
 class BudgetSettings(Settings):
-    """When to stop: at the first limit reached. With none set, after 200 steps; RL has its own default."""
+    """Training stops at the first limit reached. The default is 200 steps, and RL has its own."""
 
     steps: Whole | None = Field(None, ge=0)
-    """For ES, generations; for RL, rounds of collecting and updating."""
+    """The number of steps: generations for ES, and rounds of collecting and updating for RL."""
     samples: Whole | None = Field(None, ge=0)
-    """Environment steps or generated tokens in training, over all members."""
+    """The number of environment steps or generated tokens in training, summed over all members."""
     minutes: Real | None = Field(None, ge=0)
-    """Training time, without evaluation."""
+    """Minutes of training, not counting evaluation."""
     reward: Real | None = None
-    """Evaluation reward. On its own, it lets a run that never gets there go on for ever."""
+    """Stop when the evaluation reward reaches this value. If this is the only limit, a run that never reaches
+    it never ends.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -223,58 +240,66 @@ class BudgetSettings(Settings):
 
 
 class EvalSettings(Settings):
-    """Evaluation, on episodes that training never sees. The first and last steps always have one."""
+    """Evaluation uses episodes that training never sees. The first and last steps are always evaluated."""
 
     every: Whole = Field(10, ge=0)
-    """Steps between evaluations; RL has its own default. 0 evaluates only the first and the last."""
+    """The number of steps between evaluations. RL has its own default. 0 evaluates only the first and last
+    steps.
+    """
     episodes: Whole = Field(32, ge=1, le=100_000)
-    """Episodes in each evaluation."""
+    """The number of episodes in each evaluation."""
     seed: Seed = 0
-    """Picks the episodes. It is independent of the run's seed."""
+    """The seed that picks the evaluation episodes. It is independent of the run's seed."""
     temperature: Real = Field(0.0, ge=0)
-    """Of a language model's replies. 0 is greedy."""
+    """The sampling temperature of a language model in evaluation. 0 is greedy decoding."""
 
 
 class CheckpointSettings(Settings):
-    """What is saved, besides step 0, the best step and the last."""
+    """When to save checkpoints. Step 0, the best step and the last step are always kept."""
 
     minutes: Real = Field(5.0, ge=0)
-    """Wall-clock time between saves. 0 saves every step."""
+    """Minutes of wall-clock time between checkpoints. 0 saves every step."""
     keep_every: Whole = Field(0, ge=0)
-    """Also keep every step that is a multiple of this. 0 keeps none."""
+    """Also keep the checkpoint of every step that is a multiple of this number. 0 keeps no extra ones."""
 
 
 class LogSettings(Settings):
-    """Where the metrics go besides the run folder."""
+    """Where to send the metrics, in addition to the run folder."""
 
     tensorboard: bool = False
-    """Write them for TensorBoard, in the run folder. It needs the tensorboard extra."""
+    """Whether to write TensorBoard logs in the run folder. This needs the tensorboard extra."""
     wandb: str | None = Field(None, min_length=1)
-    """Send them, and the recipe, to this Weights & Biases project. It needs the wandb extra."""
+    """The Weights & Biases project that receives the metrics and the recipe. This needs the wandb extra."""
 
     @field_validator("wandb", mode="before")
     @classmethod
-    def _switched(cls, project: Any) -> Any:
+    def _from_boolean(cls, project: Any) -> Any:
         return ("covey" if project else None) if isinstance(project, bool) else project
 
 
 class ComputeSettings(Settings):
-    """Where the work is done. These change a result by rounding at most."""
+    """Where the work is done. These settings change a result by rounding at most."""
 
     workers: Whole | None = Field(None, ge=1, le=100_000)
-    """Cores to use, or with compute.ray, Ray workers. Unset: as many as there is room for."""
+    """The number of cores to use or, with compute.ray, of Ray workers. The default is as many as fit."""
     chunk: Whole | None = Field(None, ge=1)
-    """The most episodes in one batch. Unset: 128 robots, 32 environments, or what suits the device."""
+    """The largest number of episodes in one batch. The default is 128 robots, 32 other environments, or what
+    suits the device.
+    """
     device: Annotated[str, AnyCase] = "auto"
-    """For language models, device tasks and RL: "cpu", "cuda", "cuda:N" or "mps". "auto" prefers a GPU."""
+    """The device for language models, device tasks and RL: "cpu", "cuda", "cuda:N" or "mps". "auto" prefers a
+    GPU.
+    """
     engine: Annotated[Literal["torch", "vllm"], AnyCase] = "torch"
-    """What generates a language model's replies: "torch", or for LoRA adapters "vllm"."""
+    """The engine that generates a language model's replies: "torch", or "vllm" for LoRA adapters."""
     ray: str | None = None
-    """Share ES members among Ray workers: "local", a cluster's "HOST:PORT", or "auto" to find it."""
+    """Distribute ES members over Ray workers: "local" for this machine, a cluster's "HOST:PORT", or "auto" to
+    find the cluster.
+    """
     cores: Whole = Field(1, ge=1, le=1024)
-    """Of each Ray worker."""
+    """The number of cores for each Ray worker."""
     timeout: Real = Field(600.0, gt=0)
-    """Seconds without an answer after which vLLM, or a Ray worker, has hung."""
+    """Seconds without an answer after which vLLM or a Ray worker counts as hung."""
 
     @field_validator("device")
     @classmethod
@@ -286,7 +311,7 @@ class ComputeSettings(Settings):
     @field_validator("ray", mode="before")
     @classmethod
     def _known_cluster(cls, ray: Any) -> str | None:
-        if ray in (None, False):  # so that an override can turn it off
+        if ray in (None, False):  # false lets an override turn Ray off
             return None
         if not re.fullmatch(r"local|auto|([\w.-]+|\[[\da-f:]+\]):\d{1,5}", address := str(ray).lower()):
             raise ValueError("is not the address of a cluster's head, such as 10.0.0.1:6379")
@@ -302,10 +327,10 @@ class ComputeSettings(Settings):
 
 
 class Recipe(Settings):
-    """Everything that decides a run."""
+    """All the settings of a run."""
 
     seed: Seed = 0
-    """Decides the first weights, the noise and the training episodes."""
+    """The seed of the initial weights, the noise and the training episodes."""
     task: SerializeAsAny[TaskSettings]
     model: SerializeAsAny[ModelSettings]
     method: SerializeAsAny[MethodSettings]
@@ -328,13 +353,13 @@ class Recipe(Settings):
     def _suits_its_field(self) -> Self:
         if self.field == catalog.CONTROL and self.eval.temperature:
             raise ValueError("eval.temperature is for language models. Leave it out.")
-        if self.task.name.startswith("gym:") and self.misplaced:
+        if self.task.name.startswith("gym:") and self.device_unused:
             raise ValueError(HOST_ONLY)
         return self
 
     @model_validator(mode="after")
     def _suits_its_compute(self) -> Self:
-        if self.compute.ray and not self.method.divisible:
+        if self.compute.ray and not self.method.distributable:
             raise ValueError(
                 f"compute.ray shares the members of an evolution strategy, and {self.method.name} needs "
                 "gradients or a buffer in one place. Set compute.ray = false."
@@ -344,8 +369,8 @@ class Recipe(Settings):
         return self
 
     @property
-    def misplaced(self) -> bool:
-        """Whether, on a host task, the device that is named would have nothing to do."""
+    def device_unused(self) -> bool:
+        """Whether compute.device names a device that would have nothing to do if the task ran on the host."""
         return self.compute.device not in ("auto", "cpu") and not self.method.updates_on_device
 
     @property
@@ -353,15 +378,15 @@ class Recipe(Settings):
         return catalog.method_field(self.method.name)
 
     def tables(self) -> dict[str, Any]:
-        """The recipe as plain TOML data, with every default filled in."""
+        """Return the recipe as plain TOML data, with every default filled in."""
         tables = self.model_dump(exclude_none=True)
         tables["method"] |= dict.fromkeys(self.method.probed, AUTO)
-        if self.model.init:  # what was left unset belongs to that model, not to the defaults
+        if self.model.init:  # unset keys take that model's values, not the defaults
             tables["model"] = self.model.model_dump(exclude_unset=True)
         return tables
 
 
-# As a control recipe has them. The task and the method of a recipe decide its own first three.
+# The tables of a control recipe. In any one recipe, the task and the method choose the first three classes.
 TABLES: dict[str, type[Settings]] = {
     "task": EnvironmentSettings,
     "model": PolicySettings,

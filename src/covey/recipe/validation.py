@@ -70,7 +70,7 @@ def automatic(cls: type[MethodSettings], table: Tables) -> list[str]:
     """Which of sigma and lr are "auto". An lr that is set goes with the usual sigma."""
     said = {key: str(table[key]).lower() for key in ("sigma", "lr") if key in table}
     by_default = cls.probes_by_default and said.get("lr", AUTO) == AUTO
-    sigma = cls.divisible and said.get("sigma", AUTO * by_default) == AUTO
+    sigma = cls.distributable and said.get("sigma", AUTO * by_default) == AUTO
     lr = cls.lr_follows_sigma and said.get("lr", AUTO * sigma) == AUTO
     return ["sigma"] * sigma + ["lr"] * lr
 

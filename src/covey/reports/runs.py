@@ -31,15 +31,15 @@ class Run:
 
     def __init__(self, path: Path, name: str) -> None:
         self.folder, self.name = RunFolder(path), name
-        tables, pointer = self.folder.tables(), self.folder.pointer()
+        tables, index = self.folder.tables(), self.folder.index()
         self.settings = dict(_leaves(tables))
-        self.findings, self.seconds = (pointer.findings, pointer.seconds) if pointer else ([], {})
-        rows = self.folder.logged() or ([pointer.row] if pointer else [])
+        self.findings, self.seconds = (index.findings, index.seconds) if index else ([], {})
+        rows = self.folder.logged() or ([index.row] if index else [])
         try:
             scored = [row for row in rows if row.get("eval/reward") is not None]
             record, step = self.folder.provenance(), scored[-1]["step"] if scored else 0
             self.reward, since = self._last_reward(record, step)
-            repeated = pointer and pointer.baseline
+            repeated = index and index.baseline
             if repeated and not any(finding.fault == "evaluation changed" for finding in self.findings):
                 since = -1  # the models that were scored again after the change earned the same
             self.evaluations = [row for row in scored if row["step"] > since]

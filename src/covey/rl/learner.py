@@ -85,7 +85,7 @@ class Learner(MethodSettings):
         return self.envs
 
     @property
-    def standing(self) -> int:
+    def persistent_envs(self) -> int:
         return self.envs
 
     @property

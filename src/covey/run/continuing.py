@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 
 def is_done(run: RunFolder, recipe: Recipe) -> bool:
     """Whether nothing is left of the budget. A reward that edited files have outdated counts for nothing."""
-    if not (pointer := run.pointer()) or "eval/reward" not in pointer.row:
+    if not (index := run.index()) or "eval/reward" not in index.row:
         return False
-    if spent(recipe.budget, pointer.row | {"eval/reward": None}) >= 1:
+    if spent(recipe.budget, index.row | {"eval/reward": None}) >= 1:
         return True
-    return spent(recipe.budget, pointer.row) >= 1 and not run.edited_files()
+    return spent(recipe.budget, index.row) >= 1 and not run.edited_files()
 
 
 def changeable(recipe: Recipe) -> tuple[str, ...]:
@@ -62,7 +62,7 @@ def with_earlier_defaults(run: RunFolder, recipe: Recipe, named: Set[str]) -> Re
     ):
         return recipe
     methods = method_names(recipe.tables())
-    if not run.pointer() or _other_methods(run, methods):
+    if not run.index() or _other_methods(run, methods):
         return recipe
     kept = {
         key: old

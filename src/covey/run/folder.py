@@ -79,7 +79,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.transcripts = self.path / "transcripts"
-        self.pointer_file = self.checkpoints / "index.json"
+        self.index_file = self.checkpoints / "index.json"
 
     @classmethod
     def holding(cls, checkpoint: Path) -> Self | None:
@@ -95,7 +95,7 @@ class RunFolder:
 
     def is_run(self) -> bool:
         """Either file marks a run, so that losing one reads as damage and not as someone else's folder."""
-        return self.provenance_file.exists() or self.pointer_file.exists()
+        return self.provenance_file.exists() or self.index_file.exists()
 
     def owns(self, path: Path) -> bool:
         own = (self.recipe_file, self.provenance_file, self.metrics_file, self.checkpoints, self.transcripts)
@@ -146,13 +146,13 @@ class RunFolder:
 
     def rows(self) -> Iterator[Row]:
         """The metrics of every step up to the latest checkpoint."""
-        if pointer := self.pointer():
+        if index := self.index():
             with self.metrics_file.open("rb") as file:
                 try:
-                    yield from map(json.loads, itertools.islice(file, pointer.latest))
+                    yield from map(json.loads, itertools.islice(file, index.latest))
                 except ValueError:
                     raise files.damaged(self.metrics_file, "has a line that is not JSON") from None
-            yield pointer.row
+            yield index.row
 
     def logged(self) -> list[Row]:
         """Every whole line of the metrics, even past the latest checkpoint."""
@@ -184,25 +184,25 @@ class RunFolder:
         with self._reading_recipe():
             return validate(tables)
 
-    def pointer(self) -> CheckpointIndex | None:
+    def index(self) -> CheckpointIndex | None:
         """None for a run that stopped before its first checkpoint."""
         # Step 0 is committed before step 1 is logged, so a second row means that a pointer was lost.
-        if not self.pointer_file.exists() and not self._has_trained():
+        if not self.index_file.exists() and not self._has_trained():
             return None
-        return files.read_record(self.pointer_file, CheckpointIndex)
+        return files.read_record(self.index_file, CheckpointIndex)
 
     def choose(self, best: bool = False, step: int | None = None) -> Path:
         """The folder of the latest checkpoint, the best one, or that of a given step."""
         if best and step is not None:
             raise UsageError("Choose either the best model or a step, not both.")
         self.provenance()
-        pointer = self.pointer()
-        if pointer is None:
+        index = self.index()
+        if index is None:
             raise UsageError(f"{self.path} has no checkpoint yet. `covey resume {self.path}` continues it.")
         if step is None:
-            step = pointer.best.step if best else pointer.latest
-        if step not in pointer.steps:
-            steps = [str(kept) for kept in sorted(pointer.steps)]
+            step = index.best.step if best else index.latest
+        if step not in index.steps:
+            steps = [str(kept) for kept in sorted(index.steps)]
             listed = ", ".join(steps if len(steps) <= 20 else [*steps[:10], "...", *steps[-10:]])
             raise UsageError(
                 f"{self.path} has no checkpoint of step {step}, only of {listed}. "

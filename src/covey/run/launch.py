@@ -51,9 +51,9 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
         log.warning("compute.cores counts only with compute.ray. Without Ray, set compute.workers.")
     with signals.held(), ExitStack() as stack:
         writer = _claim(RunFolder(out), recipe, stack) if out is not None and _occupied(out) else None
-        if writer and writer.pointer:
+        if writer and writer.index:
             start, state = writer.run.model()[0], checkpoint.load_state(writer.run.choose())
-            directory, row = writer.run.directory(), writer.pointer.row
+            directory, row = writer.run.directory(), writer.index.row
             if is_done(writer.run, recipe):
                 with _explained(writer):
                     writer.write_row(row)
@@ -70,7 +70,7 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
 
         signals.check()
         writer = writer or _claim(RunFolder(out or _new_folder(recipe)), recipe, stack)
-        if writer.pointer and state is None:
+        if writer.index and state is None:
             raise UsageError(f"Another process has just written a run in {out}. Repeat the command to go on.")
         with _explained(writer), Progress(progress) as display:
             methods = method_names(recipe.tables()).values()
@@ -147,7 +147,7 @@ def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
     except OSError as error:
         raise unusable(run.path, error) from None
     writer = RunWriter(run)
-    if writer.pointer:  # a run that never got that far has nothing to lose
+    if writer.index:  # a run that never got that far has nothing to lose
         check_same(run, recipe)
     return writer
 
@@ -190,7 +190,7 @@ def _explained(writer: RunWriter) -> Iterator[None]:
 
 
 def _way_on(writer: RunWriter) -> str:
-    if writer.pointer is None:
+    if writer.index is None:
         return "Nothing had been trained yet."
     path = shlex.quote(str(writer.run.path))
-    return f"Step {writer.pointer.latest} is saved, and `covey resume {path}` goes on from it."
+    return f"Step {writer.index.latest} is saved, and `covey resume {path}` goes on from it."

@@ -44,22 +44,20 @@ class Loop:
         self, recipe: Recipe, task: Task, trainer: Trainer, writer: RunWriter, start_up: float = 0.0
     ) -> None:
         self.recipe, self.task, self.trainer, self.writer = recipe, task, trainer, writer
-        pointer = writer.pointer
+        index = writer.index
         # Between any two statements that can fail, `row` describes the trainer's present state.
-        self.row: Row = pointer.row if pointer else {"step": 0, "seconds": 0.0, "samples": 0}
-        self.best = pointer.best if pointer else None
-        self._baseline = pointer.baseline if pointer else None
-        self._former_bests = {*(pointer.former_bests if pointer else ())}
+        self.row: Row = index.row if index else {"step": 0, "seconds": 0.0, "samples": 0}
+        self.best = index.best if index else None
+        self._baseline = index.baseline if index else None
+        self._former_bests = {*(index.former_bests if index else ())}
         self._outdated_step: int | None = None  # whose logged evaluation is no longer true
         self._saved_at = time.monotonic()
-        self._diagnostics = Diagnostics(
-            trainer.checks, pointer.findings if pointer else (), writer.run.rows()
-        )
-        self._watch = Stopwatch(pointer.seconds if pointer else {})
+        self._diagnostics = Diagnostics(trainer.checks, index.findings if index else (), writer.run.rows())
+        self._watch = Stopwatch(index.seconds if index else {})
         self._watch.seconds["start-up"] += start_up
 
     def run(self, progress: Progress, output: Output = lambda _: None) -> None:
-        resumed = self.row if self.writer.pointer else None
+        resumed = self.row if self.writer.index else None
         try:
             self._rescore()
             while True:
@@ -106,7 +104,7 @@ class Loop:
             if improved := self.best is None or _merit(score) > _merit(self.best):
                 self.best = score
         # A finding is saved at once, so that a report of the running run has it.
-        found = self.recipe.budget.steps != 0 and self._diagnostics.examine(self.row)
+        found = self.recipe.budget.steps != 0 and self._diagnostics.check_row(self.row)
         overdue = time.monotonic() - self._saved_at >= 60 * self.recipe.checkpoint.minutes
         if improved or found or overdue or self._keeps() or self._over():
             self._save()

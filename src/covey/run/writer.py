@@ -24,28 +24,28 @@ class RunWriter:
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
-        self.pointer = run.pointer()
-        self._step = self.pointer.latest if self.pointer else 0
-        self._start = self._end = self.pointer.metrics_bytes if self.pointer else 0  # of that step's row
-        if self.pointer:
+        self.index = run.index()
+        self._step = self.index.latest if self.index else 0
+        self._start = self._end = self.index.metrics_bytes if self.index else 0  # of that step's row
+        if self.index:
             self._check_log()
         self.found_changes = False  # in the run's surroundings, since it last trained
 
     def begin(self, recipe: Recipe, now: Dependencies, directory: str) -> None:
         """Record what is about to run, and drop whatever came after the last commit."""
-        if self.pointer is None:
+        if self.index is None:
             # run.json first: it is what marks the folder as Covey's.
             place = place_of(self.run.path, directory)
             provenance = Provenance(format=FORMAT, directory=directory, places=[place], **now.model_dump())
             files.write_record(self.run.provenance_file, provenance)
         else:
-            self._notice_changes(now, self.pointer.row, directory)
-        committed = {self.run.checkpoint(step) for step in self.pointer.steps} if self.pointer else set()
+            self._notice_changes(now, self.index.row, directory)
+        committed = {self.run.checkpoint(step) for step in self.index.steps} if self.index else set()
         for folder in set(self.run.checkpoints.glob("step-*")) - committed:
             shutil.rmtree(folder)
         for file in self.run.transcripts.glob("step-*.jsonl"):
             step = file.stem.removeprefix("step-")
-            if step.isdigit() and int(step) > (self.pointer.latest if self.pointer else -1):
+            if step.isdigit() and int(step) > (self.index.latest if self.index else -1):
                 file.unlink()
         text = to_toml(recipe).encode()
         if not self.run.recipe_file.exists() or self.run.recipe_file.read_bytes() != text:
@@ -71,17 +71,17 @@ class RunWriter:
 
         `account` is the pointer's findings, seconds, baseline and former bests.
         """
-        step, old = row["step"], self.pointer
+        step, old = row["step"], self.index
         self.write_row(row)
         files.sync(self.run.metrics_file)
         if old is None or old.latest != step:
             previous = self.run.checkpoint(old.latest) if old else None
             checkpoint.write(self.run.checkpoint(step), trainer, previous)
         kept = {*(old.kept if old else []), *([step] if keep else [])}
-        pointer = CheckpointIndex(row=row, metrics_bytes=self._start, best=best, kept=sorted(kept), **account)
-        files.write_record(self.run.pointer_file, pointer)
-        self.pointer = pointer
-        for dropped in old.steps - pointer.steps if old else ():
+        index = CheckpointIndex(row=row, metrics_bytes=self._start, best=best, kept=sorted(kept), **account)
+        files.write_record(self.run.index_file, index)
+        self.index = index
+        for dropped in old.steps - index.steps if old else ():
             shutil.rmtree(self.run.checkpoint(dropped), ignore_errors=True)
 
     def record_other_reward(self, row: Row) -> None:

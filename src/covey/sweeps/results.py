@@ -9,7 +9,7 @@ from covey.run.folder import RunFolder
 
 
 def begun(out: Path, names: Iterable[str]) -> list[Path]:
-    return [out / name for name in names if RunFolder(out / name).pointer_file.exists()]
+    return [out / name for name in names if RunFolder(out / name).index_file.exists()]
 
 
 def results(out: Path, names: Iterable[str], failures: Mapping[str, str]) -> str:

@@ -67,8 +67,8 @@ def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
         for name, failure in _outcomes(waiting, start, room, out):
             ended += 1
             failures |= {name: failure} if failure else {}
-            pointer = None if failure else RunFolder(out / name).pointer()
-            result = f"reward {score(pointer.row)}" if pointer else f"failed. {failure}"
+            index = None if failure else RunFolder(out / name).index()
+            result = f"reward {score(index.row)}" if index else f"failed. {failure}"
             progress.say(f"[{ended}/{total}] {name}: {result}")
         return failures
 
@@ -132,7 +132,7 @@ def _check_folder(outline: Outline, out: Path) -> None:
         raise UsageError(
             f"{out / OUTLINE} is not as Covey writes it, and would be lost. Choose another --out."
         ) from None
-    if not any(RunFolder(path).pointer_file.exists() for path in out.iterdir()):
+    if not any(RunFolder(path).index_file.exists() for path in out.iterdir()):
         return  # as after a mistake that every run met
     for (what, was), (_, now) in zip(earlier, outline, strict=True):
         if was != now:
@@ -142,7 +142,7 @@ def _check_folder(outline: Outline, out: Path) -> None:
 
 
 def _done(run: RunFolder, recipe: Recipe) -> bool:
-    if not (run.is_run() and run.pointer()):
+    if not (run.is_run() and run.index()):
         return False
     check_same(run, recipe)
     return is_done(run, recipe)

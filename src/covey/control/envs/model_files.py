@@ -22,12 +22,12 @@ def model_files(xml: object, code: Iterable[Path], args: dict[str, Any]) -> list
     if not (mujoco := sys.modules.get("mujoco")):
         return []
     given = (value for value in args.values() if isinstance(value, str) and value.endswith(_SUFFIXES))
-    models = {model for model in (xml, *given, *_named_in(code)) if usercode.own([model])}
+    models = {model for model in (xml, *given, *_named_in(code)) if usercode.user_files([model])}
     files = list(models)
     for model in models:
         with suppress(mujoco.FatalError):  # it is not MJCF
             files += mujoco.mju_getXMLDependencies(model)
-    return usercode.own(files)
+    return usercode.user_files(files)
 
 
 def _named_in(code: Iterable[Path]) -> Iterator[str]:

@@ -161,7 +161,7 @@ _STREAMS: WeakValueDictionary[int, _Stream] = WeakValueDictionary()  # by the id
 
 def users_modules() -> list[ModuleType]:
     modules = sorted(sys.modules.copy().items())
-    return [module for _, module in modules if usercode.own([_attributes(module).get("__file__")])]
+    return [module for _, module in modules if usercode.user_files([_attributes(module).get("__file__")])]
 
 
 def _unshare_spaces(env: Env) -> None:

@@ -62,8 +62,8 @@ class PbtSettings(Hybrid):
         return self.population * max(self.episodes, self.learner.episodes_per_step)
 
     @property
-    def standing(self) -> int:
-        return self.population * self.learner.standing
+    def persistent_envs(self) -> int:
+        return self.population * self.learner.persistent_envs
 
     @property
     def space(self) -> HyperparameterSpace:

@@ -98,7 +98,7 @@ def source_run(name: str) -> RunFolder | None:
     """The run that an export was made from, if that is still in the same place beside it."""
     if (export := _export_at(name)) and (listing := _listing(export)) and listing.run:
         run = RunFolder((export / listing.run).resolve())
-        return run if os.path.isfile(run.pointer_file) else None
+        return run if os.path.isfile(run.index_file) else None
     return None
 
 

@@ -30,7 +30,7 @@ class Dapo(Adapted):
 
     trainer: ClassVar[str] = "covey.llm.trainers.dapo:DapoTrainer"
     changeable: ClassVar[tuple[str, ...]] = ("patience",)
-    switches: ClassVar[dict[str, tuple[str, ...]]] = {"preset": (*_GRPO,), "lora": ("lr",)}
+    dependent_keys: ClassVar[dict[str, tuple[str, ...]]] = {"preset": (*_GRPO,), "lora": ("lr",)}
 
     preset: Annotated[Literal["dapo", "grpo"], AnyCase] = "dapo"
     """With "grpo", clip_high, dynamic_sampling, loss, overlong and kl have the defaults of plain GRPO."""

@@ -77,7 +77,7 @@ class Adapted(LanguageMethod):
 
 class LanguageEs(LanguageMethod):
     trainer: ClassVar[str] = "covey.llm.trainers.es:LanguageEsTrainer"
-    divisible: ClassVar[bool] = True
+    distributable: ClassVar[bool] = True
     lr_follows_sigma: ClassVar[bool] = True
 
     population: Population

@@ -35,7 +35,7 @@ class Diagnostics:
             text = f"After step {step} the episodes or their scoring changed, so the scores do not pair."
             self.findings.append(Finding(step=step, fault=_RESCORED, text=text))
 
-    def examine(self, row: Row) -> bool:
+    def check_row(self, row: Row) -> bool:
         """Whether it shows anything new."""
         if self._rows and self._rows[-1]["step"] == row["step"]:
             self._rows.pop()
@@ -51,11 +51,11 @@ class Diagnostics:
 def lasting(check: Callable[[Row], str | None], steps: int = 1) -> Check:
     """What holds for that many steps in a row, or for all so far."""
 
-    def examine(rows: Sequence[Row]) -> str | None:
+    def check_row(rows: Sequence[Row]) -> str | None:
         recent = (row for row in islice(reversed(rows), steps) if row["step"])
         return check(rows[-1]) if rows[-1]["step"] and all(map(check, recent)) else None
 
-    return examine
+    return check_row
 
 
 def opening(rows: Sequence[Row]) -> list[Row]:
