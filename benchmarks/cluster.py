@@ -1,6 +1,6 @@
 """ES over Ray, with compute.ray = "local": the same bits, efficiency, bytes, and the driver's cost.
 
-    python benchmarks/cluster.py [bits|humanoid|language|bytes|driver ...] [--repeats N] [--crews N ...]
+    python benchmarks/cluster.py [bits|humanoid|language|bytes|driver ...] [--repeats N] [--workers N ...]
 
 Run nothing beside it. Efficiency is samples a second, without the first step, start-up and evaluation.
 """
@@ -108,19 +108,19 @@ def traffic(steps: int = 20) -> None:
     for hidden in ((3,), (840, 840)):
         with opened(sleeping(32, hidden=hidden), 2) as (_, trainer):
             trainer.step()
-            before = trainer.crew.bytes
+            before = trainer.pool.bytes
             for _ in range(steps):
                 trainer.step()
-        each = (trainer.crew.bytes - before) / steps
+        each = (trainer.pool.bytes - before) / steps
         print(f"{trainer.model().weights.size:,} parameters: {each:,.0f} bytes a step", flush=True)
 
 
-def driver(crews: list[int], steps: int = 10, seconds: float = 0.25) -> None:
+def driver(pools: list[int], steps: int = 10, seconds: float = 0.25) -> None:
     """The driver's CPU time, over all its threads, is taken as time in which every worker waits."""
     costs = []
-    for workers in crews:
+    for workers in pools:
         with opened(sleeping(EPISODES_EACH * workers, seconds), workers) as (_, trainer):
-            while trainer.crew.ready < workers:
+            while trainer.pool.ready < workers:
                 trainer.step()
             for _ in range(2):  # the driver compiles its update, and then the workers do
                 trainer.step()
@@ -133,14 +133,14 @@ def driver(crews: list[int], steps: int = 10, seconds: float = 0.25) -> None:
             f"{workers} workers: the driver takes {costs[-1] * 1e3:.1f} ms a step; {share:.0%} asleep",
             flush=True,
         )
-    slope, fixed = statistics.linear_regression(crews, costs)
+    slope, fixed = statistics.linear_regression(pools, costs)
 
     # Each worker then repeats the update, whose cost grows with the population.
     with opened(sleeping(EPISODES_EACH * PROJECTED), None) as (_, trainer):
         trainer.step()
         started = time.process_time()
         for _ in range(steps):
-            trainer.replay_update(trainer.last_update)
+            trainer.update(trainer.last_update)
         update = (time.process_time() - started) / steps
     cost = fixed + slope * PROJECTED + update
     print(f"Projection to {PROJECTED:,} workers, at {slope * 1e3:.2f} ms each and {update:.2f} s to update:")
@@ -152,10 +152,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--crews", type=int, nargs="+", default=[4, 12, 24])
+    parser.add_argument("--workers", type=int, nargs="+", default=[4, 12, 24])
     options = parser.parse_args()
     print(cpu_name())
-    others = {"bits": bits, "bytes": traffic, "driver": lambda: driver(options.crews)}
+    others = {"bits": bits, "bytes": traffic, "driver": lambda: driver(options.workers)}
     for name in options.names or [*EFFICIENCY, *others]:
         efficiency(name, options.repeats) if name in EFFICIENCY else others[name]()
 

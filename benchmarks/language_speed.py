@@ -45,8 +45,9 @@ def step(recipe, task, model, stops):
     task.engine.stops = stops
     trainer = LanguageEsTrainer(recipe, task, model)
     before, started = task.inference_seconds, time.perf_counter()
-    episodes = trainer.score(range(recipe.method.population))
-    trainer.apply(episodes)
+    result = trainer.score(range(recipe.method.population))
+    trainer.update(trainer.reduce(result).update)
+    episodes = result.episodes
     seconds = time.perf_counter() - started
     return [episode.turns[0] for episode in episodes], seconds, seconds - (task.inference_seconds - before)
 

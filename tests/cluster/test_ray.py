@@ -19,7 +19,7 @@ import covey
 import tiny
 from covey import RunError, UsageError
 from covey.cluster.driver import assembled_on_ray
-from covey.cluster.replica import ReplicaJob
+from covey.cluster.jobs import ScoreJob
 from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
@@ -54,14 +54,14 @@ def twins(tables, changes):
         def step():
             assert shared.step() == alone.step()
             np.testing.assert_equal(shared.state(), alone.state())
-            return shared.crew.ready
+            return shared.pool.ready
 
-        yield shared.crew, step
+        yield shared.pool, step
 
 
-def inside(crew, function):
+def inside(pool, function):
     """What the function makes of each worker's replica."""
-    return ray.get([worker.actor.__ray_call__.remote(function) for worker in crew._workers if worker.ready])
+    return ray.get([worker.actor.__ray_call__.remote(function) for worker in pool._workers if worker.ready])
 
 
 @pytest.mark.parametrize(("method", "workers"), [("ars", 2), pytest.param("ga", 3, marks=pytest.mark.slow)])
@@ -78,17 +78,17 @@ def test_a_worker_that_dies_hangs_or_drifts_changes_nothing(cluster, caplog):
         trainer = replica._trainer
         trainer.restore({key: x + (x.dtype.kind == "f") for key, x in trainer.state().items()})
 
-    with twins(recipe("KillsItsRayWorker", method="openes"), on(cluster, 3)) as (crew, step):
+    with twins(recipe("KillsItsRayWorker", method="openes"), on(cluster, 3)) as (pool, step):
         assert step() == 3
-        assert len(set(inside(crew, lambda _: ray.get_runtime_context().get_node_id()))) == 2
-        inside(crew, nudge)
+        assert len(set(inside(pool, lambda _: ray.get_runtime_context().get_node_id()))) == 2
+        inside(pool, nudge)
         step()
         assert "had drifted" in caplog.text
 
-        os.kill(inside(crew, lambda _: os.getpid())[0], signal.SIGSTOP)
-        crew._compute = (patient := crew._compute).model_copy(update={"timeout": 3.0})
+        os.kill(inside(pool, lambda _: os.getpid())[0], signal.SIGSTOP)
+        pool._compute = (patient := pool._compute).model_copy(update={"timeout": 3.0})
         assert step() == 2 and "no answer in compute.timeout" in caplog.text
-        crew._compute = patient
+        pool._compute = patient
 
         caplog.clear()
         Path("armed").touch()
@@ -104,23 +104,23 @@ def test_a_new_node_is_sent_the_users_files_and_joins(cluster):
     shutil.copy(TOYS, "mine/neighbour.py")
     Path("mine/env.py").write_text("from neighbour import Track as Own\n\nopen('unlisted').close()\n")
     Path("unlisted").touch()
-    with twins(recipe("mine/env.py:Own"), on(cluster, 4)) as (crew, step):
+    with twins(recipe("mine/env.py:Own"), on(cluster, 4)) as (pool, step):
         assert step() == 3
         shutil.rmtree("mine")
         with cluster.node(cores=1):
             wait_for(lambda: step() == 4)
             step()
-            assert sum(inside(crew, lambda replica: replica._task.files[0].exists())) == 1
+            assert sum(inside(pool, lambda replica: replica._task.files[0].exists())) == 1
         wait_for(lambda: step() == 3)
 
 
 @pytest.mark.slow
 def test_idle_workers_that_are_lost_together_cost_a_job_one_try(cluster):
-    with twins(recipe("Track"), on(cluster, 3)) as (crew, step):
+    with twins(recipe("Track"), on(cluster, 3)) as (pool, step):
         step()
-        for pid in inside(crew, lambda _: os.getpid()):
+        for pid in inside(pool, lambda _: os.getpid()):
             os.kill(pid, signal.SIGKILL)
-        assert len(crew.run([ReplicaJob(range(2))])) == 1
+        assert len(pool.run([ScoreJob(range(2))])) == 1
         step()
 
 

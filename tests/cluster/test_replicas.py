@@ -1,4 +1,4 @@
-"""Without Ray: copies of a trainer share its steps, and stay equal to it by its news alone."""
+"""Without Ray: copies of a trainer share its steps, and stay equal to it by its updates alone."""
 
 import pickle
 from pathlib import Path
@@ -12,6 +12,7 @@ from covey.control.es.trainer import ControlEsTrainer
 from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
+from covey.run.protocols import merge_results
 from runs import STRATEGIES, recipe
 
 
@@ -23,8 +24,11 @@ def assert_copies_keep_up(whole, driver, copy):
     for _ in range(2):
         before, row = driver.checksum(), whole.step()
         row.pop("train/inference", None)
-        assert driver.apply(*(sent(copy.score(members)) for members in driver.partition(3))) == row
-        copy.replay_update(sent(driver.last_update))
+        parts = [sent(copy.score(members)) for members in driver.partition(3)]
+        reduction = driver.reduce(merge_results(reversed(parts)))
+        assert driver.checksum() == before
+        assert reduction.metrics | driver.update(reduction.update) == row
+        copy.update(sent(driver.last_update))
         assert whole.checksum() == driver.checksum() == copy.checksum() != before
 
     whole.step()
@@ -32,7 +36,7 @@ def assert_copies_keep_up(whole, driver, copy):
     copy.load_model(snapshot.model())
     copy.restore(snapshot.state)
     whole.step()
-    copy.replay_update(whole.last_update)
+    copy.update(whole.last_update)
     assert copy.checksum() == whole.checksum()
     np.testing.assert_equal(copy.state(), whole.state())
 
@@ -53,8 +57,9 @@ def test_what_travels_does_not_grow_with_the_policy():
     def size(hidden):
         tables = loading.read(recipe("Track") | {"model": {"hidden": hidden}})
         with assembled(validate(tables), Path.cwd(), None, None) as (_, trainer):
-            trainer.apply(scores := trainer.score(range(8)))
-            return len(pickle.dumps((scores, trainer.last_update)))
+            result = trainer.score(range(8))
+            trainer.update(trainer.reduce(result).update)
+            return len(pickle.dumps((result, trainer.last_update)))
 
     assert size([2]) == size([200, 200])
 

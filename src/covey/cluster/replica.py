@@ -1,4 +1,4 @@
-"""A Ray worker: a copy of the task and the trainer, which follows the driver's updates."""
+"""A Ray worker: a copy of the task and the trainer, which repeats the driver's updates."""
 
 import logging
 import os
@@ -11,14 +11,14 @@ from contextlib import ExitStack
 from importlib.metadata import version
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
+from covey.cluster.jobs import Job, RemoteTask, RemoteTrainer
 from covey.cluster.transfer import Listing, Snapshot, relocated
 from covey.errors import RunError, UsageError
 from covey.recipe.loading import Tables
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
-from covey.run.protocols import Distributable, DistributableTask
 
 
 class ReplicaInfo(NamedTuple):
@@ -27,33 +27,15 @@ class ReplicaInfo(NamedTuple):
     has_files: bool
 
 
-class ReplicaJob(NamedTuple):
-    rows: range  # members, or else an evaluation's episodes
-    evaluation: bool = False
-    model: Snapshot | None = None  # to evaluate, if not the trainer's
-    trial: Any = None  # of the probe for sigma
-    group: Any = None  # episodes to grade together, in place of playing any
-
-
-@runtime_checkable
-class GradesGroups(Protocol):
-    """A trainer whose rewards may compare episodes that different workers have played."""
-
-    def graded(self, scores: list[Any], grade: Callable[[list[Any]], list[Any]]) -> Any:
-        """The whole population's scores as one. It regroups them, and has `grade` grade the groups."""
-
-    def grade(self, group: Any) -> Any: ...
-
-
 class Drifted:
     """The answer of a replica that is no longer equal to the driver's."""
 
 
 class Replica:
-    """Each method returns a pickle of its answer, or of Covey's error, and of the notes made meanwhile."""
+    """The Ray actor. Each call returns a pickle of its answer or error, and of the messages it logged."""
 
-    _task: DistributableTask
-    _trainer: Distributable
+    _task: RemoteTask
+    _trainer: RemoteTrainer
 
     def __init__(self, variables: dict[str, str]) -> None:
         os.environ.update(variables)
@@ -77,7 +59,7 @@ class Replica:
             recipe = validate(relocated(tables, listing.paths(tables["task"]), root))
             parts = assembled(recipe, directory, start.model(), start.state)
             self._task, self._trainer = self._stack.enter_context(parts)
-            self._notes.flush()  # the driver has made the same ones
+            self._notes.flush()  # the driver has logged the same messages
 
         return self._answer(assemble)
 
@@ -87,23 +69,19 @@ class Replica:
     def close(self) -> None:
         self._stack.close()
 
-    def _work(self, missed: list[bytes] | Snapshot, checksum: int, job: ReplicaJob | None) -> Any:
+    def _work(self, missed: list[bytes] | Snapshot, checksum: int, job: Job[object] | None) -> object:
         trainer = self._trainer
         if isinstance(missed, Snapshot):
             trainer.load_model(missed.model())
             trainer.restore(missed.state)
         elif missed:
-            for news in missed:
-                trainer.replay_update(pickle.loads(news))
+            for update in missed:
+                trainer.update(pickle.loads(update))
             if trainer.checksum() != checksum:
                 return Drifted()
-        if job and job.evaluation:
-            return self._task.evaluate_shard(job.model.model() if job.model else trainer.model(), job.rows)
-        if job and job.group is not None and isinstance(trainer, GradesGroups):
-            return trainer.grade(job.group)
-        return job and trainer.score(job.rows, job.trial)
+        return None if job is None else job.run(self._task, trainer)
 
-    def _answer(self, work: Callable[[], Any]) -> bytes:
+    def _answer(self, work: Callable[[], object]) -> bytes:
         try:
             answer = work()
         except (UsageError, RunError) as error:

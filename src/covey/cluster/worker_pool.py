@@ -1,9 +1,10 @@
-"""The Ray workers of a run: hiring them, handing out jobs, and making up for those that are lost."""
+"""The Ray workers of a run: starting them, assigning jobs, and replacing workers that are lost."""
 
 import logging
 import pickle
 import time
 from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from covey.cluster.connection import HeadLost, check_head, gist
-from covey.cluster.replica import Drifted, Replica, ReplicaInfo, ReplicaJob
+from covey.cluster.jobs import AnswerT, Job
+from covey.cluster.replica import Drifted, Replica, ReplicaInfo
 from covey.cluster.resources import Resources
 from covey.cluster.transfer import Listing
 from covey.cluster.update_log import UpdateLog
@@ -26,9 +28,9 @@ from covey.recipe.settings import ComputeSettings
 from covey.system import signals, timing
 from covey.system.child_process import POLL_SECONDS
 
-_TRIES = 3  # of a job, or of starting a worker
-_REVIEW_SECONDS = 1.0
-_STRAGGLER_SECONDS = 30.0  # for which the first step waits, once some worker is ready
+_TRIES = 3  # attempts at a job, or at starting a worker
+_CHECK_SECONDS = 1.0
+_STRAGGLER_SECONDS = 30.0  # once one worker is ready, the first step waits this long for another
 _CLOSE_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
@@ -37,11 +39,11 @@ log = logging.getLogger(__name__)
 @dataclass(eq=False)
 class _Worker:
     actor: Any
-    name: str = ""  # once Ray has found it a place
-    updates: int | None = None  # that its replica has been sent; None without one
+    name: str = ""  # empty until Ray has scheduled the actor
+    updates: int | None = None  # how many its replica has been sent; None if it has no replica
     ready: bool = False
     job: int | None = None
-    asked: float | None = None  # when, if it owes an answer
+    asked: float | None = None  # the time of the call that it has yet to answer
 
 
 class RayWorkerPool:
@@ -49,16 +51,16 @@ class RayWorkerPool:
         self,
         tables: Tables,
         compute: ComputeSettings,
-        needs: Resources,
+        resources: Resources,
         listing: Listing,
-        ledger: UpdateLog,
-        most: int,
+        update_log: UpdateLog,
+        max_workers: int,
     ) -> None:
-        """Each worker follows `tables`. No more than `most` are of any use."""
-        self._tables, self._compute, self._needs, self._listing = tables, compute, needs, listing
-        self._ledger, self._most = ledger, most
-        self._contents = listing.read()  # now, since they may be edited while the run goes on
-        self._actors = ray.remote(num_cpus=needs.cores, num_gpus=int(needs.gpu))(Replica)
+        """Each worker builds its replica from `tables`. Workers beyond `max_workers` would have no job."""
+        self._tables, self._compute, self._resources, self._listing = tables, compute, resources, listing
+        self._update_log, self._max_workers = update_log, max_workers
+        self._contents = listing.read()  # now, because the user may edit the files during the run
+        self._actors = ray.remote(num_cpus=resources.cores, num_gpus=int(resources.gpu))(Replica)
         self._workers: set[_Worker] = set()
         self._free: deque[_Worker] = deque()
         self._answers: SimpleQueue[tuple[_Worker, Future[bytes]]] = SimpleQueue()
@@ -66,37 +68,44 @@ class RayWorkerPool:
         self._waiting: deque[int] = deque()
         self._done: dict[int, Any] = {}
         self._losses: Counter[int | None] = Counter()  # by job; None for workers that never became ready
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._started = False
-        self._reviewed = self._hire_after = 0.0
-        self._manned = time.monotonic()  # when a worker was last seen
+        self._checked = self._start_after = 0.0
+        self._last_seen = time.monotonic()  # when a worker was last seen
         self.ready = 0  # workers that can take a job
-        self.bytes = 0  # of all jobs, news and answers
+        self.bytes = 0  # the size of all jobs, updates and answers so far
 
     def start(self) -> None:
         """Wait for the workers that there is room for now. Others join when they can."""
-        expected = max(min(self._wanted(), self._needs.room(ray.available_resources())), 1)
+        expected = max(min(self._wanted(), self._resources.room(ray.available_resources())), 1)
         ready, since = 0, time.monotonic()
         while self.ready < expected and not (ready and time.monotonic() - since > _STRAGGLER_SECONDS):
-            self._attend()
+            self._poll()
             if self.ready != ready:
                 ready, since = self.ready, time.monotonic()
         self._started = True
 
-    @timing.part("Ray workers")
-    def run(self, jobs: list[ReplicaJob]) -> list[Any]:
-        self._jobs, self._waiting, self._done = [*map(pickle.dumps, jobs)], deque(range(len(jobs))), {}
-        self._losses, self._manned = Counter({None: self._losses[None]}), time.monotonic()
-        while len(self._done) < len(jobs):
-            while self._waiting and self._free:
-                self._assign(self._free.popleft(), self._waiting.popleft())
-            self._attend()
-        return [self._done.pop(number) for number in range(len(jobs))]
+    def run(self, jobs: Sequence[Job[AnswerT]]) -> list[AnswerT]:
+        """Return the answers in the order of the jobs."""
+        answers = dict(self.as_completed(jobs))
+        return [answers[number] for number in range(len(jobs))]
 
-    def announce(self) -> None:
-        """The driver's trainer has made an update. Each worker hears of it with its next job."""
-        told = (worker.updates for worker in self._workers if worker.updates is not None)
-        self._ledger.record(min(told, default=self._ledger.updates))
+    def as_completed(self, jobs: Sequence[Job[AnswerT]]) -> Iterator[tuple[int, AnswerT]]:
+        """Yield each job's number and answer as it arrives. The caller must take them all."""
+        self._jobs, self._waiting, self._done = [*map(pickle.dumps, jobs)], deque(range(len(jobs))), {}
+        self._losses, self._last_seen = Counter({None: self._losses[None]}), time.monotonic()
+        for _ in jobs:
+            with timing.part("Ray workers"):
+                self._dispatch()
+                while not self._done:
+                    self._poll()
+                    self._dispatch()
+            yield self._done.popitem()
+
+    def record_update(self) -> None:
+        """Log the update that the driver's trainer has made. Each worker receives it with its next job."""
+        sent = (worker.updates for worker in self._workers if worker.updates is not None)
+        self._update_log.record(min(sent, default=self._update_log.updates))
 
     def close(self) -> None:
         try:
@@ -109,55 +118,58 @@ class RayWorkerPool:
             ray.kill(self._workers.pop().actor)
 
     @cached_property
-    def _files(self) -> Any:
+    def _files(self) -> "ray.ObjectRef[dict[str, bytes]]":
         return ray.put(self._contents)
 
     def _wanted(self) -> int:
-        return min(self._compute.workers or self._needs.places(), self._most)
+        return min(self._compute.workers or self._resources.places(), self._max_workers)
 
-    def _attend(self) -> None:
+    def _dispatch(self) -> None:
+        while self._waiting and self._free:
+            self._assign(self._free.popleft(), self._waiting.popleft())
+
+    def _poll(self) -> None:
         """Wait a moment for one answer, and act on it."""
         signals.check()
-        if time.monotonic() - self._reviewed > _REVIEW_SECONDS and self._answers.empty():
-            self._review()
+        if time.monotonic() - self._checked > _CHECK_SECONDS and self._answers.empty():
+            self._check_workers()
         with suppress(Empty):
             worker, future = self._answers.get(timeout=POLL_SECONDS)
             if worker in self._workers:
                 self._receive(worker, future)
 
-    def _review(self) -> None:
+    def _check_workers(self) -> None:
         check_head()
-        now = self._reviewed = time.monotonic()
-        patience = self._compute.timeout
-        for worker in [x for x in self._workers if x.name and x.asked and now - x.asked > patience]:
-            self._lose(worker, f"It gave no answer in compute.timeout = {patience:g} s.")
-        for _ in range(self._wanted() - len(self._workers) if now >= self._hire_after else 0):
-            self._workers.add(worker := _Worker(self._actors.remote(self._needs.variables)))
+        now = self._checked = time.monotonic()
+        timeout = self._compute.timeout
+        for worker in [x for x in self._workers if x.name and x.asked and now - x.asked > timeout]:
+            self._lose(worker, f"It gave no answer in compute.timeout = {timeout:g} s.")
+        for _ in range(self._wanted() - len(self._workers) if now >= self._start_after else 0):
+            self._workers.add(worker := _Worker(self._actors.remote(self._resources.variables)))
             self._ask(worker, worker.actor.greet.remote(self._listing))
         if any(worker.updates is not None for worker in self._workers):
-            self._manned = now
-        elif now - self._manned > patience:
+            self._last_seen = now
+        elif now - self._last_seen > timeout:
             raise RunError(
-                f"For compute.timeout = {patience:g} s, the Ray cluster has had no room for a worker with "
-                f"{self._needs}. `ray status` shows what is in use; add a node, or end the other job."
+                f"For compute.timeout = {timeout:g} s, the Ray cluster has had no room for a worker with "
+                f"{self._resources}. `ray status` shows what is in use; add a node, or end the other job."
             )
-        elif now - self._manned > 10 * _REVIEW_SECONDS:
-            self._say(f"Waiting for the Ray cluster to have room for a worker with {self._needs}.")
+        elif now - self._last_seen > 10 * _CHECK_SECONDS:
+            self._warn_once(f"Waiting for the Ray cluster to have room for a worker with {self._resources}.")
 
-    def _ask(self, worker: _Worker, call: Any) -> None:
+    def _ask(self, worker: _Worker, call: "ray.ObjectRef[bytes]") -> None:
         worker.asked = time.monotonic()
-        # Not ray.wait, whose cost for each answer grows with the number of workers.
+        # With ray.wait, the cost of each answer would grow with the number of workers.
         call.future().add_done_callback(lambda future: self._answers.put((worker, future)))
 
     def _assign(self, worker: _Worker, job: int | None, resync: bool = False) -> None:
         assert worker.updates is not None
-        ledger, message = self._ledger, pickle.dumps(None) if job is None else self._jobs[job]
-        news = [] if resync else ledger.since(worker.updates)
-        worker.job, worker.updates = job, ledger.updates
-        self.bytes += len(message) + sum(map(len, news))
-        self._ask(
-            worker, worker.actor.work.remote(ledger.snapshot() if resync else news, ledger.checksum, message)
-        )
+        update_log, message = self._update_log, pickle.dumps(None) if job is None else self._jobs[job]
+        updates = [] if resync else update_log.since(worker.updates)
+        worker.job, worker.updates = job, update_log.updates
+        self.bytes += len(message) + sum(map(len, updates))
+        missed = update_log.snapshot() if resync else updates
+        self._ask(worker, worker.actor.work.remote(missed, update_log.checksum, message))
 
     def _receive(self, worker: _Worker, future: Future[bytes]) -> None:
         worker.asked = None
@@ -170,15 +182,15 @@ class RayWorkerPool:
             answer, notes, message = RunError(f"{type(error.cause).__name__}: {error.cause}"), [], b""
         self.bytes += len(message)
         for note in notes:
-            self._say(note)
+            self._warn_once(note)
         if isinstance(answer, ReplicaInfo):
-            self._welcome(worker, answer)
+            self._open_replica(worker, answer)
         elif isinstance(answer, Exception) and not worker.ready:
             self._reject(worker, str(answer))
         elif isinstance(answer, Exception):
             raise answer
         elif isinstance(answer, Drifted):
-            self._say(
+            self._warn_once(
                 f"The Ray worker on {worker.name} had drifted from the driver, and is sent the weights "
                 "again. If their hardware or versions differ, that happens at every step, and costs time."
             )
@@ -186,21 +198,21 @@ class RayWorkerPool:
         else:
             self._release(worker, answer)
 
-    def _welcome(self, worker: _Worker, greeting: ReplicaInfo) -> None:
-        worker.name = greeting.name
-        if greeting.version != version("covey"):
-            self._reject(worker, f"It has Covey {greeting.version}, and the driver has {version('covey')}.")
+    def _open_replica(self, worker: _Worker, info: ReplicaInfo) -> None:
+        worker.name = info.name
+        if info.version != version("covey"):
+            self._reject(worker, f"It has Covey {info.version}, and the driver has {version('covey')}.")
             return
-        files, worker.updates = None if greeting.has_files else self._files, self._ledger.updates
+        files, worker.updates = None if info.has_files else self._files, self._update_log.updates
         self._ask(
-            worker, worker.actor.open.remote(self._tables, self._listing, files, self._ledger.snapshot())
+            worker, worker.actor.open.remote(self._tables, self._listing, files, self._update_log.snapshot())
         )
 
-    def _release(self, worker: _Worker, answer: Any) -> None:
+    def _release(self, worker: _Worker, answer: object) -> None:
         assert worker.updates is not None
         if worker.job is not None:
             self._done[worker.job], worker.job = answer, None
-        elif self._ledger.updates - worker.updates > 1:  # a newcomer catches up while the others go on
+        elif self._update_log.updates - worker.updates > 1:  # a newcomer catches up while the others go on
             self._assign(worker, None)
             return
         if not worker.ready:
@@ -208,7 +220,7 @@ class RayWorkerPool:
         self._free.append(worker)
 
     def _reject(self, worker: _Worker, cause: str) -> None:
-        """It stays, idle: the next one would be given the same place."""
+        """Leave the worker idle but alive, because Ray would schedule its replacement on the same node."""
         worker.updates = None
         message = (
             f"The Ray worker on {worker.name} cannot start. {cause}\nEvery node needs the driver's packages, "
@@ -223,11 +235,11 @@ class RayWorkerPool:
         self._workers.remove(worker)
         ray.kill(worker.actor)
         self.ready -= worker.ready
-        if worker.job is not None or not worker.ready:  # else neither a job nor its start is to blame
+        if worker.job is not None or not worker.ready:  # otherwise neither a job nor start-up is to blame
             self._losses[worker.job] += 1
         if worker.job is not None:
             self._waiting.appendleft(worker.job)
-            while self._free:  # they may have gone with the same node, so each must answer first
+            while self._free:  # idle workers may have been on the same node, so each must answer first
                 self._assign(self._free.popleft(), None)
         if self._losses[worker.job] >= _TRIES:
             if worker.job is not None:
@@ -241,13 +253,13 @@ class RayWorkerPool:
                     f"Ray workers keep failing as they start. The last: {cause}\n"
                     "Every node needs Covey, the driver's packages, and memory for the model."
                 )
-            self._hire_after = time.monotonic() + _STRAGGLER_SECONDS
+            self._start_after = time.monotonic() + _STRAGGLER_SECONDS
         if worker.ready:
             log.warning(f"The Ray worker on {worker.name} is lost, and others take its members. {cause}")
         elif self._started:
-            self._say(f"A Ray worker failed as it started. {cause}")
+            self._warn_once(f"A Ray worker failed as it started. {cause}")
 
-    def _say(self, note: str) -> None:
-        if note not in self._said:
-            self._said.add(note)
+    def _warn_once(self, note: str) -> None:
+        if note not in self._warned:
+            self._warned.add(note)
             log.warning(note)

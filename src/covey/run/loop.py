@@ -11,7 +11,7 @@ from covey.run.diagnostics.monitor import Diagnostics
 from covey.run.folder import Best, EvalConditions
 from covey.run.loggers import Output
 from covey.run.progress import Progress
-from covey.run.protocols import Distributable, Row, Task, Trainer
+from covey.run.protocols import Distributable, Model, PartialResult, Row, Task, Trainer
 from covey.run.writer import RunWriter
 from covey.system import signals
 from covey.system.timing import Stopwatch
@@ -79,7 +79,7 @@ class Loop:
         started, probe = time.perf_counter(), {}
         if self.recipe.method.probed and not self.row["step"]:
             with self._watch.timing("probe"):
-                probe = cast(Distributable, self.trainer).probe()
+                probe = cast("Distributable[Model, PartialResult, object, object]", self.trainer).probe()
             progress.show_probe(probe)
         with self._watch.timing("training"):
             metrics = self.trainer.step()

@@ -10,6 +10,7 @@ import pytest
 import tiny
 from covey import RunError
 from covey.run import sigma_search
+from covey.run.protocols import merge_results
 
 VOTE = "[float(text == max(sorted(completions), key=completions.count)) for text in completions]"
 LETTERS = "[len(set(text)) for text in completions]"
@@ -57,7 +58,7 @@ def test_es_grades_every_members_reply_to_a_problem_together_whatever_the_batch(
 
 def test_each_member_gets_the_reward_of_its_own_reply(llama):
     _, trainer = opened(llama, LETTERS)
-    episodes = trainer.graded([trainer.score(members) for members in trainer.partition(3)])
+    episodes = trainer.graded(merge_results(map(trainer.score, trainer.partition(3)))).episodes
     decode = tiny.tokenizer().decode
     assert [one.reward for one in episodes] == [
         len(set(decode(one.turns[0].completion.content))) for one in episodes
@@ -113,7 +114,7 @@ def test_a_reply_that_breaks_the_function_fails_alone_and_the_rest_are_a_group(l
     with pytest.raises(RunError, match=r"(?s)line \d+ of rows.csv.*unreadable"):
         opened(llama, size, before=fault)[1].step()
     _, trainer = opened(llama, size, changes={"task.on_error": "rank-last"}, before=fault)
-    rewards = [one.reward for one in trainer.graded([trainer.score(range(6))])[::2]]
+    rewards = [one.reward for one in trainer.graded(trainer.score(range(6))).episodes[::2]]
     expected = [math.nan if text == bad else 6 - groups[0].count(bad) for text in groups[0]]
     assert rewards == pytest.approx(expected, nan_ok=True)
 

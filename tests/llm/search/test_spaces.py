@@ -82,9 +82,9 @@ def test_the_update_is_lr_times_the_mean_of_z_scores_times_noise(tmp_path, metho
     assert moved.std() == pytest.approx(1, abs=0.1)
     assert all(torch.allclose(noises[0][name], -noises[1][name], atol=1e-4) for name in before) == mirrored
 
-    episodes = trainer.score(range(6))
-    z = scipy.stats.zscore(np.reshape([episode.reward for episode in episodes], (6, 2)).mean(axis=1))
-    trainer.apply(episodes)
+    result = trainer.score(range(6))
+    z = scipy.stats.zscore(np.reshape([episode.reward for episode in result.episodes], (6, 2)).mean(axis=1))
+    trainer.update(trainer.reduce(result).update)
     for name, after in searched(trainer.model(), network).items():
         expected = before[name] + 0.3 * sum(z[i] * noises[i][name] for i in range(6)) / 6
         torch.testing.assert_close(after, expected, atol=1e-4, rtol=0)

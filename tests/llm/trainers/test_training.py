@@ -99,19 +99,19 @@ def test_chunks_of_any_size_give_the_same_rewards(llama, method):
     def rewards(chunk):
         changes = {"compute.chunk": chunk, "method.temperature": 0.3}
         _, trainer = tiny.opened(tiny.recipe(llama, method=method, turns=2), changes)
-        return [episode.reward for episode in trainer.score(range(6))]
+        return [episode.reward for episode in trainer.score(range(6)).episodes]
 
     assert rewards(1) == rewards(3) == rewards(100)
     assert len(set(rewards(1))) > 1
 
 
 def test_the_batch_is_cut_to_the_memory_and_again_when_it_runs_out(llama, monkeypatch, caplog):
-    expected = [episode.reward for episode in tiny.opened(tiny.recipe(llama))[1].score(range(6))]
+    expected = [episode.reward for episode in tiny.opened(tiny.recipe(llama))[1].score(range(6)).episodes]
     monkeypatch.setattr(hardware, "spare", lambda *_: 260_000)
     task, trainer = tiny.opened(tiny.recipe(llama))
     sizes = []
     task.engine.network.module.lm_head.register_forward_hook(lambda _, x, __: sizes.append(x[0].shape[1]))
-    assert [episode.reward for episode in trainer.score(range(6))] == expected
+    assert [episode.reward for episode in trainer.score(range(6)).episodes] == expected
     assert 1 < max(sizes) < 6
 
     def cramped(engine, *arguments, generate=TorchEngine.generate):
@@ -120,7 +120,7 @@ def test_the_batch_is_cut_to_the_memory_and_again_when_it_runs_out(llama, monkey
         generate(engine, *arguments)
 
     monkeypatch.setattr(TorchEngine, "generate", cramped)
-    assert [episode.reward for episode in trainer.score(range(6))] == expected
+    assert [episode.reward for episode in trainer.score(range(6)).episodes] == expected
     assert "cut to 1 rows" in caplog.text
 
 
@@ -247,18 +247,20 @@ def test_none_for_whole_rows_is_waited_out_for_a_while(llama, caplog):
 
 def test_a_part_that_is_none_for_some_members_fails_them_and_for_all_is_left_out(llama):
     _, trainer = tiny.opened(tiny.recipe(llama))
-    episodes = trainer.score(range(6))
+    result = trainer.score(range(6))
+    episodes = result.episodes
     for episode in [*episodes[::2], episodes[1]]:
         episode.omitted = frozenset({"penalty"})
-    assert trainer.apply(episodes)["train/failed"] == 1
+    assert trainer.reduce(result).metrics["train/failed"] == 1
 
 
 def test_a_row_that_scores_no_one_is_left_out(llama):
     _, trainer = tiny.opened(tiny.recipe(llama))
-    episodes = trainer.score(range(6))
+    result = trainer.score(range(6))
+    episodes = result.episodes
     for episode in episodes[::2]:
         episode.reward = float("nan")
-    row = trainer.apply(episodes)
+    row = trainer.reduce(result).metrics
     assert (row["train/failed"], row["train/max"]) == (6, max(episode.reward for episode in episodes[1::2]))
 
 

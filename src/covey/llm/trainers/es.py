@@ -1,10 +1,11 @@
-"""Training a language model with ES, in any search space: score the members, then apply the results."""
+"""Trains a language model with ES in any search space: score the members, reduce, and update."""
 
 import math
 import time
 import zlib
 from collections.abc import Callable, Sequence
 from itertools import chain
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,38 +19,57 @@ from covey.llm.model.causal_lm import CausalLM
 from covey.llm.rollout.episodes import Episode
 from covey.llm.rollout.metrics import diversity, summarise
 from covey.llm.rollout.runner import LanguageTask
-from covey.llm.search.spaces import Draws, SearchSpace
+from covey.llm.search.spaces import SearchSpace
 from covey.llm.settings.es import LanguageEs
 from covey.llm.trainers.fitness_shaping import comparable, mean_rewards, shaped
 from covey.recipe.settings import Recipe
 from covey.run import sigma_search
 from covey.run.diagnostics import language
-from covey.run.protocols import Arrays, Blocks, Play, Row
+from covey.run.protocols import Arrays, Blocks, Distributable, Reduction, Row, SigmaChoice
 
-_PATIENCE = 5  # steps in a row whose rewards are all None
+_PATIENCE = 5  # the run stops after this many steps in a row whose rewards are all None
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
-Replies = tuple[int, list[Episode]]  # a problem's place in the step, and every member's episode of it
+
+class LanguageResult(NamedTuple):
+    """Keeps each reply's tokens, because group rewards and the diversity metrics compare all members'."""
+
+    members: range
+    episodes: list[Episode]  # member by member
+
+    def merge(self, following: Self) -> Self:
+        members = range(self.members.start, following.members.stop)
+        return type(self)(members, self.episodes + following.episodes)
 
 
-class LanguageEsTrainer:
+class LanguageUpdate(NamedTuple):
+    fitness: NDArray[np.float64]  # after shaping
+    unscored: int  # how many steps in a row have had no reward, including this one
+
+
+class ProblemGroup(NamedTuple):
+    problem: int  # its index among the step's problems
+    episodes: list[Episode]  # one for each member
+
+
+class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpdate, float]):
     checks = language.MODEL | language.ES
 
     def __init__(
         self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: SearchSpace | None = None
     ) -> None:
         assert isinstance(recipe.method, LanguageEs)  # the catalog pairs them
-        self._asked = self._method = recipe.method  # before and after any probe
+        self._configured = self._method = recipe.method  # the sigma search replaces only `_method`
         self._seed, self._task = recipe.seed, task
         self._space = space or self._space_of(model)
         self._step = 0
-        self.last_update: Draws | float = []  # an update, or the probe's sigma
-        self._unscored = 0  # steps in a row
-        self._together = 1
+        self.last_update: LanguageUpdate | SigmaChoice | None = None
+        self._unscored = 0
+        self._batch_members = 1
         if size := self._space.member_bytes:
             limits = task.engine.limits
-            self._together = max(min(self._method.population, limits.rows, task.spare // 2 // size), 1)
-            limits.memory = task.spare - self._together * size
+            self._batch_members = max(min(self._method.population, limits.rows, task.spare // 2 // size), 1)
+            limits.memory = task.spare - self._batch_members * size
 
     @staticmethod
     def bytes(method: LanguageEs, outline: CausalLM) -> int:
@@ -57,74 +77,69 @@ class LanguageEsTrainer:
 
     def step(self) -> Row:
         started, before = time.perf_counter(), self._task.inference_seconds
-        row = self.apply(self.score(range(self._method.population)))
+        reduction = self.reduce(self.score(range(self._method.population)))
+        row = reduction.metrics | self.update(reduction.update)
         inference = self._task.inference_seconds - before
         return row | {"train/inference": inference / (time.perf_counter() - started)}
 
     def partition(self, workers: int) -> list[range]:
-        """The batches that one process would make, or smaller ones if those would leave a worker idle."""
+        """Return the batches of a single process, or smaller ones if those would leave a worker idle."""
         population = self._method.population
-        size = min(self._together, math.ceil(population / workers))
+        size = min(self._batch_members, math.ceil(population / workers))
         return [range(start, min(start + size, population)) for start in range(0, population, size)]
 
-    def score(self, members: range, trial: float | None = None) -> list[Episode]:
+    def score(self, members: range, trial: float | None = None) -> LanguageResult:
         problems = self._task.training(self._step, self._method.prompts)
         episodes, seed = [], f"training {self._seed} {self._step}"
-        for start in range(0, len(members), self._together):
-            some = members[start : start + self._together]
+        for start in range(0, len(members), self._batch_members):
+            batch = members[start : start + self._batch_members]
             episodes += self._task.play(
-                self.members(some, trial), len(some), problems, self._method.temperature, seed
+                self.members(batch, trial), len(batch), problems, self._method.temperature, seed
             )
-        return [episode.brief() for episode in episodes]
+        return LanguageResult(members, [episode.brief() for episode in episodes])
 
     def graded(
-        self,
-        scores: Sequence[Sequence[Episode]],
-        grade: Callable[[list[Replies]], list[list[Episode]]] | None = None,
-    ) -> list[Episode]:
-        """All the members' episodes, in order, with their whole rewards. `grade` may share out the work.
-
-        A reward may compare the replies to a problem, so it waits until every batch and worker has answered.
-        """
-        episodes, count = list(chain(*scores)), self._method.prompts
+        self, result: LanguageResult, grade: Callable[[list[ProblemGroup]], list[ProblemGroup]] | None = None
+    ) -> LanguageResult:
+        """Add the group rewards. They compare the replies to a problem, so `result` must cover everyone."""
+        episodes, count = result.episodes, self._method.prompts
         if all(episode.pending is None for episode in episodes):
-            return episodes
-        groups = [(number, episodes[number::count]) for number in range(count)]
-        return list(chain(*zip(*(grade(groups) if grade else map(self.grade, groups)), strict=True)))
+            return result
+        groups = [ProblemGroup(number, episodes[number::count]) for number in range(count)]
+        by_problem = [group.episodes for group in (grade(groups) if grade else map(self.grade, groups))]
+        return result._replace(episodes=list(chain(*zip(*by_problem, strict=True))))
 
-    def grade(self, replies: Replies) -> list[Episode]:
-        number, group = replies
-        return self._task.graded(self._task.training(self._step, self._method.prompts)[number], group)
+    def grade(self, group: ProblemGroup) -> ProblemGroup:
+        problem = self._task.training(self._step, self._method.prompts)[group.problem]
+        return group._replace(episodes=self._task.graded(problem, group.episodes))
 
-    def probe(self, play: Play | None = None) -> Row:
-        method = self._method
+    def probe(self, score: Callable[[range, float], LanguageResult] | None = None) -> Row:
+        method, score = self._method, score or self.score
         members = range(sigma_search.members(method.population))
 
-        def rung(sigma: float) -> sigma_search.SigmaTrial:
-            parts = play(members, sigma) if play else [self.score(members, sigma)]
-            episodes = comparable(self.graded(parts), method.prompts)
+        def try_sigma(sigma: float) -> sigma_search.SigmaTrial:
+            episodes = comparable(self.graded(score(members, sigma)).episodes, method.prompts)
             rewards = _rewards(episodes, len(members))
             fitness = mean_rewards(rewards) if rewards.size else np.full(len(members), np.nan)
             scatter = diversity(episodes, method.prompts)["scatter"]
             scattered = language.is_scattered(scatter, sigma, self._space.needs == "codes")
             samples = sum(one.length for one in episodes)
             floor = float(np.nanmin(rewards)) if rewards.size else 0.0
-            return sigma_search.SigmaTrial.of(sigma, fitness, fitness, scattered, samples)._replace(
-                floor=floor
-            )
+            trial = sigma_search.SigmaTrial.of(sigma, fitness, fitness, scattered, samples)
+            return trial._replace(floor=floor)
 
-        # A model that bears some noise once does not bear it step after step, so keep under that.
         count = sigma_search.STEPS * method.population // len(members)
-        # Rewards that take few values can make two rungs score the same by chance, so that ends nothing.
-        rungs, self.last_update = sigma_search.search_sigma(
-            rung, method.sigma, count, margin=0.5, stop_early=False
+        # A model that tolerates some noise once does not tolerate it step after step, hence the margin.
+        # Rewards that take few values can make two trials tie by chance, so a tie does not end the search.
+        trials, sigma = sigma_search.search_sigma(
+            try_sigma, method.sigma, count, margin=0.5, stop_early=False
         )
-        self.replay_update(self.last_update)
-        return sigma_search.row(rungs, self._method)
+        self.update(SigmaChoice(sigma))
+        return sigma_search.row(trials, self._method)
 
-    def apply(self, *scores: Sequence[Episode]) -> Row:
+    def reduce(self, result: LanguageResult) -> Reduction[LanguageUpdate]:
         method = self._method
-        episodes = comparable(self.graded(scores), method.prompts)
+        episodes = comparable(self.graded(result).episodes, method.prompts)
         rewards = _rewards(episodes, method.population)
         unscored = 0 if rewards.size else self._unscored + 1
         # A reward may give None for rows that are not its own, and a step may draw only those.
@@ -134,39 +149,40 @@ class LanguageEsTrainer:
                 f"At step {self._step + 1} every member failed, or earned None or NaN. Check the reward; if "
                 'the model\'s own output is NaN, lower method.sigma or use model.dtype = "float32".'
             )
-        weights = shaped(rewards, method.shaping) if rewards.size else np.zeros(method.population)
-        fitness = [float(np.nanmean(own)) for own in rewards if not np.isnan(own).all()]
-        lr = float(method.lr_schedule.at(method.lr, np.float64(self._step)))
+        fitness = shaped(rewards, method.shaping) if rewards.size else np.zeros(method.population)
+        means = [float(np.nanmean(own)) for own in rewards if not np.isnan(own).all()]
         metrics = summarise(episodes, by_turn=False) | diversity(episodes, method.prompts)
         metrics |= {
-            "max": max(fitness, default=None),
-            "std": float(np.std(fitness)) if fitness else None,
-            "flat": int(bool(fitness) and not weights.any()),
+            "max": max(means, default=None),
+            "std": float(np.std(means)) if means else None,
+            "flat": int(bool(means) and not fitness.any()),
             "sigma": self._sigma(),
-            "lr": lr,
+            "lr": self._lr(),
             "agreement": agreement(rewards),
         }
-        factors = lr / method.population * (weights[::2] - weights[1::2] if method.mirrored else weights)
-        draws = [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]
-        metrics["stride"] = math.hypot(*factors) / self._sigma() if draws and self._sigma() else None
-        metrics |= self.replay_update(draws) or {}
-        self.last_update, self._unscored = draws, unscored
         samples = sum(episode.length for episode in episodes)
-        return {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}
+        row = {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}
+        return Reduction(LanguageUpdate(fitness, unscored), row)
 
-    def replay_update(self, news: Draws | float) -> Row | None:
-        if not isinstance(news, Sequence):
-            self._method = self._asked.at_sigma(news)
-            return None
-        metrics = self._space.move(self._step, news, self._sigma()) if news else None
-        self._step += 1
-        return metrics
+    def update(self, update: LanguageUpdate | SigmaChoice) -> Row:
+        if isinstance(update, SigmaChoice):
+            self._method, self.last_update = self._configured.at_sigma(update.sigma), update
+            return {}
+        method, sigma, fitness = self._method, self._sigma(), update.fitness
+        by_direction = fitness[::2] - fitness[1::2] if method.mirrored else fitness
+        factors = self._lr() / method.population * by_direction
+        draws = [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]
+        metrics = {"stride": math.hypot(*factors) / sigma if draws and sigma else None}
+        if draws:
+            metrics |= self._space.move(self._step, draws, sigma) or {}
+        self._step, self._unscored, self.last_update = self._step + 1, update.unscored, update
+        return {f"train/{key}": x for key, x in metrics.items()}
 
     def load_model(self, model: LanguageModel) -> None:
         self._space = self._space_of(model)
 
     def checksum(self) -> int:
-        """Of each tensor's bits, summed where it lies, so that nothing is copied from a GPU."""
+        """Sum each tensor's bits on its own device, so that no weights are copied from a GPU."""
         model = self._space.model
         tensors = [model.weights[name] for name in sorted(model.weights)]
         tensors += [x for pair in model.adapter.factors.values() for x in pair] if model.adapter else []
@@ -177,7 +193,7 @@ class LanguageEsTrainer:
         return self._space.model
 
     def state(self) -> Arrays:
-        chosen = {"sigma": np.array(self._method.sigma)} if self._method is not self._asked else {}
+        chosen = {"sigma": np.array(self._method.sigma)} if self._method is not self._configured else {}
         return {"step": np.array(self._step)} | chosen | self._space.state()
 
     def blocks(self) -> Blocks:
@@ -185,12 +201,12 @@ class LanguageEsTrainer:
 
     def restore(self, state: Arrays) -> None:
         if "sigma" in state:
-            self.replay_update(float(state["sigma"]))
+            self.update(SigmaChoice(float(state["sigma"])))
         self._step = int(state["step"])
         self._space.restore(state)
 
     def members(self, numbers: Sequence[int], sigma: float | None = None) -> Members:
-        """Some of this step's members, as many as can share a batch. They hold until the next call."""
+        """Build members of this step that fit in one batch. They stay valid until the next call."""
         draws = [(n // 2, (-1.0) ** n) if self._method.mirrored else (n, 1.0) for n in numbers]
         return self._space.members(self._step, draws, sigma or self._sigma())
 
@@ -202,6 +218,9 @@ class LanguageEsTrainer:
 
     def _sigma(self) -> float:
         return float(self._method.sigma_schedule.at(self._method.sigma, np.float64(self._step)))
+
+    def _lr(self) -> float:
+        return float(self._method.lr_schedule.at(self._method.lr, np.float64(self._step)))
 
 
 def _rewards(episodes: Sequence[Episode], members: int) -> NDArray[np.float64]:

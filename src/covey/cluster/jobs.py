@@ -1,0 +1,40 @@
+"""The work that the driver asks of a replica."""
+
+from typing import NamedTuple, Protocol, TypeVar
+
+from covey.cluster.transfer import Snapshot
+from covey.run.protocols import Distributable, DistributableTask, GradesGroups, Model, PartialResult
+
+# The cluster only carries updates, trials, groups and shards, and never looks inside them.
+RemoteTrainer = Distributable[Model, PartialResult, object, object]
+RemoteTask = DistributableTask[object]
+
+AnswerT = TypeVar("AnswerT", covariant=True)
+
+
+class Job(Protocol[AnswerT]):
+    def run(self, task: RemoteTask, trainer: RemoteTrainer) -> AnswerT: ...
+
+
+class ScoreJob(NamedTuple):
+    members: range
+    trial: object = None  # during the sigma search
+
+    def run(self, task: RemoteTask, trainer: RemoteTrainer) -> PartialResult:
+        return trainer.score(self.members, self.trial)
+
+
+class GradeJob(NamedTuple):
+    group: object
+
+    def run(self, task: RemoteTask, trainer: RemoteTrainer) -> object:
+        assert isinstance(trainer, GradesGroups)  # as the driver's trainer is
+        return trainer.grade(self.group)
+
+
+class EvaluateJob(NamedTuple):
+    episodes: range
+    model: Snapshot | None  # None for the trainer's own model
+
+    def run(self, task: RemoteTask, trainer: RemoteTrainer) -> object:
+        return task.evaluate_shard(self.model.model() if self.model else trainer.model(), self.episodes)
