@@ -134,7 +134,7 @@ def _columns(rows: Iterable[tuple[str, str]]) -> str:
 
 
 def summary(cls: type) -> str:
-    return inspect.cleandoc(cls.__doc__ or "")
+    return inspect.cleandoc(cls.__doc__ or "").partition("\n\nArgs:")[0]
 
 
 def _first_comment(text: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from covey.cluster.connection import discreet
+from covey.cluster.connection import offline_variables
 from runs import wait_for
 
 
@@ -33,7 +33,7 @@ class Cluster:
         common += " --num-gpus=0 --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0"
         ray = [sys.executable, "-m", "ray.scripts.scripts", "start", *common.split()]
         # Even with its statistics off, a head would report that they are off.
-        variables = os.environ | discreet(self.home) | {"RAY_USAGE_STATS_REPORT_URL": "off"}
+        variables = os.environ | offline_variables(self.home) | {"RAY_USAGE_STATS_REPORT_URL": "off"}
         with tempfile.NamedTemporaryFile(dir=self.home) as log:
             process = psutil.Popen(
                 [*ray, *(words or [f"--address={self.address}"])],

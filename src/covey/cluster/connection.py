@@ -1,4 +1,4 @@
-"""Starting Ray or joining a cluster, and telling what has gone wrong with it."""
+"""Starts Ray or joins a cluster, and explains failures of the connection."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ _START_ONE = 'Check compute.ray, start a cluster with `ray start --head`, or use
 
 @contextmanager
 def connected(compute: ComputeSettings) -> Iterator[None]:
-    if ray.is_initialized():  # by the calling program, whose connection it is
+    if ray.is_initialized():  # the calling program owns this connection
         yield
         return
     with ExitStack() as stack:
@@ -38,12 +38,14 @@ def connected(compute: ComputeSettings) -> Iterator[None]:
         if compute.ray == "local":
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-ray-"))
             cores = compute.workers * compute.cores if compute.workers else loky.cpu_count()
-            # It then listens only on this machine, as on a Mac. Ray has read the variable on import.
+            # Ray then listens only on this machine, as on a Mac. It has already read the variable on import.
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-            settings = discreet(Path(home)) | _token() | {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+            settings = (
+                offline_variables(Path(home)) | _token() | {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+            )
             options = {"num_cpus": cores, "include_dashboard": False}
         else:
-            if compute.ray != "auto" and (cause := _knock(str(compute.ray), _CONNECT_SECONDS)):
+            if compute.ray != "auto" and (cause := _ping(str(compute.ray), _CONNECT_SECONDS)):
                 raise UsageError(f"There is no Ray cluster at {compute.ray}: {cause}. {_START_ONE}")
             settings, options = {"RAY_USAGE_STATS_ENABLED": "0"}, {}
         try:
@@ -56,11 +58,11 @@ def connected(compute: ComputeSettings) -> Iterator[None]:
         yield
 
 
-def discreet(home: Path) -> dict[str, str]:
-    """The variables under which a Ray head contacts nobody.
+def offline_variables(home: Path) -> dict[str, str]:
+    """Return the environment variables under which a Ray head contacts no outside service.
 
-    With its statistics off, it still asks three clouds' metadata services where it is, unless its home
-    folder holds this file. So it gets a home of its own, and each worker is given back the user's.
+    With usage statistics off, Ray still queries three clouds' metadata services, unless its home folder holds
+    this file. So the head gets a home of its own, and each worker is given back the user's.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
@@ -79,24 +81,24 @@ class HeadLost(RunError):
 
 
 def check_head() -> None:
-    """Without it, a call to Ray blocks for a minute and then ends the process, with nothing saved."""
+    """Raise if the head is lost. A call to Ray would block for a minute and then exit without saving."""
     address = ray.get_runtime_context().gcs_address
-    if cause := _knock(address, _BUSY_HEAD_SECONDS):
+    if cause := _ping(address, _BUSY_HEAD_SECONDS):
         raise HeadLost(f"The head of the Ray cluster at {address} is lost: {cause}. Start the cluster again.")
 
 
-def gist(error: RayError) -> str:
-    """Ray's message lists identifiers or a traceback first, and ends with the cause."""
+def cause_of(error: RayError) -> str:
+    """Return the last line of Ray's message, which gives the cause after identifiers or a traceback."""
     return str(error).strip().rpartition("\n")[2].strip()[:300]
 
 
-def _knock(address: str, seconds: float) -> str | None:
-    """Why no head answers there. Ray itself would try for many minutes, and take no signal meanwhile."""
+def _ping(address: str, seconds: float) -> str | None:
+    """Return why no head answers, or None. Ray itself would retry for many minutes and ignore signals."""
     host, _, port = address.rpartition(":")
     try:
-        with socket.create_connection((host.strip("[]"), int(port)), seconds) as line:
-            line.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
-            settings_frame = line.recv(4)[3:] == b"\x04"  # gRPC's answer to that
+        with socket.create_connection((host.strip("[]"), int(port)), seconds) as connection:
+            connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+            settings_frame = connection.recv(4)[3:] == b"\x04"  # gRPC's reply to the HTTP/2 preface
             return None if settings_frame else "something else answers there"
     except (OSError, OverflowError, UnicodeError) as error:
         return str(getattr(error, "strerror", None) or error)

@@ -1,4 +1,4 @@
-"""What one Ray worker needs, and how many such a cluster has room for."""
+"""The resources that one Ray worker needs, and how many workers a cluster has room for."""
 
 import os
 from collections.abc import Mapping
@@ -22,17 +22,18 @@ class Resources(NamedTuple):
         compute, on_device = recipe.compute, recipe.task.name.startswith(DEVICE_PREFIXES)
         offered = bool(ray.cluster_resources().get("GPU")) and (on_device or recipe.field == catalog.LANGUAGE)
         gpu = compute.device == "cuda" or (compute.device == "auto" and offered)
-        own = {} if gpu else {"JAX_PLATFORMS": "cpu"}
-        own |= {"HOME": os.path.expanduser("~")} if compute.ray == "local" else {}
-        needs = cls(compute.cores, gpu, own)
-        if not needs.places():
+        variables = {} if gpu else {"JAX_PLATFORMS": "cpu"}
+        variables |= {"HOME": os.path.expanduser("~")} if compute.ray == "local" else {}
+        resources = cls(compute.cores, gpu, variables)
+        if not resources.capacity():
             raise UsageError(
-                f"No node of the Ray cluster has {needs}, which each worker needs. Add such a node, or "
+                f"No node of the Ray cluster has {resources}, which each worker needs. Add such a node, or "
                 + ('set compute.device = "cpu".' if gpu else "lower compute.cores.")
             )
-        return needs
+        return resources
 
-    def places(self) -> int:
+    def capacity(self) -> int:
+        """Count the workers that the cluster could hold if it were idle."""
         return sum(self.room(node["Resources"]) for node in ray.nodes() if node["Alive"])
 
     def room(self, resources: Mapping[str, float]) -> int:
@@ -40,4 +41,5 @@ class Resources(NamedTuple):
         return min(by_cores, int(resources.get("GPU", 0))) if self.gpu else by_cores
 
     def __str__(self) -> str:
-        return "a GPU and " * self.gpu + ("1 core" if self.cores == 1 else f"{self.cores} cores")
+        cores = "1 core" if self.cores == 1 else f"{self.cores} cores"
+        return f"a GPU and {cores}" if self.gpu else cores

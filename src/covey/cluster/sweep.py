@@ -1,4 +1,4 @@
-"""Whole runs on Ray's workers, for a sweep. They write to a folder that the nodes share."""
+"""Runs a sweep's runs on Ray workers. They write to a folder that the nodes share."""
 
 import socket
 import time
@@ -9,44 +9,46 @@ from pathlib import Path
 import ray
 from ray.exceptions import RayError
 
-from covey.cluster.connection import HeadLost, check_head, connected, gist
+from covey.cluster.connection import HeadLost, cause_of, check_head, connected
 from covey.cluster.resources import Resources
 from covey.recipe.loading import Tables
 from covey.recipe.settings import Recipe
 from covey.run.background import SAVING_SECONDS, BackgroundRun, RunHandle
 from covey.system.child_process import POLL_SECONDS
 
-_RETRIES = 2  # after a node is lost, from the run's last checkpoint
-_REVIEW_SECONDS = 1.0
+_RETRIES = 2  # after a node is lost, a run resumes from its last checkpoint
+_CHECK_SECONDS = 1.0
 
 
 @contextmanager
 def on_ray(recipes: list[Recipe]) -> Iterator[tuple[Callable[[Recipe, Path], RunHandle], int]]:
-    """How to start a run, and how many there is room for at once."""
+    """Yield a function that starts a run, and the number of runs that fit at once."""
     with connected(recipes[0].compute):
         kinds = {(x.task.name, x.field, x.compute): x for x in recipes}
-        needs = {kind: Resources.of(recipe) for kind, recipe in kinds.items()}
-        room = recipes[0].compute.workers or max(one.places() for one in needs.values())
-        yield lambda x, out: _Remote(x, out, needs[x.task.name, x.field, x.compute]), room
+        resources = {kind: Resources.of(recipe) for kind, recipe in kinds.items()}
+        room = recipes[0].compute.workers or max(one.capacity() for one in resources.values())
+        yield lambda x, out: _RemoteRun(x, out, resources[x.task.name, x.field, x.compute]), room
 
 
-class _Remote:
-    _reviewed = 0.0  # when the head was last checked, by any of them
+class _RemoteRun:
+    _checked = 0.0  # when the head was last checked, by any instance
 
-    def __init__(self, recipe: Recipe, out: Path, needs: Resources) -> None:
+    def __init__(self, recipe: Recipe, out: Path, resources: Resources) -> None:
         tables = recipe.tables()
-        tables["compute"] |= {"ray": False, "workers": needs.cores}
-        train = ray.remote(num_cpus=needs.cores, num_gpus=int(needs.gpu), max_retries=_RETRIES)(_train)
-        self._call = train.remote(tables, out, Path.cwd(), needs.variables)
+        tables["compute"] |= {"ray": False, "workers": resources.cores}
+        train = ray.remote(num_cpus=resources.cores, num_gpus=int(resources.gpu), max_retries=_RETRIES)(
+            _train
+        )
+        self._call = train.remote(tables, out, Path.cwd(), resources.variables)
 
     def outcome(self) -> str | None:
-        if time.monotonic() - _Remote._reviewed > _REVIEW_SECONDS:
+        if time.monotonic() - _RemoteRun._checked > _CHECK_SECONDS:
             check_head()
-            _Remote._reviewed = time.monotonic()
+            _RemoteRun._checked = time.monotonic()
         try:
             return str(ray.get(self._call)) if ray.wait([self._call], timeout=0)[0] else None
         except RayError as error:
-            return f"Its Ray worker failed. {gist(error)}"
+            return f"Its Ray worker failed. {cause_of(error)}"
 
     def interrupt(self) -> None:
         with suppress(HeadLost):
@@ -65,11 +67,11 @@ def _train(tables: Tables, out: Path, directory: Path, variables: dict[str, str]
             f"{socket.gethostname()} has no folder {missing[0]}. A sweep on Ray needs --out, the working "
             "directory and your files on a file system that the nodes share."
         )
-    attempt = BackgroundRun(tables, out, directory, variables)
+    run = BackgroundRun(tables, out, directory, variables)
     try:
-        while (outcome := attempt.outcome()) is None:
+        while (outcome := run.outcome()) is None:
             time.sleep(POLL_SECONDS)
-    except KeyboardInterrupt:  # how Ray cancels
-        attempt.close()
+    except KeyboardInterrupt:  # Ray raises this to cancel a task
+        run.close()
         raise
     return outcome

@@ -1,4 +1,4 @@
-"""What travels to a worker once, and not each step: the user's files, and a copy of the trainer."""
+"""What a worker is sent once, and not at each step: the user's files, and a snapshot of the trainer."""
 
 import glob
 import os
@@ -16,7 +16,7 @@ from covey.system.files import sha256
 
 
 class Snapshot(NamedTuple):
-    """In a checkpoint's own formats, so a worker starts as exactly as a resumed run does."""
+    """A model and a trainer's state in a checkpoint's formats, so a worker starts as a resumed run does."""
 
     kind: str
     files: dict[str, bytes]
@@ -28,11 +28,12 @@ class Snapshot(NamedTuple):
             model.save(Path(folder))
             return cls(model.kind, {path.name: path.read_bytes() for path in Path(folder).iterdir()}, state)
 
-    def model(self) -> Any:
+    def model(self) -> Model:
         with tempfile.TemporaryDirectory() as folder:
             for name, data in self.files.items():
                 Path(folder, name).write_bytes(data)
-            return catalog.model_class(self.kind).load(Path(folder))
+            model: Model = catalog.model_class(self.kind).load(Path(folder))
+            return model
 
 
 class Listing(NamedTuple):
@@ -40,7 +41,7 @@ class Listing(NamedTuple):
 
     hashes: dict[str, str]
     directory: str
-    imports: list[str]  # the entries of sys.path that lead to some
+    imports: list[str]  # the entries of sys.path that contain any of the files
 
     @classmethod
     def of(cls, hashes: dict[str, str], directory: Path) -> Self:
@@ -58,24 +59,24 @@ class Listing(NamedTuple):
             return False
 
     def write(self, files: Mapping[str, bytes], root: str) -> None:
-        """Each at its whole path below `root`, so that they find each other as before."""
+        """Write each file at its full path below `root`, so that the files find each other as before."""
         Path(root + self.directory).mkdir(parents=True)
         for path, data in files.items():
             Path(root + path).parent.mkdir(parents=True, exist_ok=True)
             Path(root + path).write_bytes(data)
-        for folder, _, _ in list(os.walk(root)):  # and what this node has beside them, such as meshes
+        for folder, _, _ in list(os.walk(root)):  # link what this node has beside the files, such as meshes
             for entry in glob.iglob(glob.escape(folder.removeprefix(root)) + "/*", include_hidden=True):
                 with suppress(FileExistsError):
                     os.symlink(entry, root + entry)
 
     def paths(self, task: Mapping[str, Any]) -> set[str]:
-        """With the folders that the task's data is in, if it names those."""
+        """Return the listed files, and any folders of them that the task names as its data."""
         named = (str(task.get(key)) for key in ("train", "test"))
         return {*self.hashes, *(x for x in named if any(Path(y).is_relative_to(x) for y in self.hashes))}
 
 
 def relocated(value: Any, paths: Collection[str], root: str) -> Any:
-    """Part of a recipe, with `root` before each of these paths, alone or as in `mjx:PATH:Name`."""
+    """Put `root` before each of `paths` in a part of a recipe, whether alone or as in `mjx:PATH:Name`."""
     if isinstance(value, dict):
         return {key: relocated(x, paths, root) for key, x in value.items()}
     if isinstance(value, list | tuple):

@@ -16,7 +16,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from covey.cluster.connection import HeadLost, check_head, gist
+from covey.cluster.connection import HeadLost, cause_of, check_head
 from covey.cluster.jobs import AnswerT, Job
 from covey.cluster.replica import Drifted, Replica, ReplicaInfo
 from covey.cluster.resources import Resources
@@ -122,7 +122,7 @@ class RayWorkerPool:
         return ray.put(self._contents)
 
     def _wanted(self) -> int:
-        return min(self._compute.workers or self._resources.places(), self._max_workers)
+        return min(self._compute.workers or self._resources.capacity(), self._max_workers)
 
     def _dispatch(self) -> None:
         while self._waiting and self._free:
@@ -177,7 +177,7 @@ class RayWorkerPool:
             answer, notes = pickle.loads(message := future.result())
         except RayError as error:
             if not isinstance(error, RayTaskError):
-                self._lose(worker, gist(error))
+                self._lose(worker, cause_of(error))
                 return
             answer, notes, message = RunError(f"{type(error.cause).__name__}: {error.cause}"), [], b""
         self.bytes += len(message)

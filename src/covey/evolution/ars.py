@@ -19,13 +19,13 @@ class Ars(Mirrored):
     lr_follows_sigma: ClassVar[bool] = True
 
     population: Population = 32
-    sigma: Sigma = Field(0.03, description=f"{SIGMA} If you set only lr, it is 0.03.")
+    sigma: Sigma = Field(0.03, description=f"{SIGMA} If you set only lr, sigma is 0.03.")
     lr: LearningRate = Field(
-        0.02, description='Step size. "auto" is two thirds of sigma. If you set only sigma, it is 0.02.'
+        0.02, description='The step size. "auto" is two thirds of sigma. If you set only sigma, lr is 0.02.'
     )
     lr_schedule: LrSchedule = CONSTANT
     elite_fraction: Share = 0.5
-    """The share of directions (mirrored pairs) that the update keeps, best first. It keeps at least one."""
+    """The share of directions (mirrored pairs) that the update uses, best first. At least one is used."""
 
     def update(self, state: State, fitness: jax.Array) -> State:
         kept = portion(self.elite_fraction, self.population // 2)
@@ -33,7 +33,7 @@ class Ars(Mirrored):
         best = jnp.argsort(-pairs.max(axis=1))[:kept]  # Algorithm 2, line 6
         # The step ignores their scale, but their squares could overflow.
         rewards = jnp.ldexp(pairs[best], -jnp.frexp(abs(pairs[best]).max())[1])
-        # The kept rewards can all be equal while the others differ: at a task's ceiling, for one.
+        # The kept rewards can all be equal while the others differ, for example at a task's highest score.
         spread = jnp.where(is_flat(rewards.ravel()), jnp.inf, rewards.std())
         lr = self.lr_schedule.at(self.lr, state.step)
         weights = lr * (rewards[:, 0] - rewards[:, 1]) / (kept * spread)  # line 7

@@ -1,4 +1,4 @@
-"""Sums over a population's noise that never hold all of it."""
+"""Sums over a population's noise, without holding all of the noise in memory."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from covey.lazy import jax, jnp
 
-_BLOCK_WEIGHTS = 2**18  # of noise, drawn at once: enough for a vector unit, and few enough to stay cached
+_BLOCK_WEIGHTS = 2**18  # numbers drawn at once: enough for a vector unit, and few enough to stay cached
 
 
 def blockwise(
@@ -17,10 +17,10 @@ def blockwise(
     size: int,
     axis: str | None = None,
 ) -> Any:
-    """The sum of `term(directions, weights)` over blocks of directions, so that memory is one block's.
+    """Sum `term(directions, weights)` over blocks of directions, so that only one block is in memory.
 
-    `size` is the numbers that a direction takes. The last block is filled up with weights of zero.
-    The devices of `axis` share the blocks, if there is enough work to pay for their meeting.
+    `size` is how many numbers make up a direction. The last block is padded with weights of zero.
+    The devices of `axis` share the blocks, if there is enough work to outweigh their communication.
     """
     devices = jax.lax.axis_size(axis) if axis and len(directions) * size > _BLOCK_WEIGHTS // 8 else 1
     blocks = devices * -(-len(directions) // (devices * max(1, _BLOCK_WEIGHTS // size)))

@@ -1,7 +1,7 @@
 """A map from all of space onto a box, so that any strategy can search within bounds.
 
-It is the identity inside, a parabola near each bound and a reflection beyond, like pycma's. Clipping would
-leave a plateau outside to get lost on; here an optimum on a bound is a smooth peak.
+The map is the identity inside, a parabola near each bound and a reflection beyond, like pycma's. Clipping
+would leave a plateau outside on which the search gets lost; here an optimum on a bound is a smooth peak.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ FAR = 1e300  # beyond this a bound is only clipped to, so that the box's width c
 
 
 def limits(bounds: Any, start: Floats) -> tuple[Floats, Floats]:
-    """The flat lower and upper bounds, from what the user gave, with infinities where there are none."""
+    """Return the user's lower and upper bounds as flat arrays, with infinities where there are none."""
     bounds = (None, None) if bounds is None else bounds
     if start.shape == (2,) and isinstance(bounds, list) and all(type(x) is tuple for x in bounds):
         raise UsageError(

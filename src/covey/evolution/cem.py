@@ -17,16 +17,16 @@ class Cem(Separable):
     """The cross-entropy method: refit each weight's mean and variance to the best members."""
 
     elite_fraction: Share = 0.5
-    """The share of members that the Gaussian is refitted to. It is at least one member."""
+    """The share of members that the Gaussian is refitted to. At least one member is used."""
     floor: Real = Field(1e-3, ge=0)
     """A variance added to every weight's, so that the search does not collapse early."""
     final_floor: Real = Field(1e-5, ge=0)
-    """What the floor decays to, if it starts higher."""
+    """The value that the floor decays to, if the floor starts higher."""
     floor_decay: Real = Field(0.95, ge=0, le=1)
-    """The share of the way from final_floor to the floor that is left after each step."""
+    """The factor by which the floor's distance from final_floor shrinks in each step."""
 
     def at_sigma(self, sigma: float) -> Self:
-        """The floors are variances, and would undo a small sigma."""
+        """Scale the floors too, because they are variances and would undo a small sigma."""
         scale = (sigma / self.sigma) ** 2
         floors = {"floor": scale * self.floor, "final_floor": scale * self.final_floor}
         return super().at_sigma(sigma).model_copy(update=floors)
@@ -37,7 +37,7 @@ class Cem(Separable):
 
     def update(self, state: State, fitness: jax.Array) -> State:
         weights = by_rank(fitness, log_weights(self.elites + 1))
-        # Around the old mean: the new one would shrink the variance before the search has moved.
+        # The variance is taken around the old mean. The new mean would shrink it before the search has moved.
         shift, square = self.moments(state, weights, weights)
         final = min(self.floor, self.final_floor)
         floor = final + (self.floor - final) * self.floor_decay ** state.step.astype(state.mean.dtype)

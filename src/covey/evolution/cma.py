@@ -16,13 +16,13 @@ from covey.lazy import jax, jnp
 
 
 def epsilon(x: jax.Array) -> float:
-    """The relative rounding of an array's numbers."""
+    """Return the machine epsilon of an array's type."""
     return float(x.__array_namespace__().finfo(x.dtype).eps)
 
 
 class Rates(NamedTuple):
     positive: list[float]  # the weights of the better half, best first
-    negative: list[float]  # and of the rest
+    negative: list[float]  # the weights of the worse half
     c_sigma: float
     d_sigma: float
     c_c: float
@@ -31,12 +31,12 @@ class Rates(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """The distribution about the mean, and how it has been moving."""
+    """The distribution around the mean, and its evolution paths."""
 
     sigma: jax.Array
     covariance: jax.Array  # its diagonal averages 1
     root: jax.Array  # its symmetric square root, as last computed
-    condition: jax.Array  # likewise
+    condition: jax.Array  # its condition number, as last computed
     sigma_path: jax.Array
     path: jax.Array
     updates: jax.Array  # the steps that were not flat
@@ -50,25 +50,25 @@ class Cma(Strategy):
 
     @abstractmethod
     def shaped(self, root: jax.Array, noise: jax.Array) -> jax.Array:
-        """The root times each row of noise."""
+        """Multiply each row of noise by the root."""
 
     @abstractmethod
     def outer(self, weights: jax.Array, rows: jax.Array) -> jax.Array:
-        """The sum of weight times a row's outer product with itself."""
+        """Return the weighted sum of each row's outer product with itself."""
 
     @abstractmethod
     def variances(self, covariance: jax.Array) -> jax.Array: ...
 
     @abstractmethod
     def factored(self, shape: Shape, rates: Rates) -> Shape:
-        """With `root` and `condition` brought up to date, if that is due."""
+        """Recompute `root` and `condition`, if that is due."""
 
     def speedup(self, n: int) -> float:
-        """How much faster than a full matrix the covariance can be learnt."""
+        """Return how much faster this form of covariance can be learnt than a full matrix."""
         return 1.0
 
     def rates(self, n: int) -> Rates:
-        """Table 1, in Python's numbers: n squared overflows int32."""
+        """Compute Table 1 in Python numbers, because n squared overflows int32."""
         middle = (self.population + 1) / 2
         positive = log_weights(middle)  # (49)
         negative = [math.log(middle / rank) for rank in range(len(positive) + 1, self.population + 1)]
@@ -112,7 +112,7 @@ class Cma(Strategy):
 
         noise, rank_mu = blockwise(term, jnp.arange(self.population), weights, n)
         step = self.shaped(old.root, noise)  # (41)
-        # Of the weights as shared among ties: the table's own would take a plateau for a reason to shrink.
+        # This uses the weights as shared among ties. With the table's own, sigma would shrink on a plateau.
         mu = 1 / jnp.sum(weights[:, 0] ** 2)
 
         sigma_path = (1 - c_sigma) * old.sigma_path + jnp.sqrt(c_sigma * (2 - c_sigma) * mu) * noise  # (43)
@@ -127,7 +127,7 @@ class Cma(Strategy):
         rank_one = self.outer(jnp.ones(1, dtype), path[None])
         covariance = old.covariance + (c_1 * rank_one + c_mu * rank_mu - decay * old.covariance)  # (47)
 
-        # The same distribution with all its scale in sigma, or the two could drift apart until one overflows.
+        # All the scale moves into sigma, or sigma and the covariance could drift apart until one overflows.
         scale = jnp.sqrt(jnp.mean(self.variances(covariance)))
         new = Shape(
             limited(self, sigma * scale, old.sigma),

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class CmaEs(Cma):
-    """CMA-ES: adapt sigma and a full covariance matrix. For up to a few thousand weights."""
+    """CMA-ES: adapt sigma and a full covariance matrix. It suits up to a few thousand weights."""
 
     def fitted(self, size: int, matrices: Matrices | None = None) -> Self:
         matrix = f'"{self.name}" needs a {size:,} x {size:,} covariance matrix'
@@ -51,7 +51,7 @@ class CmaEs(Cma):
                 condition=values[-1] / values[0],
             )
 
-        # Section B.2: so seldom that a step costs n^2 on average, not n^3.
+        # Section B.2: decompose so seldom that a step costs n^2 on average, not n^3.
         gap = max(1, int(1 / (10 * len(shape.path) * (rates.c_1 + rates.c_mu))))
         new: Shape = jax.lax.cond(shape.updates % gap == 0, decomposed, lambda shape: shape, shape)
         return new

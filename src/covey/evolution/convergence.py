@@ -1,6 +1,6 @@
-"""When CMA-ES has nothing more to gain (Hansen 2016, arXiv 1604.00772, section B.3).
+"""The stopping criteria of CMA-ES (Hansen 2016, arXiv 1604.00772, section B.3).
 
-No test depends on the fitness's units, so there is no absolute tolerance on it.
+No criterion depends on the units of the fitness, so none has an absolute tolerance on it.
 """
 
 import numpy as np
@@ -8,9 +8,9 @@ import numpy as np
 from covey.evolution.bounds import Floats
 from covey.fitness import is_flat
 
-_STRETCH = 1e40  # between two variables' scales; past it, some variable has no effect
-_SHRUNK = 1e-12  # of the first sigma
-_DIGITS = 1e-10  # of a variable's own size
+_STRETCH = 1e40  # past this ratio between two variables' scales, some variable has no effect
+_SHRUNK = 1e-12  # relative to the first sigma
+_DIGITS = 1e-10  # relative to a variable's own size
 
 
 class Convergence:
@@ -22,7 +22,7 @@ class Convergence:
     def reason(
         self, fitness: Floats, sigma: float, stretch: float, points: Floats, start: Floats
     ) -> str | None:
-        """Why to stop after one more step, if at all. Failures in `fitness` are minus infinity.
+        """Record a step, and return the reason to stop, if any. Failures in `fitness` are minus infinity.
 
         `stretch` is the frame's, `points` are the next step's, and `start` is x0.
         """
@@ -33,7 +33,7 @@ class Convergence:
             return "converged"
         if stretch > _STRETCH:
             return "condition"
-        if len(self._best) % 10:  # the rest read the history, which would be most of a cheap step's time
+        if len(self._best) % 10:  # the other criteria read the history, which would dominate a cheap step
             return None
         recent = 10 + self._memory
         if len(self._best) >= recent and is_flat(np.array(self._best[-recent:] + self._median[-recent:])):
@@ -44,9 +44,9 @@ class Convergence:
         return None
 
     def _settled(self, points: Floats, start: Floats) -> bool:
-        """Whether each variable is known to ten digits, or is 0 beside both its start and the first sigma.
+        """Tell whether each variable is known to ten digits, or is negligible beside x0 and the first sigma.
 
-        That sigma has shrunk is not enough, since a variable may be far smaller than the first sigma was.
+        A small sigma is not enough, since a variable may be far smaller than the first sigma was.
         """
         zero = _SHRUNK**2 * np.where(start == 0, self._sigma, np.minimum(abs(start), self._sigma))
         return bool((np.ptp(points, axis=0) <= np.maximum(_DIGITS * abs(points[-1]), zero)).all())

@@ -13,12 +13,12 @@ from covey.evolution.bounds import Floats
 from covey.evolution.cma import Shape
 from covey.evolution.strategy import State
 
-MOST_CONDITION = 1e12  # at which the least eigenvalue still has about four digits
+MOST_CONDITION = 1e12  # at this condition number, the least eigenvalue still has about four digits
 
 
 class Frame(NamedTuple):
     origin: Floats
-    axes: Floats  # a row for each, or only the diagonal for "sep-cma-es"
+    axes: Floats  # a row for each axis, or only the diagonal for "sep-cma-es"
 
     def __call__(self, points: Floats) -> Floats:
         return self.origin + self.stretched(points)
@@ -28,13 +28,13 @@ class Frame(NamedTuple):
 
     @property
     def stretch(self) -> float:
-        """How many times further it stretches one variable than another."""
+        """The ratio between the largest and the smallest scale of a variable."""
         lengths = abs(np.atleast_2d(self.axes)).max(axis=0)
         return float(lengths.max() / lengths.min())
 
 
 def reframed(frame: Frame | None, state: State) -> tuple[Frame, State]:
-    """The frame that has taken over the state's mean and covariance, and the state within it."""
+    """Move the state's mean and covariance into the frame, and return the new frame and state."""
     shape: Shape = state.own
     mean, root = np.asarray(state.mean), np.asarray(shape.root)
     if root.ndim == 2:

@@ -12,7 +12,7 @@ from covey.lazy import jax, jnp
 from covey.recipe.es import Population
 from covey.recipe.settings import AnyCase, Real, Whole
 
-_TOUCHED, _RARE, _LEAP, _LARGEST = 0.1, 0.05, 100, 1e6  # of ERL's mutation
+_TOUCHED, _RARE, _LEAP, _LARGEST = 0.1, 0.05, 100, 1e6  # the constants of ERL's mutation
 
 
 class Parents(NamedTuple):
@@ -26,17 +26,17 @@ class Ga(Scheduled):
     population: Population = 64
     sigma: Sigma = 0.02
     elite_fraction: Real = Field(0.05, gt=0, lt=1)
-    """The share of members that go on unchanged. At least one does, and at least one does not."""
+    """The share of members that survive unchanged. At least one does, and at least one does not."""
     parent_fraction: Share = 0.25
     """The share of members, best first, that enter the tournaments. The elites always do."""
     tournament: Whole = Field(3, ge=1, le=1000)
-    """Parents drawn for each tournament, which the best of them wins."""
+    """The number of parents drawn for each tournament. The best of them wins."""
     crossover: Real = Field(0.0, ge=0, le=1)
-    """The chance that a child has two parents, and takes each unit from either."""
+    """The probability that a child has two parents, and takes each crossover unit from either."""
     crossover_unit: Annotated[Literal["weight", "neuron"], AnyCase] = "weight"
-    """What crossover keeps whole: a "weight", or in an MLP all those into a "neuron"."""
+    """What a child takes from one parent: each "weight", or in an MLP all the weights into a "neuron"."""
     mutation: Annotated[Literal["additive", "relative"], AnyCase] = "additive"
-    """Noise on every weight is "additive". ERL's is "relative": on a tenth, in proportion to their size."""
+    """Either "additive" noise on every weight, or ERL's "relative" noise on a tenth, scaled by their size."""
 
     _matrices: Matrices = ()
 
@@ -65,11 +65,11 @@ class Ga(Scheduled):
 
     def member(self, state: State, member_id: jax.Array) -> jax.Array:
         parents: Parents = state.own
-        # All choices in one draw, since each draw is slow to compile. Its key is none of the noise's.
+        # One draw makes all the choices, since each draw is slow to compile. The noise uses other keys.
         drawn, mixed = 2 * self.tournament, state.mean.size if self.crossover else 0
         bits = jax.random.bits(self.key(state, self.population + member_id), (drawn + 1 + mixed,), jnp.uint32)
-        entrants = bits[:drawn].reshape(2, -1) % self.parents
-        one, other = (parents.weights[row[jnp.argmax(parents.ranks[row])]] for row in entrants)
+        candidates = bits[:drawn].reshape(2, -1) % self.parents
+        one, other = (parents.weights[row[jnp.argmax(parents.ranks[row])]] for row in candidates)
         if self.crossover:
             crosses = bits[drawn] % 2**24 < self.crossover * 2**24
             one = jnp.where(crosses & self._by_unit(bits[drawn + 1 :] % 2 == 1), other, one)
@@ -94,11 +94,11 @@ class Ga(Scheduled):
         change: jax.Array = self.spread(state) * noise
         if self.mutation == "additive":
             return weights + change
-        # Khadka and Tumer 2018, arXiv 1805.07917, Algorithm 3: a few leap, and a few are drawn anew.
+        # Khadka and Tumer 2018, arXiv 1805.07917, Algorithm 3: a few weights jump, and a few are reset.
         chance = (
             jax.random.uniform(self.key(state, 2 * self.population + member_id), weights.shape) / _TOUCHED
         )
         relative = change * abs(weights) * jnp.where(chance < 2 * _RARE, _LEAP, chance < 1)
         mutated = jnp.clip(jnp.where(chance < _RARE, noise, weights + relative), -_LARGEST, _LARGEST)
-        # The paper starts from independent members. These start from one, whose weights may all be 0.
+        # The paper starts from independent members. These start from one model, which may be all 0.
         return jnp.where(state.step == 0, weights + change, mutated)

@@ -1,4 +1,4 @@
-"""A pytree as the named arrays of a checkpoint, and back."""
+"""Converts a pytree to the named arrays of a checkpoint, and back."""
 
 from typing import Any, TypeVar
 

@@ -16,12 +16,12 @@ Factors = list[tuple["jax.Array", "jax.Array"]]
 
 
 def numbers(matrices: Matrices, rank: int) -> int:
-    """How many make up one direction."""
+    """Count the random numbers that make up one direction."""
     return rank * sum(map(sum, matrices))
 
 
 def draw(key: jax.Array, matrices: Matrices, rank: int, scale: jax.Array) -> Factors:
-    """One direction, times `scale`."""
+    """Draw one direction, multiplied by `scale`."""
     drawn = jax.random.normal(key, (rank, numbers(matrices, 1)), jnp.float32)
     *cuts, _ = accumulate(side for shape in matrices for side in shape)
     pieces = jnp.split(drawn, cuts, axis=1)
@@ -29,7 +29,7 @@ def draw(key: jax.Array, matrices: Matrices, rank: int, scale: jax.Array) -> Fac
 
 
 def dense(factors: Factors) -> jax.Array:
-    """The flat weights that the factors stand for, summed over any leading axes."""
+    """Multiply the factors out to flat weights, summed over any leading axes."""
     products = (
         left.reshape(-1, left.shape[-1]).T @ right.reshape(-1, right.shape[-1]) for left, right in factors
     )

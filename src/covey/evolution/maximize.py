@@ -17,15 +17,15 @@ from covey.evolution.strategy import Strategy
 from covey.recipe.settings import Settings, Whole
 from covey.recipe.validation import from_keywords
 
-_STEPS = 1000  # of a method that has no end of its own
-_EVIDENCE = 10  # steps whose points differ in value, and are all worse than x0
+_STEPS = 1000  # the default for a method that does not stop by itself
+_EVIDENCE = 10  # warn after this many steps whose points differ in value and are all worse than x0
 
 log = logging.getLogger(__name__)
 
 
 class _Options(Settings):
     steps: Whole | None = Field(ge=0)
-    """The most generations, over all restarts."""
+    """The maximum number of generations, over all restarts."""
     batched: bool
     """Whether the function takes all of a step's points at once."""
 
@@ -44,13 +44,31 @@ def maximize(
     callback: Callable[[Result], Any] | None = None,
     **settings: Any,
 ) -> Result:
-    """Search from `x0` for the point where `f` is highest. The result has its `.x` and `.fitness`.
+    """Search from `x0` for the point where `f` is highest.
 
-    `f` takes a float64 array of x0's shape and returns a number; if `batched`, it takes a stack of them and
-    returns a number for each. It is called on x0 first, so the result is never worse than that. `sigma` is
-    the first spread of the points, for all variables or for each. With `steps` unset, CMA-ES runs until it
-    can gain no more, and other methods take 1,000. `bounds` is (low, high). `callback` gets the result after
-    each step, and ends the search by returning True. Other keywords are the method's settings.
+    Args:
+        f: Takes a float64 array of x0's shape and returns a number. It is called on x0 first, so the result
+            is never worse than x0.
+        x0: The starting point, of any shape.
+        method: A strategy's name, or a subclass of `covey.Strategy`.
+        sigma: The initial spread of the points, as one number or one for each variable.
+        steps: The maximum number of generations. By default CMA-ES runs until it stops improving, and other
+            methods take 1,000.
+        seed: The seed of the noise.
+        batched: Whether `f` takes a stack of points and returns a number for each.
+        bounds: `(low, high)`, each a number, an array of x0's shape, or None.
+        restarts: How many times CMA-ES restarts with twice the population.
+        callback: Receives the result after each step, and ends the search by returning True.
+        **settings: The method's settings, such as `population`.
+
+    Returns:
+        A result with the best point as `x`, its `fitness`, and the reason for stopping as `stop`.
+
+    Example:
+        >>> import covey
+        >>> result = covey.maximize(lambda x: -((x - [1, 2]) ** 2).sum(), [0.0, 0.0])
+        >>> result.x.round(3).tolist()
+        [1.0, 2.0]
     """
     for name, function in (("f", f), ("callback", callback or f)):
         if not callable(function):
@@ -70,7 +88,7 @@ def maximize(
     try:
         first = value_at(optimizer.result.x)
     except (ArithmeticError, ValueError):
-        # A start such as all zeros may be the one point where f is undefined. Any other fault comes again.
+        # A start such as all zeros may be the only point where f is undefined. Any other error will recur.
         if not limit:
             raise
         first = math.nan
@@ -79,9 +97,9 @@ def maximize(
     while not result.stop and result.steps < limit:
         optimizer.tell(evaluate(optimizer.ask()))
         result = optimizer.result
-        # Only a boolean: a callback that ends in file.write(...) returns a number.
-        said = callback(result) if callback else None
-        if (isinstance(said, bool) or getattr(said, "dtype", None) == np.bool_) and said:
+        # Only a boolean stops the search, because a callback that ends in file.write(...) returns a number.
+        answer = callback(result) if callback else None
+        if (isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_) and answer:
             return replace(result, stop="callback")
 
     if result.steps:

@@ -27,15 +27,15 @@ class OpenEs(Mirrored):
     lr: LearningRate = 0.01
     lr_schedule: LrSchedule = CONSTANT
     l2: Real = Field(0.005, ge=0)
-    """Weight decay, added to the gradient before Adam."""
+    """The weight decay, which is added to the gradient before Adam."""
     rank: Whole = Field(0, ge=0, le=1024)
-    """Of each member's noise on each layer of an MLP, which is quicker on a device. 0 is dense noise."""
+    """The rank of a member's noise in each MLP layer. Low rank is faster on a device; 0 is dense noise."""
 
     _matrices: Matrices = ()
 
     @property
     def elites(self) -> int:
-        """The members that the mean moves toward."""
+        """The number of members that the mean moves toward."""
         return self.population // 2
 
     def fitted(self, size: int, matrices: Matrices | None = None) -> Self:
@@ -58,7 +58,7 @@ class OpenEs(Mirrored):
         return state._replace(mean=state.mean + self.lr_schedule.at(self.lr, state.step) * change, own=adam)
 
     def factors(self, state: State, member_id: jax.Array) -> lowrank.Factors:
-        """A low-rank member's distance from the mean, for those who need not multiply it out."""
+        """Return a low-rank member's offset from the mean, for callers that need not multiply it out."""
         return self._drawn(state, member_id // 2, signed(member_id, self.spread(state)))
 
     def noise(self, state: State, direction: jax.Array) -> jax.Array:

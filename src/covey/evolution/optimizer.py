@@ -1,4 +1,4 @@
-"""Ask and tell: any strategy on any function, in float64, for a caller who owns the loop."""
+"""The ask-and-tell interface: any strategy on any function, in float64, inside the caller's own loop."""
 
 import logging
 import math
@@ -35,7 +35,7 @@ NOTHING_FINITE = (
 )
 _PATIENCE = 10  # steps in a row at which every point fails, or all tie
 _STALL = 50  # steps without a better point, in which any method can cross its bounds
-_DIVERGED = 1e20  # times the first sigma
+_DIVERGED = 1e20  # a point this many initial sigmas from the mean has diverged
 _KEYWORDS = ("method", "seed", "bounds", "restarts", "steps", "batched", "callback")
 
 log = logging.getLogger(__name__)
@@ -44,25 +44,46 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, eq=False)
 class Result:
     x: Floats  # the best point that was evaluated
-    fitness: float  # its raw value
+    fitness: float  # the function's value at x
     mean: Floats  # the centre of the search; with restarts, of the one that found x
     evaluations: int
     steps: int
     restarts: int
-    stop: str | None  # why the search is over, if it is
+    stop: str | None  # why the search has ended, or None
 
 
 class _Options(Settings):
     seed: Seed
-    """Decides the noise."""
+    """The seed of the noise."""
     restarts: Whole = Field(ge=0)
-    """Times that CMA-ES starts again from x0, with twice the population, when it can gain no more."""
+    """How many times CMA-ES restarts from x0, with twice the population, once it stops improving."""
 
 
 class Optimizer:
-    """Maximise by turns: `ask` for points, then `tell` their values. The arguments are `covey.maximize`'s."""
+    """Maximise a function in your own loop: `ask` for points, then `tell` their values.
 
-    converges: bool  # only CMA-ES does: other methods go on for as long as they are told
+    An optimiser can be pickled between steps.
+
+    Args:
+        x0: The starting point, of any shape.
+        method: A strategy's name, or a subclass of `covey.Strategy`.
+        sigma: The initial spread of the points, as one number or one for each variable.
+        seed: The seed of the noise.
+        bounds: `(low, high)`, each a number, an array of x0's shape, or None.
+        restarts: How many times CMA-ES restarts with twice the population.
+        **settings: The method's settings, such as `population`.
+
+    Example:
+        >>> import covey
+        >>> optimizer = covey.Optimizer([0.0, 0.0], sigma=0.5)
+        >>> while not optimizer.result.stop:
+        ...     points = optimizer.ask()
+        ...     optimizer.tell(-((points - [1, 2]) ** 2).sum(axis=1))
+        >>> optimizer.result.x.round(3).tolist()
+        [1.0, 2.0]
+    """
+
+    converges: bool  # only CMA-ES stops by itself; other methods continue for as long as they are told
 
     _strategy: Strategy
     _frame: Frame | None
@@ -99,17 +120,17 @@ class Optimizer:
 
     @property
     def result(self) -> Result:
-        """The search so far. It knows only the points that were told, and x0 is not among those asked."""
+        """The result so far. It covers only points that were told, and `ask` does not include x0."""
         x, mean = (point.reshape(self._x0.shape).copy() for point in (self._best, self._mean))
         return Result(x, self._fitness, mean, self._evaluations, self._steps, self._restarts, self._stop)
 
     def ask(self) -> Floats:
-        """This step's points, [population, *x0.shape]. They are the same until `tell`."""
+        """Return this step's points, [population, *x0.shape]. They stay the same until `tell`."""
         self._asked = True
         return self._points[:-1].reshape(-1, *self._x0.shape).copy()
 
     def tell(self, fitness: ArrayLike) -> None:
-        """Take a step, from the value of each point in the order asked. NaN and infinities rank last."""
+        """Take a step. `fitness` has each point's value in the order asked; NaN and infinities rank last."""
         if not self._asked:
             raise UsageError("tell takes the values of the points from ask. Call ask before each tell.")
         values = numbers(fitness, "tell was given", (self._strategy.population,))
@@ -143,10 +164,10 @@ class Optimizer:
             state, frame = _tell(self._strategy, self._state, values), self._frame
         if self.converges and float(state.own.condition) > MOST_CONDITION:
             frame, state = reframed(frame, state)
-        sound = self._take(self._strategy, state, frame)
+        finite = self._take(self._strategy, state, frame)
         if self._restarts == self._best_restart:
             self._mean = self._points[-1]
-        if not sound:
+        if not finite:
             self._end("diverged")
         elif self._failures == _PATIENCE:
             log.warning(
@@ -160,14 +181,14 @@ class Optimizer:
             self._end(self._convergence.reason(values, sigma, stretch, points, start))
 
     def _is_too_coarse(self, values: Floats) -> bool:
-        """Whether units that were guessed from wide bounds or a large x0 are what holds the search up."""
+        """Tell whether the search is stuck because its units were guessed from wide bounds or a large x0."""
         missed = self._flat == self._steps and values.max() < self._start_value
         if not (self._guessed and (missed or (self._stalled >= _STALL and not self.converges))):
             return False
         return bool(((self._units > 1) & (self._points.std(axis=0) > self._strategy.sigma)).any())
 
     def _narrow(self) -> None:
-        """Go on in units a tenth as large, but no smaller than 1, with the schedules where they are."""
+        """Continue in units a tenth as large, but at least 1, without resetting the schedules."""
         centre = self._best if self._fitness == self._start_value else self._points[-1]
         self._units, self._stalled = np.clip(1.0, self._units / 10, self._units), 0
         if self._box:
@@ -183,7 +204,7 @@ class Optimizer:
             self._fitness = self._start_value = value
 
     def __getstate__(self) -> dict[str, Any]:
-        # As NumPy's arrays: JAX's would be unpickled in float32.
+        # JAX arrays would be unpickled in float32, so the state is stored as NumPy arrays.
         return vars(self) | {"_state": jax.device_get(self._state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -212,17 +233,17 @@ class Optimizer:
         self._convergence = Convergence(self._x0.size, strategy.population, strategy.sigma)
 
     def _take(self, strategy: Strategy, state: State, frame: Frame | None) -> bool:
-        """Go on to `state`, unless its points have run away or overflowed."""
+        """Move to `state` and return True, unless its points have diverged or overflowed."""
         with _float64_on_host():
             points = np.asarray(_points(strategy, state))
         with np.errstate(over="ignore", invalid="ignore"):
             points = frame(points) if frame else points
-            sound = bool(abs(points - points[-1]).max() <= _DIVERGED * strategy.sigma)  # False for NaN
+            finite = bool(abs(points - points[-1]).max() <= _DIVERGED * strategy.sigma)  # False for NaN
             points = points * self._units
-        if sound := sound and bool(np.isfinite(points).all()):
+        if finite := finite and bool(np.isfinite(points).all()):
             self._state, self._frame = state, frame
             self._points = self._box(points) if self._box else points
-        return sound
+        return finite
 
     def _end(self, reason: str | None) -> None:
         self._stop = self._stop or reason
@@ -231,12 +252,12 @@ class Optimizer:
             try:
                 self._begin(self._strategy.model_copy(update={"population": population}), self._restarts + 1)
                 self._stop = None
-            except UsageError as error:  # what has been found is worth more than the error
+            except UsageError as error:  # raising would lose the result so far
                 log.warning(f"There are no more restarts. {error}")
 
 
 def numbers(value: Any, source: str, shape: tuple[int, ...] | None = None) -> Floats:
-    """A float64 copy of `value`. NumPy alone would read None as NaN, and drop an imaginary part."""
+    """Copy `value` as float64. NumPy alone would read None as NaN, and drop an imaginary part."""
     try:
         array = np.asarray(value)
         if array.dtype.kind in "cSU":
@@ -250,7 +271,7 @@ def numbers(value: Any, source: str, shape: tuple[int, ...] | None = None) -> Fl
 
 
 def _sigmas(sigma: ArrayLike, x0: Floats) -> Floats:
-    """The flat array of a sigma that was given for each variable."""
+    """Check and flatten a sigma that was given for each variable."""
     sigmas = numbers(sigma, "sigma is")
     if sigmas.shape != x0.shape or not (np.isfinite(sigmas) & (sigmas > 0)).all():
         raise UsageError(
@@ -263,7 +284,7 @@ def _sigmas(sigma: ArrayLike, x0: Floats) -> Floats:
 def _in_units(
     method: str | type[Strategy], sigma: ArrayLike | None, x0: Floats, bounds: Any, settings: dict[str, Any]
 ) -> tuple[Strategy, Floats]:
-    """The strategy, and the unit in which it measures each variable."""
+    """Return the strategy, and the unit in which it measures each variable."""
     start, (low, high) = x0.ravel(), limits(bounds, x0)
     each = isinstance(sigma, list | tuple) or bool(np.ndim(sigma))  # type: ignore[arg-type]
     strategy = _strategy(method, x0.size, settings if sigma is None or each else settings | {"sigma": sigma})
@@ -330,7 +351,7 @@ def _init(strategy: Strategy, mean: jax.Array, key: jax.Array) -> State:
 
 @partial(jax.jit, static_argnums=0)
 def _points(strategy: Strategy, state: State) -> jax.Array:
-    """The members, and then the mean."""
+    """Return the members, followed by the mean."""
     members = jax.vmap(strategy.member, (None, 0))(state, jnp.arange(strategy.population, dtype=jnp.uint32))
     return jnp.concatenate([members, state.mean[None]])
 

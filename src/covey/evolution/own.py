@@ -1,4 +1,4 @@
-"""Trying a strategy of the user's own on shapes alone, before any work."""
+"""Checks a user's strategy by tracing it on shapes alone, before any work."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from covey.recipe.user_method import blamed
 
 @cache
 def guarded(cls: type[Strategy]) -> type[Strategy]:
-    """A subclass of `cls` whose `fitted` explains any mistake that tracing would meet later."""
+    """Return a subclass of `cls` whose `fitted` explains any mistake that tracing would meet later."""
 
     def fitted(self: Strategy, size: int, matrices: Matrices | None = None) -> Strategy:
         with blamed(f"{cls.__name__}.fitted"):
             strategy = cls.fitted(self, size, matrices)
         if not isinstance(strategy, Strategy):
             raise UsageError(f"{cls.__name__}.fitted must return a strategy, such as self.")
-        _rehearse(strategy, size)
+        _validate(strategy, size)
         return strategy
 
     return type(
@@ -28,7 +28,7 @@ def guarded(cls: type[Strategy]) -> type[Strategy]:
     )
 
 
-def _rehearse(strategy: Strategy, size: int) -> None:
+def _validate(strategy: Strategy, size: int) -> None:
     name = type(strategy).__name__
 
     def traced(method: str, *arguments: Any) -> Any:

@@ -21,9 +21,9 @@ class Pgpe(Separable):
     lr: LearningRate = 1.0
     lr_schedule: LrSchedule = CONSTANT
     sigma_lr: Real = Field(0.2, ge=0)
-    """Step size of the sigmas."""
+    """The step size of the sigmas."""
     max_sigma_change: Real = Field(0.2, ge=0, lt=1)
-    """The most that a sigma changes in one step, as a share of itself."""
+    """The largest change of a sigma in one step, as a share of that sigma."""
 
     _whole_pairs = field_validator("population")(whole_pairs)
 

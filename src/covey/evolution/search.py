@@ -1,4 +1,4 @@
-"""A strategy and its state, compiled for use from the host: NumPy in, NumPy out."""
+"""A strategy and its state, compiled for the host. Arguments and results are NumPy arrays."""
 
 import copy
 import math
@@ -14,7 +14,7 @@ from covey.evolution import leaves
 from covey.evolution.strategy import State, Strategy
 from covey.run.protocols import Arrays
 
-_BLOCK_WEIGHTS = 2**14  # in one call: enough to hide its dispatch, and little to waste on padding
+_BLOCK_WEIGHTS = 2**14  # weights per call: enough to hide the dispatch, with little waste on padding
 
 
 def first_state(strategy: Strategy, mean: NDArray[np.float32], seed: int) -> State:
@@ -23,7 +23,7 @@ def first_state(strategy: Strategy, mean: NDArray[np.float32], seed: int) -> Sta
 
 
 class Placed:
-    """A strategy's state, on its device or devices. Immutable: whatever changes it returns a new one."""
+    """A strategy's state on its devices. It is immutable: each change returns a new object."""
 
     def __init__(self, state: State, place: Any) -> None:
         self._place = place
@@ -47,7 +47,7 @@ class Placed:
 
 
 class Search(Placed):
-    """Members and updates for episodes that run on the host."""
+    """Makes the members and the updates for episodes that run on the host."""
 
     def __init__(
         self, strategy: Strategy, mean: NDArray[np.float32], seed: int, replacing: bool = False
@@ -58,8 +58,8 @@ class Search(Placed):
         # Fitness stays float64: in float32, rewards near a million that differ by 0.01 would tie.
         with jax.enable_x64(True), jax.default_device(device):
             super().__init__(first_state(strategy, mean, seed), device)
-            # Compiled now, so that a run's clock counts only training.
-            # Members in turn, not vectorised, so that one's bits cannot depend on its neighbours.
+            # These are compiled now, so that a run's clock counts only training.
+            # Members are made one by one, so that a member's bits cannot depend on its neighbours.
             members = jax.jit(
                 lambda state, ids: jax.lax.map(partial(strategy.member, state), ids).astype(mean.dtype)
             )

@@ -7,7 +7,7 @@ from covey.lazy import jax, jnp
 
 
 class SepCmaEs(Cma):
-    """CMA-ES with a variance for each weight and no correlations. For any number of weights."""
+    """CMA-ES with a variance for each weight and no correlations. It suits any number of weights."""
 
     def speedup(self, n: int) -> float:
         return (n + 2) / 3  # n numbers to learn, not n^2 / 2

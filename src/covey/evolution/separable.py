@@ -1,4 +1,4 @@
-"""What CEM, SNES and PGPE share: a Gaussian with a standard deviation for each weight, in `state.own`."""
+"""The base of CEM, SNES and PGPE: a Gaussian with a standard deviation for each weight, in `state.own`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Separable(Strategy):
         return jnp.sqrt(jnp.mean(state.own**2))
 
     def moments(self, state: State, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The sums over directions of `first` times the noise, and of `second` times its square."""
+        """Sum `first` times the noise, and `second` times its square, over the directions."""
 
         def term(directions: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
             noise = jax.vmap(self.deviation, (None, 0, None))(state, directions, state.own)

@@ -20,7 +20,7 @@ class Snes(Separable):
     lr: LearningRate = 1.0
     lr_schedule: LrSchedule = CONSTANT
     sigma_lr: Real | None = Field(None, ge=0)
-    """Step size of the sigmas' logarithms. Unset: (3 + ln n) / (5 sqrt n), for n weights."""
+    """The step size of the sigmas' logarithms. The default for n weights is (3 + ln n) / (5 sqrt n)."""
 
     def update(self, state: State, fitness: jax.Array) -> State:
         n = state.mean.size

@@ -14,7 +14,7 @@ class VanillaEs(Scheduled):
     population: Population = 128
     sigma: Sigma = 0.02
     elite_fraction: Share = 0.125
-    """The share of members that the new mean is made of, mu / lambda. It is at least one member."""
+    """The share of members that are averaged into the new mean, mu / lambda. At least one is used."""
 
     @property
     def elites(self) -> int:
