@@ -105,7 +105,7 @@ def loss(overrides: dict, out: Path) -> None:
 
     trainer.apply(groups)
     batch = dapo_loss.samples(groups, recipe.method, recipe.task.max_tokens)
-    gradient, terms = trainer._descent.gradient(batch, lambda: None)
+    gradient, terms = trainer._optimizer.gradient(batch, lambda: None)
     peft.set_peft_model_state_dict(theirs.model, trainer.model().adapter.tensors())
     (value := theirs._compute_loss(theirs.model, inputs)).backward()
     expected = {key.replace(".default", ""): x.grad for key, x in theirs.model.named_parameters()}

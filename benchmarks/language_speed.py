@@ -107,7 +107,7 @@ def plain_model():
 def speed(repeats):
     full, upper = opened(), opened(layers=10)
     stops, plain, loop = full[1].engine.stops, plain_model(), PeftLoop(*full)
-    cpu_matmul.quicken(lent := plain_model().requires_grad_(False))  # only frozen weights are quickened
+    cpu_matmul.install(lent := plain_model().requires_grad_(False))  # only frozen weights are sped up
     turns, *_ = step(*full, stops)  # also the warm-up
     played = full[1].play(Members({}), 1, full[1].training(0, PROMPTS), 0, "")
     prompts = [episode.turns[0].prompt for episode in played] * MEMBERS

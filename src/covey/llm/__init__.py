@@ -3,7 +3,7 @@
 import logging
 import os
 
-# Set before any Hugging Face library is imported, since they read these once.
+# Hugging Face libraries read these variables once, so they must be set before any is imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")

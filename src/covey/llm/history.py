@@ -1,4 +1,4 @@
-"""What a language model has met of its tasks, which decides the problems that it may be scored on."""
+"""The problems that a language model has already seen, which decide what it may be evaluated on."""
 
 import logging
 from collections.abc import Set
@@ -22,18 +22,18 @@ log = logging.getLogger(__name__)
 
 
 class History(files.Record):
-    """It covers a run and all the runs before it by model.init. A problem and its twins share a key."""
+    """Covers a run and its ancestors by model.init. A problem and its near-duplicate twins share a key."""
 
-    trained: Keys = frozenset()  # the whole training side, whether or not a step has drawn each problem
+    trained: Keys = frozenset()  # the whole training split, whether or not a step has drawn each problem
     chose: Keys = frozenset()  # the problems on which evaluation chose the best checkpoint
-    eval_seed: int | None = None  # the run's own; any other asks for fresh problems
-    has_fresh: bool = False  # whether the run's task has any
-    # The `fingerprint` of a training side that was split off with no regard for twins, and stays so.
+    eval_seed: int | None = None  # the run's own eval.seed; any other asks for fresh problems
+    has_fresh: bool = False  # whether the run's task has fresh problems left
+    # The `fingerprint` of a training split that was made without regard for twins, and must stay as it is.
     split_by_text: int | None = None
 
     @classmethod
     def of_checkpoint(cls, folder: Path) -> Self | None:
-        """In a run it is the latest checkpoint's, so that all its models are scored on the same problems."""
+        """Read a history. All of a run's models use the latest, so they are scored on the same problems."""
         if run := RunFolder.holding(folder):
             with suppress(UsageError):  # a running trainer has just replaced that checkpoint
                 return files.read_record(run.choose() / FILE, cls)
@@ -43,14 +43,14 @@ class History(files.Record):
         (folder / FILE).write_text(self.model_dump_json())
 
     def split(self, problems: Problems) -> Problems:
-        """The problems as they were split before, if the model was trained on these very ones."""
+        """Return the problems with their earlier split, if the model was trained on exactly these."""
         if self.split_by_text is None:
             return problems
         by_text = problems.split_by_text()
         return by_text if fingerprint(by_text.training_keys()) == self.split_by_text else problems
 
     def held_out(self, problems: Problems, settings: EvalSettings, trains: bool) -> list[Problem]:
-        """The problems to evaluate on. A run that trains chooses a best model, so its own are not fresh."""
+        """Return the problems to evaluate on. Those that chose a run's best model are not fresh."""
         seed, count = settings.seed, settings.episodes
         usual = problems.evaluation(seed, count)
         if not (unseen := problems.evaluation(seed, count, self.trained)):

@@ -39,15 +39,18 @@ class BaseModelInfo(files.Record):
     chat: dict[str, Any] | Literal[False]
     quantize: Format | None = None
     tokenizer: tuple[str, str | None] | None = None  # its name and revision, if not the base model's
-    # The task's, so that `generate` answers as the model did in training.
+    # These two come from the task, so that `generate` answers as the model did in training.
     system: str | None = None
     max_tokens: int = 256
-    # Of the base model's files and the tokenizer's, where those are folders and not on the hub.
+    # These are the hashes of the base model and the tokenizer, if they are local folders.
     hashes: Hashes | None = None
     tokenizer_hashes: Hashes | None = None
 
     def verified(self, moved: Callable[[str], str] | None = None) -> Self:
-        """With the folders that hold the recorded files today. `moved` maps a path into a copied project."""
+        """Return a copy that names the folders where the recorded files are now.
+
+        `moved` maps a path into a copied project.
+        """
         name, hashes = model_folder.identify(self.name, self.hashes, model_folder.MODEL, moved)
         found: dict[str, Any] = {"name": name, "hashes": hashes}
         if self.tokenizer:
@@ -67,21 +70,24 @@ class _Saved(BaseModelInfo):
 
 @dataclass(frozen=True)
 class LanguageModel:
+    """A base model with trained weights or a LoRA adapter. `covey.load` returns one for a language run."""
+
     kind: ClassVar[str] = "language"
 
     description: BaseModelInfo
-    # In place of the base model's: in float32, or a quantized module's codes and scales.
+    # These replace the base model's weights. They are in float32, or are a quantized module's codes and
+    # scales.
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     adapter: Lora | None = None
-    # For a checkpoint that holds none, the run from which it can be rebuilt.
+    # If the checkpoint holds no history, this is the run from which one can be rebuilt.
     history: History | RunFolder = field(default_factory=History)
-    run: Path | None = None  # that it was loaded from
+    run: Path | None = None  # the run that the model was loaded from
 
     @classmethod
     def named(cls, settings: LanguageModelSettings, device: torch.device) -> Self:
-        """The model that `model.name` names, pinned to a commit. Its base weights are not fetched."""
+        """Return the model in `model.name`, pinned to a commit, without fetching its base weights."""
         assert settings.name
-        name, revision = export_folder.whole_model(settings.name), settings.revision
+        name, revision = export_folder.model_path(settings.name), settings.revision
         adapter, tokenizer, hashes = None, None, None
         config = hub.fetch(name, revision, "config.json", optional=True)
         if config is None and (config := hub.fetch(name, revision, lora.CONFIG)):
@@ -129,7 +135,7 @@ class LanguageModel:
         return Chat(hub.load_tokenizer(*base.tokenizer or (base.name, base.revision)), base.chat)
 
     def base_files(self) -> list[Path]:
-        """Those of a base model that is a folder."""
+        """Return the base model's files, if it is a local folder."""
         base = self.description
         return [Path(base.name, name) for name in base.hashes or ()]
 
@@ -146,11 +152,11 @@ class LanguageModel:
         return Members(self.weights, self.adapter.adapters(network) if self.adapter else None)
 
     def weight(self, name: str, network: CausalLM) -> Tensor:
-        """Without the adapter. It may be the base model's own tensor, so it must not be changed."""
+        """Return a weight without the adapter. Do not modify it: it may be the base model's own tensor."""
         return self.weights[name] if name in self.weights else network.base(name)
 
     def merged(self, network: CausalLM) -> Self:
-        """The same model, with its adapter added into the weights. Codes keep their scales, and round it."""
+        """Return the model with its adapter added to the weights. Quantized weights keep their scales."""
         if self.adapter is None:
             return self
         weights, form = dict(self.weights), self.description.quantize
@@ -170,7 +176,7 @@ class LanguageModel:
         return replace(self, weights=weights, adapter=None)
 
     def converted(self, form: Format | None) -> Self:
-        """In another format. What was trained is converted; the rest comes from the base model again."""
+        """Return the model in another format. Trained weights are converted, and the rest are reloaded."""
         if form == self.description.quantize:
             return self
         model = replace(self, description=self.description.model_copy(update={"quantize": form}))
@@ -179,7 +185,7 @@ class LanguageModel:
         network = self.load_network(torch.device("cpu"))
         weights = {name: x for name, x in self.weights.items() if not name.endswith(f".weight{SCALE}")}
         for name in weights.keys() & {f"{linear}.weight" for linear in network.linears}:
-            weights |= model._held(name, self._floats(name, network))
+            weights |= model._stored(name, self._floats(name, network))
         return replace(model, weights=weights)
 
     def _floats(self, name: str, network: CausalLM) -> Tensor:
@@ -187,8 +193,8 @@ class LanguageModel:
             return self.weight(name, network).float()
         return quantization.decoded(self.weight(name, network), self.weight(name + SCALE, network))
 
-    def _held(self, name: str, weight: Tensor) -> dict[str, Tensor]:
-        """A linear module's weight, as this model keeps it."""
+    def _stored(self, name: str, weight: Tensor) -> dict[str, Tensor]:
+        """Return a linear module's weight in the format that this model stores."""
         form, dtype = self.description.quantize, getattr(torch, self.description.dtype)
         return quantization.encoded(name, weight, form, dtype) if form else {name: weight}
 
@@ -203,7 +209,7 @@ class LanguageModel:
                 save_file(dict(self.weights), folder / _WEIGHTS)
             if self.adapter:
                 self.adapter.save(folder / lora.WEIGHTS)
-        except SafetensorError as error:  # its word for a full disk
+        except SafetensorError as error:  # safetensors reports a full disk this way
             raise OSError(None, str(error), str(folder)) from None
 
     @classmethod
@@ -216,7 +222,7 @@ class LanguageModel:
             system = _shared_system(run) if description.system is None else description.system
             description = description.model_copy(update={"hashes": hashes, "system": system})
             moved = run.places().find
-        # Copies, since the run may prune the file that these are mapped from.
+        # The weights are copied below, because the run may prune the file that they are mapped from.
         mapped = load_file(folder / _WEIGHTS) if (folder / _WEIGHTS).exists() else {}
         return cls(
             description.verified(moved),
@@ -227,7 +233,7 @@ class LanguageModel:
         )
 
     def export(self, out: Path, merge: bool) -> str:
-        """It returns Python code that loads the export and replies as the run did."""
+        """Export the model to `out`, and return Python code that loads it and replies as the run did."""
         base, out, chat = self.description.verified(), out.resolve(), self.load_chat()
         adapter = self.adapter if not merge and (base.quantize or not self.weights) else None
         if adapter and not self.weights and base.quantize == hub.saved_format(base.name, base.revision):
@@ -235,10 +241,10 @@ class LanguageModel:
             hub.read_generation_config(outline, base.name, base.revision)
             decoding = model_files.decoding(chat, outline, base.max_tokens)
             with export_folder.writing(out, base.sources(), base.hashes, self.run) as folder:
-                model_files.adapter(adapter, outline, base.name, base.revision, folder)
-                model_files.conversation(chat, base.system, decoding, [folder])
+                model_files.write_adapter(adapter, outline, base.name, base.revision, folder)
+                model_files.write_chat(chat, base.system, decoding, [folder])
             export_folder.mark_in_use(base.name, out)
-            return model_files.adapter_call(out, base.dtype, decoding)
+            return model_files.adapter_snippet(out, base.dtype, decoding)
 
         # Merging would round an adapter on quantized weights, so it is saved beside them.
         weights_in = export_folder.BASE if adapter and not self.weights else ""
@@ -247,19 +253,26 @@ class LanguageModel:
             network = self.load_network(torch.device("cpu"))
             decoding = model_files.decoding(chat, network, base.max_tokens)
             network.set_weights((self if adapter else self.merged(network)).weights)
-            model_files.whole(network, folder / weights_in)
+            model_files.write_model(network, folder / weights_in)
             if adapter:
-                model_files.adapter(adapter, network, str(out / weights_in), None, folder / adapter_in)
-            model_files.conversation(chat, base.system, decoding, {folder / weights_in, folder / adapter_in})
+                model_files.write_adapter(adapter, network, str(out / weights_in), None, folder / adapter_in)
+            model_files.write_chat(chat, base.system, decoding, {folder / weights_in, folder / adapter_in})
         if adapter:
-            return model_files.adapter_call(out / adapter_in, base.dtype, decoding)
+            return model_files.adapter_snippet(out / adapter_in, base.dtype, decoding)
         precision = base.quantize or base.dtype
-        return model_files.whole_call(out, precision if self.adapter and precision != "float32" else None)
+        return model_files.model_snippet(out, precision if self.adapter and precision != "float32" else None)
 
     def generate(
         self, prompt: Any, *, max_tokens: int | None = None, temperature: float = 0.0, seed: int = 0
     ) -> str | list[str]:
-        """The reply to a string or a list of messages. A list of such prompts gives a list of replies."""
+        """Return the model's reply to a prompt, or a list of replies to a list of prompts.
+
+        Args:
+            prompt: A string, a list of messages with "role" and "content", or a list of such prompts.
+            max_tokens: The most tokens in a reply. The default is the run's task.max_tokens.
+            temperature: The sampling temperature. 0 is greedy.
+            seed: The seed for sampling.
+        """
         limit = self.description.max_tokens if max_tokens is None else max_tokens
         if limit < 1 or not temperature >= 0:
             raise UsageError("max_tokens must be 1 or more, and temperature 0 or more.")
@@ -285,10 +298,10 @@ class LanguageModel:
 
 
 def _shared_system(run: RunFolder) -> str | None:
-    """The system message that the task itself gave every held-out prompt, as verifiers' environments do."""
+    """Return the system message that the task gave every held-out prompt, as verifiers' environments do."""
     try:
         episodes = run.episodes(0)
-    except UsageError:  # damaged transcripts must not cost the model
+    except UsageError:  # damaged transcripts must not prevent loading the model
         return None
     openings = [episode["messages"][0] for episode in episodes if episode["messages"]]
     if len(openings) < 2 or any(opening != openings[0] for opening in openings):

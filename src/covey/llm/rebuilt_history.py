@@ -16,38 +16,39 @@ from covey.run.folder import RunFolder
 from covey.run.provenance import Dependencies
 from covey.system.files import sha256
 
-_SAME_PROBLEMS = {*LanguageTaskSettings.model_fields, "reward"} - {"name"}  # whatever these settings are
+# Changing these leaves the problems as they are.
+_SAME_PROBLEMS = {*LanguageTaskSettings.model_fields, "reward"} - {"name"}
 
 log = logging.getLogger(__name__)
 
 
-def rebuilt(
-    run: RunFolder, task: LanguageTaskSettings, problems: Problems, later: tuple[Path, ...] = ()
+def rebuild_history(
+    run: RunFolder, task: LanguageTaskSettings, problems: Problems, descendants: tuple[Path, ...] = ()
 ) -> History:
-    """`task` and its `problems` are those that the run's model is now to be scored on.
+    """Rebuild a run's history. `task` and `problems` are what its model will now be scored on.
 
-    `later` are the runs that descend from this one by model.init.
+    `descendants` are the runs that start from this one by model.init.
     """
     recipe, index = run.recipe(), run.index()
-    history, own = _inherited(recipe, task, problems, (*later, run.path.resolve())), recipe.task
+    history, own = _inherited(recipe, task, problems, (*descendants, run.path.resolve())), recipe.task
     if not (index and index.latest and isinstance(own, LanguageTaskSettings)):
         return history
     if isinstance(own, Dataset | Gsm8k):
-        return _with_rows(history, run, _found(own, task), task, problems)
+        return _with_rows(history, run, _relocated(own, task), task, problems)
     if own.name != task.name and not moved(own.name, task.name):
         return history  # its problems cannot be made without running code that the user has not named
     return _after(history, recipe, _problems(own.model_copy(update={"name": task.name}), task, problems))
 
 
 def _inherited(
-    recipe: Recipe, task: LanguageTaskSettings, problems: Problems, later: tuple[Path, ...]
+    recipe: Recipe, task: LanguageTaskSettings, problems: Problems, descendants: tuple[Path, ...]
 ) -> History:
-    """That of the run that model.init names, if it can still be read and no later run has taken its place."""
-    start = Path(recipe.model.init or later[-1]).resolve()
+    """Return the history of the run in model.init, unless that is unreadable or a descendant replaced it."""
+    start = Path(recipe.model.init or descendants[-1]).resolve()
     run = RunFolder.holding(start) or RunFolder(start)
     with suppress(UsageError):
-        if run.path not in later:
-            return History.of_checkpoint(run.choose()) or rebuilt(run, task, problems, later)
+        if run.path not in descendants:
+            return History.of_checkpoint(run.choose()) or rebuild_history(run, task, problems, descendants)
     return History()
 
 
@@ -65,10 +66,10 @@ def _problems(own: LanguageTaskSettings, task: LanguageTaskSettings, problems: P
     return problems if same else own.problems()
 
 
-def _found(own: Dataset | Gsm8k, task: LanguageTaskSettings) -> Dataset | Gsm8k:
-    """With the new place of each file that has moved."""
-    today = {key: getattr(task, key, None) for key in ("train", "test")}
-    return own.model_copy(update={key: x for key, x in today.items() if moved(getattr(own, key), x)})
+def _relocated(own: Dataset | Gsm8k, task: LanguageTaskSettings) -> Dataset | Gsm8k:
+    """Return the task with the new path of each file that has moved."""
+    current = {key: getattr(task, key, None) for key in ("train", "test")}
+    return own.model_copy(update={key: x for key, x in current.items() if moved(getattr(own, key), x)})
 
 
 def _with_rows(
@@ -82,9 +83,9 @@ def _with_rows(
         if test_is_known:
             history = _after(history, run.recipe(), _problems(own, task, problems))
         else:  # any row of task.train may have been trained on, and any of task.test may have chosen the best
-            whole = own.model_copy(update={"test": None}).problems()
+            all_rows = own.model_copy(update={"test": None}).problems()
             tested = problems.listed() if getattr(task, "test", None) == own.test else ()
-            trained = history.trained | {*map(whole.key, whole.listed())}
+            trained = history.trained | {*map(all_rows.key, all_rows.listed())}
             chose, seed = history.chose | {*map(problems.key, tested)}, run.recipe().eval.seed
             history = History(trained=trained, chose=chose, eval_seed=seed)
         if train_is_known:
@@ -95,7 +96,7 @@ def _with_rows(
     unknown = (
         f"{run.path} holds no record of the rows that it trained on, and they cannot be read again: {cause}"
     )
-    # The run's own test rows were never trained on. Nor, if it had none, were any that a hash holds out.
+    # The run never trained on its own test rows or, if it had none, on the rows that a hash holds out.
     test = getattr(task, "test", None)
     if isinstance(task, Dataset | Gsm8k) and not (test == own.test and _is_as_recorded(test, record.latest)):
         raise UsageError(
@@ -107,7 +108,7 @@ def _with_rows(
 
 
 def _is_as_recorded(name: str | None, record: Dependencies) -> bool:
-    """Of a file or a folder of them. Any other name is that of a data set on the hub."""
+    """Whether a file or folder still has its recorded hashes. Any other name is a data set on the hub."""
     if not (name and os.path.isabs(name)):
         return True
     files = [name] if not os.path.isdir(name) else [x for x in record.files if Path(x).is_relative_to(name)]

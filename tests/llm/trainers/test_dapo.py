@@ -71,7 +71,7 @@ def test_the_gradient_is_that_of_the_papers_loss_on_the_ids_that_were_sampled(ch
     method, groups = trainer._method, [group for group in trainer.sample() if dapo_loss.qualifies(group)]
     base = tiny.reference(folder)
     trainer.apply(groups)  # so that the model is no longer the one that sampled
-    gradient, terms = trainer._descent.gradient(dapo_loss.samples(groups, method, 6), lambda: None)
+    gradient, terms = trainer._optimizer.gradient(dapo_loss.samples(groups, method, 6), lambda: None)
 
     trainer.model().export(Path("out"), merge=False)
     model = (
@@ -114,10 +114,10 @@ def test_updates_are_torchs_adam_on_the_clipped_gradient(llama):
     optimizer = torch.optim.Adam([theirs], lr=0.1)
     for scale in (1e-3, 10, 1e-2):
         theirs.grad = scale * torch.randn(len(ours))
-        trainer._descent.apply({"adapter": theirs.grad.clone()}, 0.1)
+        trainer._optimizer.apply({"adapter": theirs.grad.clone()}, 0.1)
         torch.nn.utils.clip_grad_norm_(theirs, 1.0)
         optimizer.step()
-    assert trainer._descent.apply({"adapter": torch.nan * ours}, 0.1) is None
+    assert trainer._optimizer.apply({"adapter": torch.nan * ours}, 0.1) is None
     torch.testing.assert_close(ours, theirs.detach())
 
 

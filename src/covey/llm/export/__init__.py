@@ -1,1 +1,1 @@
-"""Writing a trained language model as a folder that transformers and PEFT can load."""
+"""Writes a trained language model as a folder that transformers and PEFT can load."""

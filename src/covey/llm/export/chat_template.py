@@ -1,4 +1,4 @@
-"""Chat templates that turn messages into the tokens that a run made of them, without Covey."""
+"""Builds chat templates that give the same tokens as the run did, without needing Covey."""
 
 import json
 from typing import Any
@@ -11,7 +11,8 @@ _SYSTEM = (
     "{%% if messages[0]['role'] != 'system' %%}"
     "{%% set messages = [{'role': 'system', 'content': %s}] + messages | list %%}{%% endif %%}\n"
 )
-# A default, which the caller can override. transformers passes `tools` and `documents` even when unset.
+# This sets a default that the caller can override. transformers passes `tools` and `documents` even when they
+# are unset.
 _ARGUMENT = (
     "{%% if %(key)s is not defined or %(key)s is none %%}{%% set %(key)s = %(value)s %%}{%% endif %%}\n"
 )
@@ -27,7 +28,7 @@ _PROBES = ("Hello there", " Hello there")
 
 
 def templates(chat: Chat, system: str | None) -> str | dict[str, str]:
-    """A tokenizer's `chat_template`, with the run's system message and model.chat written into it."""
+    """Return a tokenizer's `chat_template`, with the run's system message and model.chat written into it."""
     opening = "" if system is None else _SYSTEM % _literal(system)
     if chat.raw:
         return opening + _raw(chat)
@@ -39,7 +40,7 @@ def templates(chat: Chat, system: str | None) -> str | dict[str, str]:
 
 
 def _raw(chat: Chat) -> str:
-    """The messages' texts, between the special tokens that the tokenizer puts around a text."""
+    """Return a template that joins the messages' texts inside the tokenizer's own special tokens."""
     tokenizer = chat.tokenizer
     encoded = tokenizer(_PROBES[0], return_special_tokens_mask=True)
     tokens, added = encoded["input_ids"], encoded["special_tokens_mask"]
@@ -58,5 +59,5 @@ def _raw(chat: Chat) -> str:
 
 
 def _literal(value: Any) -> str:
-    """Jinja reads Python's spelling of anything that JSON can hold."""
+    """Return a Jinja literal. Jinja accepts Python's spelling of anything that JSON can hold."""
     return repr(json.loads(json.dumps(value, default=str)))

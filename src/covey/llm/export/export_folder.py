@@ -22,7 +22,7 @@ from covey.system import files
 
 ADAPTER, BASE = "adapter", "base"  # the folders inside an export that has an adapter on quantized weights
 _LISTING = ".covey-export"
-_IN_USE = ".covey-in-use"  # it exists once anything is built on the export, and lists the exported adapters
+_IN_USE = ".covey-in-use"  # exists once anything is built on the export, and lists the exported adapters
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ class _Listing(files.Record):
 
 @contextmanager
 def writing(out: Path, needed: Iterable[str], base: Hashes | None, run: Path | None) -> Iterator[Path]:
-    """A folder to write in, which takes the place of `out` once it is whole."""
-    # A folder would also hide a hub model of its name.
+    """Yield a scratch folder, which replaces `out` once everything has been written."""
+    # Hub names count too, because a local folder hides the hub model of the same name.
     if any(out in (Path(name).resolve(), _export_at(name)) for name in needed):
         raise UsageError(f"{out} would take the place of this run's base model. Choose another --out.")
     check_outside(out)
@@ -47,7 +47,7 @@ def writing(out: Path, needed: Iterable[str], base: Hashes | None, run: Path | N
         new.mkdir()
         try:
             yield new
-        except SafetensorError as error:  # its word for a full disk
+        except SafetensorError as error:  # safetensors reports a full disk this way
             raise OSError(None, str(error)) from None
         hashes = {name: files.sha256(new / name) for name in _contents(new)}
         listing = _Listing(files=hashes, base=base, run=run and os.path.relpath(run, out))
@@ -63,7 +63,7 @@ def writing(out: Path, needed: Iterable[str], base: Hashes | None, run: Path | N
             return
         if _may_be_in_use(out):
             _set_aside(out)
-        elif os.path.ismount(out) or out == Path.cwd():  # such a folder must itself stay
+        elif os.path.ismount(out) or out == Path.cwd():  # such a folder cannot be replaced, only refilled
             for old in list(out.iterdir()):
                 shutil.rmtree(old) if old.is_dir() else old.unlink()
             for path in list(new.iterdir()):
@@ -77,13 +77,13 @@ def writing(out: Path, needed: Iterable[str], base: Hashes | None, run: Path | N
 def mark_in_use(name: str, adapter: Path | None = None) -> None:
     """If this model is an export, note in it that a run or an exported adapter is built on it."""
     if export := _export_at(name):
-        # Whoever cannot write in the folder can still use it, and a change to it is still detected.
+        # A read-only export can still be used, and its hashes still reveal any change.
         with suppress(OSError), (export / _IN_USE).open("a", encoding="utf-8") as file:
             file.write(f"{adapter}\n" if adapter else "")
 
 
 def base_hashes(adapter: str) -> Hashes | None:
-    """Those of an exported adapter's base model, as it was when the adapter was exported."""
+    """Return the hashes that an exported adapter's base model had when the adapter was exported."""
     if not ((export := _export_at(adapter)) and (listing := _listing(export))):
         return None
     config = Path(adapter, lora.CONFIG)
@@ -95,15 +95,15 @@ def base_hashes(adapter: str) -> Hashes | None:
 
 
 def source_run(name: str) -> RunFolder | None:
-    """The run that an export was made from, if that is still in the same place beside it."""
+    """Return the run that an export was made from, if it is still at the same relative path."""
     if (export := _export_at(name)) and (listing := _listing(export)) and listing.run:
         run = RunFolder((export / listing.run).resolve())
         return run if os.path.isfile(run.index_file) else None
     return None
 
 
-def whole_model(name: str) -> str:
-    """The folder that stands for all of an export: its adapter's, if that lies inside."""
+def model_path(name: str) -> str:
+    """Return the folder to load an export from, which is its adapter's if the adapter is a subfolder."""
     inside = Path(name, ADAPTER)
     return str(inside) if _export_at(name) == Path(name) and (inside / lora.CONFIG).is_file() else name
 
@@ -122,7 +122,7 @@ def _contents(folder: Path) -> Iterator[str]:
 
 
 def _listing(folder: Path) -> _Listing | None:
-    """None also for an export of Covey 0.1, whose listing has a name on each line and no hashes."""
+    """Read an export's listing. Return None if it has none, or has Covey 0.1's, which lacks hashes."""
     try:
         return _Listing.model_validate_json((folder / _LISTING).read_bytes())
     except (FileNotFoundError, ValidationError):
@@ -154,12 +154,15 @@ def _check_replaceable(out: Path) -> None:
 
 
 def _may_be_in_use(out: Path) -> bool:
-    """An export with no hashes in its listing has no record of what was built on it either."""
+    """Whether anything may be built on an export. One whose listing has no hashes has no record of that."""
     return (out / _IN_USE).exists() or ((out / _LISTING).exists() and not _listing(out))
 
 
 def _set_aside(out: Path) -> None:
-    """A run finds its base model again by its hashes. PEFT would load whatever took its place."""
+    """Rename an export that is in use, unless an exported adapter is built on it.
+
+    A run finds its base model again by the hashes, but PEFT would load whatever took the model's place.
+    """
     for adapter in (out / _IN_USE).read_text("utf-8").splitlines() if (out / _IN_USE).exists() else ():
         config = Path(adapter, lora.CONFIG)
         if config.is_file() and Path(lora.read_config(config)[0]).is_relative_to(out):

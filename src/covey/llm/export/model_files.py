@@ -1,4 +1,4 @@
-"""Writing a model's files for PEFT or transformers, and the call that makes those reply as the run did."""
+"""Writes a model's files for PEFT or transformers, and the code that makes them reply as the run did."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,14 +13,14 @@ from covey.llm.model.chat import Chat
 
 Decoding = dict[str, Any]  # the arguments of transformers' GenerationConfig
 
-_WHOLE = """\
+_LOAD_MODEL = """\
 # This replies as the run did{unless}.
 import transformers
 
 folder = {folder!r}
 model = transformers.AutoModelForCausalLM.from_pretrained(folder)
 """
-_ADAPTER = """\
+_LOAD_ADAPTER = """\
 # This replies as the run did. PEFT takes the dtype, the stop tokens and the sampling settings
 # from the base model, so they must be set as here.
 import peft
@@ -32,7 +32,7 @@ model.generation_config = transformers.GenerationConfig(
     {decoding}
 )
 """
-_ASKING = """\
+_GENERATE = """\
 tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 messages = [{"role": "user", "content": "Hello"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
@@ -43,7 +43,7 @@ print(reply)"""
 
 
 def decoding(chat: Chat, network: CausalLM, max_tokens: int) -> Decoding:
-    """Greedy, with none of the base model's own settings for sampling."""
+    """Return settings for greedy decoding, which ignore the base model's own sampling settings."""
     stops, pad = sorted(chat.stops(network.module)), chat.tokenizer.pad_token_id
     return {
         "eos_token_id": stops or None,
@@ -54,7 +54,7 @@ def decoding(chat: Chat, network: CausalLM, max_tokens: int) -> Decoding:
     }
 
 
-def adapter(trained: lora.Lora, network: CausalLM, base: str, revision: str | None, out: Path) -> None:
+def write_adapter(trained: lora.Lora, network: CausalLM, base: str, revision: str | None, out: Path) -> None:
     from peft import LoraConfig
 
     config = LoraConfig(
@@ -71,8 +71,8 @@ def adapter(trained: lora.Lora, network: CausalLM, base: str, revision: str | No
     trained.save(out / lora.WEIGHTS)
 
 
-def whole(network: CausalLM, out: Path) -> None:
-    # transformers refuses to save some that it loads, and `conversation` writes the run's own.
+def write_model(network: CausalLM, out: Path) -> None:
+    # transformers loads some generation configs that it refuses to save. `write_chat` adds the run's own.
     network.module.generation_config = transformers.GenerationConfig()
     with hub.quiet():
         # transformers cannot reverse its own conversion of a quantized checkpoint.
@@ -80,8 +80,8 @@ def whole(network: CausalLM, out: Path) -> None:
         network.module.save_pretrained(out, save_original_format=not quantized)
 
 
-def conversation(chat: Chat, system: str | None, settings: Decoding, folders: Iterable[Path]) -> None:
-    """Write everything besides the weights that decides a reply. It changes the chat's tokenizer."""
+def write_chat(chat: Chat, system: str | None, settings: Decoding, folders: Iterable[Path]) -> None:
+    """Write everything besides the weights that decides a reply. This modifies the chat's tokenizer."""
     tokenizer = chat.tokenizer
     tokenizer.chat_template = chat_template.templates(chat, system)
     if "token_type_ids" in tokenizer.model_input_names:  # GPT-2 would embed them, and the others refuse them
@@ -93,11 +93,11 @@ def conversation(chat: Chat, system: str | None, settings: Decoding, folders: It
             transformers.GenerationConfig(**settings).save_pretrained(folder)
 
 
-def whole_call(folder: Path, rounded_to: str | None) -> str:
+def model_snippet(folder: Path, rounded_to: str | None) -> str:
     unless = f", except that merging has rounded the adapter to {rounded_to}" if rounded_to else ""
-    return _WHOLE.format(folder=str(folder), unless=unless) + _ASKING
+    return _LOAD_MODEL.format(folder=str(folder), unless=unless) + _GENERATE
 
 
-def adapter_call(folder: Path, dtype: str, settings: Decoding) -> str:
+def adapter_snippet(folder: Path, dtype: str, settings: Decoding) -> str:
     arguments = ", ".join(f"{key}={value!r}" for key, value in settings.items())
-    return _ADAPTER.format(folder=str(folder), dtype=dtype, decoding=arguments) + _ASKING
+    return _LOAD_ADAPTER.format(folder=str(folder), dtype=dtype, decoding=arguments) + _GENERATE

@@ -1,4 +1,4 @@
-"""Attention for packed tokens, on a cache with a slot for each row. transformers' layers call it."""
+"""Attention over packed tokens, with a KV cache or a tree mask. transformers' layers call `attend`."""
 
 import math
 from collections.abc import Iterable
@@ -15,9 +15,9 @@ from covey.errors import UsageError
 
 _NAME = "covey"
 _TYPED_LAYERS = ("gemma3_text", "qwen2", "qwen3", "smollm3")  # their masks follow `layer_types`
-# Not cuDNN, which plans anew for each shape, and here the shape changes with almost every pass.
+# cuDNN is left out because it plans again for each shape, and the shape changes with almost every pass.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_GROWTH = 64  # positions
+_GROWTH = 64  # the KV cache grows by this many positions at a time
 
 
 def check(config: Any, name: str) -> None:
@@ -58,7 +58,7 @@ def _masked_windows(config: Any) -> list[int | None]:
 
 
 def _cached_windows(config: Any) -> list[int | None]:
-    """What transformers' cache keeps of each layer in any type of model. 0 is a window with no size."""
+    """Return the window that transformers' cache keeps for each layer. 0 is a window with no size."""
     sliding, chunked = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
     if not (kinds := getattr(config, "layer_types", None)):
         return [sliding or chunked] * int(config.num_hidden_layers)
@@ -67,15 +67,16 @@ def _cached_windows(config: Any) -> list[int | None]:
 
 
 def padded(length: int) -> int:
+    """Round a length up to the number of positions that the KV cache allocates for it."""
     return -(-length // _GROWTH) * _GROWTH
 
 
-def _additive(hidden: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+def _additive(masked_out: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(masked_out, dtype=dtype).masked_fill_(masked_out, -torch.inf)
 
 
 class KVCache:
-    """Keys and values, [2, slots, heads, positions, width] a layer. Live rows fill the first slots."""
+    """Each layer's keys and values, [2, slots, heads, positions, width], with a slot for each sequence."""
 
     def __init__(self) -> None:
         self._layers: dict[int, Tensor] = {}
@@ -104,10 +105,10 @@ class KVCache:
             source, target = torch.tensor(moves, device=self._layers[0].device).T
             for layer in self._layers.values():
                 layer.index_copy_(1, target, layer.index_select(1, source))
-                layer.index_fill_(1, source, 0)  # as in `clear`: the row may yet turn out to hold NaN
+                layer.index_fill_(1, source, 0)  # as in `clear`: the sequence may yet turn out to hold NaN
 
     def clear(self, slot: int) -> None:
-        """A mask hides what a slot's last row left there, unless that is NaN."""
+        """Zero a slot. The mask hides the values that an earlier sequence left there, but cannot hide NaN."""
         for layer in self._layers.values():
             layer[:, slot] = 0
 
@@ -117,48 +118,50 @@ class KVCache:
 
 @dataclass
 class Routing:
-    """How the packed tokens of some layers map to rows. Rows that agree so far share a packed token."""
+    """Maps some layers' packed tokens to sequences. Sequences with a common prefix share its tokens."""
 
-    written: Tensor  # for each new position of each row, its packed token
+    written: Tensor  # for each new position of each sequence, its packed token
     readers: slice | Tensor  # the slots that attend
     queries: Tensor  # [readers, width]: their packed tokens, padded
     positions: Tensor  # [readers, width]
-    outputs: Tensor  # for each packed token, where it stands in `queries`, flattened
+    outputs: Tensor  # for each packed token, its index in the flattened `queries`
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     def mask(self, length: int, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
         if window not in self._masks:
-            behind = self.positions.repeat(1, groups)[:, None, :, None] - torch.arange(
+            distance = self.positions.repeat(1, groups)[:, None, :, None] - torch.arange(
                 length, device=self.positions.device
             )
-            hidden = (behind < 0) | (behind >= (window or length))
-            self._masks[window] = _additive(hidden, dtype)
+            masked_out = (distance < 0) | (distance >= (window or length))
+            self._masks[window] = _additive(masked_out, dtype)
         return self._masks[window]
 
 
 @dataclass
 class AttentionMetadata:
+    """What `attend` needs for one pass with a KV cache."""
+
     cache: KVCache
-    slots: Tensor  # of each new position of each row
+    slots: Tensor  # of each new position of each sequence
     positions: Tensor
-    length: int  # of the longest row
+    length: int  # of the longest sequence
     routings: list[Routing]  # by layer
 
 
 @dataclass
 class TreeMask:
-    """Packed tokens that form a tree, each followed by all its descendants. There is no cache."""
+    """The mask for packed tokens that form a tree in depth-first order. Such a pass has no KV cache."""
 
     positions: Tensor
-    last: Tensor  # of each token's descendants, or itself
+    last: Tensor  # each token's last descendant, or the token itself if it has none
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         if window not in self._masks:
             order = torch.arange(len(self.last), device=self.last.device)
-            hidden = (order[:, None] < order) | (order[:, None] > self.last)
-            hidden |= self.positions[:, None] - self.positions >= (window or len(order))
-            self._masks[window] = _additive(hidden, dtype)
+            masked_out = (order[:, None] < order) | (order[:, None] > self.last)
+            masked_out |= self.positions[:, None] - self.positions >= (window or len(order))
+            self._masks[window] = _additive(masked_out, dtype)
         return self._masks[window]
 
 
@@ -183,12 +186,12 @@ def attend(
         stored[packing.slots, :, packing.positions] = new[0].transpose(0, 1).index_select(0, routing.written)
     keys, values = cache[:, routing.readers, :, : packing.length]
 
-    # The query heads that share a key head stand in line as one longer query, so no key is repeated.
-    (rows, width), heads, shared = routing.queries.shape, query.shape[1], key.shape[1]
+    # The query heads that share a key head are joined into one longer query, so that no key is repeated.
+    (rows, width), heads, kv_heads = routing.queries.shape, query.shape[1], key.shape[1]
     queries = (
-        query[0].transpose(0, 1)[routing.queries].transpose(1, 2).reshape(rows, shared, -1, key.shape[-1])
+        query[0].transpose(0, 1)[routing.queries].transpose(1, 2).reshape(rows, kv_heads, -1, key.shape[-1])
     )
-    mask = routing.mask(packing.length, sliding_window, heads // shared, query.dtype)
+    mask = routing.mask(packing.length, sliding_window, heads // kv_heads, query.dtype)
     attended = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
     attended = attended.reshape(rows, heads, width, -1).transpose(1, 2).reshape(rows * width, heads, -1)
     return attended.index_select(0, routing.outputs)[None], None

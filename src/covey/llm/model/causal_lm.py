@@ -1,4 +1,4 @@
-"""A transformers causal model in memory: its layers, its linear modules, and the weights that it wears."""
+"""A transformers causal language model in memory: its layers, linear modules and current weights."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,8 @@ class Linear(NamedTuple):
 
 
 class CausalLM:
+    """Wraps a transformers model. An *outline* is one on the meta device, with shapes but no weights."""
+
     def __init__(self, module: Any) -> None:
         self.module = module.eval().requires_grad_(False)
         self.device: torch.device = module.device
@@ -38,28 +40,29 @@ class CausalLM:
                 self.linears[self._prefix + name] = Linear(part, part.in_features, part.out_features, False)
             elif isinstance(part, Conv1D):
                 self.linears[self._prefix + name] = Linear(part, part.nx, part.nf, True)
-        cpu_matmul.quicken(module)
-        # Only the weights that text passes through, and so not a vision tower's.
+        cpu_matmul.install(module)
+        # Keep only the weights that text passes through, which excludes a vision tower's.
         used = set(map(id, [*decoder.parameters(), *module.get_output_embeddings().parameters()]))
         self.parameters: dict[str, Tensor] = {}
         for name, weight in module.named_parameters():
             self.parameters |= quantization.parts(name, weight) if id(weight) in used else {}
-        self._set_aside: dict[str, Tensor] = {}  # the base model's own, while others are worn
+        self._base_weights: dict[str, Tensor] = {}  # the originals of the weights that `set_weights` replaced
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Use these in place of the base model's. Nothing is added and taken off again, so nothing drifts."""
-        for name in self._set_aside.keys() - weights.keys():
-            self.parameters[name].data = self._set_aside.pop(name).to(self.device)
+        """Use these weights in place of the base model's. Tensors are swapped, so no rounding builds up."""
+        for name in self._base_weights.keys() - weights.keys():
+            self.parameters[name].data = self._base_weights.pop(name).to(self.device)
         for name, weight in weights.items():
-            if name not in self._set_aside:
-                self._set_aside[name] = self.parameters[name].data.cpu()
+            if name not in self._base_weights:
+                self._base_weights[name] = self.parameters[name].data.cpu()
             self.parameters[name].data = weight.to(self.device, self.parameters[name].dtype)
 
     def base(self, name: str) -> Tensor:
-        return self._set_aside.get(name, self.parameters[name].data)
+        """Return the base model's own tensor, even while `set_weights` has replaced it."""
+        return self._base_weights.get(name, self.parameters[name].data)
 
     def layer_of(self, name: str) -> int:
-        """Of a module or a weight. -1 is outside the layers."""
+        """Return the layer of a module or a weight, or -1 if it lies outside the layers."""
         return int(name.removeprefix(self._prefix).partition(".")[0]) if name.startswith(self._prefix) else -1
 
     def choose_layers(self, layers: int | Sequence[int] | None) -> set[int]:
@@ -74,7 +77,7 @@ class CausalLM:
         return {layer % count for layer in layers or range(count)}
 
     def choose_linears(self, targets: Sequence[str] | None, layers: int | Sequence[int] | None) -> list[str]:
-        """As in PEFT, a target matches the end of a module's name."""
+        """Return the chosen linear modules' names. As in PEFT, a target matches the end of a name."""
         chosen = self.choose_layers(layers)
         names = [name for name in self.linears if self.layer_of(name) in chosen]
         if targets is None or tuple(targets) == ("all-linear",):
@@ -96,12 +99,12 @@ class CausalLM:
         return sum(map(quantization.nbytes, self.module.parameters()))
 
     def token_bytes(self) -> int:
-        """About what a pass with gradients keeps of each token."""
+        """Estimate the memory that a pass with gradients keeps for each token."""
         widths = sum(linear.inputs + linear.outputs for linear in self.linears.values())
         return 2 * widths * self.dtype.itemsize + 16 * self.vocabulary
 
     def row_bytes(self, length: int) -> int:
-        """What one row of a batch takes: its keys and values, and its logits while they are sampled."""
+        """Estimate one sequence's memory: its keys and values, and its logits during sampling."""
         config = self._config
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -1,4 +1,4 @@
-"""From messages to tokens, and from tokens to text."""
+"""Turns messages into tokens with the model's chat template, and tokens back into text."""
 
 import datetime
 import json
@@ -13,9 +13,9 @@ from covey.errors import UsageError, nearest
 from covey.llm.graders.thinking import Marks
 from covey.llm.tasks.protocol import Message
 
-Arguments = Mapping[str, Any]  # of a chat template
+Arguments = Mapping[str, Any]  # the arguments of a chat template
 
-_MARK, _THOUGHT = "COVEYMARK", "COVEYTHOUGHT"
+_PLACEHOLDER, _THOUGHT = "COVEYMARK", "COVEYTHOUGHT"
 _GREETING = {"role": "user", "content": "Hi"}
 _SUBSCRIPT = re.compile(r"""(?:\[|\.get\()\s*["'](\w+)["']""")  # as in message["tool_calls"]
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -49,8 +49,10 @@ class Encoded(NamedTuple):
 
 
 class Chat:
+    """A tokenizer with its chat template. A *mark* is text that opens or closes thinking or an answer."""
+
     raw: bool  # whether the messages are joined as plain text, without a template
-    arguments: dict[str, Any]  # model.chat, which the template is given with every prompt
+    arguments: dict[str, Any]  # model.chat, which the template receives with every prompt
     templates: dict[str, str]  # by transformers' names: "default", and perhaps "tool_use"; empty if raw
 
     def __init__(self, tokenizer: Any, arguments: dict[str, Any] | Literal[False]) -> None:
@@ -60,7 +62,7 @@ class Chat:
         if not self.raw:
             named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
             texts = named | {"default": tokenizer.get_chat_template()}
-            # A template that prints today's date would make each day's run another one.
+            # A template that prints today's date would give different results each day, so the date is fixed.
             self.templates = {
                 name: _TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), text)
                 for name, text in texts.items()
@@ -84,20 +86,20 @@ class Chat:
         return self.prompt(messages, label, arguments or {}).tokens
 
     def prompt(self, messages: list[Message], label: str, arguments: Arguments) -> Encoded:
-        """`arguments` are this prompt's own, such as its `tools`. They override those of model.chat."""
+        """Encode a prompt. Its own `arguments`, such as `tools`, override those of model.chat."""
         self._check_used(messages, label, arguments)
         if self.raw:
             text = "\n\n".join(str(message["content"]) for message in messages)
             special = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
         else:
-            text, special = self._render(self._unframed(messages), label, arguments), False
+            text, special = self._render(self._without_answer_mark(messages), label, arguments), False
         tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
         if not tokens:
             raise UsageError(f"There is no text in {label}, so the model has nothing to answer.")
         return Encoded(tokens, self._opens_thinking(text, messages, label, arguments))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """With any special tokens, which may be the very answer or mark where the thinking ends."""
+        """Decode tokens, keeping special ones, which may be the answer or mark the end of the thinking."""
         return str(
             self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         )
@@ -106,22 +108,26 @@ class Chat:
         return self._marks.answer(text, prompt.thinking)
 
     def stops(self, module: Any) -> set[int]:
-        """Every token that ends a turn. A model's files often disagree, and some omit the template's."""
+        """Return every token that ends a turn. A model's files often disagree, or omit the template's."""
         stops: set[int] = set()
         for source in (module.generation_config, module.config.get_text_config(), self.tokenizer):
             ids = getattr(source, "eos_token_id", None)
             stops.update([ids] if isinstance(ids, int) else ids or [])
         if not self.raw:
-            turn = [_GREETING, {"role": "assistant", "content": _MARK}]
-            ending = self._render(turn, "a plain conversation", {}, ask=False).partition(_MARK)[2].strip()
+            turn = [_GREETING, {"role": "assistant", "content": _PLACEHOLDER}]
+            ending = (
+                self._render(turn, "a plain conversation", {}, add_generation_prompt=False)
+                .partition(_PLACEHOLDER)[2]
+                .strip()
+            )
             added = self.tokenizer.added_tokens_decoder
             first = self.tokenizer.encode(ending, add_special_tokens=False)[:1]
             stops.update(token for token in first if token in added and added[token].special)
         return stops
 
     def _check_used(self, messages: list[Message], label: str, arguments: Arguments) -> None:
-        """A template ignores what it does not know, and the model would be asked another question."""
-        calls = ["tool_calls"] * any(message.get("tool_calls") for message in messages)
+        """Refuse fields that the template would ignore, since the model would then see another question."""
+        calls = ["tool_calls"] if any(message.get("tool_calls") for message in messages) else []
         for key in [*arguments, *calls]:
             if self.raw:
                 raise UsageError(
@@ -129,23 +135,23 @@ class Chat:
                     "run sends raw text. Use a model with a template and leave model.chat on, or rename or "
                     "remove that field."
                 )
-            if key not in _words(self._template_for(arguments)):
+            if key not in _template_names(self._template_for(arguments)):
                 raise UsageError(
                     f'The prompt of {label} comes with "{key}", which the model\'s chat template does not '
                     "use. Choose a model whose template does, or rename or remove that field."
                 )
 
     def _opens_thinking(self, text: str, messages: list[Message], label: str, arguments: Arguments) -> bool:
-        """A message that only mentions a mark, as "reason inside <think> tags" does, opens nothing."""
+        """Whether the prompt opens thinking. A mention, as in "reason inside <think> tags", does not."""
         if not self._marks.left_open(text):
             return False
         if self.raw:
             return not self._marks.opens.split(text)[-1].partition("\n")[0].strip()
-        marked = [*messages[:-1], messages[-1] | {"content": _with_mark(messages[-1]["content"])}]
-        return self._marks.left_open(self._render(marked, label, arguments).rpartition(_MARK)[2])
+        marked = [*messages[:-1], messages[-1] | {"content": _with_placeholder(messages[-1]["content"])}]
+        return self._marks.left_open(self._render(marked, label, arguments).rpartition(_PLACEHOLDER)[2])
 
-    def _unframed(self, messages: list[Message]) -> list[Message]:
-        """Without the mark before an answer that the model wrote and that the template writes again."""
+    def _without_answer_mark(self, messages: list[Message]) -> list[Message]:
+        """Remove the answer mark from the model's earlier replies, because the template adds it again."""
         return [
             message | {"content": message["content"].removeprefix(self._answer_mark)}
             if message["role"] == "assistant" and isinstance(message["content"], str)
@@ -155,33 +161,37 @@ class Chat:
 
     @cached_property
     def _answer_mark(self) -> str:
-        """What the template has the model write before any answer, such as <|START_RESPONSE|>."""
-        before = self._written({}).partition(_MARK)[0]
+        """The text that the template puts before every answer, such as <|START_RESPONSE|>."""
+        before = self._rendered_reply({}).partition(_PLACEHOLDER)[0]
         return self._if_special(Marks().answer(before))
 
     @cached_property
     def _marks(self) -> Marks:
-        """Learnt from how the template writes a message that has thinking."""
-        written = self._written({"reasoning_content": _THOUGHT, "thinking": _THOUGHT})
-        opening, thought, closing = written.partition(_MARK)[0].partition(_THOUGHT)
+        """The thinking marks, inferred from how the template renders a message that has thinking."""
+        written = self._rendered_reply({"reasoning_content": _THOUGHT, "thinking": _THOUGHT})
+        opening, thought, closing = written.partition(_PLACEHOLDER)[0].partition(_THOUGHT)
         if not (thought and closing.strip()):
             return Marks.including([], [self._answer_mark])
         return Marks.including([opening.strip()], [closing.strip(), self._answer_mark])
 
-    def _written(self, fields: Mapping[str, str]) -> str:
-        """What follows the prompt once the template has added a reply. Empty if that cannot be told."""
+    def _rendered_reply(self, fields: Mapping[str, str]) -> str:
+        """Return the text that the template adds for a reply, or "" if that cannot be determined."""
         if self.raw:
             return ""
-        reply = {"role": "assistant", "content": _MARK, **fields}
+        reply = {"role": "assistant", "content": _PLACEHOLDER, **fields}
         try:
             prompt = self._render([_GREETING], "a greeting", {})
-            whole = self._render([_GREETING, reply], "a greeting", {}, ask=False)
-        except UsageError:  # a real prompt will say so, if it matters
+            conversation = self._render([_GREETING, reply], "a greeting", {}, add_generation_prompt=False)
+        except UsageError:  # a real prompt will raise the error, if it matters
             return ""
-        return whole.removeprefix(prompt) if whole.startswith(prompt) and _MARK in whole else ""
+        return (
+            conversation.removeprefix(prompt)
+            if conversation.startswith(prompt) and _PLACEHOLDER in conversation
+            else ""
+        )
 
     def _if_special(self, text: str) -> str:
-        """Plain words are no mark: an answer may hold them too."""
+        """Return the text only if it has a special token, since an answer may contain any plain words."""
         added = self.tokenizer.added_tokens_decoder.values() if text.strip() else ()
         return text.strip() if any(token.special and token.content in text for token in added) else ""
 
@@ -189,18 +199,20 @@ class Chat:
         has_tools = (self.arguments | dict(arguments)).get("tools") is not None
         return (has_tools and self.templates.get("tool_use")) or self.templates.get("default", "")
 
-    def _render(self, messages: list[Message], label: str, arguments: Arguments, ask: bool = True) -> str:
+    def _render(
+        self, messages: list[Message], label: str, arguments: Arguments, add_generation_prompt: bool = True
+    ) -> str:
         try:
             return str(
                 self.tokenizer.apply_chat_template(
                     messages,
                     tokenize=False,
                     chat_template=self._template_for(arguments),
-                    add_generation_prompt=ask,
+                    add_generation_prompt=add_generation_prompt,
                     **self.arguments | dict(arguments),
                 )
             )
-        except Exception as error:  # a template raises whatever it likes
+        except Exception as error:  # a template can raise any exception
             own = "".join(f'its "{key}", ' for key in arguments)
             raise UsageError(
                 f"The model's chat template refused {label}: {error}. Check {own}task.system, the roles in "
@@ -209,8 +221,8 @@ class Chat:
 
 
 @cache
-def _words(template: str) -> frozenset[str]:
-    """The names in a template's code, and not the words in its text, strings or comments."""
+def _template_names(template: str) -> frozenset[str]:
+    """Return the names in a template's code, ignoring the words in its text, strings and comments."""
     tokens = jinja2.Environment().lex(template)
     try:
         return frozenset(text for _, kind, text in tokens if kind == "name") | frozenset(
@@ -223,7 +235,7 @@ def _words(template: str) -> frozenset[str]:
         ) from None
 
 
-def _with_mark(content: Any) -> Any:
+def _with_placeholder(content: Any) -> Any:
     if isinstance(content, list):
-        return [*content, {"type": "text", "text": _MARK}]
-    return f"{content}{_MARK}"
+        return [*content, {"type": "text", "text": _PLACEHOLDER}]
+    return f"{content}{_PLACEHOLDER}"

@@ -27,14 +27,18 @@ def find_dtype(name: str, device: torch.device) -> str:
 
 
 def describe(device: torch.device) -> dict[str, str]:
-    """With a CPU's instructions: they choose its kernels, and virtual machines share a name across kinds."""
+    """Describe the device for run.json.
+
+    A CPU's instruction set is included because it chooses the kernels, and virtual machines of different
+    kinds can report the same CPU name.
+    """
     if device.type == "cpu":
         return {"device": "cpu", "instruction set": torch.backends.cpu.get_cpu_capability()}
     return {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type}
 
 
 def capacity(device: torch.device) -> int:
-    """The whole memory, not what is free just now: a batch's layout must not change between resumes."""
+    """Return the total memory. Free memory varies, and a resumed run must make the same batches."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return torch.mps.recommended_max_memory() if device.type == "mps" else memory.total()
@@ -49,5 +53,5 @@ def require(needed: int, device: torch.device, what: str, way_out: str) -> None:
 
 
 def spare(device: torch.device, taken: int) -> int:
-    """What a batch may use. The rest is for activations and, outside a GPU's own memory, other programs."""
+    """Return the bytes that a batch may use. The rest is for activations and, off CUDA, other programs."""
     return int((capacity(device) - taken) * (0.7 if device.type == "cuda" else 0.3))

@@ -1,4 +1,4 @@
-"""Fetching a model from the Hugging Face hub or a folder, or saying why that cannot be done."""
+"""Loads a model from the Hugging Face hub or a folder, and explains any failure to do so."""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.quantization import Format
 from covey.system import signals
 
-# Each is tested against transformers' own forward pass. Others may compute attention in their own way.
+# Each of these model types is tested against transformers' own forward pass. Other types may compute
+# attention in their own way.
 LAYOUTS = (
     "gemma",
     "gemma3",
@@ -35,7 +36,7 @@ _NO_CODE: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": "
 
 
 def fetch(name: str, revision: str | None, file: str, optional: bool = False) -> Path | None:
-    """One of a model's files, or None if it has none of that name.
+    """Return the path of one of a model's files, or None if the model has no such file.
 
     Without the hub, an `optional` file that is not in the cache counts as absent, as in transformers.
     """
@@ -43,11 +44,11 @@ def fetch(name: str, revision: str | None, file: str, optional: bool = False) ->
         if not os.path.isdir(name):
             raise UsageError(f"There is no model folder at {name}. Check model.name, or put the folder back.")
         return Path(name, file) if Path(name, file).is_file() else None
-    if os.path.isdir(name):  # transformers would prefer it
+    if os.path.isdir(name):  # transformers would load the folder instead
         raise UsageError(
             f"The folder {name} hides the hub's model of that name. Rename it, or work elsewhere."
         )
-    with _explained(name):
+    with _as_usage_errors(name):
         try:
             return Path(hf_hub_download(name, file, revision=revision))
         except errors.RemoteEntryNotFoundError:
@@ -59,7 +60,7 @@ def fetch(name: str, revision: str | None, file: str, optional: bool = False) ->
 
 
 def commit(name: str, file: Path) -> str | None:
-    """The revision that a fetched file belongs to. A folder has none."""
+    """Return the hub commit that a fetched file belongs to, or None for a local folder."""
     return None if os.path.isabs(name) else file.parent.name
 
 
@@ -67,7 +68,7 @@ def load_tokenizer(name: str, revision: str | None) -> Any:
     # An adapter has no config.json. transformers then uses an empty config, but offline it fails instead.
     has_config = fetch(name, revision, "config.json", optional=True)
     options = {} if has_config else {"config": transformers.PreTrainedConfig(name_or_path=name)}
-    with _explained(name):
+    with _as_usage_errors(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=False, **options
         )
@@ -81,23 +82,23 @@ def saved_format(name: str, revision: str | None) -> Format | None:
 
 
 def _config(name: str, revision: str | None) -> Any:
-    fetch(name, revision, "config.json")  # for its messages
-    with _explained(name):
+    fetch(name, revision, "config.json")  # only for its error messages
+    with _as_usage_errors(name):
         return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
 def read_generation_config(outline: CausalLM, name: str, revision: str | None) -> None:
     """Give an outline the stop tokens that the model would have if it were loaded."""
     if fetch(name, revision, "generation_config.json", optional=True):
-        with _explained(name):
+        with _as_usage_errors(name):
             shipped = transformers.GenerationConfig.from_pretrained(name, revision=revision)
         outline.module.generation_config = shipped
 
 
 def outline(name: str, revision: str | None, dtype: str, form: Format | None = None) -> CausalLM:
-    """The model's shape, without fetching or allocating any weights."""
+    """Return the model's shape, without fetching or allocating any weights."""
     config = _config(name, revision)
-    with _explained(name):
+    with _as_usage_errors(name):
         if config.model_type not in LAYOUTS:
             raise UsageError(
                 f'{name} is a model of the type "{config.model_type}", which Covey cannot run. '
@@ -126,7 +127,7 @@ def load_network(
             f'{name} is saved in {saved}. Use model.quantize = "{saved}" and a method that can train that, '
             "or its unquantized original."
         )
-    with _explained(name):
+    with _as_usage_errors(name):
         if form and not saved:
             linears = (key for key, x in shape.module.named_modules() if isinstance(x, torch.nn.Linear))
             others = [key for key in linears if key not in shape.linears]
@@ -152,7 +153,7 @@ def load_network(
 
 
 def _unmap(module: torch.nn.Module) -> None:
-    """transformers maps weights from their files, so copying another model over those would change them."""
+    """Copy the weights out of their memory-mapped files, which the user may later overwrite."""
     for name, weight in module.named_parameters():
         for part in quantization.parts(name, weight).values():
             part.data = part.data.clone()
@@ -160,7 +161,7 @@ def _unmap(module: torch.nn.Module) -> None:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Without transformers' bars and warnings, which are about settings that Covey does not use."""
+    """Silence transformers' progress bars, and its warnings about settings that Covey does not use."""
     logging: Any = transformers.logging
     level, hook = (
         logging.get_verbosity(),
@@ -175,37 +176,37 @@ def quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _as_usage_errors(name: str) -> Iterator[None]:
     try:
-        with signals.immediate(), quiet():  # a download may be long, and has no state to lose
+        with signals.immediate(), quiet():  # a download may take long, and is safe to interrupt
             yield
     except UsageError:
         raise
     except Exception as error:
-        raise UsageError(_cause(name, error)) from None
+        raise UsageError(_explanation(name, error)) from None
 
 
-def _cause(name: str, error: BaseException) -> str:
+def _explanation(name: str, error: BaseException) -> str:
     chain = [error]
     while chain[-1].__cause__:
         chain.append(chain[-1].__cause__)
     status = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
 
-    def was(*kinds: type[BaseException]) -> bool:
+    def caused_by(*kinds: type[BaseException]) -> bool:
         return any(isinstance(link, kinds) for link in chain)
 
-    if was(errors.GatedRepoError):
+    if caused_by(errors.GatedRepoError):
         return (
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
         )
-    if was(errors.RevisionNotFoundError):
+    if caused_by(errors.RevisionNotFoundError):
         return f"{name} has no such revision on the Hugging Face hub. Check model.revision."
-    if was(errors.RepositoryNotFoundError, errors.HFValidationError) or status & {401, 403, 404}:
+    if caused_by(errors.RepositoryNotFoundError, errors.HFValidationError) or status & {401, 403, 404}:
         return (
             f'"{name}" is neither a folder nor a model that the Hugging Face hub will give you. '
             "Check the spelling of model.name; for a private model, run `hf auth login`."
         )
-    if was(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+    if caused_by(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
         return (
             f"{name} is not in the local cache, and the Hugging Face hub cannot be reached. "
             "Connect to the network (and unset HF_HUB_OFFLINE), or set model.name to a folder."

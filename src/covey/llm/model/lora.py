@@ -19,7 +19,7 @@ from covey.llm.model.multi_lora import MultiLora
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
 _MERGE = "Merge it with PEFT's merge_and_unload, and name the result."
-# Each changes what an adapter computes without showing in the names of its weights.
+# These options change what an adapter computes, but do not show in the names of its weights.
 _VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
 
 
@@ -52,11 +52,11 @@ class Lora:
                 )
 
     def tensors(self) -> dict[str, Tensor]:
-        """As PEFT names and shapes them."""
+        """Return the factors with PEFT's names and shapes."""
         tensors = {}
         for name, (down, up) in self.factors.items():
             tensors[_PREFIX + name + _DOWN], tensors[_PREFIX + name + _UP] = down, up.T
-        # Copies, since the factors may be views of one vector.
+        # Copy the factors, because they may be views of one vector.
         return {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items()}
 
     def save(self, file: Path) -> None:
@@ -82,7 +82,7 @@ class Lora:
 
 
 def read_config(file: Path) -> tuple[str, str | None, float]:
-    """A PEFT adapter's base model, that model's revision, and the alpha that gives the adapter's scale."""
+    """Return a PEFT adapter's base model, that model's revision, and the adapter's effective alpha."""
     try:
         config: dict[str, Any] = json.loads(file.read_bytes())
         variant = next((key for key in _VARIANTS if config.get(key)), None)

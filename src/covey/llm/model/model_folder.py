@@ -1,4 +1,4 @@
-"""Telling whether a local folder still holds the model that a run or an adapter was built on.
+"""Checks that a local folder still holds the model that a run or an adapter was built on.
 
 A hub model needs none of this, because its commit fixes its files.
 """
@@ -14,7 +14,7 @@ from covey.system.files import sha256
 
 Hashes = dict[str, str]  # the SHA-256 of each file, by its path inside the folder
 
-# The files that transformers reads. A folder may hold others, such as scores, which are free to change.
+# These are the files that transformers reads. Any other file in the folder, such as a score, may change.
 TOKENIZER = (
     "tokenizer*.json",
     "*.model",
@@ -49,19 +49,22 @@ def identify(
     patterns: tuple[str, ...] = MODEL,
     moved: Callable[[str], str] | None = None,
 ) -> tuple[str, Hashes | None]:
-    """Where the model that was recorded at `name` is, and its hashes. With no record, any model will do."""
+    """Find the model that was recorded at `name`, and return its folder and hashes.
+
+    If no hashes were recorded, whatever model is in the folder is accepted.
+    """
     if not os.path.isabs(name):
         return name, None
-    today, changes = Path(moved(name) if moved else name), {}
-    places = dict.fromkeys([*export_places(today), *export_places(Path(name))] if recorded else [today])
+    expected, changes = Path(moved(name) if moved else name), {}
+    places = dict.fromkeys([*export_places(expected), *export_places(Path(name))] if recorded else [expected])
     for folder in filter(Path.is_dir, places):
         found = {str(path.relative_to(folder)): sha256(path) for path in model_files(folder, patterns)}
         changes[folder] = recorded and _change(recorded, found, patterns)
         if not changes[folder]:
             return str(folder), found
-    if change := changes.get(today):
+    if change := changes.get(expected):
         raise UsageError(
-            f"Cannot load the model that training started from, because {today} holds another: {change}. "
+            f"Cannot load the model that training started from, because {expected} holds another: {change}. "
             "Put the original files back. To build on what is there now, train a new run with it as "
             "model.name."
         )
@@ -74,7 +77,7 @@ def was_at(name: str, original: str) -> bool:
 
 
 def recorded_by_run(run: RunFolder, checkpoint: Path, name: str) -> Hashes | None:
-    """The base model's hashes in run.json, for a checkpoint that does not hold them itself."""
+    """Return the base model's hashes from run.json, for a checkpoint that does not hold them itself."""
     provenance, step = run.provenance(), int("0" + "".join(filter(str.isdecimal, checkpoint.resolve().name)))
     current = [provenance, *(change for change in provenance.changes if change.step < step)][-1]
     paths = {Path(path): digest for path, digest in current.files.items()}

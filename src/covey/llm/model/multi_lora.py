@@ -18,11 +18,12 @@ class MultiLora:
 
 
 class Grouping:
-    """Packed tokens, in member order, seen as a [members, tokens] rectangle for batched products."""
+    """Arranges packed tokens, sorted by member, as [members, tokens] for batched matrix products."""
 
     def __init__(self, owners: NDArray[np.int64], device: torch.device) -> None:
         members = np.unique(owners)
-        # A range of the factors is a view and a selection is a copy, so a few idle members are cheaper.
+        # A slice of the factors is a view, but a selection is a copy, so including a few idle members is
+        # cheaper.
         if 3 * len(members) > members[-1] - members[0]:
             members = np.arange(members[0], members[-1] + 1)
             self._members: slice | Tensor = slice(int(members[0]), int(members[-1]) + 1)
@@ -40,7 +41,7 @@ class Grouping:
             self._ragged = torch.from_numpy(tokens).to(device), torch.from_numpy(places).to(device)
 
     def add(self, inputs: Tensor, down: Tensor, up: Tensor, scale: float, outputs: Tensor) -> None:
-        """Add each token's own member's change to `outputs`, [tokens, features]."""
+        """Add the change that each token's member makes to `outputs`, which is [tokens, features]."""
         down, up = down[self._members].mT, up[self._members]
         if self._ragged is None:
             outputs.view(self._shape).baddbmm_(inputs.reshape(self._shape) @ down, up, alpha=scale)

@@ -11,8 +11,8 @@ from covey.errors import UsageError
 Format = Literal["int8", "int4"]
 FORMATS: tuple[Format, ...] = ("int8", "int4")
 RANGES = {"int8": (-128, 127), "int4": (-8, 7)}
-SCALE = "_scale"  # after a weight's name, which is that of its codes
-_GROUP = 32  # inputs that share a scale in int4. In int8 a whole row does.
+SCALE = "_scale"  # the suffix for a weight's scales; the plain name stands for its codes
+_GROUP = 32  # the inputs that share a scale in int4; in int8, a whole row shares one
 
 
 def config(form: Format) -> Any:
@@ -20,12 +20,13 @@ def config(form: Format) -> Any:
 
     if form == "int8":
         return ao.Int8WeightOnlyConfig(version=2, set_inductor_config=False)
-    # The one int4 format that runs on a CPU and that transformers can save. It keeps a code in each byte.
+    # This is the only int4 format that runs on a CPU and that transformers can save. It stores one code per
+    # byte.
     return ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(_GROUP))  # type: ignore[attr-defined]
 
 
 def stored(name: str, settings: Any) -> Format | None:
-    """The format of a saved model, from its config's `quantization_config`."""
+    """Return a saved model's format, given the `quantization_config` of its config."""
     if not settings:
         return None
     if settings.get("quant_method") == "torchao":
@@ -62,7 +63,7 @@ def is_quantized(weight: Tensor) -> bool:
 
 
 def parts(name: str, weight: Any) -> dict[str, Tensor]:
-    """The plain tensors that training may replace."""
+    """Return the plain tensors that training may replace: the weight itself, or its codes and scales."""
     return {name: weight.qdata, name + SCALE: weight.scale} if is_quantized(weight) else {name: weight}
 
 
@@ -79,12 +80,12 @@ def encoded(name: str, weight: Tensor, form: Format, dtype: torch.dtype) -> dict
 
 
 def decoded(codes: Tensor, scale: Tensor) -> Tensor:
-    """Both formats are symmetric, so a code of 0 is a weight of 0."""
+    """Dequantize codes. Both formats are symmetric, so there is no zero point."""
     return codes * _levels(codes, scale)
 
 
 def added(codes: Tensor, scale: Tensor, change: Tensor, form: Format) -> Tensor:
-    """The nearest codes, on the same scales, to the weights plus `change`."""
+    """Return the nearest codes to the weights plus `change`, on the same scales."""
     return (change / _levels(codes, scale)).round_().add_(codes).clamp_(*RANGES[form]).to(codes.dtype)
 
 

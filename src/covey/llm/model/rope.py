@@ -1,7 +1,8 @@
-"""LongRoPE, whose frequencies depend on the length of the text, for rows of many lengths in one pass.
+"""LongRoPE, whose frequencies depend on the text's length, for sequences of many lengths in one pass.
 
-transformers chooses the frequencies by the longest position of a pass. When it generates one reply, the
-whole prompt is one pass and each later token is another. Every row here is rotated as it would be then.
+transformers chooses the frequencies by the longest position in a pass. When it generates a single reply, the
+whole prompt is one pass and each later token is another. This module rotates every sequence as if it were
+generated alone in that way. A *band* is a range of lengths that have the same frequencies.
 """
 
 from bisect import bisect_left
@@ -14,7 +15,7 @@ from torch import Tensor
 
 
 def switches(config: Any) -> list[int]:
-    """The lengths past which the frequencies change. Dynamic scaling changes them only past the context."""
+    """Return the lengths past which the frequencies change. Dynamic scaling has none within the context."""
     parameters = getattr(config, "rope_parameters", None) or {}
     tables = [x for x in (parameters, *parameters.values()) if isinstance(x, dict)]  # one per layer type
     lengths = {x["original_max_position_embeddings"] for x in tables if x.get("rope_type") == "longrope"}
@@ -22,7 +23,7 @@ def switches(config: Any) -> list[int]:
 
 
 class Rope:
-    """It takes over the model's rotary embedding, if that depends on the length."""
+    """Replaces the model's rotary embedding if its frequencies depend on the length."""
 
     def __init__(self, decoder: Any, config: Any) -> None:
         self.switches = switches(config)
@@ -30,11 +31,11 @@ class Rope:
             self._rotate, decoder.rotary_emb.forward = decoder.rotary_emb.forward, self._forward
 
     def band(self, length: int) -> int:
-        """Which frequencies a prompt of this length gets. Prompts of different bands can share no token."""
+        """Return the band of a prompt of this length. Prompts of different bands cannot share a token."""
         return bisect_left(self.switches, length)
 
     def prepare(self, positions: ArrayLike, prompt_bands: ArrayLike) -> None:
-        """Call it before a pass, with each token's position and the band of its prompt."""
+        """Set each token's band for the next pass, from its position and the band of its prompt."""
         if self.switches:
             self._bands = np.maximum(np.searchsorted(self.switches, positions, "right"), prompt_bands)
 
@@ -42,7 +43,7 @@ class Rope:
         results: list[Tensor] = []
         for band in np.unique(self._bands):
             chosen = torch.as_tensor(self._bands == band, device=x.device)[None]
-            # One more position, the first of the band, makes transformers choose the band's frequencies.
+            # Appending the band's first position makes transformers choose that band's frequencies.
             first = position_ids.new_tensor([[self.switches[band - 1] if band else 0]])
             parts = self._rotate(x, torch.cat([position_ids * chosen, first], 1), *layer_type)
             parts = [part[:, :-1] for part in parts]

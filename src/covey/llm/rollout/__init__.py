@@ -1,1 +1,1 @@
-"""Playing a language task's episodes through an engine, and scoring them."""
+"""Plays a language task's episodes through an engine, and scores them."""

@@ -1,4 +1,4 @@
-"""One episode: a task's generator on one side, and a member's replies on the other."""
+"""Runs an episode by passing prompts from a task's generator to an engine, and replies back."""
 
 import copy
 import math
@@ -33,17 +33,18 @@ class Turn:
 class Episode:
     messages: list[Message] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
-    reward: float = math.nan  # until it ends well
+    reward: float = math.nan  # stays NaN if the episode fails
     parts: dict[str, float] = field(default_factory=dict)
     omitted: frozenset[str] = frozenset()  # the parts that were None
-    pending: Mapping[str, float | None] | None = None  # its parts so far, while it waits for its group's
+    # The parts so far, while the group's rewards are still to come.
+    pending: Mapping[str, float | None] | None = None
 
     @property
     def length(self) -> int:
         return sum(len(turn.completion.tokens) for turn in self.turns)
 
-    def settle(self, parts: Mapping[str, float | None], named: bool = True) -> None:
-        """Add up the reward. The episode has failed if that is not finite, or if every part is None."""
+    def set_reward(self, parts: Mapping[str, float | None], named: bool = True) -> None:
+        """Sum the parts into the reward. The episode fails if the sum is not finite or every part is None."""
         given = {name: value for name, value in parts.items() if value is not None}
         if math.isfinite(total := sum(given.values())):
             self.omitted = frozenset(parts.keys() - given.keys())
@@ -51,7 +52,7 @@ class Episode:
                 self.reward, self.parts = total, given if named else {}
 
     def brief(self) -> "Episode":
-        """Only what ES and its metrics need: no text, prompts or probabilities."""
+        """Return a copy with only what ES and its metrics need: no text, prompts or log-probabilities."""
         turns = []
         for turn in self.turns:
             turns.append(Turn([], replace(turn.completion, log_probs=[], sampled_log_probs=[]), Reply("")))
@@ -60,7 +61,7 @@ class Episode:
 
 
 @dataclass
-class Rules:
+class Rollout:
     """What the episodes of one step or evaluation share."""
 
     play: Callable[[Any], Generator[Any, Any, Reward]]
@@ -74,45 +75,45 @@ class Rules:
     stop_on_error: bool
     grouped: bool  # whether the rest of a reward comes later, for a group of episodes at once
     may_draw: bool  # whether `play` may use the global generators
-    seconds: float = 0.0  # spent here, and so not in inference
-    paused: list["EpisodeRunner"] = field(default_factory=list)  # those that said `Later`
+    seconds: float = 0.0  # spent in the task and the tokenizer, and so not in inference
+    paused: list["EpisodeRunner"] = field(default_factory=list)  # the episodes that yielded `Later`
 
 
-def next_requests(rules: Rules, unstarted: deque["EpisodeRunner"], most: int) -> list[Request]:
-    """For an engine that has run dry. Episodes go on in a fixed order, whichever was ready first."""
+def next_requests(rollout: Rollout, unstarted: deque["EpisodeRunner"], max_active: int) -> list[Request]:
+    """Refill an engine that has no requests left. Episodes resume in a fixed order, whatever the timing."""
     started = time.perf_counter()
     requests: list[Request] = []
-    while not requests and (unstarted or rules.paused):
-        fresh = [unstarted.popleft() for _ in range(min(len(unstarted), most - len(rules.paused)))]
-        requests += filter(None, map(EpisodeRunner.go_on, fresh))
-        paused, rules.paused = rules.paused, []
-        requests += filter(None, map(EpisodeRunner.go_on, paused))
-    rules.seconds += time.perf_counter() - started
+    while not requests and (unstarted or rollout.paused):
+        starting = [unstarted.popleft() for _ in range(min(len(unstarted), max_active - len(rollout.paused)))]
+        requests += filter(None, map(EpisodeRunner.resume, starting))
+        paused, rollout.paused = rollout.paused, []
+        requests += filter(None, map(EpisodeRunner.resume, paused))
+    rollout.seconds += time.perf_counter() - started
     return requests
 
 
 class EpisodeRunner:
-    """Drives one episode: what its task says becomes a `Request`, whose reply goes back to the task."""
+    """Drives one episode: each prompt becomes a `Request`, whose reply goes back to the task."""
 
-    def __init__(self, rules: Rules, problem: Problem, member: int, seed: str) -> None:
+    def __init__(self, rollout: Rollout, problem: Problem, member: int, seed: str) -> None:
         self.episode = Episode()
-        self._rules, self._problem, self._member, self._seed = rules, problem, member, seed
-        self._play: Generator[Any, Any, Reward] | None = None
+        self._rollout, self._problem, self._member, self._seed = rollout, problem, member, seed
+        self._generator: Generator[Any, Any, Reward] | None = None
         self._arguments: Arguments = {}
 
-    def go_on(self) -> Request | None:
-        """Start, or wake from `Later`. None if the episode has ended or has paused again."""
+    def resume(self) -> Request | None:
+        """Start the episode, or resume it after `Later`. Return None if it has ended or paused again."""
         return self._advance(None)
 
-    def _answered(self, prompt: Encoded, completion: Completion) -> Request | None:
+    def _on_complete(self, prompt: Encoded, completion: Completion) -> Request | None:
         started = time.perf_counter()
         reply = self._record(prompt, completion)
         request = None if completion.failed else self._advance(reply)
-        self._rules.seconds += time.perf_counter() - started
+        self._rollout.seconds += time.perf_counter() - started
         return request
 
     def _record(self, prompt: Encoded, completion: Completion) -> Reply:
-        chat = self._rules.chat
+        chat = self._rollout.chat
         text = chat.decode(completion.content)
         reply = Reply(text, completion.tokens, completion.truncated, chat.after_thinking(text, prompt))
         self.episode.turns.append(Turn(prompt.tokens, completion, reply))
@@ -120,65 +121,66 @@ class EpisodeRunner:
         return reply
 
     def _advance(self, reply: Reply | None) -> Request | None:
-        rules, episode = self._rules, self.episode
+        rollout, episode = self._rollout, self.episode
         prompt = _NO_PROMPT
-        while self._ask(reply):
-            if len(prompt.tokens) < rules.network.context:  # else it has filled the context, and only grows
-                prompt = rules.encode(episode.messages, self._problem.label, self._arguments)
+        while self._continues(reply):
+            # A prompt that has filled the context can only grow, so it is not encoded again.
+            if len(prompt.tokens) < rollout.network.context:
+                prompt = rollout.encode(episode.messages, self._problem.label, self._arguments)
             if not episode.turns:
-                check_prompt(prompt.tokens, rules.network, f"The prompt of {self._problem.label}")
-            if len(prompt.tokens) < rules.network.context:
+                check_prompt(prompt.tokens, rollout.network, f"The prompt of {self._problem.label}")
+            if len(prompt.tokens) < rollout.network.context:
                 seed = f"{self._seed} {len(episode.turns)}"
                 return Request(
                     self._member,
                     prompt.tokens,
-                    rules.max_tokens,
-                    partial(self._answered, prompt),
-                    rules.temperature,
+                    rollout.max_tokens,
+                    partial(self._on_complete, prompt),
+                    rollout.temperature,
                     seed,
                 )
             reply = self._record(_NO_PROMPT, Completion(truncated=True))
         return None
 
-    def _ask(self, reply: Reply | None) -> bool:
-        """Give the task the reply, and say whether it has more to ask now."""
+    def _continues(self, reply: Reply | None) -> bool:
+        """Send the reply to the task, and return whether the task has another prompt now."""
         try:
             while (asks := self._send(reply)) is None:
                 pass
             return asks
         except TaskFailed as failure:
-            if not self._rules.stop_on_error:
+            if not self._rollout.stop_on_error:
                 return False
             after = "" if reply is None else f", after the reply {str(reply)[:200]!r}"
             raise task_failed(self._problem, after, failure) from None
 
     def _send(self, reply: Reply | None) -> bool | None:
-        """As `_ask`, but None if the task said only that it is `Alive`."""
+        """Like `_continues`, but return None if the task only yielded `Alive`."""
         seed = f"{self._seed} {self._member} {len(self.episode.turns)}"
-        with self._rules.guard(), seeded(seed) if self._rules.may_draw else nullcontext():
+        with self._rollout.guard(), seeded(seed) if self._rollout.may_draw else nullcontext():
             if len(self.episode.turns) > _MAX_TURNS:
                 raise RuntimeError(f"play has not returned after {_MAX_TURNS:,} turns")
             try:
-                said = self._first() if self._play is None else self._play.send(reply)
+                yielded = self._first() if self._generator is None else self._generator.send(reply)
             except StopIteration as end:
                 self._finish(end.value)
                 return False
-            if isinstance(said, Alive):
+            if isinstance(yielded, Alive):
                 return None
-            if isinstance(said, Later):
-                self._rules.paused.append(self)
+            if isinstance(yielded, Later):
+                self._rollout.paused.append(self)
                 return False
             earlier = self.episode.messages
-            if isinstance(said, Conversation):
-                earlier, self._arguments = [], said.arguments
-            self.episode.messages = with_system(earlier + as_messages(said), self._rules.system)
+            if isinstance(yielded, Conversation):
+                earlier, self._arguments = [], yielded.arguments
+            self.episode.messages = with_system(earlier + as_messages(yielded), self._rollout.system)
             return True
 
     def _first(self) -> Any:
-        self._play = self._rules.play(copy.deepcopy(self._problem.data))
-        if not hasattr(self._play, "send"):
+        self._generator = self._rollout.play(copy.deepcopy(self._problem.data))
+        if not hasattr(self._generator, "send"):
             raise TypeError("play must be a generator: `reply = yield prompt`, then `return reward`")
-        return next(self._play)
+        return next(self._generator)
 
     def _finish(self, result: Any) -> None:
         named = isinstance(result, Mapping)
@@ -186,10 +188,10 @@ class EpisodeRunner:
         if not all(value is None or hasattr(value, "__float__") for value in parts.values()):
             raise TypeError(f"play must return a number or a dict of named numbers, not {result!r:.200}")
         parts = {name: None if value is None else float(value) for name, value in parts.items()}
-        if self._rules.grouped:
+        if self._rollout.grouped:
             self.episode.pending = parts
         else:
-            self.episode.settle(parts, named)
+            self.episode.set_reward(parts, named)
 
 
 def task_failed(problem: Problem, when: str, failure: TaskFailed) -> RunError:

@@ -10,10 +10,11 @@ from covey.llm.rollout.guard import Guard, TaskFailed
 from covey.llm.tasks.chance import seeded
 from covey.llm.tasks.protocol import GradeGroup, Problem, Reply
 
-_TRIAL_REPLIES = 64  # in which an evaluation looks for a reward that depends on the rest of its group
+# The replies in which an evaluation looks for rewards that depend on the rest of the group.
+_TRIAL_REPLIES = 64
 
 Parts = Mapping[str, float | None]
-# For each of these problems, more episodes of the same model, which fill the rest of a group.
+# Plays more episodes of each problem with the same model, to fill the rest of its group.
 Sample = Callable[[Sequence[Problem]], list[list[Episode]]]
 
 
@@ -25,24 +26,24 @@ class GroupGrader:
     stop_on_error: bool
 
     def graded(self, problem: Problem, group: Sequence[Episode]) -> list[Episode]:
-        """The same episodes with their whole rewards. Those that had failed take no part."""
+        """Return the episodes with their complete rewards. Failed episodes are left out of the grading."""
         return self._graded(problem, group, needed=len(group))
 
     def evaluated(
         self, problems: Sequence[Problem], episodes: Sequence[Episode], sample: Sample, size: int
     ) -> list[Episode]:
-        """Each problem's one episode, with the reward that it earns in a group of `size`.
+        """Return each problem's episode with the reward that it earns in a group of `size`.
 
-        Alone, a reply would win every majority vote. Most rewards ignore the rest of the group, though, and
-        sampling it is costly. So the first few problems show whether the others need theirs.
+        A reply that was graded alone would win every majority vote. However, most rewards ignore the rest of
+        the group, and sampling it is costly. So the first few problems decide whether the others need groups.
         """
         count = math.ceil(_TRIAL_REPLIES / size)
         done: list[Episode] = []
-        relative = len(problems) <= count  # with no problem left over, there is nothing to find out
-        for some in slice(count), slice(count, None):
-            asked = problems[some]
+        relative = len(problems) <= count  # with no problems after the trial, there is nothing to find out
+        for part in slice(count), slice(count, None):
+            asked = problems[part]
             others = sample(asked) if asked and (relative or not done) else [[] for _ in asked]
-            for problem, episode, rest in zip(asked, episodes[some], others, strict=True):
+            for problem, episode, rest in zip(asked, episodes[part], others, strict=True):
                 group = [episode, *rest]
                 together = self._graded(problem, group, needed=1)
                 relative = relative or (bool(rest) and self._differs_alone(problem, group, together))
@@ -51,33 +52,33 @@ class GroupGrader:
 
     def _graded(self, problem: Problem, group: Sequence[Episode], needed: int) -> list[Episode]:
         """Under task.on_error = "stop", a failure of any of the first `needed` episodes stops the run."""
-        places = [place for place, episode in enumerate(group) if episode.pending is not None]
+        indices = [index for index, episode in enumerate(group) if episode.pending is not None]
         done = [replace(episode, pending=None) for episode in group]
 
-        def settle(places: list[int]) -> None:
-            for place, parts in zip(places, self._call(problem, [group[i] for i in places]), strict=True):
-                done[place].settle({**(group[place].pending or {}), **parts})
+        def grade_together(indices: list[int]) -> None:
+            for index, parts in zip(indices, self._call(problem, [group[i] for i in indices]), strict=True):
+                done[index].set_reward({**(group[index].pending or {}), **parts})
 
-        def give_up(lost: list[int], failure: TaskFailed) -> None:
-            if self.stop_on_error and min(lost) < needed:
+        def give_up(failed: list[int], failure: TaskFailed) -> None:
+            if self.stop_on_error and min(failed) < needed:
                 raise task_failed(problem, "", failure) from None
 
         try:
-            settle(places)
+            grade_together(indices)
         except TaskFailed as failure:
-            if len(places) == 1 or max(places) < needed:
-                give_up(places, failure)
-            # One reply that breaks the function must not take the others' rewards with it.
-            sound = []
-            for place in places if len(places) > 1 else ():
-                if self._alone(problem, group[place]) is None:
-                    give_up([place], failure)
+            if len(indices) == 1 or max(indices) < needed:
+                give_up(indices, failure)
+            # One reply that breaks the reward function must not cost the other replies their rewards.
+            gradable = []
+            for index in indices if len(indices) > 1 else ():
+                if self._alone(problem, group[index]) is None:
+                    give_up([index], failure)
                 else:
-                    sound.append(place)
+                    gradable.append(index)
             try:
-                settle(sound)
+                grade_together(gradable)
             except TaskFailed as again:
-                give_up(sound, again)
+                give_up(gradable, again)
         return done
 
     def _differs_alone(self, problem: Problem, group: Sequence[Episode], graded: Sequence[Episode]) -> bool:
@@ -86,7 +87,7 @@ class GroupGrader:
                 continue
             alone = replace(before, pending=None)
             if (parts := self._alone(problem, before)) is not None:
-                alone.settle({**before.pending, **parts})
+                alone.set_reward({**before.pending, **parts})
             if (alone.parts, alone.omitted) != (after.parts, after.omitted):
                 return True
         return False
@@ -100,7 +101,7 @@ class GroupGrader:
     def _call(self, problem: Problem, group: Sequence[Episode]) -> Sequence[Parts]:
         if not group:
             return []
-        # From the tokens, which are all that a Ray worker sends of a reply.
+        # Rebuild the replies from their tokens, because a Ray worker sends no text.
         completions = [episode.turns[-1].completion for episode in group]
         replies = [Reply(self.chat.decode(one.content), one.tokens, one.truncated) for one in completions]
         with self.guard(episodes=len(group)), seeded(ascii([problem.label, replies])):

@@ -1,4 +1,4 @@
-"""Running a task's code in this process, where it may raise, hang or print."""
+"""Runs a task's code in this process, where that code may raise, hang or print."""
 
 import signal
 import sys
@@ -15,11 +15,11 @@ from covey.system import signals
 
 
 class TaskFailed(Exception):
-    """Its text is the user's traceback."""
+    """The task's code raised or hung. The message is the user's traceback."""
 
 
 class _Hung(BaseException):
-    """Not an Exception, which the task might swallow."""
+    """The task timed out. This is not an `Exception`, because the task might catch those."""
 
 
 def _alarm(*_: object) -> None:
@@ -28,14 +28,14 @@ def _alarm(*_: object) -> None:
 
 @dataclass(frozen=True)
 class Guard:
-    """A context for the task's code. What it raises, or a hang past `timeout`, becomes `TaskFailed`."""
+    """A context for the task's code, which turns an exception or a timeout into `TaskFailed`."""
 
     directory: Path
     timeout: float | None
 
     @contextmanager
     def __call__(self, episodes: int = 1) -> Iterator[None]:
-        """Code that grades several episodes at once has the timeout of each of them."""
+        """Code that grades several episodes at once gets the timeout once for each of them."""
         timer = self._timed(episodes)
         try:
             with chdir(self.directory), redirect_stdout(sys.stderr), timer, signals.immediate():
@@ -43,7 +43,7 @@ class Guard:
         except UsageError:
             raise
         except _Hung as error:
-            each = f" for each of {episodes} replies" * (episodes > 1)
+            each = f" for each of {episodes} replies" if episodes > 1 else ""
             raise TaskFailed(
                 f"{_frames(error)}It took over task.timeout = {self.timeout:g} s{each}."
             ) from None
@@ -67,7 +67,7 @@ class Guard:
 
 
 def _frames(error: BaseException) -> str:
-    """The traceback from where it enters the user's code."""
+    """Format the traceback from the point where it enters the user's code."""
     frames = traceback.extract_tb(error.__traceback__)
     first = next((i for i, frame in enumerate(frames) if usercode.user_files([frame.filename])), None)
     if first is None:

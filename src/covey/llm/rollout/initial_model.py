@@ -16,7 +16,7 @@ from covey.recipe.settings import Recipe
 
 
 def model_for(recipe: Recipe, start: LanguageModel | None, device: torch.device) -> LanguageModel:
-    """`start` is that of model.init or of a checkpoint. Without one, the model is model.name's."""
+    """Return the model to train. `start` comes from model.init or a checkpoint; if None, use model.name."""
     settings, task = recipe.model, recipe.task
     assert isinstance(settings, LanguageModelSettings) and isinstance(task, LanguageTaskSettings)
     model = start or LanguageModel.named(settings, device)
@@ -25,7 +25,7 @@ def model_for(recipe: Recipe, start: LanguageModel | None, device: torch.device)
             f'model.name = "{settings.name}", but the model to start from is built on '
             f"{model.description.name}. Leave model.name out, or set it to that."
         )
-    if recipe.budget.steps != 0:  # its first checkpoint does so too, but may be minutes away
+    if recipe.budget.steps != 0:  # the first checkpoint does this too, but may be minutes away
         model.mark_sources()
     changes = {"system": task.system, "max_tokens": task.max_tokens}
     changes |= {"dtype": settings.dtype} if settings.dtype != "auto" else {}
@@ -38,12 +38,12 @@ def model_for(recipe: Recipe, start: LanguageModel | None, device: torch.device)
 
 
 def _needs(recipe: Recipe) -> str | None:
-    """What the method must find in the linear modules: "floats", "codes", or None if either will do."""
+    """Return what the method needs in the linear modules: "floats", "codes", or None for either."""
     return recipe.method.space_class().needs if isinstance(recipe.method, LanguageMethod) else None
 
 
 def _format(recipe: Recipe, asked: Format | Literal["none"] | None, present: Format | None) -> Format | None:
-    """The format to run in, None for floats. `asked` is model.quantize, and `present` the model's own."""
+    """Return the format to run in, or None for floats. `asked` is model.quantize; `present`, the model's."""
     needs = _needs(recipe) if recipe.budget.steps != 0 else None  # any model can be scored
     if asked is None:
         if (needs, present) == ("codes", "int4"):

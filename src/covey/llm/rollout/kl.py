@@ -10,11 +10,11 @@ from covey.llm.rollout.episodes import Turn
 
 
 def kl_to_base(engine: Engine, model: Members, turns: Sequence[Turn]) -> float | None:
-    """The mean of exp(d) - d - 1 over the replies' tokens, where d = log p_base - log p_model."""
+    """Return the mean of exp(d) - d - 1 over the replies' tokens, where d = log p_base - log p_model."""
     turns = [turn for turn in turns if turn.completion.tokens]
     pairs = [(turn.prompt, turn.completion.tokens) for turn in turns]
     base, own = engine.log_probs(Members({}), pairs), [turn.completion.log_probs for turn in turns]
-    if not all(own):  # vLLM gives none for a reply that was sampled at another temperature than 1
+    if not all(own):  # vLLM gives none for a reply that was sampled at a temperature other than 1
         own = engine.log_probs(model, pairs)
     gaps = [theirs - ours for theirs, ours in zip(chain(*base), chain(*own), strict=True)]
     kl = fmean(math.expm1(min(gap, 700)) - gap for gap in gaps) if gaps else math.nan

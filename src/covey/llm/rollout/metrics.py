@@ -1,4 +1,4 @@
-"""From episodes to metrics and transcripts."""
+"""Turns episodes into metrics and transcripts."""
 
 import math
 from collections import defaultdict
@@ -9,37 +9,43 @@ from typing import Any
 from covey.llm.rollout.episodes import Episode
 
 _TURNS_LISTED = 20
-_SHARES = ("exact", "format")  # of episodes or replies, so one that does not note them is no success
+_SHARES = ("exact", "format")  # success rates, in which an episode or reply that notes nothing counts as 0
 
 
 def summarise(episodes: Sequence[Episode], by_turn: bool) -> dict[str, float | None]:
-    """Means over the episodes that have a reward."""
+    """Return the mean of each metric over the episodes that have a reward."""
     columns: dict[str, list[float]] = defaultdict(
         list, reward=[], length=[], exact=[], truncated=[], format=[]
     )
-    whole = [episode for episode in episodes if not math.isnan(episode.reward)]
-    by_turn = by_turn and any(len(episode.turns) > 1 for episode in whole)
-    noted = [[turn.reply.figures for turn in episode.turns] for episode in whole]
+    succeeded = [episode for episode in episodes if not math.isnan(episode.reward)]
+    by_turn = by_turn and any(len(episode.turns) > 1 for episode in succeeded)
+    noted = [[turn.reply.figures for turn in episode.turns] for episode in succeeded]
     names = _names(figures for turns in noted for figures in turns)
     shares = [name for name in names if name in _SHARES]
-    moves = [name for name in names if name.startswith("invalid_")]  # the report shows shares of turns
-    # What is noted only as an episode ends is an outcome, which those that play on have not had at that turn.
+    invalid_moves = [
+        name for name in names if name.startswith("invalid_")
+    ]  # the report shows shares of turns
+    # A figure that is noted only at the end of an episode is an outcome. It counts as 0 at a turn after which
+    # the episode continues.
     earlier = _names(figures for turns in noted for figures in turns[:-1])
     outcomes = [name for name in names if name not in earlier]
-    for episode, own in zip(whole, noted, strict=True):
+    for episode, own in zip(succeeded, noted, strict=True):
         never = [name for name in shares if not any(name in figures for figures in own)]
-        for name, value in (dict.fromkeys(never, 0.0) | _figures(episode, moves)).items():
+        for name, value in (dict.fromkeys(never, 0.0) | _figures(episode, invalid_moves)).items():
             columns[name].append(value)
         for number, turn in enumerate(_turns(episode)[:_TURNS_LISTED] if by_turn else (), 1):
-            zeros = [*shares, *moves, *(outcomes if number < len(own) else ())]
+            zeros = [*shares, *invalid_moves, *(outcomes if number < len(own) else ())]
             for name, value in ({x: 0.0 for x in zeros if x not in own[number - 1]} | turn).items():
                 columns[f"turn-{number}/{name}"].append(value)
     means = {name: fmean(values) if values else None for name, values in columns.items()}
-    return means | {"failed": len(episodes) - len(whole)}
+    return means | {"failed": len(episodes) - len(succeeded)}
 
 
 def diversity(episodes: Sequence[Episode], prompts: int) -> dict[str, float]:
-    """How far members differ on a problem, from 0 (all alike) to 1 (no two), in all tokens and the first."""
+    """Measure how much the replies to a problem differ, from 0 (all equal) to 1 (all different).
+
+    `variety` compares whole replies, and `scatter` compares their first tokens.
+    """
     replies = [
         tuple(token for turn in episode.turns for token in turn.completion.tokens) for episode in episodes
     ]
@@ -65,7 +71,7 @@ def _turns(episode: Episode) -> list[dict[str, float]]:
 
 
 def _names(turns: Iterable[Mapping[str, float]]) -> dict[str, None]:
-    """Of the figures that apply to any of these turns, in order."""
+    """Return the names of the figures that apply to any of these turns, in order."""
     return {name: None for figures in turns for name, value in figures.items() if math.isfinite(value)}
 
 

@@ -1,4 +1,4 @@
-"""A language task, open for work: its problems, the engine that plays them, and evaluation."""
+"""A language task at run time: its problems, the engine that plays them, and evaluation."""
 
 import copy
 import json
@@ -26,9 +26,9 @@ from covey.llm.language_model import LanguageModel
 from covey.llm.model import hardware, hub
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Chat, Encoded, as_messages, with_system
-from covey.llm.rebuilt_history import rebuilt
+from covey.llm.rebuilt_history import rebuild_history
 from covey.llm.rollout import vllm_setup
-from covey.llm.rollout.episodes import Episode, EpisodeRunner, Rules, next_requests
+from covey.llm.rollout.episodes import Episode, EpisodeRunner, Rollout, next_requests
 from covey.llm.rollout.groups import GroupGrader
 from covey.llm.rollout.guard import Guard, TaskFailed
 from covey.llm.rollout.initial_model import model_for
@@ -45,15 +45,16 @@ from covey.system import timing
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_ROWS = {"cpu": 256, "mps": 256, "cuda": 4096}  # without compute.chunk; more would save little
+# The default compute.chunk; larger batches would save little time.
+_ROWS = {"cpu": 256, "mps": 256, "cuda": 4096}
 _TEMPLATE_TOKENS = 512  # more than a chat template adds to a prompt
-_LARGEST_GROUP = 16  # in an evaluation; a population may be far larger
+_LARGEST_GROUP = 16  # in an evaluation; an ES population may be far larger
 
 
 class LanguageTask:
-    # `first_model` sets both.
+    # `first_model` sets these two.
     engine: Engine
-    spare: int  # bytes for a batch, which a trainer may share out between its members and the engine
+    spare: int  # bytes for a batch, which a trainer may divide between its members and the engine
 
     def __init__(self, recipe: Recipe, directory: Path) -> None:
         assert isinstance(recipe.task, LanguageTaskSettings)  # the catalog pairs them
@@ -133,16 +134,17 @@ class LanguageTask:
     def play(
         self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
     ) -> list[Episode]:
-        """Each of `count` members on each problem, member by member, all with the same random numbers.
+        """Play each of `count` members on each problem, and return the episodes member by member.
 
-        The rewards are whole only once each problem's episodes have been `graded` together.
+        All members get the same random numbers. The rewards are complete only after each problem's episodes
+        have gone through `graded` together.
         """
         return self.within_memory(
             count * len(problems), lambda: self._play(members, count, problems, temperature, seed)
         )
 
     def graded(self, problem: Problem, group: Sequence[Episode]) -> list[Episode]:
-        """All of a step's episodes of one problem, with the rewards that are given to them as a group."""
+        """Add the group rewards to all of a step's episodes of one problem."""
         if (grader := self._group_grader()) is None:
             return list(group)
         with timing.part("grading"):
@@ -152,7 +154,7 @@ class LanguageTask:
         return self.merge_evaluations(self.evaluate_shard(model, range(len(self._held_out))))
 
     def partition(self, workers: int) -> list[range]:
-        """One: a batch is what makes a language model quick, and another would round otherwise."""
+        """Return one shard, because one large batch is fastest and others would round differently."""
         return [range(len(self._held_out))]
 
     def evaluate_shard(self, model: LanguageModel, problems: range) -> Evaluation:
@@ -161,15 +163,17 @@ class LanguageTask:
         episodes = self.play(members, 1, held_out, settings.temperature, f"evaluation {settings.seed}")
         if grader := self._group_grader():
             size = self._group_size()
-            episodes = grader.evaluated(held_out, episodes, partial(self._others, members, size - 1), size)
+            episodes = grader.evaluated(
+                held_out, episodes, partial(self._sample_groups, members, size - 1), size
+            )
         metrics = summarise(episodes, by_turn=True)
         turns = [turn for episode in episodes if not math.isnan(episode.reward) for turn in episode.turns]
         kl = partial(kl_to_base, self.engine, members, turns)
         metrics["kl"] = 0.0 if model.is_base() else self.within_memory(len(turns), kl)
         return Evaluation.of([episode.reward for episode in episodes], metrics, [*map(transcript, episodes)])
 
-    def merge_evaluations(self, *examined: Evaluation) -> Evaluation:
-        (evaluation,) = examined
+    def merge_evaluations(self, *shards: Evaluation) -> Evaluation:
+        (evaluation,) = shards
         self.scored |= evaluation.reward is not None
         return evaluation
 
@@ -177,12 +181,12 @@ class LanguageTask:
         self._resources.close()
 
     def within_memory(self, rows: int, work: Callable[[], T]) -> T:
-        """Do `work` on so many rows. Whenever memory runs out, halve the batch for good and start over."""
+        """Run `work`, which has `rows` sequences. If memory runs out, halve the batch for good and retry."""
         while True:
             try:
                 return work()
             except RuntimeError as error:
-                if "out of memory" not in str(error):  # MPS has no class of its own for it
+                if "out of memory" not in str(error):  # MPS has no exception class for this
                     raise
             if not (rows := min(self.engine.limits.rows, rows) // 2):
                 raise RunError(
@@ -193,11 +197,15 @@ class LanguageTask:
             self.engine.limits.rows = rows
 
     def _hold_out(self, past: History | RunFolder) -> History:
-        """Choose the problems to evaluate a model with this past on, and return the history that it gets."""
+        """Choose the held-out problems for a model with this past, and return the model's new history."""
         settings, trains = self._recipe.eval, self._recipe.budget.steps != 0
-        history = past if isinstance(past, History) else rebuilt(past, self._settings, self._source.problems)
+        history = (
+            past
+            if isinstance(past, History)
+            else rebuild_history(past, self._settings, self._source.problems)
+        )
         self._problems = history.split(self._source.problems)
-        if trains:  # a twin of the run's own training rows is no more held out than one of an earlier run's
+        if trains:  # twins of this run's training rows are excluded, like those of earlier runs
             history = history.with_trained(self._problems)
         self._held_out = history.held_out(self._problems, settings, trains)
         return history.with_evaluated(self._problems, self._held_out, settings.seed) if trains else history
@@ -208,15 +216,17 @@ class LanguageTask:
         return GroupGrader(grade, self._guard, self._chat, self._settings.on_error == "stop")
 
     def _group_size(self) -> int:
-        """In an evaluation: as in training, since a function may count on that many completions."""
+        """Return the group size for evaluation. It follows training, since a reward may rely on the size."""
         method = self._recipe.method
         method = method.learner if isinstance(method, Joint) else method
         if isinstance(method, Dapo):
             return method.group
         return min(method.population, _LARGEST_GROUP) if isinstance(method, LanguageEs) else _LARGEST_GROUP
 
-    def _others(self, members: Members, count: int, problems: Sequence[Problem]) -> list[list[Episode]]:
-        """`count` more episodes of each held-out problem. They are sampled, or they would all be alike."""
+    def _sample_groups(
+        self, members: Members, count: int, problems: Sequence[Problem]
+    ) -> list[list[Episode]]:
+        """Play `count` more episodes of each problem. They are sampled, since greedy ones would be equal."""
         settings = self._recipe.eval
         seed = f"evaluation group {settings.seed}"
         played = self.play(members, 1, [*problems] * count, settings.temperature or 1.0, seed)
@@ -230,7 +240,7 @@ class LanguageTask:
             raise UsageError(f"Cannot open the task {self._settings.name}.\n{failure}") from None
 
     def _check_prompts(self, chat: Chat, outline: CausalLM) -> None:
-        if self._source.background:  # looking at a prompt would set a whole episode going
+        if self._source.background:  # looking at a prompt would start a whole episode
             return
         shapes = set()
         for problem in [*self._held_out, *self._problems.listed()]:
@@ -239,24 +249,26 @@ class LanguageTask:
             messages = with_system(prompt, self._settings.system)
             # A template may refuse some roles, or have no use for some fields.
             shape = (*((str(message["role"]), *message) for message in messages), *prompt.arguments)
-            # A token has a byte or more, so most prompts need no tokenising.
-            most = len(str(messages).encode(errors="replace")) + _TEMPLATE_TOKENS
+            # Each token covers at least one byte, so most prompts are known to fit without tokenising them.
+            max_length = len(str(messages).encode(errors="replace")) + _TEMPLATE_TOKENS
             if prompt.arguments:
-                most += len(json.dumps(prompt.arguments, indent=4))  # as the most spacious templates print it
-            if shape not in shapes or most >= outline.context:
+                max_length += len(
+                    json.dumps(prompt.arguments, indent=4)
+                )  # as the most verbose templates print it
+            if shape not in shapes or max_length >= outline.context:
                 shapes.add(shape)
-                _check_opening(chat, messages, outline.context, problem.label)
+                _check_huge_prompt(chat, messages, outline.context, problem.label)
                 tokens = chat.encode(messages, problem.label, prompt.arguments)
                 check_prompt(tokens, outline, f"The prompt of {problem.label}")
 
     def _first_prompt(self, problem: Problem) -> Conversation | None:
         try:
             with self._guard():
-                said = next(self._source.play(copy.deepcopy(problem.data)))
+                first = next(self._source.play(copy.deepcopy(problem.data)))
                 return Conversation(
-                    as_messages(said), said.arguments if isinstance(said, Conversation) else {}
+                    as_messages(first), first.arguments if isinstance(first, Conversation) else {}
                 )
-        except TaskFailed:  # playing it will say so, as task.on_error asks
+        except TaskFailed:  # playing the problem will handle the failure as task.on_error asks
             return None
 
     def _play(
@@ -267,7 +279,7 @@ class LanguageTask:
             messages, arguments = json.loads(text)
             return self._chat.prompt(messages, label, arguments)
 
-        rules = Rules(
+        rollout = Rollout(
             play=self._source.play,
             guard=self._guard,
             encode=lambda messages, label, arguments: encode(json.dumps([messages, arguments]), label),
@@ -280,22 +292,22 @@ class LanguageTask:
             grouped=self._source.grade_group is not None,
             may_draw=self._source.may_draw,
         )
-        players = [
-            EpisodeRunner(rules, problem, member, f"{seed} {index}")
+        runners = [
+            EpisodeRunner(rollout, problem, member, f"{seed} {index}")
             for member in range(count)
             for index, problem in enumerate(problems)
         ]
         started = time.perf_counter()
-        refill = partial(next_requests, rules, deque(players), self._source.background or len(players))
-        # An episode in the background works outside the guard.
+        refill = partial(next_requests, rollout, deque(runners), self._source.background or len(runners))
+        # A background episode runs outside the guard, so the directory and stdout are also set here.
         with chdir(self._guard.directory), redirect_stdout(sys.stderr):
             self.engine.generate(members, refill(), refill)
-        self.inference_seconds += time.perf_counter() - started - rules.seconds
-        return [player.episode for player in players]
+        self.inference_seconds += time.perf_counter() - started - rollout.seconds
+        return [runner.episode for runner in runners]
 
 
-def _check_opening(chat: Chat, messages: list[Message], context: int, label: str) -> None:
-    """Refuse a huge prompt by its beginning, since tokenising takes hundreds of bytes for each character."""
+def _check_huge_prompt(chat: Chat, messages: list[Message], context: int, label: str) -> None:
+    """Refuse a huge prompt from its beginning alone, since tokenising takes hundreds of bytes a character."""
     text, enough = str(messages[-1]["content"]), 32 * context
     if len(text) > enough and len(chat.tokenizer.encode(text[:enough], verbose=False)) > 2 * context:
         raise UsageError(

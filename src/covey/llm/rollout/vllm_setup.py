@@ -1,4 +1,4 @@
-"""Starting vLLM: what it cannot serve, the limits that follow from the recipe, and a test of its adapters."""
+"""Starts vLLM: refuses what it cannot serve, sizes it for the recipe, and tests that adapters work."""
 
 import os
 from collections.abc import Iterable
@@ -19,7 +19,8 @@ from covey.llm.settings.es import VLLM_RANKS, Adapted, LoraEs
 from covey.recipe.settings import Recipe
 
 _GPU_SHARE = 0.85  # when vLLM has the GPU to itself
-_PROMPT_TOKENS = 512  # that a CPU's cache allows each row; vLLM runs fewer rows at once if they are longer
+# The prompt length that a CPU's KV cache is sized for; with longer prompts, vLLM runs fewer at once.
+_PROMPT_TOKENS = 512
 _PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
 _TORCH = 'compute.engine = "torch"'
 
@@ -27,13 +28,13 @@ _TORCH = 'compute.engine = "torch"'
 def start(
     recipe: Recipe, model: LanguageModel, chat: Chat, device: torch.device, rows: int, taken: int
 ) -> VllmEngine:
-    """`taken` is the memory that the method needs with PyTorch's own copy of the model."""
+    """Start a `VllmEngine`. `taken` is the method's memory, including PyTorch's copy of the model."""
     method, base = recipe.method, model.description
-    assert isinstance(method, Adapted)  # the recipe is checked for it
+    assert isinstance(method, Adapted)  # recipe validation has checked this
     outline = hub.outline(base.name, base.revision, base.dtype)
     _check(method, model, outline, device)
     rows = min(rows, max(method.episodes_per_step, recipe.eval.episodes))
-    if isinstance(method, LoraEs):  # without gradients the weights are vLLM's alone
+    if isinstance(method, LoraEs):  # ES needs no gradients, so only vLLM loads the weights
         network, outline.device = outline, torch.device("cpu")
         hub.read_generation_config(outline, base.name, base.revision)
         share, spare = _GPU_SHARE, hardware.spare(network.device, 0)
@@ -50,7 +51,7 @@ def start(
     arguments: dict[str, Any] = {"model": base.name, "revision": base.revision, "dtype": base.dtype}
     arguments |= {"max_num_seqs": rows, "max_lora_rank": rank, "max_cpu_loras": members}
     arguments["max_num_batched_tokens"] = max(rows, _PASS_TOKENS[device.type])
-    # Left to itself it also wraps the output layer, and on a CPU then fails to score a text.
+    # By default vLLM also wraps the output layer, and then fails to score a text on a CPU.
     names = outline.choose_linears(method.targets, method.layers)
     arguments["lora_target_modules"] = sorted({name.rpartition(".")[2] for name in names})
     arguments["max_loras"] = max(min(members, room // 4 // slot_bytes), 1)
@@ -99,9 +100,9 @@ def _check(method: Adapted, model: LanguageModel, outline: CausalLM, device: tor
 
 
 def check_adapters(engine: Engine, names: Iterable[str]) -> None:
-    """vLLM skips a module whose name it does not know, and would then train the base model in silence."""
+    """Check that each kind of adapter has an effect, because vLLM silently skips unknown module names."""
     network, random = engine.network, torch.Generator().manual_seed(0)
-    # The lowest of each kind, since no other layer sees more of its effect.
+    # Test the lowest module of each kind, since the most layers see its effect.
     kinds = {name.rpartition(".")[2]: name for name in sorted(names, key=network.layer_of, reverse=True)}
     turn = [([1, 2, 3], [4, 5, 6, 7])]
     for name in kinds.values():

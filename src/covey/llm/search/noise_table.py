@@ -1,4 +1,4 @@
-"""Standard normal noise, a pure function of (seed, step, direction, tensor), and the same on any device."""
+"""Standard normal noise that is a pure function of (seed, step, direction, tensor) on every device."""
 
 import copy
 from functools import lru_cache
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covey import seeds
 
-# Both are part of the run format: changing one changes every run.
+# Both sizes are part of the run format: changing either changes every run.
 _TABLE = 2**23
 _BLOCK = 2**20
 
@@ -22,10 +22,9 @@ def _table(seed: int) -> Tensor:
 
 
 class NoiseTable:
-    """Each block of a tensor's noise is a stretch of one table, at its own random offset.
+    """A shared noise table (Salimans et al. 2017). Each block of a tensor reads it at a random offset.
 
-    As in Salimans et al. 2017. Reading is far quicker than drawing, and torch's generators give other
-    numbers on a GPU than on a CPU.
+    Reading is much faster than drawing, and torch's generators give different numbers on a GPU and a CPU.
     """
 
     def __init__(self, seed: int, device: torch.device) -> None:
@@ -33,15 +32,15 @@ class NoiseTable:
         self._table = _table(seed).to(device)
 
     def rounded(self, sigma: float) -> Self:
-        """Sigma times this noise, as integers: each is rounded up or down by chance, and so without bias."""
+        """Return sigma times this noise as integers, rounded stochastically so that there is no bias."""
         random = np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.NOISE, 0))
-        chance = torch.from_numpy(random.random(len(self._table), dtype=np.float32)).to(self._table.device)
+        uniform = torch.from_numpy(random.random(len(self._table), dtype=np.float32)).to(self._table.device)
         noise = copy.copy(self)
-        noise._table = (sigma * self._table).add_(chance).floor_().to(torch.int16)
+        noise._table = (sigma * self._table).add_(uniform).floor_().to(torch.int16)
         return noise
 
     def add(self, start: Tensor | None, scale: float, key: tuple[int, int, int], out: Tensor) -> None:
-        """out = start + scale * noise, rounded once. `out` is contiguous, and may be `start`."""
+        """Set out = start + scale * noise, rounding once. `out` must be contiguous, and may be `start`."""
         targets = torch.split(out.view(-1), _BLOCK)
         sources = None if start is None else torch.split(start.reshape(-1), _BLOCK)
         offsets = seeds.entropy(self._seed, seeds.Stream.NOISE, *key).generate_state(len(targets)) % _TABLE

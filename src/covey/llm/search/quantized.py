@@ -1,4 +1,4 @@
-"""Searching a quantized model's integer codes (QES, arXiv 2602.03120). Sizes are in levels of a code."""
+"""Searches a quantized model's integer codes (QES, arXiv 2602.03120). Sizes are in quantization levels."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -14,7 +14,7 @@ from covey.llm.search.spaces import Draws, WeightSpace
 from covey.llm.settings.es import LanguageMethod, QuantizedEs
 from covey.run.protocols import Arrays, Row
 
-_LARGEST_RESIDUAL = 1.5  # or what a code at the end of its range is owed could grow without bound
+_LARGEST_RESIDUAL = 1.5  # otherwise a code at the end of its range could build up an unbounded residual
 
 
 class CodeSpace(WeightSpace):
@@ -29,31 +29,31 @@ class CodeSpace(WeightSpace):
 
     @classmethod
     def bytes(cls, settings: LanguageMethod, network: CausalLM) -> int:
-        """The model's codes, a member's, and the residual in float16."""
+        """Count the model's codes, one member's codes, and the residual in float16."""
         return 4 * sum(network.parameters[name].numel() for name in cls._matrices(settings, network))
 
     def members(self, step: int, draws: Draws, sigma: float) -> Members:
         ((direction, sign),) = draws
         for tensor, (name, member) in enumerate(self._member.items()):
             codes = self.model.weight(name, self._network)
-            tried = codes.to(torch.int16)
-            self._rounded(sigma).add(tried, int(sign), (step, direction, tensor), out=tried)
-            member.copy_(self._gated(tried, codes))
+            proposed = codes.to(torch.int16)
+            self._rounded(sigma).add(proposed, int(sign), (step, direction, tensor), out=proposed)
+            member.copy_(self._gated(proposed, codes))
         return Members({**self.model.weights, **self._member})
 
     def move(self, step: int, draws: Draws, sigma: float) -> Row:
         weights, changed = dict(self.model.weights), 0
         for tensor, name in enumerate(self._member):
             codes = self.model.weight(name, self._network)
-            owed = self._residuals.get(name, torch.zeros_like(codes)).float().mul_(self._decay)
+            residual = self._residuals.get(name, torch.zeros_like(codes)).float().mul_(self._decay)
             for direction, factor in draws if sigma else ():
-                self._rounded(sigma).add(owed, factor / sigma, (step, direction, tensor), out=owed)
-            moved = self._gated(owed.round().add_(codes), codes)
+                self._rounded(sigma).add(residual, factor / sigma, (step, direction, tensor), out=residual)
+            moved = self._gated(residual.round().add_(codes), codes)
             changed += int((moved != codes).sum())
             self._residuals[name] = (
-                owed.sub_(moved - codes).clamp_(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL).half()
+                residual.sub_(moved - codes).clamp_(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL).half()
             )
-            # With their scales, which another version of torchao might choose otherwise.
+            # Store the scales too, because another version of torchao might choose different ones.
             weights |= {
                 name: moved.to(codes.dtype),
                 name + SCALE: self.model.weight(name + SCALE, self._network),
@@ -61,11 +61,11 @@ class CodeSpace(WeightSpace):
         self.model = replace(self.model, weights=weights)
         return {"moved": changed / sum(x.numel() for x in self._member.values())}
 
-    def _gated(self, tried: Tensor, codes: Tensor) -> Tensor:
-        """A code that would leave its range stays as it is."""
+    def _gated(self, proposed: Tensor, codes: Tensor) -> Tensor:
+        """Keep the old code wherever the proposed one is out of range."""
         form = self.model.description.quantize
         assert form
-        return torch.where(tried.clamp(*RANGES[form]) == tried, tried, codes)
+        return torch.where(proposed.clamp(*RANGES[form]) == proposed, proposed, codes)
 
     def state(self) -> Arrays:
         return {f"residual.{name}": x.cpu().numpy() for name, x in self._residuals.items()}

@@ -1,7 +1,7 @@
-"""What is trained in a language model: an adapter, the weights by low-rank noise, or the weights densely.
+"""The search spaces: a LoRA adapter, the weights with low-rank noise, or the weights with dense noise.
 
 A space makes members from the model and the noise, and moves the model along a weighted sum of that noise.
-Members never touch the model's own tensors, so there is nothing to restore.
+Members never change the model's own tensors, so nothing has to be restored after they play.
 """
 
 import itertools
@@ -29,13 +29,13 @@ from covey.run.protocols import Arrays, Row
 
 log = logging.getLogger(__name__)
 
-Draws = Sequence[tuple[int, float]]  # (direction, its factor)
+Draws = Sequence[tuple[int, float]]  # (the index of a noise direction, the factor that multiplies it)
 
 
 class SearchSpace(ABC):
     model: LanguageModel
-    member_bytes: int | None  # of each member in a batch; None if members cannot share one
-    needs: Literal["floats", "codes"] | None = None  # of the base model's linear modules
+    member_bytes: int | None  # the memory of each member in a batch; None if members cannot share a batch
+    needs: Literal["floats", "codes"] | None = None  # what the base model's linear modules must hold
 
     def __init__(self, settings: LanguageMethod, network: CausalLM, model: LanguageModel, seed: int) -> None:
         self.model = replace(model, weights={name: x.to(network.device) for name, x in model.weights.items()})
@@ -45,25 +45,25 @@ class SearchSpace(ABC):
     @classmethod
     @abstractmethod
     def bytes(cls, settings: LanguageMethod, network: CausalLM) -> int:
-        """What the search holds besides the base model and the batch. `network` need have no weights."""
+        """Return the memory needed besides the base model and the batch. `network` may be an outline."""
 
     @abstractmethod
     def members(self, step: int, draws: Draws, sigma: float) -> Members:
-        """The model plus sigma times each draw. They hold until the next call."""
+        """Return the model plus sigma times each draw. The members are valid until the next call."""
 
     @abstractmethod
     def move(self, step: int, draws: Draws, sigma: float) -> Row | None:
-        """Add the sum of the draws to the model. `sigma` is that of the members. It may return metrics."""
+        """Add the sum of the draws to the model, and return any metrics. `sigma` is what the members used."""
 
     def state(self) -> Arrays:
         return {}
 
     def restore(self, state: Arrays) -> None:  # noqa: B027  # most spaces hold nothing but the model
-        """`state` may hold more than its own."""
+        """Restore what `state()` returned. The argument may also hold the trainer's keys."""
 
 
 class _Factors:
-    """The thin factors of some linear modules, in one vector: all the downs, then all the ups."""
+    """The layout of some linear modules' low-rank factors in one vector: all the downs, then all the ups."""
 
     def __init__(self, settings: LanguageMethod, network: CausalLM) -> None:
         assert isinstance(settings, Adapted | LowRankEs)
@@ -81,13 +81,15 @@ class _Factors:
         return {name: (parts[i], parts[i + len(self.names)]) for i, name in enumerate(self.names)}
 
     def batch(self, members: int) -> Tensor:
-        """Kept between steps: fresh memory costs more than filling it does."""
+        """Return a buffer for the members' vectors, reused because allocating costs more than filling."""
         if len(self._batch) < members:
             self._batch = self._batch.new_empty(members, self.size)
         return self._batch[:members]
 
 
 class LoraSpace(SearchSpace):
+    """Searches both factors of a LoRA adapter."""
+
     def __init__(self, settings: Adapted, network: CausalLM, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
         self._factors = _Factors(settings, network)
@@ -107,9 +109,9 @@ class LoraSpace(SearchSpace):
         for name, (down, up) in self._factors.split(vector).items():
             if old:
                 down[:], up[:] = old.factors[name]
-            else:  # Kaiming-uniform, as PEFT's
+            else:  # Kaiming-uniform, as in PEFT
                 down[:] = torch.from_numpy(random.uniform(-1, 1, down.shape) / math.sqrt(down.shape[1]))
-        self._adopt(vector.to(network.device))
+        self._set_vector(vector.to(network.device))
 
     @classmethod
     def bytes(cls, settings: LanguageMethod, network: CausalLM) -> int:
@@ -121,12 +123,12 @@ class LoraSpace(SearchSpace):
 
     @staticmethod
     def continues(settings: Adapted, network: CausalLM, old: Lora) -> bool:
-        """Whether the recipe searches an adapter like this one."""
+        """Whether the recipe's adapter has the same rank, alpha and modules as `old`."""
         names = set(network.choose_linears(settings.targets, settings.layers))
         return (old.rank, old.alpha, set(old.factors)) == (settings.rank, settings.full_alpha, names)
 
     def parameters(self) -> dict[str, Tensor]:
-        """For descent, which changes them in place."""
+        """Return the tensors that a gradient optimizer updates in place."""
         return {"adapter": self._vector}
 
     def model_of(self, parameters: dict[str, Tensor]) -> LanguageModel:
@@ -144,40 +146,42 @@ class LoraSpace(SearchSpace):
         vector = self._vector.clone()
         for direction, factor in draws:
             self._noise.add(vector, factor, (step, direction, 0), out=vector)
-        self._adopt(vector)
+        self._set_vector(vector)
 
-    def _adopt(self, vector: Tensor) -> None:
+    def _set_vector(self, vector: Tensor) -> None:
         self._vector = vector
         self.model = self.model_of(self.parameters())
 
 
 class WeightSpace(SearchSpace):
-    """A search of the weights themselves, which are kept in float32 whatever the forward pass uses."""
+    """Searches the weights themselves, which are kept in float32 whatever the forward pass uses."""
 
     needs: Literal["floats", "codes"] | None = "floats"
 
     def __init__(self, settings: LanguageMethod, network: CausalLM, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model.merged(network), seed)
-        self._owned: set[str] = set()
+        self._copied: set[str] = set()
 
     @staticmethod
     def _matrices(settings: LanguageMethod, network: CausalLM) -> list[str]:
-        """The names of the weights of the linear modules that the recipe chooses."""
+        """Return the weight names of the linear modules that the recipe chooses."""
         return [f"{name}.weight" for name in network.choose_linears(settings.targets, settings.layers)]
 
-    def _own(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """These weights, to be changed in place. They are copied at the first step, so step 0 saves none."""
+    def _writable(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Make these weights safe to change in place. Copying waits for an update, so step 0 saves none."""
         weights = dict(self.model.weights)
-        for name in set(names) - self._owned:
+        for name in set(names) - self._copied:
             weight = self.model.weight(name, self._network)
             weights[name] = weight.to(self._network.device, torch.float32, copy=name not in weights)
-            self._owned.add(name)
+            self._copied.add(name)
         self.model = replace(self.model, weights=weights)
         return weights
 
 
 class LowRankSpace(WeightSpace):
-    _AT_ONCE = 64  # directions in one product of the update
+    """Perturbs the weights with low-rank noise, so that members can share a batch as adapters do."""
+
+    _CHUNK = 64  # the directions in one matrix product of the update
 
     def __init__(self, settings: LowRankEs, network: CausalLM, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
@@ -188,18 +192,18 @@ class LowRankSpace(WeightSpace):
     def bytes(cls, settings: LanguageMethod, network: CausalLM) -> int:
         assert isinstance(settings, LowRankEs)
         weights = sum(network.parameters[name].numel() for name in cls._matrices(settings, network))
-        return 4 * (weights + min(cls._AT_ONCE, settings.population) * _Factors(settings, network).size)
+        return 4 * (weights + min(cls._CHUNK, settings.population) * _Factors(settings, network).size)
 
     def members(self, step: int, draws: Draws, sigma: float) -> Members:
         factors = self._draw(step, draws, self._factors.batch(len(draws)))
         return Members(self.model.weights, MultiLora(factors, sigma / math.sqrt(self._factors.rank)))
 
     def move(self, step: int, draws: Draws, sigma: float) -> None:
-        weights = self._own(f"{name}.weight" for name in self._factors.names)
-        for start in range(0, len(draws), self._AT_ONCE):
-            some = draws[start : start + self._AT_ONCE]
-            vectors = torch.empty(len(some), self._factors.size, device=self._network.device)
-            for name, (down, up) in self._draw(step, some, vectors).items():
+        weights = self._writable(f"{name}.weight" for name in self._factors.names)
+        for start in range(0, len(draws), self._CHUNK):
+            chunk = draws[start : start + self._CHUNK]
+            vectors = torch.empty(len(chunk), self._factors.size, device=self._network.device)
+            for name, (down, up) in self._draw(step, chunk, vectors).items():
                 left, right = (down, up) if self._network.linears[name].transposed else (up, down)
                 weights[f"{name}.weight"].addmm_(
                     left.flatten(0, 1).T, right.flatten(0, 1), alpha=1 / math.sqrt(self._factors.rank)
@@ -207,13 +211,15 @@ class LowRankSpace(WeightSpace):
 
     def _draw(self, step: int, draws: Draws, vectors: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
         for vector, (direction, factor) in zip(vectors, draws, strict=True):
-            # The factor goes on one side alone: on both, a mirrored pair would be equal.
+            # Only one side gets the factor. With it on both, the members of a mirrored pair would be equal.
             self._noise.add(None, 1.0, (step, direction, 0), out=vector[: self._factors.downs])
             self._noise.add(None, factor, (step, direction, 1), out=vector[self._factors.downs :])
         return self._factors.split(vectors)
 
 
 class FullSpace(WeightSpace):
+    """Perturbs the weights with dense noise, so each member needs a batch of its own."""
+
     member_bytes = None
 
     def __init__(self, settings: LanguageMethod, network: CausalLM, model: LanguageModel, seed: int) -> None:
@@ -233,7 +239,7 @@ class FullSpace(WeightSpace):
         return sum(network.parameters[name].numel() for name in cls._searched(settings, network))
 
     def parameters(self) -> dict[str, Tensor]:
-        weights = self._own(self._names)
+        weights = self._writable(self._names)
         return {name: weights[name] for name in self._names}
 
     def model_of(self, parameters: dict[str, Tensor]) -> LanguageModel:
@@ -256,6 +262,6 @@ class FullSpace(WeightSpace):
         return Members({**self.model.weights, **self._member})
 
     def move(self, step: int, draws: Draws, sigma: float) -> None:
-        weights = self._own(self._member)
+        weights = self._writable(self._member)
         for (tensor, name), (direction, factor) in itertools.product(enumerate(self._member), draws):
             self._noise.add(weights[name], factor, (step, direction, tensor), out=weights[name])

@@ -37,45 +37,45 @@ class Dapo(Adapted):
     lora: bool = True
     """False trains the weights themselves: all of them, unless targets or layers narrows that."""
     prompts: Whole = Field(4, ge=1, le=10_000)
-    """Problems that a step learns from."""
+    """The number of problems that a step learns from."""
     group: Whole = Field(8, le=1024)
-    """Episodes that are sampled for each problem."""
+    """The number of episodes that are sampled for each problem."""
     temperature: Real = 1.0
-    """Of the sampled replies."""
+    """The temperature at which replies are sampled."""
     lr: Real = Field(3e-4, ge=0, le=1000)
-    """Of Adam. With lora = false the default is 1e-5."""
+    """Adam's learning rate. With lora = false the default is 1e-5."""
     lr_schedule: LrSchedule = CONSTANT
     clip: Real = Field(0.2, ge=0, le=1)
-    """How far below 1 a token's ratio to the policy that sampled it still gives a gradient."""
+    """How far below 1 a token's probability ratio to the sampling policy may fall before it is clipped."""
     clip_high: Real = Field(0.28, ge=0)
-    """And how far above."""
+    """How far above 1 a token's probability ratio to the sampling policy may rise before it is clipped."""
     dynamic_sampling: bool = True
     """Drop the groups whose rewards are all equal, and sample others in their place."""
     rounds: Whole = Field(3, ge=1, le=1000)
-    """The most rounds of such sampling in a step. It then learns from the groups that it has."""
+    """The most rounds of dynamic sampling in a step. The step then learns from the groups that it has."""
     patience: Whole = Field(10, ge=1, le=1_000_000)
-    """Steps in a row without an update, as when no group qualifies, after which the run stops."""
+    """The run stops after this many steps in a row without an update, as when no group qualifies."""
     loss: Annotated[Literal["token", "sequence"], AnyCase] = "token"
-    """What weighs the same in the loss: each "token", or each "sequence" (an episode)."""
+    """What has equal weight in the loss: each "token", or each "sequence" (an episode)."""
     overlong: Real = Field(0.2, ge=0, le=1)
     """Over this last share of task.max_tokens, a reply loses up to 1 from its reward. 0 turns that off."""
     mask_truncated: bool = False
     """Leave replies that were cut off out of the loss. They still count in their group's mean."""
     kl: Real = Field(0.0, ge=0)
-    """Weight of the KL divergence from the base model."""
+    """The weight of the KL divergence from the base model."""
     minibatches: Whole = Field(1, ge=1, le=10_000)
-    """Updates among which a step's groups are divided. Clipping acts only from the second on."""
+    """The number of updates that a step's groups are divided among. Clipping acts from the second on."""
     epochs: Whole = Field(1, ge=1, le=1000)
-    """Times that a step goes through its groups."""
+    """The number of times that a step goes through its groups."""
     max_grad_norm: Real = Field(1.0, gt=0)
-    """A longer gradient is scaled down to this."""
+    """A gradient with a larger norm is scaled down to this norm."""
     pass_tokens: Whole | None = Field(None, ge=1)
     """Gradients accumulate over passes of this many tokens, or of one turn. Unset: sized to the memory."""
 
     @classmethod
     def completed(cls, table: Tables, model: Tables) -> Tables:
         defaults = _GRPO if str(table.get("preset")).lower() == "grpo" else {}
-        with suppress(ValidationError):  # validating the whole will explain it
+        with suppress(ValidationError):  # validating the whole table will report the error
             defaults = defaults | ({} if _BOOL.validate_python(table.get("lora")) else {"lr": _WEIGHTS_LR})
         return defaults | table
 
@@ -116,7 +116,7 @@ class Joint(Hybrid, Adapted):
     trainer: ClassVar[str] = "covey.llm.trainers.joint:JointTrainer"
 
     ratio: Annotated[tuple[_Steps, _Steps], BeforeValidator(_pair)] = (1, 1)
-    """Steps of ES and then of DAPO in each cycle, as [1, 3] or "1:3". With [0, 1], ES only steps in."""
+    """The steps of ES and then DAPO in a cycle, as [1, 3] or "1:3". With [0, 1], ES is only a fallback."""
     learner: Dapo
     """The RL side: "dapo"."""
     strategy: LoraEs

@@ -1,4 +1,4 @@
-"""The settings of evolution strategies on language models. `spaces` holds what each one searches."""
+"""The settings of evolution strategies on language models. `search/` holds what each one searches."""
 
 from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -9,7 +9,8 @@ from covey.recipe.es import CONSTANT, SIGMA, LrSchedule, Population, Schedule, S
 from covey.recipe.settings import AnyCase, MethodSettings, Real, Whole
 
 Prompts = Annotated[
-    Whole, Field(ge=1, le=100_000, description="Problems in each step. Every member plays all of them.")
+    Whole,
+    Field(ge=1, le=100_000, description="The number of problems in a step. Every member plays them all."),
 ]
 Sigma = Annotated[Real, Field(gt=0, le=1000, description=SIGMA)]
 LearningRate = Annotated[
@@ -18,11 +19,11 @@ LearningRate = Annotated[
 Shaping = Annotated[
     Literal["z-score", "ranks", "per-prompt"],
     AnyCase,
-    Field(description='From rewards to the weights of the update: "z-score", "ranks" or "per-prompt".'),
+    Field(description='How rewards become the weights of the update: "z-score", "ranks" or "per-prompt".'),
 ]
 _NAMES = BeforeValidator(lambda text: text.replace(",", " ").split() if isinstance(text, str) else text)
-VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that it can make room for
-_MOST_EPISODES = 1_000_000
+VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that vLLM accepts for max_lora_rank
+_MAX_EPISODES = 1_000_000
 _INT4 = {"sigma": 0.005, "lr": 0.015}
 
 
@@ -45,7 +46,7 @@ class LanguageMethod(MethodSettings):
 
     @property
     def members(self) -> int:
-        """The most models that it plays in a step."""
+        """The largest number of models that the method plays in a step."""
         return 1
 
     @model_validator(mode="after")
@@ -59,7 +60,7 @@ class Adapted(LanguageMethod):
     space = "covey.llm.search.spaces:LoraSpace"
 
     rank: Whole = Field(8, ge=1, le=1024)
-    """Of the adapter."""
+    """The rank of the LoRA adapter."""
     alpha: Real | None = Field(None, gt=0)
     """The adapter's product is scaled by alpha / rank. Unset: twice the rank."""
 
@@ -85,13 +86,13 @@ class LanguageEs(LanguageMethod):
     sigma: Sigma
     lr: LearningRate
     sigma_schedule: SigmaSchedule = CONSTANT
-    # A falling lr bounds the noise that piles up in the weights.
+    # A falling lr bounds the noise that accumulates in the weights.
     lr_schedule: LrSchedule = Schedule.model_construct(shape="harmonic", steps=60)
     mirrored: bool = True
     """Whether members come in pairs, with opposite noise."""
     shaping: Shaping = "z-score"
     temperature: Real = Field(0.0, ge=0)
-    """Of the members' replies. 0 is greedy."""
+    """The sampling temperature of the members' replies. 0 is greedy."""
 
     @property
     def episodes_per_step(self) -> int:
@@ -102,15 +103,15 @@ class LanguageEs(LanguageMethod):
         return self.population
 
     @model_validator(mode="after")
-    def _workable(self) -> Self:
+    def _check_population(self) -> Self:
         if self.mirrored and self.population % 2:
             raise ValueError(
                 f"method.population = {self.population}: {unpaired(self.population)}, "
                 "or method.mirrored = false."
             )
-        if self.episodes_per_step > _MOST_EPISODES:
+        if self.episodes_per_step > _MAX_EPISODES:
             raise ValueError(
-                f"method.population times method.prompts is over {_MOST_EPISODES:,} episodes a step. "
+                f"method.population times method.prompts is over {_MAX_EPISODES:,} episodes a step. "
                 "Lower one of them."
             )
         return self
@@ -136,7 +137,7 @@ class LowRankEs(LanguageEs):
     lr: LearningRate = 0.012
     shaping: Shaping = "per-prompt"
     rank: Whole = Field(1, ge=1, le=1024)
-    """Of each member's noise. The update sums over members, so it is not limited to this."""
+    """The rank of each member's noise. The update sums over members, so its rank can be higher."""
 
 
 class FullEs(LanguageEs):
@@ -160,11 +161,11 @@ class QuantizedEs(LanguageEs):
     population: Population = 8
     prompts: Prompts = 8
     sigma: Sigma = 0.7
-    """Of the noise on each code, in levels, before it is rounded by chance. For int4 the default is 0.005."""
+    """The size of the noise on each code, in levels, before stochastic rounding. int4's default is 0.005."""
     lr: LearningRate = 1.2
     """The update, in levels, is lr times the mean of shaped fitness times rounded noise, over sigma."""
     residual_decay: Real = Field(0.9, ge=0, le=1)
-    """The share of the residual, which holds what rounding has left of earlier updates, that a step keeps."""
+    """The share of the residual that a step keeps. The residual is what rounding left of earlier updates."""
 
     @classmethod
     def completed(cls, table: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:

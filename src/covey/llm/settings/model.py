@@ -8,16 +8,16 @@ from covey.recipe.settings import AnyCase, ModelSettings
 
 
 class LanguageModelSettings(ModelSettings):
-    """The language model. With model.init, what is left unset is that model's."""
+    """The language model. With model.init, any setting that is left unset comes from that model."""
 
     name: str | None = None
     """A name on the Hugging Face hub, or a folder: a transformers model or a PEFT LoRA adapter."""
     revision: str | None = None
     """A branch, tag or commit on the hub. Unset: main. A run keeps to the commit that it started from."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
-    """Of the forward pass. "auto" is float32 on a CPU and bfloat16 on a GPU. Updates are always float32."""
+    """The forward pass's dtype. "auto" is float32 on a CPU and bfloat16 on a GPU. Updates use float32."""
     quantize: Annotated[Literal["none", "int8", "int4"], AnyCase] | None = None
-    """Hold the layers' matrices as "int8" or "int4" codes. Unset: "none", or "int8" for quantized-es."""
+    """Store the layers' matrices as "int8" or "int4" codes. Unset: "none", or "int8" for quantized-es."""
     chat: dict[str, Any] | Literal[False] = Field(default={})
     """Arguments of the chat template, such as {enable_thinking = false}. false sends raw text instead."""
 

@@ -1,4 +1,4 @@
-"""A step of DAPO: sample groups until enough of them qualify, then descend on their loss."""
+"""A step of DAPO: sample groups until enough of them have unequal rewards, then minimise their loss."""
 
 import math
 import time
@@ -25,7 +25,7 @@ from covey.run.diagnostics import language
 from covey.run.protocols import Arrays, Blocks, Row
 from covey.system import signals
 
-_COUNTS = ("step", "drawn", "barren")
+_STATE_KEYS = ("step", "drawn", "barren")  # checkpoints store `_empty_steps` as "barren"
 
 
 class DapoTrainer:
@@ -37,18 +37,18 @@ class DapoTrainer:
         self._space: LoraSpace | FullSpace = space or self._method.space_class()(
             self._method, task.engine.network, model, recipe.seed
         )
-        self._descent = GradientOptimizer(self._method, task, self._space)
+        self._optimizer = GradientOptimizer(self._method, task, self._space)
         self.advice = language.DapoAdvice(
             task.engine.network.dtype == torch.float32, self._method.mask_truncated
         )
         self.checks = language.MODEL | self.advice.checks()
         self._step = 0
-        self._drawn = 0  # problems so far
-        self._barren = 0  # steps in a row without an update
+        self._drawn = 0  # the problems drawn so far
+        self._empty_steps = 0  # steps in a row without an update
 
     @staticmethod
     def bytes(method: Dapo, outline: CausalLM) -> int:
-        """The parameters, their gradient and Adam's two moments."""
+        """Count the parameters, their gradient and Adam's two moments."""
         return 16 * int(method.space_class().size(method, outline))
 
     def step(self) -> Row:
@@ -58,13 +58,13 @@ class DapoTrainer:
         return row | {"train/inference": inference / (time.perf_counter() - started)}
 
     def sample(self) -> list[Group]:
-        """All of this step's groups, qualified or not. It changes nothing."""
+        """Sample all of this step's groups, qualified or not, without changing the trainer."""
         method, members = self._method, self._space.model.members(self._task.engine.network)
         groups: list[Group] = []
         for _ in range(method.rounds if method.dynamic_sampling else 1):
             if (found := sum(map(qualifies, groups))) >= method.prompts:
                 break
-            # As many as should fill the gap, at the rate so far.
+            # Sample as many groups as should fill the gap, at the rate of qualifying so far.
             count = math.ceil((method.prompts - found) * len(groups) / found) if found else method.prompts
             first, count = self._drawn + len(groups), min(count, method.prompts)
             problems = [self._task.training(first + number, 1)[0] for number in range(count)]
@@ -75,6 +75,7 @@ class DapoTrainer:
         return groups
 
     def apply(self, groups: list[Group], patience: float = math.inf) -> Row:
+        """Learn from the groups. Raise `RunError` after `patience` steps in a row without an update."""
         method, row = self._method, _sampling_metrics(groups)
         lr = float(method.lr_schedule.at(method.lr, np.float64(self._step)))
         qualified = list(filter(qualifies, groups))
@@ -85,8 +86,8 @@ class DapoTrainer:
             if not (batch := dapo_loss.samples(kept[part::count], method, self._task.max_tokens, unit)):
                 continue
             # Once the weights have moved, a signal waits for the end of the step.
-            gradient, terms = self._descent.gradient(batch, (lambda: None) if updates else signals.check)
-            if (norm := self._descent.apply(gradient, lr)) is None:
+            gradient, terms = self._optimizer.gradient(batch, (lambda: None) if updates else signals.check)
+            if (norm := self._optimizer.apply(gradient, lr)) is None:
                 diverged += 1
                 continue
             del gradient
@@ -96,40 +97,41 @@ class DapoTrainer:
         own = {name: fmean(values) for name, values in columns.items()}
         own |= {"lr": lr, "updates": updates, "diverged": diverged}
         row |= {f"train/{key}": x for key, x in own.items()}
-        if (barren := 0 if updates else self._barren + 1) >= patience:
-            why = self.advice.why_no_update(row, trained=self._step >= barren)
+        if (empty_steps := 0 if updates else self._empty_steps + 1) >= patience:
+            why = self.advice.why_no_update(row, trained=self._step >= empty_steps)
             raise RunError(
-                f"For {barren} steps up to step {self._step + 1}, the weights have not moved. "
+                f"For {empty_steps} steps up to step {self._step + 1}, the weights have not moved. "
                 f"{why} To go on as it is, resume with a larger method.patience."
             )
-        self._step, self._drawn, self._barren = self._step + 1, self._drawn + len(groups), barren
+        self._step, self._drawn, self._empty_steps = self._step + 1, self._drawn + len(groups), empty_steps
         return row
 
     def model(self) -> LanguageModel:
         return self._space.model
 
     def state(self) -> Arrays:
-        counts = self._step, self._drawn, self._barren
-        return dict(zip(_COUNTS, map(np.array, counts), strict=True)) | self._descent.state()
+        counts = self._step, self._drawn, self._empty_steps
+        return dict(zip(_STATE_KEYS, map(np.array, counts), strict=True)) | self._optimizer.state()
 
     def blocks(self) -> Blocks:
         return {}
 
     def restore(self, state: Arrays) -> None:
-        self._step, self._drawn, self._barren = (int(state[name]) for name in _COUNTS)
-        self._descent.restore(state)
+        self._step, self._drawn, self._empty_steps = (int(state[name]) for name in _STATE_KEYS)
+        self._optimizer.restore(state)
 
 
 def _sampling_metrics(groups: list[Group]) -> Row:
     episodes = list(chain(*zip(*groups, strict=True)))
     replies = [turn.completion for episode in episodes for turn in episode.turns]
-    # An unbiased estimate that needs no pass of its own, so it is there when no group qualifies.
-    surprises = [-x for reply in replies if not reply.failed for x in reply.sampled_log_probs]
+    # This estimate of the entropy is unbiased and needs no forward pass, so it exists when no group
+    # qualifies.
+    surprisals = [-x for reply in replies if not reply.failed for x in reply.sampled_log_probs]
     metrics = summarise(episodes, by_turn=False) | {
         "variety": diversity(episodes, len(groups))["variety"],
         "groups": len(groups),
         "qualified": sum(map(qualifies, groups)),
-        "entropy": fmean(surprises) if surprises else None,
+        "entropy": fmean(surprisals) if surprisals else None,
     }
     samples = sum(episode.length for episode in episodes)
     return {"samples": samples} | {f"train/{key}": x for key, x in metrics.items()}

@@ -13,10 +13,10 @@ from covey.fitness import failures_last, is_flat
 from covey.llm.rollout.episodes import Episode, Turn
 from covey.llm.settings.dapo import Dapo
 
-Group = Sequence[Episode]  # of one problem
+Group = Sequence[Episode]  # the episodes of one problem
 
-_ORDINARY = (0.02, 200)  # sizes of rewards, or of their differences
-_CLOSEST = 1e-3  # under this difference, the epsilon of 1e-4 would swamp a group's deviation
+_ORDINARY = (0.02, 200)  # the range of ordinary rewards, or of their differences
+_CLOSEST = 1e-3  # below this difference, the epsilon of 1e-4 would swamp a group's standard deviation
 
 
 class SampledTurn(NamedTuple):
@@ -24,19 +24,19 @@ class SampledTurn(NamedTuple):
 
     turn: Turn
     advantage: float
-    weight: float  # of each of its tokens in the loss
+    weight: float  # the weight of each of the turn's tokens in the loss
 
 
 def qualifies(group: Group) -> bool:
-    """By the task's reward alone: a penalty on length is no sign that the task teaches anything."""
+    """Whether the task's rewards differ in a group. The overlong penalty says nothing about the task."""
     return not is_flat(np.array([episode.reward for episode in group]))
 
 
 def reward_unit(groups: Sequence[Group]) -> float:
-    """What stands for 1 in the overlong penalty and in the advantage's epsilon.
+    """Return the unit of reward for the overlong penalty and the advantage's epsilon.
 
-    The paper's constants suit rewards of ordinary size, whose unit is 1. That of any others is the power of
-    ten that brings the widest difference within a group between 0.2 and 2.
+    The paper's constants suit rewards of ordinary size, whose unit is 1. For other rewards, the unit is the
+    power of ten that brings the widest difference within a group between 0.2 and 2.
     """
     rewards = [np.array([x.reward for x in group if math.isfinite(x.reward)]) for group in groups]
     widest = max((np.ptp(some) for some in rewards if some.size), default=0.0)
@@ -50,7 +50,7 @@ def reward_unit(groups: Sequence[Group]) -> float:
 
 
 def advantages(group: Group, method: Dapo, max_tokens: int, unit: float = 1.0) -> NDArray[np.float64]:
-    """Equation 9, with the overlong penalty of equation 13, on rewards in that `reward_unit`."""
+    """Compute equation 9 with the overlong penalty of equation 13. `unit` comes from `reward_unit`."""
     rewards = np.array([episode.reward for episode in group]) / unit
     if method.overlong:
         longest = np.array([max((len(x.completion.tokens) for x in one.turns), default=0) for one in group])
@@ -63,7 +63,7 @@ def advantages(group: Group, method: Dapo, max_tokens: int, unit: float = 1.0) -
 
 
 def samples(groups: Sequence[Group], method: Dapo, max_tokens: int, unit: float = 1.0) -> list[SampledTurn]:
-    """Of one update. Their tokens' weights sum to 1, however they are later cut into passes."""
+    """Return the turns of one update. The token weights sum to 1, however the turns are split into passes."""
 
     def counts(turn: Turn) -> bool:
         reply = turn.completion
@@ -86,10 +86,10 @@ def samples(groups: Sequence[Group], method: Dapo, max_tokens: int, unit: float 
 
 
 def terms(
-    log_probs: Tensor, base: Tensor | None, some: Sequence[SampledTurn], method: Dapo
+    log_probs: Tensor, base: Tensor | None, batch: Sequence[SampledTurn], method: Dapo
 ) -> dict[str, Tensor]:
-    """These samples' parts of the loss of equation 12, and of what is logged beside it."""
-    rows = [(x, one.advantage, one.weight) for one in some for x in one.turn.completion.sampled_log_probs]
+    """Return these turns' share of the loss of equation 12, and of the metrics that are logged with it."""
+    rows = [(x, one.advantage, one.weight) for one in batch for x in one.turn.completion.sampled_log_probs]
     old, advantage, weight = log_probs.new_tensor(rows).T
     ratio = (log_probs - old).exp()
     plain, clipped = ratio * advantage, ratio.clamp(1 - method.clip, 1 + method.clip_high) * advantage

@@ -1,4 +1,4 @@
-"""From a step's episodes to each member's weight in the update."""
+"""Turns a step's rewards into each member's weight in the update."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from covey.fitness import centered_ranks, is_flat
 from covey.llm.rollout.episodes import Episode
 
-_OFFSET = 1e4  # rewards this many times larger than their differences would lose those to rounding
+_OFFSET = 1e4  # rewards this many times larger than their differences would lose the differences to rounding
 
 
 def comparable(episodes: Sequence[Episode], prompts: int) -> list[Episode]:
-    """Fail each episode that lacks a part which other members earned there, or its None would count as 0."""
+    """Fail each episode that lacks a part which others earned on that problem, so None cannot count as 0."""
     judged = list(episodes)
     for prompt in range(prompts):
         omissions = [episode.omitted for episode in episodes[prompt::prompts] if episode.parts]
@@ -25,12 +25,12 @@ def comparable(episodes: Sequence[Episode], prompts: int) -> list[Episode]:
 
 
 def mean_rewards(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Each member's mean of [members, prompts] rewards, or NaN if any of its episodes failed."""
+    """Return each member's mean of [members, prompts] rewards, or NaN if any of its episodes failed."""
     return _mean_leads(rewards) + float(np.nanmin(rewards, axis=0).mean())
 
 
 def _mean_leads(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Each member's mean lead over the lowest reward of each prompt, which no offset changes.
+    """Return each member's mean lead over the lowest reward of each prompt, which no offset changes.
 
     Means that differ only by rounding, as those of the same rewards in another order do, are made equal.
     """
@@ -44,7 +44,10 @@ def _mean_leads(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def shaped(rewards: NDArray[np.float64], shaping: str) -> NDArray[np.float64]:
-    """From [members, prompts] rewards, NaN where an episode failed. All are 0 if no member did better."""
+    """Return the members' weights, which are all 0 if no member did better than another.
+
+    `rewards` is [members, prompts], with NaN where an episode failed.
+    """
     failed, lowest = np.isnan(rewards), np.nanmin(rewards, axis=0)
     rewards = np.where(failed, lowest, rewards)
     largest, widest = abs(rewards).max(), (rewards - lowest).max()
@@ -53,13 +56,14 @@ def shaped(rewards: NDArray[np.float64], shaping: str) -> NDArray[np.float64]:
     else:
         rewards = rewards / (largest or 1)
         fitness = rewards.mean(axis=1).round(12)  # the same rewards in another order are a tie
-    # Each failure puts a member just below all those with fewer, and the rest still rank among themselves.
+    # Each failure puts a member just below all those with fewer failures, and keeps the order among equals.
     penalty = failed.sum(axis=1) * (np.ptp(fitness) or 1) * (1 + 1 / len(fitness))
     rewards, fitness = rewards - penalty[:, None], fitness - penalty
     if is_flat(fitness):
         return np.zeros(len(fitness))
     values = centered_ranks(fitness) if shaping == "ranks" else fitness
-    # One spread for all the rewards, each about its prompt's mean, so noisy rankings take smaller steps.
+    # "per-prompt" divides by the spread of all rewards about their prompt's mean, so that noisy rankings take
+    # smaller steps.
     spread = (rewards - rewards.mean(axis=0)).std() if shaping == "per-prompt" else values.std()
     weights: NDArray[np.float64] = (values - values.mean()) / spread
     return weights

@@ -1,4 +1,4 @@
-"""ES and DAPO in turn on one adapter, with an account of where each has moved it."""
+"""ES and DAPO in turn on one adapter, with metrics of how each has moved it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,8 +23,8 @@ from covey.run.protocols import Arrays, Blocks, Check, Checks, Row, Trainer
 _ES, _DAPO = _SIDES = "es", "dapo"
 
 
-def _of_side(role: str, check: Check, rows: Sequence[Row]) -> str | None:
-    """Each side's signs are counted over its own steps."""
+def _check_side(role: str, check: Check, rows: Sequence[Row]) -> str | None:
+    """Run one side's diagnostic check over only the steps that this side took."""
     own = [row for row in rows if row.get("train/es", role == "strategy") == (role == "strategy")]
     finding = check(own) if own and own[-1] is rows[-1] else None
     return finding and finding.replace("method.", f"method.{role}.").replace(', or "auto"', "")
@@ -33,8 +33,8 @@ def _of_side(role: str, check: Check, rows: Sequence[Row]) -> str | None:
 def _checks(learner: Checks) -> Checks:
     return {
         **language.MODEL,
-        **{fault: partial(_of_side, "strategy", check) for fault, check in language.ES.items()},
-        **{fault: partial(_of_side, "learner", check) for fault, check in learner.items()},
+        **{fault: partial(_check_side, "strategy", check) for fault, check in language.ES.items()},
+        **{fault: partial(_check_side, "learner", check) for fault, check in learner.items()},
         "ES took over": lasting(language.taken_over),
     }
 
@@ -53,7 +53,7 @@ class JointTrainer:
         )
         self.checks = _checks(self._dapo.advice.checks())
         self._trainers: dict[str, Trainer] = {_ES: self._es, _DAPO: self._dapo}
-        # Each side's last update, and the sum of all of them.
+        # For each side, this holds the last update and the sum of all updates.
         self._moves = {side: self._vector.new_zeros(2, len(self._vector)) for side in _SIDES}
 
     @staticmethod
@@ -66,24 +66,25 @@ class JointTrainer:
 
     def step(self) -> Row:
         with self._method.explained():
-            return self._stepped()
+            return self._take_step()
 
-    def _stepped(self) -> Row:
+    def _take_step(self) -> Row:
         before, side = self._vector.clone(), _ES
         if self._step % sum(self._method.ratio) < self._method.ratio[0]:
             row = self._es.step()
         elif any(map(qualifies, groups := self._dapo.sample())):
             row, side = self._dapo.apply(groups), _DAPO
         else:
-            row, tried = self._es.step(), self._dapo.apply(groups)  # with no gradient, that only counts them
+            # No group qualifies, so DAPO only counts them.
+            row, tried = self._es.step(), self._dapo.apply(groups)
             row |= {key: tried[key] for key in ("train/groups", "train/qualified", "train/entropy")}
             row["samples"] += tried["samples"]
         self._step += 1
         last, total = self._moves[side]
         total += torch.sub(self._vector, before, out=last)
-        return row | {f"train/{key}": x for key, x in self._account(side).items()}
+        return row | {f"train/{key}": x for key, x in self._movement_metrics(side).items()}
 
-    def _account(self, side: str) -> Row:
+    def _movement_metrics(self, side: str) -> Row:
         (es, es_total), (dapo, dapo_total) = (self._moves[one].cpu().double() for one in _SIDES)
         return {
             "es": int(side == _ES),

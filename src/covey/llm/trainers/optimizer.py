@@ -1,4 +1,4 @@
-"""Updates by Adam on a space's parameters, with gradients that accumulate over passes."""
+"""Adam on a search space's parameters, with gradients accumulated over several passes."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from covey.llm.trainers.prefix_packing import PrefixTree
 from covey.run.protocols import Arrays
 from covey.system import timing
 
-# Attention costs the square of a pass, so a longer one is slower.
+# The cost of attention grows with the square of a pass's tokens, so longer passes are slower.
 _PASS_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
 
@@ -29,15 +29,15 @@ class GradientOptimizer:
     def __init__(self, method: Dapo, task: LanguageTask, space: LoraSpace | FullSpace) -> None:
         self._method, self._task, self._space, self._network = method, task, space, task.engine.network
         fitting = min(_PASS_TOKENS[self._network.device.type], task.spare // self._network.token_bytes())
-        self._nodes = method.pass_tokens or fitting
-        self._moments: Tensors = {}  # of each parameter, both
+        self._pass_tokens = method.pass_tokens or fitting
+        self._moments: Tensors = {}  # Adam's two moments for each parameter
         self._updates = 0
 
     @timing.part("gradients")
     def gradient(
         self, batch: Sequence[SampledTurn], check: Callable[[], None]
     ) -> tuple[Tensors, dict[str, float]]:
-        """Of the loss, with its terms. It changes nothing, and calls `check` before each pass."""
+        """Return the loss's gradient and its terms, changing nothing. `check` is called before each pass."""
         return self._task.within_memory(len(batch), lambda: self._gradient(batch, check))
 
     def _gradient(
@@ -45,7 +45,7 @@ class GradientOptimizer:
     ) -> tuple[Tensors, dict[str, float]]:
         method, network = self._method, self._network
         turns = [(one.turn.prompt, one.turn.completion.tokens) for one in batch]
-        trees = list(PrefixTree.forest(turns, self._nodes, self._task.engine.limits.rows))
+        trees = list(PrefixTree.forest(turns, self._pass_tokens, self._task.engine.limits.rows))
         bases: list[Tensor | None] = []
         for tree in trees:
             check()
@@ -62,7 +62,7 @@ class GradientOptimizer:
         return {name: x.grad for name, x in leaves.items() if x.grad is not None}, dict(totals)
 
     def apply(self, gradient: Tensors, lr: float) -> float | None:
-        """Returns the gradient's norm, or None if that is not finite, and then nothing has changed."""
+        """Take a step and return the gradient's norm. If that is not finite, only return None."""
         norm = torch.nn.utils.get_total_norm(gradient.values()).item()
         if not np.isfinite(norm):
             return None

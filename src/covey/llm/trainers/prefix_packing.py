@@ -1,13 +1,12 @@
-"""The likelihood of sampled replies, with gradients. Turns are packed as a prefix tree.
+"""The log-probabilities of sampled replies, with gradients, from turns that are packed as a prefix tree.
 
-A group's prompt, and whatever its replies or an episode's turns begin alike with, is then computed once.
+A group's prompt is then computed once, as is any prefix that its replies or an episode's turns share.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,39 +22,41 @@ Tokens = Sequence[int]
 
 class PrefixTree:
     def __init__(self) -> None:
-        self.turns: list[int] = []  # their numbers, in the order of the results
-        self._pairs: list[tuple[Tokens, Tokens]] = []  # their prompts and replies
+        self.turns: list[int] = []  # the turns' indices, in the order of the results
+        self._pairs: list[tuple[Tokens, Tokens]] = []  # the turns' prompts and replies
         self._tokens: list[int] = []
         self._paths: list[list[int]] = []
         self._picks: list[int] = []  # for each token of each reply, the node that predicts it
         self._replies: list[int] = []
 
     @classmethod
-    def forest(cls, turns: Sequence[tuple[Tokens, Tokens]], nodes: int, most: int) -> Iterator["PrefixTree"]:
-        """Trees of these (prompt, reply), of up to `most` turns and `nodes` tokens. No turn is split."""
-        lines = [[*prompt, *reply[:-1]] for prompt, reply in turns]
+    def forest(
+        cls, turns: Sequence[tuple[Tokens, Tokens]], max_tokens: int, max_turns: int
+    ) -> Iterator["PrefixTree"]:
+        """Pack (prompt, reply) pairs into trees of up to `max_turns` and `max_tokens`. No turn is split."""
+        sequences = [[*prompt, *reply[:-1]] for prompt, reply in turns]
         tree = cls()
-        for number in sorted(range(len(lines)), key=lines.__getitem__):
-            line = lines[number]
-            if tree.turns and (len(tree.turns) >= most or tree._size_with(line) > nodes):
+        for number in sorted(range(len(sequences)), key=sequences.__getitem__):
+            sequence = sequences[number]
+            if tree.turns and (len(tree.turns) >= max_turns or tree._size_with(sequence) > max_tokens):
                 yield tree
                 tree = cls()
             tree._add(number, *turns[number])
         if tree.turns:
             yield tree
 
-    def _shared(self, line: Tokens) -> list[int]:
-        """Lines come in order, so no earlier one shares more with this than the last does."""
-        pairs = zip(self._paths[-1] if self._paths else (), line, strict=False)
+    def _shared(self, sequence: Tokens) -> list[int]:
+        """Return the nodes shared with the last sequence. Sequences are sorted, so no other shares more."""
+        pairs = zip(self._paths[-1] if self._paths else (), sequence, strict=False)
         return [node for node, _ in takewhile(lambda pair: self._tokens[pair[0]] == pair[1], pairs)]
 
-    def _size_with(self, line: Tokens) -> int:
-        return len(self._tokens) + len(line) - len(self._shared(line))
+    def _size_with(self, sequence: Tokens) -> int:
+        return len(self._tokens) + len(sequence) - len(self._shared(sequence))
 
     def _add(self, number: int, prompt: Tokens, reply: Tokens) -> None:
-        line = [*prompt, *reply[:-1]]
-        shared, first = self._shared(line), len(self._tokens)
-        self._tokens += line[len(shared) :]
+        sequence = [*prompt, *reply[:-1]]
+        shared, first = self._shared(sequence), len(self._tokens)
+        self._tokens += sequence[len(shared) :]
         self._paths.append([*shared, *range(first, len(self._tokens))])
         self._picks += self._paths[-1][-len(reply) :]
         self._replies += reply
@@ -63,7 +64,7 @@ class PrefixTree:
         self._pairs.append((prompt, reply))
 
     def log_probs(self, network: CausalLM, model: Members, temperature: float) -> Tensor:
-        """Of every reply's tokens in a row, under member 0. Gradients reach whatever in it asks for them."""
+        """Return the replies' log-probabilities under member 0, concatenated and with gradients."""
         bands = [network.rope.band(len(prompt)) for prompt, _ in self._pairs]
         if len(set(bands)) == 1:
             return self._log_probs(network, model, temperature, bands[0])
@@ -103,5 +104,7 @@ class PrefixTree:
         return chosen
 
 
-def _adapt(down: Tensor, up: Tensor, scale: float, _: Any, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
+def _adapt(
+    down: Tensor, up: Tensor, scale: float, _: object, inputs: tuple[Tensor], outputs: Tensor
+) -> Tensor:
     return torch.addmm(outputs[0], inputs[0][0] @ down.T, up, alpha=scale)[None]
