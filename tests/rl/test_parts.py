@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from covey.control.rollout.types import Transitions
 from covey.rl.episode_stats import EpisodeStats
-from covey.rl.iteration import mended
+from covey.rl.iteration import mask_failed
 from covey.rl.learners.advantages import RewardScale, advantages
 from covey.rl.replay_store import ReplayStore
 
@@ -103,7 +103,7 @@ def test_a_mended_segment_holds_only_real_steps_and_no_trace_crosses_a_failure(s
     played = segment(seed)
     failed = np.random.default_rng(seed + 1).random(played.reward.shape) < 0.3
     played.reward[failed], played.next_observation[failed | played.terminated] = np.nan, np.nan
-    whole = jax.tree.map(np.asarray, jax.jit(mended)(played))
+    whole = jax.tree.map(np.asarray, jax.jit(mask_failed)(played))
     assert all(np.isfinite(x).all() for x in whole)
     real = set(zip(played.observation[~failed][:, 0], played.reward[~failed], strict=True))
     assert set(zip(whole.observation[..., 0].ravel(), whole.reward.ravel(), strict=True)) == real

@@ -138,9 +138,14 @@ def _check(slots: BatchedEnv, count: int, another: Callable[[], BatchedEnv] | No
 
 def audit(slots: BatchedEnv, job: Audit) -> None:
     if policy := job.policy:
+        carry = policy.initial_carry(1)
 
         def act(step: int, features: NDArray[Any]) -> NDArray[Any] | None:
-            return policy.respond(policy.own_layers, features[None])[0] if step < _POLICY_STEPS else None
+            nonlocal carry
+            if step >= _POLICY_STEPS:
+                return None
+            actions, carry, _ = policy.step(policy.own_params, carry, features[None])
+            return np.asarray(actions[0])
 
         _repeat(slots, {0: _record(slots, job.seed, act)}, "again")
     if job.reference:

@@ -78,7 +78,7 @@ def blank_segment(learner: Learner, state: Any, occasion: StepContext) -> Transi
         return jax.ShapeDtypeStruct((learner.rollout, learner.envs, *shape), dtype)
 
     def actions(state: Any, occasion: StepContext, features: Array, noise: ActionNoise) -> Array:
-        return jax.vmap(iteration.acting(learner, state, occasion))(features, noise)[0]
+        return jax.vmap(partial(iteration.sample_actions, learner, state, occasion))(features, noise)
 
     seen, flag = like(space.features, dtype=space.dtype), like(dtype=bool)
     action = jax.eval_shape(actions, state, occasion, seen, ActionNoise(like(outputs), like(outputs + 1)))
@@ -178,7 +178,7 @@ class DeviceDriver:
         occasion: StepContext,
     ) -> None:
         def start(key: Array) -> segments.DeviceRolloutState:
-            return segments.first(player.env, learner.envs, iteration.as_key(key))
+            return segments.first(player.env, learner.actor.policy, learner.envs, iteration.as_key(key))
 
         self.first = lanes.program(start, occasion.key)(lanes.keys(seed, Stream.EPISODES))
         underway, whole = jax.eval_shape(start, occasion.key), partial(_whole_round, player)

@@ -1,4 +1,4 @@
-"""One round of any learner as pure functions: how it acts, and what it makes of a segment."""
+"""One step of any learner as pure functions: how the learner acts, and how it learns from a segment."""
 
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -12,7 +12,7 @@ from covey.control.device import segments
 from covey.control.envs.batched import EnvInfo
 from covey.control.envs.jax_env import JaxEnv
 from covey.control.policy.distributions import ActionNoise, Exploration, Randomised
-from covey.control.policy.policy import Policy
+from covey.control.policy.policy import Params, Policy, Standardizer
 from covey.control.rollout.types import Segment, Transitions
 from covey.errors import UsageError
 from covey.rl.learner import Learner, Metrics, flattened
@@ -20,25 +20,26 @@ from covey.rl.learners.off_policy import ReplayLearner
 from covey.rl.replay import Replay
 from covey.rl.units import Units
 
-_LOGGED = {"episodes", "failed", "flat", "length", "lr", "reward"}  # by the trainer, so by no learner
+# The trainer logs these metrics, so a learner may not.
+_LOGGED = {"episodes", "failed", "flat", "length", "lr", "reward"}
 
 
 class StepContext(NamedTuple):
-    """What a round depends on besides the learner and its samples."""
+    """What a step depends on besides the learner and its samples."""
 
-    step: Array  # uint32: the rounds before this one
+    step: Array  # uint32: the number of steps before this one
     key: Array  # uint32[2], the same for the whole run
-    standardizer: Any  # the same for acting and for the loss
-    conversion: Any  # float32[2]: what to subtract from a reward as it is kept, and then divide it by
+    standardizer: Standardizer  # the same for acting and for the loss
+    conversion: Any  # float32[2]: what to subtract from a stored reward, and then divide it by
 
     @classmethod
     def of(cls, step: int, key: Any, policy: Policy, units: Units | None = None) -> Self:
         count: Any = np.uint32(step % 2**32)
-        occasion = cls(count, key, policy.standardizer, np.array([0, 1], np.float32))
-        return occasion.under(units, policy) if units else occasion
+        context = cls(count, key, policy.standardizer, np.array([0, 1], np.float32))
+        return context.under(units, policy) if units else context
 
     def under(self, units: Units, policy: Policy) -> Self:
-        """For samples that are kept in these units."""
+        """Return this context adjusted for samples that are stored in `units`."""
         offset, scale = policy.standardizer
         if units.origin.any():
             offset = (policy.offset - units.origin).astype(np.float32)
@@ -46,21 +47,22 @@ class StepContext(NamedTuple):
         return self._replace(standardizer=(offset, scale), conversion=conversion)
 
     def keys(self) -> Array:
-        """For collecting and for learning."""
+        """Return two keys: one for collecting and one for learning."""
         return jax.random.split(jax.random.fold_in(as_key(self.key), self.step))
 
 
 class UpdateResult(NamedTuple):
     state: Any
-    weights: Array  # the policy's, flat
+    weights: Array  # the policy's weights, flat
     metrics: Metrics
     sound: Array  # whether the state and the metrics are finite
-    fresh: Transitions | None  # for the buffer, if there is one
-    moments: Array | None  # of the observations, if they are normalised: an origin, the mean from it, and m2
+    fresh: Transitions | None  # the new samples for the replay buffer, if there is one
+    # If observations are normalised, these are their origin, their mean from that origin, and their m2.
+    moments: Array | None
 
 
 def as_key(words: Array) -> Array:
-    """The generator is named, so that JAX's default cannot change a run."""
+    """Name the generator, so that a change of JAX's default cannot change a run."""
     key: Array = jax.random.wrap_key_data(words, impl="threefry2x32")
     return key
 
@@ -76,16 +78,13 @@ def exploration(learner: Learner, state: Any, step: Array) -> Exploration:
     return own
 
 
-def acting(learner: Learner, state: Any, occasion: StepContext) -> segments.Act:
-    policy, layers = learner.actor.policy, learner.actor.layers(state.actor.parameters)
-    distribution = exploration(learner, state, occasion.step)
-
-    def act(features: Array, noise: ActionNoise) -> tuple[Array, Array]:
-        outputs = policy.network.with_features(layers, policy.standardized(features, occasion.standardizer))
-        action, choice = distribution.draw(policy.head, *outputs, noise)
-        return action, policy.head.emit(choice)
-
-    return act
+def sample_actions(
+    learner: Learner, state: Any, context: StepContext, observation: Array, noise: ActionNoise
+) -> Array:
+    """Return the actions, in the learner's units, at the first step of some episodes."""
+    policy, distribution = learner.actor.policy, exploration(learner, state, context.step)
+    params, carry = _params(learner, state, context), policy.initial_carry(len(observation))
+    return policy.step(params, carry, observation, (distribution, noise)).sample
 
 
 def collect(
@@ -93,23 +92,29 @@ def collect(
     description: EnvInfo,
     learner: Learner,
     state: Any,
-    underway: segments.DeviceRolloutState,
-    occasion: StepContext,
+    rollout: segments.DeviceRolloutState,
+    context: StepContext,
 ) -> tuple[segments.DeviceRolloutState, Segment]:
-    act, outputs = acting(learner, state, occasion), learner.actor.head.outputs
-    return segments.collect(env, description, underway, act, outputs, learner.rollout, occasion.keys()[0])
+    params, distribution = _params(learner, state, context), exploration(learner, state, context.step)
+    policy, key = learner.actor.policy, context.keys()[0]
+    return segments.collect(env, description, policy, params, distribution, rollout, learner.rollout, key)
+
+
+def _params(learner: Learner, state: Any, context: StepContext) -> Params:
+    actor = learner.actor
+    return Params(actor.layers(state.actor.parameters), context.standardizer, actor.policy.network.step)
 
 
 def learn(
-    learner: Learner, state: Any, replay: Replay | None, segment: Transitions, occasion: StepContext
+    learner: Learner, state: Any, replay: Replay | None, segment: Transitions, context: StepContext
 ) -> UpdateResult:
-    learner, segment, key = learner.at(occasion.step), mended(segment), occasion.keys()[1]
+    learner, segment, key = learner.at(context.step), mask_failed(segment), context.keys()[1]
     flat = flattened(segment)
     if isinstance(learner, ReplayLearner):
         assert replay is not None
-        state, metrics = _replayed(learner, state, replay, flat, occasion, key)
+        state, metrics = _replay_updates(learner, state, replay, flat, context, key)
     else:
-        state, metrics = updated(learner, learner.update, occasion, state, segment, key, occasion.step)
+        state, metrics = updated(learner, learner.update, context, state, segment, key, context.step)
     metrics = averaged(metrics | {"lr": learner.lr})
     return UpdateResult(
         state=state,
@@ -130,11 +135,11 @@ def finite(tree: Any) -> Array:
     return jnp.stack([jnp.isfinite(x).all() for x in floats]).all()
 
 
-def mended(segment: Transitions) -> Transitions:
-    """A segment that any loss can take as it is.
+def mask_failed(segment: Transitions) -> Transitions:
+    """Return a segment without failed steps, which any loss can use as it is.
 
-    A step that failed gives its place to a copy of one that did not, cut off from its neighbours as by a time
-    limit. A reward of 0 there would teach a policy to fail wherever rewards are negative.
+    Each failed step is replaced by a copy of a valid one, and cut off from its neighbours as if by a time
+    limit. A reward of 0 there would teach the policy to fail wherever rewards are negative.
     """
 
     def replaced(segment: Transitions) -> Transitions:
@@ -149,23 +154,23 @@ def mended(segment: Transitions) -> Transitions:
 
     failed = jnp.isnan(segment.reward)
     # What follows a termination is never used, but a NaN there would still reach a gradient.
-    following = jnp.where(segment.terminated[..., None], segment.observation, segment.next_observation)
-    whole: Transitions = jax.lax.cond(
-        failed.any(), replaced, lambda x: x, segment._replace(next_observation=following)
+    next_observation = jnp.where(segment.terminated[..., None], segment.observation, segment.next_observation)
+    masked: Transitions = jax.lax.cond(
+        failed.any(), replaced, lambda x: x, segment._replace(next_observation=next_observation)
     )
-    return whole
+    return masked
 
 
-def _replayed(
-    learner: ReplayLearner, state: Any, replay: Replay, fresh: Transitions, occasion: StepContext, key: Array
+def _replay_updates(
+    learner: ReplayLearner, state: Any, replay: Replay, fresh: Transitions, context: StepContext, key: Array
 ) -> tuple[Any, Metrics]:
     def update(state: Any, now: tuple[Array, Array, Array]) -> tuple[Any, Metrics]:
         ages, key, count = now
-        return updated(learner, learner.update, occasion, state, replay.take(fresh, ages), key, count)
+        return updated(learner, learner.update, context, state, replay.take(fresh, ages), key, count)
 
     def all_updates(state: Any) -> tuple[Any, Metrics]:
         picks, keys = jax.random.split(key)
-        counts = (occasion.step - first) * updates + jnp.arange(updates, dtype=jnp.uint32)
+        counts = (context.step - first) * updates + jnp.arange(updates, dtype=jnp.uint32)
         ages = replay.ages(fresh, picks, (updates, learner.batch))
         return jax.lax.scan(update, state, (ages, jax.random.split(keys, updates), counts))
 
@@ -173,29 +178,29 @@ def _replayed(
         return state, jax.tree.map(jnp.zeros_like, jax.eval_shape(all_updates, state)[1])
 
     first, updates = first_update(learner), learner.updates_per_step
-    result: tuple[Any, Metrics] = jax.lax.cond(occasion.step >= first, all_updates, none, state)
+    result: tuple[Any, Metrics] = jax.lax.cond(context.step >= first, all_updates, none, state)
     return result
 
 
 def first_update(learner: Learner) -> int:
-    """The round, counted from 0, that is the first to learn."""
+    """Return the first step, counted from 0, in which the learner is updated."""
     return max(learner.steps_for(learner.warmup) - 1, 0) if isinstance(learner, ReplayLearner) else 0
 
 
 def updated(
     learner: Learner,
     update: Any,
-    occasion: StepContext,
+    context: StepContext,
     state: Any,
     batch: Transitions,
     key: Array,
     count: Array,
 ) -> tuple[Any, Metrics]:
-    """One call of the learner's `update`, or of a hybrid's, on samples as they are kept."""
-    standardized = partial(learner.actor.policy.standardized, standardizer=occasion.standardizer)
-    seen, following = standardized(batch.observation), standardized(batch.next_observation)
-    reward = (batch.reward - occasion.conversion[0]) / occasion.conversion[1]
-    batch = batch._replace(observation=seen, reward=reward, next_observation=following)
+    """Standardise stored samples, call a learner's or a hybrid's `update` on them, and check its result."""
+    standardized = partial(learner.actor.policy.standardized, standardizer=context.standardizer)
+    observation, next_observation = standardized(batch.observation), standardized(batch.next_observation)
+    reward = (batch.reward - context.conversion[0]) / context.conversion[1]
+    batch = batch._replace(observation=observation, reward=reward, next_observation=next_observation)
     result = update(state, batch, key, count)
     if not (type(result) is tuple and len(result) == 2 and isinstance(result[1], dict)):
         raise UsageError(f"{type(learner).__name__}.update must return the next state and a dict of metrics.")
@@ -214,7 +219,7 @@ def _layout(tree: Any) -> Any:
 
 
 def _moments(features: Array) -> Array:
-    """Around the first row: around zero, a large mean would drown a small spread."""
+    """Take the moments around the first row, because around zero a large mean would hide a small spread."""
     offsets = features.astype(jnp.float32) - features[0]
     mean = offsets.mean(axis=0)
     return jnp.stack([features[0], mean, ((offsets - mean) ** 2).sum(axis=0)])

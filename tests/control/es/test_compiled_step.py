@@ -66,7 +66,7 @@ def by_hand(env, policy, weights, seed):
     state, total, seen, done = env.reset(jax.random.key(seed)), 0.0, [], False
     while not done:
         seen.append(np.asarray(env.observe(state)))
-        (action,) = policy.respond(policy.layers(weights[None]), seen[-1][None])
+        (action,) = policy.step(policy.params(weights[None]), (), seen[-1][None]).action
         state, parts, done = env.step(state, action)
         total += float(sum(parts.values()))
     return total, seen

@@ -119,7 +119,9 @@ def test_onnx_reproduces_a_saved_policy(name, tmp_path):
 def test_an_action_does_not_depend_on_the_rest_of_the_batch(name):
     policy, weights, images = random_policy(name)
     alone = [replace(policy, weights=w.copy()).act(image) for w, image in zip(weights, images, strict=True)]
-    np.testing.assert_array_equal(policy.respond(policy.layers(weights), images.reshape(4, -1)), alone)
+    np.testing.assert_array_equal(
+        policy.step(policy.params(weights), (), images.reshape(4, -1)).action, alone
+    )
     np.testing.assert_array_equal(policy.act(images), [policy.act(image) for image in images])
 
 
@@ -129,8 +131,7 @@ def test_jax_computes_the_same_for_each_member(name):
     features = images.reshape(4, -1)
 
     def member(weights, features):
-        layers = policy.network.layers(weights[None])
-        return policy.head(policy.network(layers, policy.standardized(features, policy.standardizer)))
+        return policy.step(policy.params(weights[None]), (), features).action
 
     compiled = jax.jit(jax.vmap(member, (0, None)))(weights, features)
     expected = [replace(policy, weights=one).act(images) for one in weights]

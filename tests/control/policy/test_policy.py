@@ -163,7 +163,7 @@ def test_an_action_does_not_depend_on_the_rest_of_the_batch(features, outputs, n
         rng.normal(size=(n, features)),
     )
     alone = [replace(policy, weights=w.copy()).act(one) for w, one in zip(weights, seen, strict=True)]
-    np.testing.assert_array_equal(policy.respond(policy.layers(weights), seen), alone)
+    np.testing.assert_array_equal(policy.step(policy.params(weights), (), seen).action, alone)
 
 
 def merge(moments, groups):

@@ -11,12 +11,12 @@ from jax import Array
 from numpy.typing import NDArray
 
 from covey.control.device.compilation import Program
-from covey.control.device.episodes import EpisodeSums, features, in_chunks, play, start
+from covey.control.device.episodes import EpisodeSums, features, start
 from covey.control.device.hardware import find_devices
-from covey.control.device.population import PopulationSpec, Recording, Scoring
+from covey.control.device.population import PopulationSpec, RecordingEvaluator, RewardEvaluator, evaluate
 from covey.control.jax_envs.registry import open_environment
 from covey.control.policy.distributions import Exploration
-from covey.control.policy.policy import Architecture, Policy
+from covey.control.policy.policy import Architecture, Params, Policy, Standardizer
 from covey.control.rollout.backend import PopulationEvaluator, Weights
 from covey.control.rollout.types import Episodes
 from covey.recipe.settings import ComputeSettings, EnvironmentSettings
@@ -52,16 +52,13 @@ class DeviceBackend:
     ) -> Episodes:
         assert not (weights or observe), "members play in a contest or a CompiledSearch"
 
-        def episodes(weights: Array, standardizer: Any, seeds: Array) -> EpisodeSums:
-            layers = policy.network.layers(weights[None])
+        def episodes(weights: Array, standardizer: Standardizer, seeds: Array) -> EpisodeSums:
+            params, chunk = policy.params(weights[None], standardizer), self.chunk(1, 1, SHARED_BATCH)
 
-            def act(features: Array) -> Any:
-                return policy.head(policy.network(layers, policy.standardized(features, standardizer)))
+            def make_members(rows: Array) -> tuple[Params, Any]:
+                return params, start(self.env, seeds[rows])
 
-            def some(rows: Array) -> EpisodeSums:
-                return play(self.env, self.description, start(self.env, seeds[rows]), act)
-
-            return in_chunks(some, len(seeds), self.chunk(1, 1, SHARED_BATCH))
+            return evaluate(self.env, self.description, policy, make_members, len(seeds), chunk)
 
         arguments = policy.weights, policy.standardizer, seeds.astype(np.uint32)
         if (kind := (policy.architecture, len(seeds))) not in self._programs:
@@ -74,8 +71,8 @@ class DeviceBackend:
     ) -> PopulationEvaluator:
         entrants = PopulationSpec(self.env, self.description, policy, members, episodes, observe)
         if record is None:
-            return Scoring(entrants, self.devices, self.chunk(episodes, policy.weights.size))
-        return Recording(entrants, self.devices[0], record)
+            return RewardEvaluator(entrants, self.devices, self.chunk(episodes, policy.weights.size))
+        return RecordingEvaluator(entrants, self.devices[0], record)
 
     def sample(self, count: int, seed: int) -> NDArray[Any]:
         """Features under random actions: of each of `count` episodes, those at a random step of its life."""

@@ -12,6 +12,8 @@ from covey.control.device.compilation import AXIS
 from covey.control.envs.batched import EnvInfo
 from covey.control.envs.jax_env import JaxEnv
 from covey.control.envs.spaces import Space
+from covey.control.policy.network import Carry
+from covey.control.policy.policy import Params, Policy
 from covey.control.rollout.types import Episodes
 
 
@@ -37,6 +39,14 @@ class EpisodeSums(NamedTuple):
         return episodes
 
 
+class _Loop(NamedTuple):
+    time: Array
+    live: Array
+    states: Any
+    carry: Carry[Array]
+    totals: EpisodeSums
+
+
 def start(env: JaxEnv, seeds: Array) -> Any:
     return jax.vmap(lambda seed: env.reset(jax.random.key(seed, impl="threefry2x32")))(seeds)
 
@@ -60,17 +70,19 @@ def step(env: JaxEnv, description: EnvInfo, states: Any, actions: Array) -> tupl
 def play(
     env: JaxEnv,
     description: EnvInfo,
+    policy: Policy,
+    params: Params,
     states: Any,
-    act: Callable[[Array], Array],
     observe: bool = False,
     shift: float = 0.0,
 ) -> EpisodeSums:
     """A batch of episodes, from `states` to their ends. `act` takes features [n, features]."""
 
-    def advance(carry: tuple[Array, Array, Any, EpisodeSums]) -> tuple[Array, Array, Any, EpisodeSums]:
-        time, live, states, tally = carry
+    def advance(loop: _Loop) -> _Loop:
+        time, live, states, carry, tally = loop
         seen = features(env, description.observations, states)
-        states, reward, parts, done = step(env, description, states, act(seen))
+        actions, carry, _ = policy.step(params, carry, seen)
+        states, reward, parts, done = step(env, description, states, actions)
         # An argmax would hide a NaN, and the normaliser would keep it for good.
         reward = jnp.where(jnp.isfinite(seen).all(axis=1), reward, jnp.nan)
         offsets = jnp.where(live[:, None], seen[:, :columns] - tally.origin, 0)
@@ -86,17 +98,18 @@ def play(
             tally.sums + offsets,
             tally.squares + offsets * offsets,
         )
-        return time + 1, live & ~done & jnp.isfinite(reward), states, tally
+        return _Loop(time + 1, live & ~done & jnp.isfinite(reward), states, carry, tally)
 
-    def going(carry: tuple[Array, Array, Any, EpisodeSums]) -> Array:
-        return (carry[0] < env.max_episode_steps) & carry[1].any()
+    def going(loop: _Loop) -> Array:
+        return (loop.time < env.max_episode_steps) & loop.live.any()
 
     columns = description.observations.features if observe else 0
     origin = features(env, description.observations, states)[:, :columns]
     n, zeros = len(origin), jnp.zeros_like(origin)
     total, parts = jnp.zeros(n, jnp.float32), jnp.zeros((n, len(description.parts)), jnp.float32)
     empty = EpisodeSums(total, total, total, jnp.zeros(n, jnp.int32), parts, origin, zeros, zeros)
-    *_, tally = jax.lax.while_loop(going, advance, (jnp.int32(0), jnp.ones(n, bool), states, empty))
+    first = _Loop(jnp.int32(0), jnp.ones(n, bool), states, policy.initial_carry(n), empty)
+    tally = jax.lax.while_loop(going, advance, first).totals
     sound = jnp.isfinite(tally.reward) & jnp.isfinite(tally.squares).all(axis=1)
     reward, shifted = (jnp.where(sound, x, jnp.nan) for x in (tally.reward, tally.shifted))
     return tally._replace(reward=reward, shifted=shifted)

@@ -1,5 +1,6 @@
-"""Episodes of members that are given as weights: for their rewards alone, or with every step kept."""
+"""Evaluating a population on the device: for its rewards alone, or with every step recorded."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,91 +11,141 @@ from numpy.typing import NDArray
 
 from covey.control.device import episodes, segments
 from covey.control.device.compilation import Program
+from covey.control.device.episodes import EpisodeSums
+from covey.control.device.segments import DeviceRolloutState
 from covey.control.envs.batched import EnvInfo
 from covey.control.envs.jax_env import JaxEnv
 from covey.control.host.recording import as_column
-from covey.control.policy.distributions import ActionNoise, Exploration
-from covey.control.policy.policy import Policy
+from covey.control.policy.distributions import Exploration
+from covey.control.policy.network import Layers
+from covey.control.policy.policy import Params, Policy, Standardizer
 from covey.control.rollout.types import Episodes, Segment, Transitions
 
-_STRETCH = 250  # steps between two looks at whether all have ended
+_SEGMENT_STEPS = 250  # between two checks of whether every recorded episode has ended
+
+
+def evaluate(
+    env: JaxEnv,
+    description: EnvInfo,
+    policy: Policy,
+    make_members: Callable[[Array], tuple[Params, Any]],
+    count: int,
+    chunk: int,
+    observe: bool = False,
+    shift: float = 0.0,
+    in_turn: bool = False,
+) -> EpisodeSums:
+    """Play a population's episodes inside a `Program`, with the work shared among the devices.
+
+    `make_members` is given at most `chunk` of the indices below `count` at a time. It returns the parameters
+    for those indices and the first states of their episodes, so the whole population is never in memory.
+
+    With `in_turn`, the layers have a leading axis of members, which play one by one from all the states.
+    """
+
+    def play_chunk(indices: Array) -> EpisodeSums:
+        params, states = make_members(indices)
+
+        def play(layers: Layers) -> EpisodeSums:
+            own = params._replace(layers=layers)
+            return episodes.play(env, description, policy, own, states, observe, shift)
+
+        if not in_turn:
+            return play(params.layers)
+        each = jax.lax.map(play, params.layers)
+        return EpisodeSums(*(x.reshape(each.reward.size, *x.shape[2:]) for x in each))
+
+    return episodes.in_chunks(play_chunk, count, chunk)
+
+
+def per_member(params: Params, rows: tuple[int, ...]) -> Params:
+    """Adapt `params`, whose layers have a leading axis of members, to a batch that is ordered by member.
+
+    `rows` is (members, episodes of each member), or only (members,) if the network needs no batch axis.
+    """
+
+    def forward(layers: Layers, carry: Any, x: Any) -> Any:
+        inputs = jax.tree.map(lambda y: y.reshape(*rows, *y.shape[1:]), (carry, x))
+        results = jax.vmap(params.forward)(layers, *inputs)
+        return jax.tree.map(lambda y: y.reshape(len(x), *y.shape[len(rows) :]), results)
+
+    return params._replace(forward=forward)
 
 
 class PopulationSpec(NamedTuple):
-    """What a contest is compiled for. Only the weights, the normaliser and the seeds change afterwards."""
+    """What an evaluator is compiled for. Only the weights, the normaliser and the seeds change afterwards."""
 
     env: JaxEnv
     description: EnvInfo
     policy: Policy
     members: int
-    episodes: int  # of each
+    episodes: int  # of each member
     observe: bool
 
-    def blank(self) -> tuple[Any, Any, Any]:
-        """Weights, a standardizer and seeds, to compile for."""
+    def placeholders(self) -> tuple[Any, Standardizer, NDArray[np.uint32]]:
+        """Return weights, a standardizer and seeds with the shapes to compile for."""
         weights = jax.ShapeDtypeStruct((self.members, self.policy.weights.size), np.float32)
         return weights, self.policy.standardizer, np.zeros(self.episodes, np.uint32)
 
     def start(self, seeds: Array, members: int) -> Any:
         return episodes.start(self.env, jnp.tile(seeds, members))
 
-    def forward(self, weights: Array, standardizer: Any) -> Any:
-        """`with_features` for these members' episodes."""
+    def params(self, weights: Array, standardizer: Standardizer) -> Params:
         network = self.policy.network
         layers = jax.vmap(network.layers)(weights[:, None])
-
-        def outputs(features: Array) -> Any:
-            x = self.policy.standardized(features, standardizer).reshape(len(weights), self.episodes, -1)
-            return [y.reshape(len(features), -1) for y in jax.vmap(network.with_features)(layers, x)]
-
-        return outputs
+        return per_member(Params(layers, standardizer, network.step), (len(weights), self.episodes))
 
 
-class Scoring:
-    def __init__(self, entrants: PopulationSpec, devices: list[Any], chunk: int) -> None:
-        env, description, policy, members, _, observe = entrants
+class RewardEvaluator:
+    """A `PopulationEvaluator` that keeps only each episode's sums."""
 
-        def everyone(weights: Array, standardizer: Any, seeds: Array) -> episodes.EpisodeSums:
-            def some(ids: Array) -> episodes.EpisodeSums:
-                forward = entrants.forward(weights[ids], standardizer)
-                states = entrants.start(seeds, len(ids))
-                return episodes.play(env, description, states, lambda x: policy.head(forward(x)[0]), observe)
+    def __init__(self, spec: PopulationSpec, devices: list[Any], chunk: int) -> None:
+        env, description, policy, members, _, observe = spec
 
-            return episodes.in_chunks(some, members, chunk)
+        def everyone(weights: Array, standardizer: Standardizer, seeds: Array) -> EpisodeSums:
+            def make_members(ids: Array) -> tuple[Params, Any]:
+                return spec.params(weights[ids], standardizer), spec.start(seeds, len(ids))
 
-        self._program = Program(everyone, devices[:members], *entrants.blank())
+            return evaluate(env, description, policy, make_members, members, chunk, observe)
+
+        self._program = Program(everyone, devices[:members], *spec.placeholders())
 
     def __call__(
         self, policy: Policy, weights: Any, starts: NDArray[np.int64], record: Exploration | None = None
     ) -> Episodes:
-        tally: episodes.EpisodeSums = self._program(weights, policy.standardizer, starts.astype(np.uint32))
-        return tally.episodes()
+        totals: EpisodeSums = self._program(weights, policy.standardizer, starts.astype(np.uint32))
+        return totals.episodes()
 
 
-class Recording:
-    """It plays segments until each episode has ended, so its memory does not follow the time limit."""
+class RecordingEvaluator:
+    """A `PopulationEvaluator` that keeps every step.
 
-    def __init__(self, entrants: PopulationSpec, device: Any, record: Exploration) -> None:
-        env, description, policy, members, episodes, self._observe = entrants
+    It plays one segment after another until each episode has ended, so its memory does not grow with the time
+    limit.
+    """
 
-        def begin(seeds: Array) -> segments.DeviceRolloutState:
-            return segments.DeviceRolloutState(
-                entrants.start(seeds, members), jnp.zeros(members * episodes, jnp.int32)
-            )
+    def __init__(self, spec: PopulationSpec, device: Any, record: Exploration) -> None:
+        env, description, policy, members, episodes, self._observe = spec
+        count, steps = members * episodes, min(env.max_episode_steps, _SEGMENT_STEPS)
+
+        def begin(seeds: Array) -> DeviceRolloutState:
+            states = spec.start(seeds, members)
+            return DeviceRolloutState(states, jnp.zeros(count, jnp.int32), policy.initial_carry(count))
 
         def go_on(
-            weights: Array, standardizer: Any, seeds: Array, underway: Any, record: Any, time: Array
-        ) -> Any:
-            def act(features: Array, noise: ActionNoise) -> tuple[Array, Array]:
-                action, choice = record.draw(policy.head, *forward(features), noise)
-                return action, policy.head.emit(choice)
-
-            forward, steps = entrants.forward(weights, standardizer), min(env.max_episode_steps, _STRETCH)
-            # Past the numbers that a reset's own splits of this key may use.
+            weights: Array,
+            standardizer: Standardizer,
+            seeds: Array,
+            underway: DeviceRolloutState,
+            record: Exploration,
+            time: Array,
+        ) -> tuple[DeviceRolloutState, Segment]:
+            params = spec.params(weights, standardizer)
+            # `~time` lies beyond the numbers that a reset's own splits of this key may use.
             key = jax.random.fold_in(jax.random.key(seeds[0], impl="threefry2x32"), ~time)
-            return segments.collect(env, description, underway, act, policy.head.outputs, steps, key)
+            return segments.collect(env, description, policy, params, record, underway, steps, key)
 
-        blank = entrants.blank()
+        blank = spec.placeholders()
         self._begin = Program(begin, [device], blank[2])
         self._go_on = Program(go_on, [device], *blank, self._begin(blank[2]), record, np.uint32(0))
 

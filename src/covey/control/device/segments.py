@@ -1,6 +1,5 @@
 """Playing a fixed number of steps on the device. An episode that ends gives way to the next."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +9,10 @@ from jax import Array
 from covey.control.device import episodes
 from covey.control.envs.batched import EnvInfo
 from covey.control.envs.jax_env import JaxEnv
-from covey.control.policy.distributions import TINY, ActionNoise
+from covey.control.policy.distributions import TINY, ActionNoise, Exploration
+from covey.control.policy.network import Carry
+from covey.control.policy.policy import Params, Policy
 from covey.control.rollout.types import LARGEST, Segment, Transitions
-
-Act = Callable[
-    [Array, ActionNoise], tuple[Array, Array]
-]  # from features to the learner's actions and the task's
 
 
 class DeviceRolloutState(NamedTuple):
@@ -23,30 +20,33 @@ class DeviceRolloutState(NamedTuple):
 
     states: Any
     age: Array
+    carry: Carry[Array]
 
 
-def first(env: JaxEnv, envs: int, key: Array) -> DeviceRolloutState:
-    return DeviceRolloutState(jax.vmap(env.reset)(jax.random.split(key, envs)), jnp.zeros(envs, jnp.int32))
+def first(env: JaxEnv, policy: Policy, envs: int, key: Array) -> DeviceRolloutState:
+    states = jax.vmap(env.reset)(jax.random.split(key, envs))
+    return DeviceRolloutState(states, jnp.zeros(envs, jnp.int32), policy.initial_carry(envs))
 
 
 def collect(
     env: JaxEnv,
     description: EnvInfo,
+    policy: Policy,
+    params: Params,
+    exploration: Exploration,
     underway: DeviceRolloutState,
-    act: Act,
-    outputs: int,
     steps: int,
     key: Array,
 ) -> tuple[DeviceRolloutState, Segment]:
-    space, envs = description.observations, len(underway.age)
+    space, envs, outputs = description.observations, len(underway.age), policy.head.outputs
 
     def advance(
         underway: DeviceRolloutState, now: tuple[ActionNoise, Array]
     ) -> tuple[DeviceRolloutState, Segment]:
         noise, reset_key = now
         seen = episodes.features(env, space, underway.states)
-        action, played = act(seen, noise)
-        states, reward, parts, terminated = episodes.step(env, description, underway.states, played)
+        action, carry, sample = policy.step(params, underway.carry, seen, (exploration, noise))
+        states, reward, parts, terminated = episodes.step(env, description, underway.states, action)
         following, age = episodes.features(env, space, states), underway.age + 1
         sound = _sound(seen) & _sound(reward[:, None]) & (terminated | _sound(following))
         truncated = (age >= env.max_episode_steps) | (~sound & ~terminated)
@@ -56,15 +56,15 @@ def collect(
             def pick(fresh: Array, kept: Array) -> Array:
                 return jnp.where(over.reshape(-1, *[1] * (kept.ndim - 1)), fresh, kept)
 
-            restarted: DeviceRolloutState = jax.tree.map(pick, first(env, envs, reset_key), old)
+            restarted: DeviceRolloutState = jax.tree.map(pick, first(env, policy, envs, reset_key), old)
             return restarted
 
         seen, following = (x.astype(space.dtype) for x in (seen, following))
         transitions = Transitions(
-            seen, action, jnp.where(sound, reward, jnp.nan), terminated, truncated, following
+            seen, sample, jnp.where(sound, reward, jnp.nan), terminated, truncated, following
         )
         # A robot's reset costs as much as a step, and few steps need one.
-        underway = jax.lax.cond(over.any(), restart, lambda old: old, DeviceRolloutState(states, age))
+        underway = jax.lax.cond(over.any(), restart, lambda old: old, DeviceRolloutState(states, age, carry))
         return underway, Segment(transitions, parts)
 
     normal, uniform, resets = jax.random.split(key, 3)

@@ -1,6 +1,5 @@
 """A whole generation as one compiled call: noise, policies, episodes and the update."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -10,13 +9,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from covey.control.device import episodes
+from covey.control.device import episodes, population
 from covey.control.device.backend import SHARED_BATCH, DeviceBackend
 from covey.control.device.compilation import AXIS, Program, one_kernel
 from covey.control.device.episodes import EpisodeSums
 from covey.control.policy.conv import Conv
 from covey.control.policy.mlp import Mlp
-from covey.control.policy.policy import Policy
+from covey.control.policy.network import Layers
+from covey.control.policy.policy import Params, Policy, Standardizer
 from covey.control.rollout.types import Episodes
 from covey.evolution import lowrank
 from covey.evolution.openes import OpenEs
@@ -75,29 +75,42 @@ class Generation:
         self._in_turn = self._dense and not wide and self._small_on_cpu() and self._fits_one_kernel()
 
     def run_generation(
-        self, state: State, standardizer: Any, seeds: Array, settings: dict[str, Array] | None = None
+        self, state: State, standardizer: Standardizer, seeds: Array, settings: dict[str, Array] | None = None
     ) -> tuple[State, EpisodeSums, Array, Array]:
         """`settings` take the place of the strategy's own."""
-        strategy, starts = self._strategy.model_copy(update=settings), episodes.start(self._player.env, seeds)
-        forward: Any = self._network
-        if self._lowrank:
-            forward = partial(forward.perturbed, forward.layers(state.mean))
+        strategy, policy = self._strategy.model_copy(update=settings), self._policy
+        env, description = self._player.env, self._player.description
+        starts, forward = episodes.start(env, seeds), self._forward(state)
 
-        def some(groups: Array) -> EpisodeSums:
-            members = self._members(strategy, state, groups.astype(jnp.uint32))
-            if not self._in_turn:
-                return self._together(forward, members, starts, standardizer)
-            each = jax.lax.map(lambda layers: self._alone(layers, starts, standardizer), members)
-            return EpisodeSums(*(x.reshape(len(x) * len(seeds), *x.shape[2:]) for x in each))
+        def make_members(groups: Array) -> tuple[Params, Any]:
+            params = Params(self._layers(strategy, state, groups.astype(jnp.uint32)), standardizer, forward)
+            if self._in_turn:
+                return params, starts
+            count, each = len(groups) * self._group, strategy.episodes
+            # An MLP needs no axis of length 1, and such an axis makes XLA's CPU kernels much slower.
+            rows = (count,) if self._dense and each == 1 else (count, each)
+            states = jax.tree.map(lambda x: x[np.tile(np.arange(each), count)], starts)
+            return population.per_member(params, rows), states
 
-        chunk = max(1, self._chunk // self._group)
-        tally = episodes.in_chunks(some, strategy.population // self._group, chunk)
+        groups, chunk = strategy.population // self._group, max(1, self._chunk // self._group)
+        observe = policy.architecture.normalize
+        tally = population.evaluate(
+            env, description, policy, make_members, groups, chunk, observe, self._shift, self._in_turn
+        )
         sums, residuals = (x.reshape(strategy.population, -1) for x in (tally.shifted, tally.residual))
         fitness = refined(sums.mean(axis=1), sums, residuals, tally.length.max())
         # Only here do all the devices work on the same sums.
         return shared_over(strategy, AXIS).tell(state, fitness), tally, fitness, strategy.spread(state)
 
-    def _members(self, strategy: Any, state: State, groups: Array) -> Any:
+    def _forward(self, state: State) -> Any:
+        network = self._network
+        if not (self._lowrank and isinstance(network, Mlp)):
+            return network.step
+        mean = network.layers(state.mean)
+        return lambda factors, carry, x: (network.perturbed(mean, factors, x), x, carry)
+
+    def _layers(self, strategy: Any, state: State, groups: Array) -> Any:
+        """Return each member's layers or, with low-rank noise, the factors of its change to the mean."""
         make = strategy.factors if self._lowrank else strategy.pair if self._group == 2 else strategy.member
         made = jax.vmap(make, (None, 0))(state, groups)
         if self._lowrank:
@@ -105,40 +118,18 @@ class Generation:
         weights = made.reshape(-1, self._network.size)
         return jax.vmap(self._network.layers)(weights if self._dense else weights[:, None])
 
-    def _together(
-        self, forward: Callable[[Any, Array], Array], members: Any, starts: Any, standardizer: Any
-    ) -> EpisodeSums:
-        count, episodes = len(jax.tree.leaves(members)[0]), self._strategy.episodes
-        # An MLP needs no axis of length 1, which XLA's CPU kernels pay dearly for.
-        rows = (count,) if self._dense and episodes == 1 else (count, episodes)
-        states = jax.tree.map(lambda x: x[np.tile(np.arange(episodes), count)], starts)
-        return self._play(
-            lambda x: jax.vmap(forward)(members, x.reshape(*rows, -1)).reshape(len(x), -1),
-            states,
-            standardizer,
-        )
-
-    def _alone(self, layers: Any, starts: Any, standardizer: Any) -> EpisodeSums:
-        return self._play(partial(self._network, layers), starts, standardizer)
-
-    def _play(self, outputs: Callable[[Array], Array], states: Any, standardizer: Any) -> EpisodeSums:
-        policy, player = self._policy, self._player
-
-        def act(features: Array) -> Any:
-            return policy.head(outputs(policy.standardized(features, standardizer)))
-
-        return episodes.play(
-            player.env, player.description, states, act, policy.architecture.normalize, self._shift
-        )
-
     def _fits_one_kernel(self) -> bool:
         """If a member's whole episode does, members are best played in turn: each one's weights stay in the
         nearest cache, and none waits for a longer episode than its own.
         """
-        layers = jax.eval_shape(self._network.layers, self._policy.weights)
-        return one_kernel(
-            self._alone, self._player.devices[0], layers, self._starts, self._policy.standardizer
-        )
+        policy, env, description = self._policy, self._player.env, self._player.description
+
+        def one_member(layers: Layers, starts: Any, standardizer: Standardizer) -> EpisodeSums:
+            params, observe = Params(layers, standardizer, self._network.step), policy.architecture.normalize
+            return episodes.play(env, description, policy, params, starts, observe, self._shift)
+
+        layers = jax.eval_shape(self._network.layers, policy.weights)
+        return one_kernel(one_member, self._player.devices[0], layers, self._starts, policy.standardizer)
 
     def _small_on_cpu(self) -> bool:
         state = sum(x.size for x in jax.tree.leaves(self._starts))

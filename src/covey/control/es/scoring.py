@@ -96,8 +96,9 @@ def reach(policy: Policy, sigma: float) -> float | None:
     for _ in range(int(np.clip(_REACH_WEIGHTS // policy.weights.size, 1, 32))):
         features = rng.normal(moments.mean, moments.std(), (8, len(moments.mean)))
         member = policy.weights + np.float32(sigma) * rng.standard_normal(policy.weights.size, np.float32)
-        moved = policy.respond(policy.layers(member[None]), features)
-        change = moved - policy.respond(policy.own_layers, features)
+        carry = policy.initial_carry(len(features))
+        moved = policy.step(policy.params(member[None]), carry, features).action
+        change = moved - policy.step(policy.own_params, carry, features).action
         squares.append((change.reshape(len(features), -1) / head.scale) ** 2)
     mean = float(np.mean(squares))
     return math.sqrt(mean) if math.isfinite(mean) else None

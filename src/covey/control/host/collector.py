@@ -12,6 +12,7 @@ from covey.control.host.pool import WorkerPool
 from covey.control.host.segments import Collect, Collected, Positions
 from covey.control.host.worker_handle import WorkerHandle
 from covey.control.policy.distributions import ActionNoise, Exploration
+from covey.control.policy.network import Carry
 from covey.control.policy.policy import Policy
 from covey.control.rollout.types import Segment, Transitions
 from covey.run.protocols import Arrays
@@ -25,15 +26,19 @@ class HostRolloutState(NamedTuple):
 
     positions: Positions
     history: tuple[NDArray[Any], ...]  # the actions of the latest segments, back to the oldest one's start
+    carry: Carry[NDArray[Any]] = ()  # empty before the first segment
 
     def arrays(self) -> Arrays:
         named = {**self.positions._asdict(), "actions": np.concatenate(self.history)}
+        named |= {f"carry.{i}": array for i, array in enumerate(self.carry)}
         return {f"episodes.{name}": array for name, array in named.items()}
 
     @classmethod
     def of(cls, arrays: Arrays) -> "HostRolloutState":
         positions = Positions(*(arrays[f"episodes.{name}"] for name in Positions._fields))
-        return cls(positions, (arrays["episodes.actions"],))
+        count = sum(name.startswith("episodes.carry.") for name in arrays)
+        carry = tuple(arrays[f"episodes.carry.{i}"] for i in range(count))
+        return cls(positions, (arrays["episodes.actions"],), carry)
 
 
 class Collector:
@@ -66,6 +71,7 @@ class Collector:
         """
         noise, reached, self._reached = self._noise(step, policy.head.outputs), self._reached, {}
         abandoned, used = np.zeros(self._shape[1], bool), {}
+        carry = before.carry or policy.initial_carry(self._shape[1])
 
         def job(share: int, worker: WorkerHandle, tries: int) -> Collect:
             rows, used[share] = self._shares[share], worker
@@ -80,7 +86,8 @@ class Collector:
             acting, weights, tolerant = exploration, None, self._pool.tolerant
             if members is not None:
                 acting, weights = _taken((exploration, members), rows * len(members) // self._shape[1])
-            return Collect(policy, acting, own, self._seed, rows, ids, positions, history, tolerant, weights)
+            start = positions, tuple(x[rows] for x in carry), history
+            return Collect(policy, acting, own, self._seed, rows, ids, *start, tolerant, weights)
 
         replies: list[Collected] = self._pool.deal(len(self._shares), job)
         if any(reply.strayed for reply in replies):
@@ -91,7 +98,9 @@ class Collector:
         positions = Positions(*map(np.concatenate, zip(*(reply.positions for reply in replies), strict=True)))
         columns = zip(*((r.played, r.segment.parts, *r.segment.transitions) for r in replies), strict=True)
         played, parts, *fields = (x[0] if len(x) == 1 else np.concatenate(x, axis=1) for x in columns)
-        after = HostRolloutState(positions, _latest((*before.history, played), int(positions.age.max())))
+        carry = tuple(map(np.concatenate, zip(*(reply.carry for reply in replies), strict=True)))
+        history = _latest((*before.history, played), int(positions.age.max()))
+        after = HostRolloutState(positions, history, carry)
         self._reached = dict.fromkeys(used.values(), after)
         return after, Segment(Transitions(*fields), parts), abandoned
 

@@ -1,16 +1,17 @@
 """Playing whole episodes on a batch of slots. Each leaves the batch as it ends."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.control.envs.batched import BatchedEnv, EpisodeError, RewardBatch
+from covey.control.envs.batched import BatchedEnv, EpisodeError, Ids, RewardBatch
 from covey.control.policy.distributions import Exploration
-from covey.control.policy.policy import Policy
-from covey.control.policy.rowwise import Rowwise
+from covey.control.policy.network import Carry, Rowwise
+from covey.control.policy.policy import Params, Policy, PolicyStep
 from covey.control.rollout.types import HUGE, Episodes
 
 
@@ -24,15 +25,18 @@ class EpisodeJob:
     record: Exploration | None = None  # how to act, if every step is to be kept
 
 
+# `Policy.step`, but given the ids of the live episodes first.
+Act = Callable[[Ids, Params, Carry[NDArray[Any]], NDArray[Any]], PolicyStep[NDArray[Any]]]
+
 # Observed numbers between two tallies: enough to hide the calls, and few enough to stay cached.
 _BULK = 32_768
 
 
-def play(slots: BatchedEnv, job: EpisodeJob, respond: Any = None) -> tuple[Episodes, str | None]:
+def play(slots: BatchedEnv, job: EpisodeJob, act: Act | None = None) -> tuple[Episodes, str | None]:
     """Episode i runs in slot i. Also returns the first error that was tolerated."""
-    policy, n, respond = job.policy, len(job.seeds), respond or job.policy.respond
+    policy, n = job.policy, len(job.seeds)
     weights = policy.weights[None] if job.weights is None else job.weights
-    layers, live = policy.layers(weights), np.arange(n, dtype=np.int32)
+    params, carry, live = policy.params(weights), policy.initial_carry(n), np.arange(n, dtype=np.int32)
     apart = job.weights is not None and isinstance(policy.network, Rowwise)
     features, terminated, truncated, errors = slots.reset(live, job.seeds)
     tally = _Tally(features[:, : None if job.observe else 0], len(slots.description.parts))
@@ -51,11 +55,12 @@ def play(slots: BatchedEnv, job: EpisodeJob, respond: Any = None) -> tuple[Episo
         if np.count_nonzero(terminated) or np.count_nonzero(truncated):
             (going,) = (~(terminated | truncated)).nonzero()
             live, features = live[going], features.take(going, axis=0)
+            carry = tuple(x.take(going, axis=0) for x in carry)
             if apart:  # its layers are dear to make
-                layers = [layers[row] for row in going]
+                params = params._replace(layers=[params.layers[row] for row in going.tolist()])
             elif job.weights is not None:
                 weights = weights.take(going, axis=0)
-                layers = policy.layers(weights)
+                params = policy.params(weights)
         over = not len(live)
         if untallied >= (1 if over else _BULK):
             tally.add(slots.rewards(), acted_on)
@@ -64,7 +69,10 @@ def play(slots: BatchedEnv, job: EpisodeJob, respond: Any = None) -> tuple[Episo
             return tally.episodes(), first_error
         acted_on.append(features)
         untallied += features.size
-        features, terminated, truncated, errors = slots.step(live, respond(layers, features))
+        actions, carry, _ = (
+            act(live, params, carry, features) if act else policy.step(params, carry, features)
+        )
+        features, terminated, truncated, errors = slots.step(live, actions)
 
 
 class _Tally:

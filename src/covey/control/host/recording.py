@@ -9,6 +9,8 @@ from covey import seeds
 from covey.control.envs.batched import BatchedEnv, Ids, RewardBatch, StepResult
 from covey.control.host.episodes import EpisodeJob, play
 from covey.control.policy.distributions import ActionNoise
+from covey.control.policy.network import Carry
+from covey.control.policy.policy import Params, PolicyStep
 from covey.control.rollout.types import Episodes, Transitions
 
 _DRAWN = 256  # steps of noise at a time
@@ -16,7 +18,7 @@ _DRAWN = 256  # steps of noise at a time
 
 def record(slots: BatchedEnv, job: EpisodeJob) -> tuple[Episodes, str | None]:
     recorder = _Recorder(slots, job)
-    episodes, tolerated = play(recorder, job, recorder.respond)
+    episodes, tolerated = play(recorder, job, recorder.act)
     episodes.steps = recorder.steps()
     return episodes, tolerated
 
@@ -36,23 +38,23 @@ class _Recorder:
         self._taken: list[tuple[Any, ...]] = []
         self._rewards: list[NDArray[np.float64]] = []
 
-    def respond(self, layers: Any, features: NDArray[Any]) -> Any:
+    def act(
+        self, ids: Ids, params: Params, carry: Carry[NDArray[Any]], features: NDArray[Any]
+    ) -> PolicyStep[NDArray[Any]]:
         policy = self._job.policy
-        x = policy.standardized(features, policy.standardizer)
-        return features, *policy.network.with_features(layers, x)
-
-    def step(self, ids: Ids, actions: Any) -> StepResult:
-        (features, outputs, hidden), head = actions, self._job.policy.head
         if (time := len(self._taken) % _DRAWN) == 0:
-            drawn = (ActionNoise.drawn(rng, (_DRAWN,), head.outputs) for rng in self._rngs)
+            drawn = (ActionNoise.drawn(rng, (_DRAWN,), policy.head.outputs) for rng in self._rngs)
             self._noise = [np.stack(x, axis=1) for x in zip(*drawn, strict=True)]
         assert self._job.record is not None
-        action, choice = self._job.record.draw(
-            head, outputs, hidden, ActionNoise(*(x[time, ids] for x in self._noise))
-        )
-        outcome = self._slots.step(ids, head.emit(choice))
+        noise = ActionNoise(*(x[time, ids] for x in self._noise))
+        acted = policy.step(params, carry, features, (self._job.record, noise))
+        self._pending = features, acted.sample
+        return acted
+
+    def step(self, ids: Ids, actions: NDArray[Any]) -> StepResult:
+        outcome = self._slots.step(ids, actions)
         ends = outcome.terminated.copy(), outcome.truncated.copy()
-        self._taken.append((ids, features, action, *ends, outcome.features))
+        self._taken.append((ids, *self._pending, *ends, outcome.features))
         return outcome
 
     def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> StepResult:

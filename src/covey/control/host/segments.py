@@ -11,6 +11,7 @@ from covey import seeds
 from covey.control import repeatability
 from covey.control.envs.batched import BatchedEnv, EpisodeError, Ids, StepResult
 from covey.control.policy.distributions import ActionNoise, Exploration
+from covey.control.policy.network import Carry
 from covey.control.policy.policy import Policy
 from covey.control.rollout.types import LARGEST, Segment, Transitions
 
@@ -34,6 +35,7 @@ class Collect:
     numbers: NDArray[np.int64]  # of the environments
     ids: Ids  # their slots
     positions: Positions
+    carry: Carry[NDArray[Any]]
     history: NDArray[Any] | None  # if the slots are not there yet: the latest actions, to replay
     tolerant: bool
     weights: NDArray[np.float32] | None = None  # a row for each environment, in place of the policy's own
@@ -44,6 +46,7 @@ class Collected:
     segment: Segment
     played: NDArray[Any]  # the actions as the environment took them
     positions: Positions
+    carry: Carry[NDArray[Any]]
     strayed: bool  # a replay did not lead to the same place
     tolerated: str | None
 
@@ -56,6 +59,7 @@ class _Collection:
     def __init__(self, slots: BatchedEnv, job: Collect) -> None:
         self._slots, self._job = slots, job
         self._episode, self._age, self._features = (x.copy() for x in job.positions)
+        self._carry = job.carry
         self._tolerated: str | None = None
 
     def run(self) -> Collected:
@@ -65,15 +69,13 @@ class _Collection:
         seen, following = np.empty((2, *shape, features.shape[1]), features.dtype)
         terminated, truncated, failed = np.zeros((3, *shape), bool)
         actions, played, earned = [], [], []
-        layers = policy.own_layers if job.weights is None else policy.layers(job.weights)
+        params = policy.own_params if job.weights is None else policy.params(job.weights)
         for t, noise in enumerate(map(ActionNoise, *job.noise)):
             seen[t] = features
-            x = policy.standardized(features, policy.standardizer)
-            outputs, hidden = policy.network.with_features(layers, x)
-            action, choice = job.exploration.draw(policy.head, outputs, hidden, noise)
-            actions.append(action)
-            played.append(policy.head.emit(choice))
-            outcome = slots.step(job.ids, played[-1])
+            action, self._carry, sample = policy.step(params, self._carry, features, (job.exploration, noise))
+            actions.append(sample)
+            played.append(action)
+            outcome = slots.step(job.ids, action)
             terminated[t], truncated[t] = outcome.terminated, outcome.truncated
             if outcome.errors or not math.sqrt(abs(np.vdot(outcome.features, outcome.features))) < LARGEST:
                 failed[t] = self._failures(job.ids, outcome)
@@ -88,13 +90,14 @@ class _Collection:
                 truncated[t] |= over & ~terminated[t]
                 self._episode += over
                 self._reset(*over.nonzero())
+                self._carry = policy.reset_carry(self._carry, over)
         reward = np.concatenate([some.reward for some in earned]).reshape(shape)
         parts = np.concatenate([some.parts for some in earned], axis=1).T
         reward[failed | ~(abs(reward) < LARGEST)] = np.nan
         transitions = Transitions(seen, np.stack(actions), reward, terminated, truncated, following)
         segment = Segment(transitions, parts.reshape(*shape, parts.shape[1]))
         positions = Positions(self._episode, self._age, features)
-        return Collected(segment, np.stack(played), positions, strayed, self._tolerated)
+        return Collected(segment, np.stack(played), positions, self._carry, strayed, self._tolerated)
 
     def _reset(self, rows: NDArray[np.intp]) -> None:
         """An episode that fails at its start is passed over."""
@@ -125,6 +128,8 @@ class _Collection:
                 self._age[rows] += 1
         self._episode += lost
         self._reset(*lost.nonzero())
+        # Earlier weights made the carry, so a replay cannot recompute it.
+        self._carry = job.policy.reset_carry(self._carry, self._age == 0)
         (strayed,) = ((self._features != job.positions.features).any(axis=1) & (ages > 0)).nonzero()
         if not len(strayed) or self._slots.description.nondeterministic:
             return False

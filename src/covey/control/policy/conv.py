@@ -7,7 +7,7 @@ are folded into the matrices and biases, so acting is a plain forward pass.
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
-from itertools import cycle, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from covey.control.envs.spaces import Image
 from covey.control.policy.mlp import fill
-from covey.control.policy.rowwise import Rowwise
+from covey.control.policy.network import Rowwise
 from covey.errors import UsageError
 
 Filters = tuple[tuple[int, int, int], ...]  # of each convolution: filters, kernel and stride
@@ -131,20 +131,12 @@ class Conv(Rowwise):
     def layers(self, weights: Any) -> list[list[Layer]]:
         return [self._folded(one) for one in weights]
 
-    def forward(self, layers: list[Layer], x: Any) -> Any:
+    def forward(self, layers: list[Layer], x: Any) -> tuple[Any, Any]:
         for depth, (matrix, bias) in enumerate(layers):
-            x = self._inputs(depth, x) @ matrix
+            hidden = self._inputs(depth, x)
+            x = hidden @ matrix
             x += bias
-        return x
-
-    def with_features(self, layers: list[list[Layer]], x: Any) -> tuple[Any, Any]:
-        if isinstance(x, np.ndarray) and len(x) > 1:
-            rows = (self.with_features([own], row) for row, own in zip(x[:, None], cycle(layers)))
-            outputs, features = zip(*rows, strict=True)
-            return np.concatenate(outputs), np.concatenate(features)
-        ((*trunk, (matrix, bias)),) = layers
-        x = self._inputs(len(trunk), self.forward(trunk, x))
-        return x @ matrix + bias, x
+        return x, hidden
 
     def _folded(self, weights: Any) -> list[Layer]:
         xp, layers = weights.__array_namespace__(), []

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import usercode
-from covey.control.policy.rowwise import Rowwise
+from covey.control.policy.network import Rowwise
 from covey.errors import UsageError
 from covey.reference import Reference
 
@@ -113,7 +113,7 @@ class CustomNetwork(Rowwise):
         self.code, self.graph = code, graph
 
     @cached_property
-    def size(self) -> int:
+    def size(self) -> int:  # type: ignore[override]
         return next(int(one.shape[0]) for one in _session(self.graph).get_inputs() if one.name == WEIGHTS)
 
     def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
@@ -122,14 +122,12 @@ class CustomNetwork(Rowwise):
     def layers(self, weights: Any) -> list[Any]:
         return list(weights)
 
-    def with_features(self, layers: list[Any], x: Any) -> tuple[Any, Any]:
-        return self(layers, x), x  # its insides are its own
-
-    def forward(self, layers: Any, x: Any) -> Any:
+    def forward(self, layers: Any, x: Any) -> tuple[Any, Any]:
+        """The user's hidden layers are not visible, so `x` stands in for the inputs of the last layer."""
         if not isinstance(x, np.ndarray):
-            return self.code(layers, x)
+            return self.code(layers, x), x
         # A copy is aligned. The order of onnxruntime's sums, and so their bits, follow the row's address.
-        return _session(self.graph).run([OUTPUTS], {FEATURES: x.copy(), WEIGHTS: layers})[0]
+        return _session(self.graph).run([OUTPUTS], {FEATURES: x.copy(), WEIGHTS: layers})[0], x
 
 
 @lru_cache(maxsize=8)

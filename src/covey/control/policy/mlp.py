@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from covey.control.policy.network import Network
+
 Layer = tuple[Any, Any | None]  # matrices [..., inputs, outputs] and biases [..., outputs]
 
 _OUTPUT_GAIN = 0.01
@@ -18,8 +20,10 @@ def fill(matrix: NDArray[np.float32], rng: np.random.Generator, last: bool) -> N
     matrix *= (_OUTPUT_GAIN if last else 1) / np.linalg.norm(matrix, axis=0)
 
 
-class Mlp:
+class Mlp(Network):
     """Its weights lie layer by layer: the [inputs, outputs] matrix, then the bias as one more row."""
+
+    matrices: list[tuple[int, int]]
 
     def __init__(self, widths: Sequence[int], activation: str, bias: bool) -> None:
         self.activation, self._bias = activation, bias
@@ -43,18 +47,14 @@ class Mlp:
             start += rows * columns
         return layers
 
-    def __call__(self, layers: list[Layer], x: Any) -> Any:
+    def with_features(self, layers: list[Layer], x: Any) -> tuple[Any, Any]:
         xp = x.__array_namespace__()
         for depth, (matrix, bias) in enumerate(layers):
-            x = xp.vecmat(self._activated(xp, x) if depth else x, matrix)
+            hidden = self._activated(xp, x) if depth else x
+            x = xp.vecmat(hidden, matrix)
             if bias is not None:
                 x += bias
-        return x
-
-    def with_features(self, layers: list[Layer], x: Any) -> tuple[Any, Any]:
-        if len(layers) > 1:
-            x = self._activated(x.__array_namespace__(), self(layers[:-1], x))
-        return self(layers[-1:], x), x
+        return x, hidden
 
     def perturbed(self, layers: list[Layer], factors: list[tuple[Any, Any]], x: Any) -> Any:
         """Under one set of layers plus a low-rank change to each, which is applied as two thin products."""

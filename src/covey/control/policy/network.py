@@ -1,31 +1,76 @@
-"""What a policy asks of its network."""
+"""The interface between a policy and its network, which runs in both NumPy and JAX."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from itertools import cycle
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+A = TypeVar("A")  # a NumPy array on the host, or a JAX array on a device
 
-class Network(Protocol):
-    @property
-    def size(self) -> int: ...
+# What a policy remembers from one step of an episode to the next. Each array has one row for each episode.
+Carry = tuple[A, ...]
+# Weights as `Network.layers` has unpacked them. Only the network knows what the entries are.
+Layers = Sequence[object]
 
-    @property
-    def matrices(self) -> Sequence[tuple[int, int]] | None:
-        """The shapes that the weights are made of, where low-rank noise can use them."""
 
+class Forward(Protocol):
+    """`Network.step`, or a replacement that applies the layers of a whole population."""
+
+    def __call__(self, layers: Layers, carry: Carry[A], x: A) -> tuple[A, A, Carry[A]]: ...
+
+
+class Network(ABC):
+    """Maps standardised features to outputs. A network with memory overrides `initial_carry` and `step`."""
+
+    size: int  # the number of weights
+    matrices: Sequence[tuple[int, int]] | None = None  # the weights' shapes, if low-rank noise can use them
+
+    @abstractmethod
     def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
-        """The first weights, [size]."""
+        """Return the initial weights, of shape [size]."""
 
-    def layers(self, weights: Any) -> Any:
-        """`weights` [sets, size] in the form that a call takes. It serves a whole episode."""
+    @abstractmethod
+    def layers(self, weights: Any) -> list[Any]:
+        """Unpack `weights` [sets, size] for the other methods. The result is reused for a whole episode."""
 
-    def __call__(self, layers: Any, x: Any) -> Any:
-        """Outputs [n, outputs] for `x` [n, features], under n sets of layers or one. JAX gives only one.
+    @abstractmethod
+    def with_features(self, layers: Any, x: Any) -> tuple[Any, Any]:
+        """Return the outputs [n, outputs] for `x` [n, features], and the inputs of the last layer.
 
-        In NumPy, a row's bits must not depend on the rest of the batch.
+        `layers` holds one set of weights, or in NumPy it may hold one for each row. In NumPy, the bits of a
+        row's result must not depend on the rest of the batch.
         """
 
-    def with_features(self, layers: Any, x: Any) -> tuple[Any, Any]:
-        """The outputs, and what the last layer made them from."""
+    def __call__(self, layers: Any, x: Any) -> Any:
+        return self.with_features(layers, x)[0]
+
+    def initial_carry(self, episodes: int) -> Carry[NDArray[Any]]:
+        """Return the carry with which this many episodes start."""
+        return ()
+
+    def step(self, layers: Layers, carry: Carry[A], x: A) -> tuple[A, A, Carry[A]]:
+        """Return the outputs, the inputs of the last layer, and the next carry."""
+        outputs, hidden = self.with_features(layers, x)
+        return outputs, hidden, carry
+
+
+class Rowwise(Network):
+    """A network that the host runs one row at a time, because a batch would share no work among its rows.
+
+    Its layers are a list with one entry for each set of weights, so dropping a set costs nothing.
+    """
+
+    @abstractmethod
+    def forward(self, layers: Any, x: Any) -> tuple[Any, Any]:
+        """Compute `with_features` under one entry of the list."""
+
+    def with_features(self, layers: list[Any], x: Any) -> tuple[Any, Any]:
+        if not isinstance(x, np.ndarray):
+            (only,) = layers
+            return self.forward(only, x)
+        rows = (self.forward(own, row) for row, own in zip(x[:, None], cycle(layers)))
+        outputs, hidden = zip(*rows, strict=True)
+        return np.concatenate(outputs), np.concatenate(hidden)

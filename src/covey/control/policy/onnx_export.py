@@ -109,10 +109,10 @@ def _network(graph: _Graph, policy: Policy, x: str) -> str:
         graph.inline(onnx.load_from_string(network.graph), {FEATURES: x, WEIGHTS: policy.weights})
         return OUTPUTS
     if isinstance(network, Conv):
-        (layers,) = policy.own_layers
+        (layers,) = network.layers(policy.weights[None])
         x, layers = _convolutions(graph, network, layers, x), layers[len(network.convolutions) :]
     else:
-        layers = policy.layers(policy.weights)
+        layers = network.layers(policy.weights)
     for depth, (matrix, bias) in enumerate(layers):
         if depth:
             x = graph.add(policy.architecture.activation.capitalize(), x)

@@ -11,20 +11,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, Self
 
 import numpy as np
 import tomli_w
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pydantic import BeforeValidator
 from safetensors.numpy import load, save
 
 from covey.control.envs.spaces import Space
 from covey.control.policy.conv import Conv, Filters, default_filters
 from covey.control.policy.custom import CustomNetwork, NetworkCode
+from covey.control.policy.distributions import ActionNoise, Exploration
 from covey.control.policy.heads import Head, make_head
 from covey.control.policy.mlp import Mlp
-from covey.control.policy.network import Network
+from covey.control.policy.network import A, Carry, Forward, Layers, Network
 from covey.control.policy.normalizer import Moments
 from covey.errors import UsageError
 from covey.reference import Reference
@@ -38,6 +39,25 @@ _UNREAD = 1e-7
 # What a network needs besides weights, and training leaves alone: a "reference" batch, or a traced "graph".
 Frozen = Mapping[str, NDArray[Any]]
 _FROZEN = "frozen."
+
+
+Standardizer = tuple[ArrayLike, ArrayLike]  # what to subtract from the features, and then multiply them by
+
+
+class Params(NamedTuple):
+    """The part of a policy that training changes. Compiled code builds one from its own arguments."""
+
+    layers: Layers
+    standardizer: Standardizer
+    forward: Forward  # applies the layers
+
+
+class PolicyStep(NamedTuple, Generic[A]):
+    """The result of `Policy.step`, with one row for each episode."""
+
+    action: A  # in the form that the environment takes
+    carry: Carry[A]
+    sample: A  # the same action in a learner's units, which is what RL records
 
 
 class Architecture(Record):
@@ -117,32 +137,80 @@ class Policy:
         return policy
 
     def act(self, observation: Any) -> Any:
-        """The action for an observation as the environment gives it. A batch of arrays gives a batch."""
+        """Choose an action, without exploration.
+
+        Args:
+            observation: An observation as the environment gives it, or a batch of them as one array.
+
+        Returns:
+            An action that the environment accepts, or a batch of them.
+
+        >>> import covey
+        >>> run = covey.train("cartpole-ppo", {"budget.steps": 1}, out="cartpole", progress=False)
+        >>> covey.load(run).act([0.0, 0.1, 0.0, -0.1]) in (0, 1)
+        True
+        """
+        return self.act_with_carry(observation, None)[0]
+
+    def act_with_carry(
+        self, observation: Any, carry: Carry[NDArray[Any]] | None
+    ) -> tuple[Any, Carry[NDArray[Any]]]:
+        """Do as `act`, and also return the next carry. A `carry` of None starts a new episode."""
         space = self.architecture.observations
         try:
             batched = not space.children and np.ndim(observation) == len(space.shape) + 1
             batched = batched and np.shape(observation)[1:] == space.shape
             features = np.stack([space.flatten(one) for one in (observation if batched else [observation])])
-            chosen = self.respond(self.own_layers, features)
+            carry = self.initial_carry(len(features)) if carry is None else carry
+            action, carry, _ = self.step(self.own_params, carry, features)
         except (ValueError, LookupError, TypeError) as error:
             raise UsageError(f"This policy takes observations of {space}. Here: {error!r}") from None
         if batched:
-            return chosen
-        return chosen[0].item() if self.architecture.actions.kind == "Discrete" else chosen[0, ...]
+            return action, carry
+        return action[0].item() if self.architecture.actions.kind == "Discrete" else action[0, ...], carry
 
-    def layers(self, weights: NDArray[np.float32]) -> Any:
-        return self.network.layers(weights)
+    def step(
+        self,
+        params: Params,
+        carry: Carry[A],
+        observation: A,
+        exploration: tuple[Exploration, ActionNoise] | None = None,
+    ) -> PolicyStep[A]:
+        """Act for one step in a batch of episodes, in NumPy or JAX. Every rollout acts through this method.
 
-    def respond(self, layers: Any, features: NDArray[Any]) -> NDArray[Any]:
-        """Actions for `features` [n, features], under n sets of layers or one."""
-        actions: NDArray[Any] = self.head(
-            self.network(layers, self.standardized(features, self.standardizer))
-        )
-        return actions
+        Args:
+            params: One set of weights that all the episodes share, or one set for each episode.
+            carry: The result of `initial_carry`, or the carry from the previous step.
+            observation: Flat features that have not been standardised, of shape [episodes, features].
+            exploration: The distribution from which RL samples the actions, and the noise for this step.
+        """
+        x = self.standardized(observation, params.standardizer)
+        outputs, hidden, carry = params.forward(params.layers, carry, x)
+        head = self.head
+        if exploration is None:
+            sample = choice = head.choose(outputs)
+        else:
+            distribution, noise = exploration
+            sample, choice = distribution.draw(head, outputs, hidden, noise)
+        return PolicyStep(head.emit(choice), carry, sample)
 
-    def standardized(self, features: Any, standardizer: tuple[Any, Any]) -> Any:
+    def params(self, weights: ArrayLike, standardizer: Standardizer | None = None) -> Params:
+        """Prepare `weights` [sets, size] for `step`. The standardizer defaults to this policy's."""
+        return Params(self.network.layers(weights), standardizer or self.standardizer, self.network.step)
+
+    def initial_carry(self, episodes: int) -> Carry[Any]:
+        """Return the carry with which this many episodes start. It is empty if the network has no memory."""
+        return self.network.initial_carry(episodes)
+
+    def reset_carry(self, carry: Carry[NDArray[Any]], starting: NDArray[np.bool_]) -> Carry[NDArray[Any]]:
+        """Return `carry` with the initial carry in the rows where a new episode is `starting`."""
+        pairs = zip(self.initial_carry(len(starting)), carry, strict=True)
+        return tuple(np.where(starting.reshape(-1, *[1] * (old.ndim - 1)), new, old) for new, old in pairs)
+
+    def standardized(self, features: Any, standardizer: Standardizer) -> Any:
         """For any array library. The standardizer is an argument so that compiled code does not freeze it."""
         architecture = self.architecture
+        x: Any
         if not architecture.normalize:
             return features.astype(np.float32)
         if self.distance > FAR and isinstance(features, np.ndarray):
@@ -182,8 +250,8 @@ class Policy:
         return self.architecture.make_network(self.frozen)
 
     @cached_property
-    def own_layers(self) -> Any:
-        return self.layers(self.weights[None])
+    def own_params(self) -> Params:
+        return self.params(self.weights[None])
 
     def save(self, folder: Path) -> None:
         seen, mean, m2, still, _ = self.moments

@@ -31,7 +31,7 @@ class VideoFrame(NamedTuple):
 def on_host(task: EnvironmentSettings, policy: Policy, seed: int) -> Generator[VideoFrame, None, None]:
     slots, _ = registry.find(task).open(1, 1, lambda _: None)
     with closing(slots):
-        ids, reward = np.zeros(1, np.int32), 0.0
+        ids, reward, carry = np.zeros(1, np.int32), 0.0, policy.initial_carry(1)
         outcome = slots.reset(ids, np.array([seed]))
         picture, pace = (None, 0.0) if outcome.errors else _view(slots)
         while picture and not outcome.errors:
@@ -39,7 +39,8 @@ def on_host(task: EnvironmentSettings, policy: Policy, seed: int) -> Generator[V
             yield VideoFrame(picture, pace, reward, last)
             if last:
                 return
-            outcome = slots.step(ids, policy.respond(policy.own_layers, outcome.features))
+            actions, carry, _ = policy.step(policy.own_params, carry, outcome.features)
+            outcome = slots.step(ids, actions)
             reward = float(slots.rewards().reward[0])
         raise UsageError(f"The environment {outcome.errors[0]}")
 
@@ -48,13 +49,14 @@ def on_device(env: JaxEnv, policy: Policy, seed: int) -> Generator[VideoFrame, N
     import jax
 
     step, observe, pace = jax.jit(env.step), jax.jit(env.observe), getattr(env, "dt", _UNKNOWN_PACE)
-    state, reward, done = env.reset(jax.random.key(seed)), 0.0, False
+    state, reward, done, carry = env.reset(jax.random.key(seed)), 0.0, False, None
     for left in reversed(range(env.max_episode_steps + 1)):
         last = bool(done) or not left
         yield VideoFrame(partial(env.render, state), pace, float(sum(jax.tree.leaves(reward))), last)
         if last:
             return
-        state, reward, done = step(state, policy.act(jax.device_get(observe(state))))
+        action, carry = policy.act_with_carry(jax.device_get(observe(state)), carry)
+        state, reward, done = step(state, action)
 
 
 def _view(slots: BatchedEnv) -> tuple[Callable[[], Any], float]:
