@@ -38,7 +38,7 @@ def test_no_resume_is_suggested_once_the_rate_has_fallen_to_zero():
 
 @pytest.mark.parametrize(("toy", "varies"), [("Track", True), ("Bandit", False)])
 def test_another_seed_is_suggested_only_if_it_gives_other_episodes(toy, varies, capsys):
-    cli._conclude(covey.train(recipe(toy, 1), out="run", progress=False))
+    cli._print_summary(covey.train(recipe(toy, 1), out="run", progress=False))
     assert ("eval.seed=1" in capsys.readouterr().out) == varies
 
 

@@ -96,12 +96,12 @@ def test_float64_observations_keep_their_digits_in_a_space_that_declares_float32
 def test_a_run_in_odd_units_resumes_exactly(method, case):
     task = "ScaledOnDevice" if case == "device" else "Scaled"
     early = {"td3": {"method.warmup": 50}, "erl": {"method.learner.warmup": 50}}.get(method, {})
-    whole, halves = (
+    uninterrupted, halves = (
         trained(method, UNITS[case], str(steps), task, **early, **{"budget.steps": steps}) for steps in (6, 3)
     )
     covey.resume(halves, {"budget.steps": 6}, progress=False)
-    assert_same_state(whole, halves)
-    assert timeless(whole)[-1] == timeless(halves)[-1]
+    assert_same_state(uninterrupted, halves)
+    assert timeless(uninterrupted)[-1] == timeless(halves)[-1]
 
 
 @pytest.mark.parametrize("method", ["ars", slow("openes"), slow("ppo"), slow("td3")])

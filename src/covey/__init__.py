@@ -31,8 +31,8 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use: the command line and each worker need only a part of the package.
-_HOMES = {
+# These are imported on first use, because the command line and each worker need only part of the package.
+_MODULES = {
     "JaxEnv": "covey.control.envs.jax_env",
     "Learner": "covey.rl.learner",
     "Optimizer": "covey.evolution.optimizer",
@@ -50,9 +50,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'covey' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""What the names in a recipe stand for. Nothing here is imported until it is named."""
+"""Maps the names in a recipe to classes. A class is imported only when a recipe names it."""
 
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -9,10 +9,10 @@ from covey.reference import CONTROL_PREFIXES, Reference
 
 
 class Field(NamedTuple):
-    """Control or language: each has its own tasks, models and methods."""
+    """A field of application, control or language. Each has its own tasks, models and methods."""
 
     name: str
-    task: str  # the class that opens a task
+    task: str  # the import path of the class that opens a task
     model_settings: str
     default_method: str
 
@@ -45,11 +45,12 @@ LEARNERS = {
     "td3": "covey.rl.learners.td3:Td3",
     "sac": "covey.rl.learners.sac:Sac",
 }
+# These hybrids wrap a single method, which a recipe may call either method.learner or method.strategy.
+ONE_PART_HYBRIDS = {"pbt": "covey.hybrid.pbt.pbt:Pbt", "pbt-cso": "covey.hybrid.pbt.cso:PbtCso"}
 HYBRIDS = {
     "erl": "covey.hybrid.shared_replay.erl:Erl",
     "cem-rl": "covey.hybrid.shared_replay.cem_rl:CemRl",
-    "pbt": "covey.hybrid.pbt.pbt:Pbt",
-    "pbt-cso": "covey.hybrid.pbt.cso:PbtCso",
+    **ONE_PART_HYBRIDS,
 }
 LANGUAGE_METHODS = {
     "lora-es": "covey.llm.settings.es:LoraEs",
@@ -71,7 +72,7 @@ LANGUAGE_TASKS = {
     "wordle": "covey.llm.tasks.wordle:Wordle",
 }
 
-# The Gymnasium tasks that have a twin on mujoco.batch.
+# The Gymnasium tasks that Covey also implements on mujoco.batch.
 STOCK_ROBOTS = {
     f"{name}-v5": f"covey.control.envs.mujoco_tasks:{name}"
     for name in (
@@ -124,7 +125,7 @@ def method_class(name: str) -> Any:
 
 
 def task_field(name: str) -> Field | None:
-    """None for `file.py:Name`, which may be of either, and for what is no task."""
+    """Return a task's field, or None for `file.py:Name`, which can be of either, and for unknown names."""
     if name.lower() in LANGUAGE_TASKS or name.startswith(VERIFIERS):
         return LANGUAGE
     return CONTROL if name.startswith(CONTROL_PREFIXES) else None
@@ -136,9 +137,11 @@ def task_settings(name: str, field: Field) -> Any:
     if name.startswith(VERIFIERS):
         return resolve_name("covey.llm.tasks.verifiers.settings:Verifiers")
     if name.startswith(CONTROL_PREFIXES) or Reference.parse(name):
-        own = field == LANGUAGE and not name.startswith(CONTROL_PREFIXES)
+        custom_language = field == LANGUAGE and not name.startswith(CONTROL_PREFIXES)
         return resolve_name(
-            "covey.llm.tasks.custom:Custom" if own else "covey.recipe.settings:EnvironmentSettings"
+            "covey.llm.tasks.custom:Custom"
+            if custom_language
+            else "covey.recipe.settings:EnvironmentSettings"
         )
     if name.endswith(".py"):
         raise UsageError(f'task.name = "{name}" needs the name of a class too, as in "{name}:MyEnv".')
@@ -148,13 +151,13 @@ def task_settings(name: str, field: Field) -> Any:
 
 
 def task_class(field: Field) -> Any:
-    return _installed(field.task, field)
+    return _import_if_installed(field.task, field)
 
 
 def model_class(kind: str) -> Any:
     if kind not in MODEL_KINDS:
         raise UsageError(f'This version of Covey cannot open a model of the kind "{kind}". Upgrade Covey.')
-    return _installed(*MODEL_KINDS[kind])
+    return _import_if_installed(*MODEL_KINDS[kind])
 
 
 def require(who_needs: str, extra: str, *packages: str) -> None:
@@ -165,7 +168,7 @@ def require(who_needs: str, extra: str, *packages: str) -> None:
         )
 
 
-def _installed(name: str, field: Field) -> Any:
+def _import_if_installed(name: str, field: Field) -> Any:
     if field == LANGUAGE:
         require("Language models need", "llm", *_LLM_EXTRA)
     return resolve_name(name)

@@ -1,6 +1,6 @@
 """The `covey` command. Results go to stdout, and progress, notes and errors to stderr.
 
-Each command imports what it needs, so that help and mistakes are answered at once.
+Each command imports only what it needs, so that help and error messages appear at once.
 """
 
 import gc
@@ -35,7 +35,7 @@ Best = Annotated[bool, typer.Option("--best", help="Take the best model instead 
 Step = Annotated[int | None, typer.Option(metavar="N", help="Take the model of a kept step.")]
 
 
-def _words(metavar: str, meaning: str) -> Any:
+def _argument(metavar: str, meaning: str) -> Any:
     return typer.Argument(metavar=metavar, help=meaning, show_default=False)
 
 
@@ -43,7 +43,7 @@ def _words(metavar: str, meaning: str) -> Any:
 def train(
     words: Annotated[
         list[str] | None,
-        _words(
+        _argument(
             "[RECIPE] [key=value ...]", "A TOML file or a shipped recipe's name, and settings to override."
         ),
     ] = None,
@@ -54,28 +54,28 @@ def train(
     """Train by a recipe, or continue its run in --out."""
     from covey import api
 
-    _conclude(api.train(*_split(words), out=out))
+    _print_summary(api.train(*_source_and_overrides(words), out=out))
 
 
 @app.command()
 def resume(
     run: Run,
     words: Annotated[
-        list[str] | None, _words("[key=value ...]", "New budget, eval, checkpoint, compute or log keys.")
+        list[str] | None, _argument("[key=value ...]", "New budget, eval, checkpoint, compute or log keys.")
     ] = None,
 ) -> None:
     """Continue a run from its latest checkpoint."""
     from covey import api
     from covey.recipe.loading import parse_overrides
 
-    _conclude(api.resume(run, parse_overrides(words or [])))
+    _print_summary(api.resume(run, parse_overrides(words or [])))
 
 
 @app.command("eval")
 def evaluate(
     words: Annotated[
         list[str] | None,
-        _words("[RUN|RECIPE] [key=value ...]", "What to score, and task, eval or compute settings."),
+        _argument("[RUN|RECIPE] [key=value ...]", "What to score, and task, eval or compute settings."),
     ] = None,
     best: Best = False,
     step: Step = None,
@@ -88,7 +88,7 @@ def evaluate(
     from covey import api
     from covey.run.progress import figure, score
 
-    result = api.evaluate(*_split(words), best, step, out)
+    result = api.evaluate(*_source_and_overrides(words), best, step, out)
     if as_json:
         print(json.dumps({key: getattr(result, key) for key in ("reward", "stderr", "episodes", "metrics")}))
         return
@@ -120,7 +120,7 @@ def export(
 @app.command()
 def watch(
     run: Run,
-    words: Annotated[list[str] | None, _words("[key=value ...]", "Other task or eval settings.")] = None,
+    words: Annotated[list[str] | None, _argument("[key=value ...]", "Other task or eval settings.")] = None,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -141,21 +141,21 @@ def watch(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], _words("RUN...", "Run folders, or folders of them such as a sweep's.")],
+    runs: Annotated[list[Path], _argument("RUN...", "Run folders, or folders of them such as a sweep's.")],
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")] = Path("report.html"),
 ) -> None:
     """Write one offline page that compares runs."""
     from covey.reports import page
 
     for warning in page.write(runs, out.expanduser()):
-        _tell("note", warning)
+        _print_labelled("note", warning)
     print(printable(str(out)))
 
 
 @app.command()
 def sweep(
     words: Annotated[
-        list[str], _words("[RECIPE...] key=a,b,c ...", "Recipes, and the values to try for each setting.")
+        list[str], _argument("[RECIPE...] key=a,b,c ...", "Recipes, and the values to try for each setting.")
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder of the runs.", show_default=False)],
     zipped: Annotated[
@@ -192,15 +192,15 @@ def listing() -> None:
 
 
 @app.command()
-def show(name: Annotated[str, _words("NAME", "A method, task, recipe or recipe table.")]) -> None:
+def show(name: Annotated[str, _argument("NAME", "A method, task, recipe or recipe table.")]) -> None:
     """Show each setting, its default and its meaning."""
     from covey import manual
 
     print(printable(manual.show(name)))
 
 
-def _split(words: list[str] | None) -> tuple[Any, dict[str, Any]]:
-    """The recipe or run, if the first word names one, and the overrides."""
+def _source_and_overrides(words: list[str] | None) -> tuple[Any, dict[str, Any]]:
+    """Return the recipe or run, if the first word names one, and the overrides."""
     from covey.recipe.loading import is_source, parse_overrides
 
     if words and is_source(words[0]):
@@ -208,7 +208,7 @@ def _split(words: list[str] | None) -> tuple[Any, dict[str, Any]]:
     return {}, parse_overrides(words or [])
 
 
-def _conclude(path: Path) -> None:
+def _print_summary(path: Path) -> None:
     from covey import api
     from covey.run.folder import RunFolder
     from covey.run.progress import figure, score
@@ -225,64 +225,65 @@ def _conclude(path: Path) -> None:
     ]
     if best.reward not in (None, last.get("eval/reward")) and best.step != last["step"]:
         lines.append(f"Best:   reward {figure(best.reward)} at step {best.step}; --best selects it")
-    if run.edited_files():  # a finished run was left as it is, so its scores may no longer be true
+    if run.edited_files():  # a finished run was not scored again, so its scores may be out of date
         lines[1:] = [
             f"Your files have changed since it was scored. `covey eval {name}` scores it on today's."
         ]
     exported = "model" if run.transcripts.exists() else "policy.onnx"
     tables = run.tables()
     schedule = tables["method"].get("lr_schedule", {})
-    frozen = schedule.get("final") == 0 and last["step"] >= schedule["steps"]
-    lines += [
-        "Next:",
-        *[f"  covey eval {name} eval.seed={best.eval.seed + 1}"] * api.has_fresh_episodes(path),
-        *[f"  covey watch {name}"]
-        * (not Reference.parse_task(tables["task"]["name"])),  # that may draw nothing
-        f"  covey report {name} --out report.html",
-        f"  covey export {name} --out {exported}",
-        *[f"  covey resume {name} budget.steps={max(2 * last['step'], 100)}"] * (not frozen),
-    ]
+    lr_is_zero = schedule.get("final") == 0 and last["step"] >= schedule["steps"]
+    lines.append("Next:")
+    if api.has_fresh_episodes(path):
+        lines.append(f"  covey eval {name} eval.seed={best.eval.seed + 1}")
+    if not Reference.parse_task(tables["task"]["name"]):  # a user's task may be unable to render
+        lines.append(f"  covey watch {name}")
+    lines += [f"  covey report {name} --out report.html", f"  covey export {name} --out {exported}"]
+    if not lr_is_zero:
+        lines.append(f"  covey resume {name} budget.steps={max(2 * last['step'], 100)}")
     print(printable("\n".join(lines)))
 
 
-def _tell(label: str, message: object) -> None:
+def _print_labelled(label: str, message: object) -> None:
     text = textwrap.indent(printable(str(message)), " " * (len(label) + 2)).lstrip()
-    with suppress(OSError):  # stderr may be on the very disk that is full
+    with suppress(OSError):  # stderr may be a file on the disk that is full
         sys.stderr.write(f"{label}: {text}\n")
 
 
-class _Notes(logging.Handler):
+class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _tell("note", record.getMessage())
+        _print_labelled("note", record.getMessage())
 
 
 def main() -> None:
-    # Imports make many objects and no garbage. Collecting among them is a sixth of the wait for an error.
+    # Imports make many objects and no garbage, and collecting during them takes a sixth of the wait for an
+    # error.
     gc.set_threshold(50_000)
     streams.reopen_closed()
     memory.spare_address_space()
     notes = logging.getLogger("covey")
-    notes.handlers, notes.propagate = [_Notes()], False
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold what the terminal's encoding lacks
+    notes.handlers, notes.propagate = [_NoteHandler()], False
+    # A reply may have characters that the terminal cannot encode.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     for number in (signal.SIGTERM, *signals.WARNINGS):
         signal.signal(number, signals.exit_on)
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="covey", standalone_mode=False)
     except typer.TyperException as error:
-        _tell("error", f"{error.format_message()} See `covey --help`.")
+        _print_labelled("error", f"{error.format_message()} See `covey --help`.")
         status = 2
     except (UsageError, RunError) as error:
-        _tell("error", error)
+        _print_labelled("error", error)
         status = 2 if isinstance(error, UsageError) else 1
     except (KeyboardInterrupt, typer.Abort):
         status = 128 + signal.SIGINT
     except SystemExit as stop:
         status = stop.code
-    except BaseException as error:  # a panic in a Rust library is no Exception
+    except BaseException as error:  # a panic in a Rust library does not derive from Exception
         if not memory.ran_out(error):
             raise
-        _tell(
+        _print_labelled(
             "error",
             f"There is not enough memory ({type(error).__name__}: {str(error)[:300]}), and "
             f"{memory.describe()}. Allow more, or use a smaller model, population or buffer.",
@@ -291,5 +292,5 @@ def main() -> None:
     if signals.left_running.is_set():
         sys.stdout.flush()
         os._exit(status)
-    gc.freeze()  # likewise the collection at exit
+    gc.freeze()  # skips the collection at exit, which is slow for the same reason
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""From raw fitness to the weights of an update, for any array library. Higher is better; NaN is a failure."""
+"""Fitness shaping, for any array library. Higher fitness is better, and NaN marks a failed member."""
 
 import math
 from collections.abc import Sequence
@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 Fitness = TypeVar("Fitness", bound=Any)  # [members]
 
 _FLOAT32_EPSILON = 2.0**-23
-_CROWDED = 2.0**-15  # fitness that spans less of its size than this has under 256 float32 values to take
+# Fitness whose range is below this fraction of its magnitude can take fewer than 256 float32 values.
+_NARROW_RANGE = 2.0**-15
 
 
 def is_flat(fitness: Any) -> Any:
-    """Whether no member did better than another, beyond rounding. One that failed did worse."""
+    """Return whether no member beat another by more than rounding error. A failed member counts as worse."""
     xp = fitness.__array_namespace__()
     finite = xp.isfinite(fitness)
     low, high = _range(fitness)
@@ -19,23 +20,24 @@ def is_flat(fitness: Any) -> Any:
 
 
 def refined(fitness: Fitness, sums: Any, residuals: Any, length: Any) -> Fitness:
-    """`fitness`, unless float32 sums have blurred it. Then it is each member's exact lead over the worst.
+    """Return `fitness` or, if float32 sums have blurred it, each member's exact lead over the worst.
 
-    `sums` are [members, episodes], of up to `length` rewards each, and `residuals` are what they rounded off.
+    `sums` has shape [members, episodes], and each entry is the sum of up to `length` rewards. `residuals`
+    holds the rounding errors of those sums.
     """
     xp = fitness.__array_namespace__()
     low, high = _range(fitness)
     size = xp.maximum(xp.abs(low), xp.abs(high))
     leads = xp.mean((sums - low) + residuals, axis=1)
     least, most = _range(leads)
-    # Each reward was rounded too, and no sum can undo that.
-    real = most - least > 2 * _FLOAT32_EPSILON * size / xp.sqrt(xp.maximum(length, 1))
-    result: Fitness = xp.where((high - low < _CROWDED * size) & real, leads, fitness)
+    # Each reward was itself rounded, so differences within that error are not real.
+    significant = most - least > 2 * _FLOAT32_EPSILON * size / xp.sqrt(xp.maximum(length, 1))
+    result: Fitness = xp.where((high - low < _NARROW_RANGE * size) & significant, leads, fitness)
     return result
 
 
 def failures_last(fitness: Fitness) -> Fitness:
-    """Put failures just below the worst member: last, yet too near to swamp the others' differences."""
+    """Place failed members just below the worst one, so they rank last but do not swamp other differences."""
     xp = fitness.__array_namespace__()
     low, high = _range(fitness)
     rounding = _rounding(low, high)
@@ -45,20 +47,20 @@ def failures_last(fitness: Fitness) -> Fitness:
 
 
 def centered_ranks(fitness: Fitness) -> Fitness:
-    """Ranks spread over [-0.5, 0.5]. Ties share their mean rank, and failures come last."""
+    """Return ranks scaled to [-0.5, 0.5]. Ties share their mean rank, and failed members come last."""
     xp = fitness.__array_namespace__()
-    first, last = _places(fitness)
+    first, last = _tie_positions(fitness)
     ranks: Fitness = xp.astype(first + last, fitness.dtype) / (2 * (fitness.shape[0] - 1)) - 0.5
     return ranks
 
 
 def by_rank(fitness: Fitness, table: Sequence[float]) -> Fitness:
-    """Each member's entry of `table`, which starts with the best one's and is zero beyond its end.
+    """Give each member the entry of `table` for its rank, best first. Ranks beyond the table get zero.
 
-    Ties share the mean of their entries, and failures come last.
+    Ties share the mean of their entries, and failed members come last.
     """
     xp = fitness.__array_namespace__()
-    first, last = _places(fitness)
+    first, last = _tie_positions(fitness)
     entries = xp.asarray([0.0] * (fitness.shape[0] - len(table)) + [*reversed(table)], dtype=fitness.dtype)
     sums = xp.cumulative_sum(entries, include_initial=True)
     shared = (sums[last + 1] - sums[first]) / xp.astype(last + 1 - first, fitness.dtype)
@@ -67,15 +69,17 @@ def by_rank(fitness: Fitness, table: Sequence[float]) -> Fitness:
 
 
 def agreement(rewards: Any) -> float | None:
-    """The rank correlation of [members, episodes] rewards between two halves of the episodes.
+    """Return the rank correlation of [members, episodes] rewards between two halves of the episodes.
 
-    It is the mean over a few ways to halve them, and None if no way gives two rankings.
+    The result is the mean over a few splits, or None if no split ranks the members on both halves.
     """
     xp, count = rewards.__array_namespace__(), rewards.shape[1]
     order = xp.arange(count)
-    halves = [(order + turn) % count < count // 2 for turn in range(min(count // 2, 4))]
+    halves = [(order + shift) % count < count // 2 for shift in range(min(count // 2, 4))]
+    if count > 2:
+        halves.append(order % 2 == 0)
     correlations = []
-    for half in halves + [order % 2 == 0] * (count > 2):
+    for half in halves:
         one, other = (centered_ranks(xp.sum(rewards[:, side], axis=1)) for side in (half, ~half))
         if scale := float(xp.sqrt((one @ one) * (other @ other))):
             correlations.append(float(one @ other) / scale)
@@ -83,14 +87,14 @@ def agreement(rewards: Any) -> float | None:
 
 
 def log_weights(top: float) -> list[float]:
-    """Weights in proportion to ln(top) - ln(rank), for the ranks 1, 2, ... below `top`. They sum to 1."""
+    """Return weights proportional to ln(top) - ln(rank) for the ranks 1, 2, ... below `top`, with sum 1."""
     weights = [math.log(top / rank) for rank in range(1, math.ceil(top))]
     total = math.fsum(weights)
     return [weight / total for weight in weights]
 
 
-def _places(fitness: Any) -> tuple[Any, Any]:
-    """The first and last place, counted from the worst, of the members that tie with each one."""
+def _tie_positions(fitness: Any) -> tuple[Any, Any]:
+    """Return, for each member, the first and last position of its ties, counted from the worst."""
     xp = fitness.__array_namespace__()
     values = xp.where(xp.isfinite(fitness), fitness, -xp.inf)
     ordered = xp.sort(values)

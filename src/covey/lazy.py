@@ -1,6 +1,7 @@
 """JAX, optax and NumPy, imported on first use.
 
-A method's file holds its settings, so checking a recipe imports it. A typo should not wait for JAX.
+A method's module holds its settings, so validating a recipe imports that module. With these stand-ins, a typo
+in a recipe is reported without waiting for JAX.
 """
 
 from importlib import import_module
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 __all__ = ["jax", "jnp", "np", "optax"]
 
 
-class _Deferred:
+class _LazyModule:
     def __init__(self, module: str) -> None:
         self._module = module
 
@@ -23,4 +24,4 @@ if TYPE_CHECKING:
     import numpy as np
     import optax
 else:
-    jax, jnp, np, optax = map(_Deferred, ("jax", "jax.numpy", "numpy", "optax"))
+    jax, jnp, np, optax = map(_LazyModule, ("jax", "jax.numpy", "numpy", "optax"))

@@ -1,4 +1,4 @@
-"""The text of `covey list` and `covey show`, drawn from the settings themselves."""
+"""The text of `covey list` and `covey show`, generated from the settings classes."""
 
 import dataclasses
 import inspect
@@ -9,7 +9,7 @@ from typing import Any
 
 from covey import catalog
 from covey.errors import UsageError, nearest
-from covey.recipe import loading
+from covey.recipe import loading, user_method
 from covey.recipe.settings import AUTO, TABLES, EnvironmentSettings, MethodSettings, Recipe, Settings
 from covey.recipe.validation import automatic, spell, validate
 from covey.reference import CONTROL_PREFIXES, Reference
@@ -37,10 +37,12 @@ def show(name: str) -> str:
     robots = {f"gym:{robot}".lower(): robot for robot in catalog.STOCK_ROBOTS}
     folded = name.lower()
     file = Reference.parse(name) if name not in catalog.TASK_FORMS else None
-    if folded in catalog.METHODS or (file and resolve_name("covey.recipe.user_method:is_method")(file)):
+    if folded in catalog.METHODS or (file and user_method.is_method(file)):
         return _method(name if file else folded)
     if folded in TABLES:
-        tables = [TABLES[folded], *[resolve_name(catalog.LANGUAGE.model_settings)] * (folded == "model")]
+        tables = [TABLES[folded]]
+        if folded == "model":
+            tables.append(resolve_name(catalog.LANGUAGE.model_settings))
         return "\n\n".join(_table(folded, cls, {}) for cls in tables)
     if folded in catalog.LANGUAGE_TASKS:
         return _table("task", catalog.task_settings(folded, catalog.LANGUAGE), {"name": folded})
@@ -60,7 +62,7 @@ def show(name: str) -> str:
 
 
 def method_defaults(name: str) -> dict[str, Any]:
-    """Those that its fields do not give."""
+    """Return the defaults that a method computes, which its fields do not show."""
     method = catalog.method_class(name)
     return {**method.completed({"name": name}, {}), **dict.fromkeys(automatic(method, {}), AUTO)}
 
@@ -68,9 +70,9 @@ def method_defaults(name: str) -> dict[str, Any]:
 def _method(name: str) -> str:
     method, field = catalog.method_class(name), catalog.method_field(name)
     table = method_defaults(name)
-    own = setting_rows("method.", method, table)
+    rows = setting_rows("method.", method, table)
     model = setting_rows("model.", resolve_name(field.model_settings), method.suited_model(table))
-    return f"{summary(method)}\n\n{_columns(own + model)}"
+    return f"{summary(method)}\n\n{_columns(rows + model)}"
 
 
 def _task(name: str) -> str:
@@ -78,8 +80,10 @@ def _task(name: str) -> str:
     if name not in catalog.TASK_FORMS:
         catalog.task_class(catalog.CONTROL).check(EnvironmentSettings(name=name))
         prefix = next((one for one in CONTROL_PREFIXES if name.startswith(one)), "")
-        own = Reference.parse_task(name)
-        form = f"{prefix}file.py:Name" if own else next(f for f in catalog.TASK_FORMS if f.startswith(prefix))
+        if Reference.parse_task(name):
+            form = f"{prefix}file.py:Name"
+        else:
+            form = next(one for one in catalog.TASK_FORMS if one.startswith(prefix))
     return f"{catalog.TASK_FORMS[form]}\n\n{_columns(setting_rows('task.', TABLES['task'], {'name': name}))}"
 
 

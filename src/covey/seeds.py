@@ -1,4 +1,4 @@
-"""Every random number in a run is a pure function of the recipe's seed and of what it is for."""
+"""Every random number in a run is a pure function of the recipe's seed and of the number's purpose."""
 
 from enum import IntEnum
 
@@ -6,12 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Evaluation seeds lie below this and training seeds above it. Both fit the int32 that C simulators take.
-_DIVIDE = 2**30
-_EVALUATION_STRIDE = 100_000  # the most that eval.episodes can be
+_BOUNDARY = 2**30
+_EVALUATION_STRIDE = 100_000  # the upper limit of eval.episodes
 
 
 class Stream(IntEnum):
-    """The values are part of the run format: changing one changes every run."""
+    """The purpose of a random number. The values are part of the run format: changing one changes
+    every run.
+    """
 
     WEIGHTS = 0
     NOISE = 1
@@ -28,18 +30,18 @@ def entropy(seed: int, stream: Stream, *counters: int) -> np.random.SeedSequence
 def training_seeds(
     seed: int, step: int, episodes: int, stream: Stream = Stream.EPISODES
 ) -> NDArray[np.int64]:
-    """The start states that all members of a step share."""
+    """Return the seeds of a step's training episodes, which all members share."""
     words = entropy(seed, stream, step).generate_state(episodes)
-    return _DIVIDE + words.astype(np.int64) % _DIVIDE
+    return _BOUNDARY + words.astype(np.int64) % _BOUNDARY
 
 
 def segment_seeds(seed: int, envs: NDArray[np.int64], episodes: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The start states of RL's episodes, each by its environment's number and its own there."""
+    """Return the seeds of RL episodes, given each one's environment index and episode count in it."""
     pairs = zip(envs.tolist(), episodes.tolist(), strict=True)
     words = np.concatenate([entropy(seed, Stream.EPISODES, *pair).generate_state(1) for pair in pairs])
-    return _DIVIDE + words.astype(np.int64) % _DIVIDE
+    return _BOUNDARY + words.astype(np.int64) % _BOUNDARY
 
 
 def evaluation_seeds(seed: int, episodes: int) -> NDArray[np.int64]:
-    """Plain counting, so that anyone can replay an evaluation in Gymnasium."""
-    return (seed * _EVALUATION_STRIDE % _DIVIDE + np.arange(episodes)) % _DIVIDE
+    """Return consecutive seeds, so that anyone can replay an evaluation in Gymnasium."""
+    return (seed * _EVALUATION_STRIDE % _BOUNDARY + np.arange(episodes)) % _BOUNDARY

@@ -1,4 +1,4 @@
-"""Importing the user's code, listing its files, and describing what it raised."""
+"""Imports the user's code, lists the files that it depends on, and describes its exceptions."""
 
 import importlib.util
 import os
@@ -18,11 +18,13 @@ from covey.errors import UsageError, suggest
 _NOT_THE_USERS = (Path(__file__).resolve().parent, Path(sysconfig.get_path("stdlib")).resolve())
 _PREFIX = "covey_user_"
 _IMPORTED_WITH: dict[str, set[Path]] = {}
-_OPENED: dict[Path, bool] = {}  # the files that the user's code has opened, and whether only to read
-_HELPERS: dict[str, tuple[Path, bytes]] = {}  # modules that loaded files import: the file, and its text then
+_OPENED: dict[Path, bool] = {}  # each file that the user's code opened, and whether it was only read
+# The modules that the user's files import, each with its path and its source at that time.
+_HELPERS: dict[str, tuple[Path, bytes]] = {}
 
 
 def load(file: str, name: str) -> Any:
+    """Import one of the user's files, and return the class or function called `name`."""
     root = _root(Path(file))
     _forget_outdated(root)
     known = set(sys.modules)
@@ -35,19 +37,21 @@ def load(file: str, name: str) -> Any:
                 paths = (path for path in _files([key]) if path.is_relative_to(root) and path.suffix == ".py")
                 _HELPERS.update((key, (path, path.read_bytes())) for path in paths)
     if not callable(getattr(module, name, None)):
-        mine = [
+        defined = [
             key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
         ]
-        raise UsageError(f'{file} has no class or function "{name}". {suggest(name, mine) if mine else ""}')
+        raise UsageError(
+            f'{file} has no class or function "{name}". {suggest(name, defined) if defined else ""}'
+        )
     return getattr(module, name)
 
 
 @contextmanager
 def working_for(file: str) -> Iterator[None]:
-    """Add the user's files that are imported or read meanwhile to `imported_with(file)`."""
+    """Record in `imported_with(file)` the user's files that are imported or read inside this block."""
     watch_reads()
     modules, earlier = set(sys.modules), _OPENED.copy()
-    _OPENED.clear()  # a file that the calling script wrote is an input here all the same
+    _OPENED.clear()  # a file that the calling script wrote still counts as an input here
     try:
         yield
         _IMPORTED_WITH.setdefault(file, set()).update(_files(sys.modules.keys() - modules), _read_files())
@@ -63,7 +67,10 @@ def _root(path: Path) -> Path:
 
 
 def _forget_outdated(root: Path) -> None:
-    """Python imports a module once, so a program that trains again would miss an edit, or another project."""
+    """Unload the user's modules if one was edited or belongs to another project.
+
+    Python imports a module only once, so a program that trains a second time would otherwise run old code.
+    """
 
     def outdated(name: str, path: Path, text: bytes) -> bool:
         here = root.joinpath(*name.split("."))
@@ -73,19 +80,20 @@ def _forget_outdated(root: Path) -> None:
         return bool(others) or not path.is_file() or path.read_bytes() != text
 
     if any(outdated(name, *helper) for name, helper in _HELPERS.items()):
-        for name in _HELPERS:  # all, since one may hold what it took from another
+        for name in _HELPERS:  # all of them, since one may hold objects that it imported from another
             sys.modules.pop(name, None)
         _HELPERS.clear()
 
 
 def _import(path: Path, root: Path) -> ModuleType:
-    # As for a script, its neighbours come first. Later they come last, or a rich.py would hide that package.
+    # During the import the file's folder comes first, as it does for a script. Afterwards it comes last, so
+    # that a user's rich.py does not hide that package.
     sys.path.insert(0, str(root))
     sys.path += [folder for folder in {str(root), str(path.parent)} if folder not in sys.path[1:]]
     try:
-        if root != path.parent:  # part of a package, so it may import relatively
+        if root != path.parent:  # the file is in a package, so it may use relative imports
             return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
-        # Under a name of its own, or a file called random.py would replace that module.
+        # The prefix stops a file called random.py from replacing the standard module.
         spec = importlib.util.spec_from_file_location(_PREFIX + path.stem.replace(".", "_"), path)
         assert spec and spec.loader  # holds for any .py file
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -96,31 +104,32 @@ def _import(path: Path, root: Path) -> ModuleType:
 
 
 def imported_files() -> list[Path]:
-    """The imported modules that belong neither to Python nor to a package, and the files that they read."""
+    """Return the user's imported modules and the data files that the user's code has read."""
     return sorted({*_files(list(sys.modules)), *_read_files()})
 
 
 @cache
 def watch_reads() -> None:
-    """From now on, note the files that the user's code reads, such as a table of reward weights."""
+    """Start recording the files that the user's code reads, such as a table of reward weights."""
     sys.addaudithook(_note_open)
 
 
 def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
     if event != "open" or isinstance(arguments[0], int):
         return
-    with suppress(OSError, ValueError):  # an error here would be raised by the call that is being watched
+    # An error here would surface in the `open` call that is being audited.
+    with suppress(OSError, ValueError):
         path = Path(os.path.abspath(os.fsdecode(arguments[0])))
         if path.suffix in (".py", ".pyc") or not (caller := _caller()):
             return
-        # Only the project's own files, and no system file, cache or installed package's data.
+        # Record only the project's files, not system files, caches or the data of installed packages.
         for folder in (caller.parent, Path.cwd()):
             if path.is_relative_to(folder) and not re.search(r"(^|/)[._]", str(path.relative_to(folder))):
                 _OPENED[path] = _OPENED.get(path, True) and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
 
 
 def _caller() -> Path | None:
-    """The user's file on whose behalf the present call is made, unless it is on Covey's."""
+    """Return the user's file that led to the current call, or None if Covey's own code did."""
     for frame, _ in traceback.walk_stack(sys._getframe(2)):
         file = frame.f_code.co_filename
         if file.startswith(str(_NOT_THE_USERS[0])):
@@ -135,7 +144,7 @@ def _read_files() -> set[Path]:
 
 
 def imported_with(file: str) -> list[Path]:
-    """A file that has been loaded, and the user's files that it read or was the first to import."""
+    """Return a loaded file, with the user's files that it read or was the first to import."""
     return sorted(path for path in {Path(file), *_IMPORTED_WITH.get(file, ())} if path.is_file())
 
 
@@ -144,7 +153,7 @@ def _files(modules: Iterable[str]) -> list[Path]:
 
 
 def describe(error: BaseException) -> str:
-    """The exception, and the line of the user's code that it came from, in place of a traceback."""
+    """Return an exception and the line of the user's code that raised it, to show instead of a traceback."""
     summary = f"{type(error).__name__}: {error}"[:2000].removesuffix(": ")
     if isinstance(error, UsageError):
         return str(error)
@@ -155,6 +164,7 @@ def describe(error: BaseException) -> str:
 
 
 def user_files(files: Iterable[object]) -> list[Path]:
+    """Return those of `files` that exist and do not belong to Covey, Python or an installed package."""
     paths = {Path(file) for file in files if isinstance(file, str) and "-packages" not in file}
     real = {path.resolve() for path in paths if path.is_file()}
     return sorted(path for path in real if not any(map(path.is_relative_to, _NOT_THE_USERS)))

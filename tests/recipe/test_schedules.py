@@ -93,9 +93,9 @@ def test_a_larger_budget_resumes_a_schedule_where_it_was():
         "method.sigma_schedule": "cosine",
         "method.lr_schedule": {"shape": "linear", "final": 0, "steps": 4},
     }
-    whole = train(recipe("Track", steps=6), "whole", changes | {"checkpoint.keep_every": 1})
+    uninterrupted = train(recipe("Track", steps=6), "uninterrupted", changes | {"checkpoint.keep_every": 1})
     run = covey.resume(train(recipe("Track", steps=2), "run", changes), {"budget.steps": 6}, progress=False)
-    assert_same_state(run, whole)
-    third, fourth = (covey.load(whole, step=step).weights for step in (3, 4))
+    assert_same_state(run, uninterrupted)
+    third, fourth = (covey.load(uninterrupted, step=step).weights for step in (3, 4))
     assert (third != fourth).all()
-    assert (fourth == leaves(whole)["weights"]).all()
+    assert (fourth == leaves(uninterrupted)["weights"]).all()

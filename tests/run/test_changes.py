@@ -147,8 +147,8 @@ def test_a_score_that_moves_within_its_noise_shows_no_other_reward(reward, beyon
 
 def test_the_version_of_a_verifiers_environment_is_part_of_its_reward():
     def reward(**versions):
-        surroundings = Dependencies(versions=versions, hardware={}, files={})
-        return reward_of({"task.name": "verifiers:owner/my-game"}, surroundings)
+        dependencies = Dependencies(versions=versions, hardware={}, files={})
+        return reward_of({"task.name": "verifiers:owner/my-game"}, dependencies)
 
     assert differences([reward(my_game="1", torch="1"), reward(my_game="2", torch="2")]) == ["my_game"]
 

@@ -64,9 +64,9 @@ def assert_same_run(run, other):
 # tests/evolution restores every strategy. The GA is here because its model is a member, not a mean.
 @pytest.mark.parametrize("method", [pytest.param("ars", marks=pytest.mark.slow), "openes", "ga"])
 def test_ten_steps_equal_four_then_six(method):
-    whole = train(recipe("Track", steps=10, method=method), "whole")
+    uninterrupted = train(recipe("Track", steps=10, method=method), "uninterrupted")
     covey.resume(train(recipe("Track", steps=4, method=method), "run"), {"budget.steps": 10}, progress=False)
-    assert_same_run("run", whole)
+    assert_same_run("run", uninterrupted)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
@@ -134,13 +134,16 @@ def test_a_log_that_cannot_grow_stops_the_run_mid_line():
     tables = recipe("Track", steps=30)
     assert_stops_cleanly(tables, limit=3_000)
     assert not Path("run/metrics.jsonl").read_text().endswith("\n")
-    assert_same_run(train(tables, "run"), train(tables, "whole"))
+    assert_same_run(train(tables, "run"), train(tables, "uninterrupted"))
 
 
 @pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_loses_nothing(run, monkeypatch):
     changes = {"budget.steps": 8, "checkpoint.minutes": 0, "eval.every": 0}
-    whole, sync = covey.resume(shutil.copytree(run, "whole"), changes, progress=False), os.fsync
+    uninterrupted, sync = (
+        covey.resume(shutil.copytree(run, "uninterrupted"), changes, progress=False),
+        os.fsync,
+    )
     for full_at in itertools.count():
         calls = itertools.count()
 
@@ -158,7 +161,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(run, monkeypatch):
                 assert "No space left" in str(error)
         assert covey.load(run).moments.seen == index(run)["row"]["samples"]
     assert full_at > 8
-    assert_same_run(run, whole)
+    assert_same_run(run, uninterrupted)
 
 
 def test_a_finished_run_and_its_recipe_are_left_as_they_are(run):

@@ -22,11 +22,11 @@ def method(source, overrides):
 
 @given(st.floats(-6.9, 6.9))
 def test_the_ladder_closes_in_on_the_largest_sound_sigma(height):
-    def play(sigma):  # equal rungs would say that sigma makes no difference
+    def run_trial(sigma):  # equal trials would say that sigma makes no difference
         return sigma_search.SigmaTrial(sigma, 0.0, 1e-6 * sigma, 1.0, math.log2(sigma) > height, 1)
 
-    rungs, chosen = sigma_search.search_sigma(play, 1.0, 8)
-    assert len({rung.sigma for rung in rungs}) == 8
+    trials, chosen = sigma_search.search_sigma(run_trial, 1.0, 8)
+    assert len({trial.sigma for trial in trials}) == 8
     assert 0 <= height - math.log2(chosen) <= 1
 
 

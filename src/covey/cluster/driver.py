@@ -101,6 +101,6 @@ def _placed(recipe: Recipe, **settings: str) -> Recipe:
 
 def _listing(recipe: Recipe, task: RemoteTask, trainer: Any, directory: Path) -> Listing:
     """List the user's files, except a language model's weights, which are too large to send."""
-    hashes = provenance.surroundings(task, method_names(recipe.tables()).values()).files
+    hashes = provenance.dependencies(task, method_names(recipe.tables()).values()).files
     unsent = set(map(str, trainer.model().base_files())) if recipe.field == catalog.LANGUAGE else set()
     return Listing.of({path: digest for path, digest in hashes.items() if path not in unsent}, directory)

@@ -1,4 +1,4 @@
-"""A method that is made of others, each with a table of its own in the recipe."""
+"""Hybrids: methods that are made of other methods, each of which has its own table in the recipe."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,10 @@ from covey.reference import Reference
 
 
 class Hybrid(MethodSettings):
-    """A part's `model_fields_set` holds the settings that are in force, and only those are saved or shown."""
+    """The settings of a method with parts.
+
+    A part's `model_fields_set` holds the settings that take effect. Only those are saved or shown.
+    """
 
     updates_on_device: ClassVar[bool] = True
 
@@ -27,29 +30,29 @@ class Hybrid(MethodSettings):
         return learner.model_defaults
 
     @field_serializer(*PARTS, check_fields=False)
-    def _in_force(self, part: MethodSettings) -> Tables:
+    def _effective_settings(self, part: MethodSettings) -> Tables:
         return part.model_dump(include=part.model_fields_set, exclude_none=True)
 
     def reworded(self, message: str) -> str:
-        """A part's messages name its settings as if it stood alone. Give them their place in this recipe."""
-        homes = {key: f"{role}." for role, part in self if role in PARTS for key in part.model_fields_set}
-        homes |= dict.fromkeys(getattr(self, "search", ()), "search.")
-        homes |= dict.fromkeys(type(self).model_fields, "") | {"name": "learner."}
-        return re.sub(r"method\.(\w+)", lambda x: f"method.{homes.get(x[1], '')}{x[1]}", message)
+        """Rewrite `method.KEY` in a part's message as the key's full name in the hybrid's recipe."""
+        prefixes = {key: f"{role}." for role, part in self if role in PARTS for key in part.model_fields_set}
+        prefixes |= dict.fromkeys(getattr(self, "search", ()), "search.")
+        prefixes |= dict.fromkeys(type(self).model_fields, "") | {"name": "learner."}
+        return re.sub(r"method\.(\w+)", lambda x: f"method.{prefixes.get(x[1], '')}{x[1]}", message)
 
     @contextmanager
     def explained(self, tracing: bool = False) -> Iterator[None]:
-        """Reword the errors. While `tracing`, any other is the fault of a learner of the user's own."""
-        own = Reference.parse(dict(self)["learner"].name)
+        """Apply `reworded` to Covey's errors. With `tracing`, blame any other error on a user's learner."""
+        reference = Reference.parse(dict(self)["learner"].name)
         try:
-            with blamed(own.name) if own and tracing else nullcontext():
+            with blamed(reference.name) if reference and tracing else nullcontext():
                 yield
         except (UsageError, RunError) as error:
             raise type(error)(self.reworded(str(error))) from None
 
 
-def part_class(table: Tables, role: str, default: str, fitting: Any, names: str) -> tuple[Any, Tables]:
-    """The class of a part, if `fitting(class)`, and what the recipe says of it."""
+def part_class(table: Tables, role: str, default: str, accepts: Any, names: str) -> tuple[Any, Tables]:
+    """Return the class of a part and its table from the recipe. Refuse a class that `accepts` rejects."""
     if not isinstance(given := table.get(role, {}), dict):
         raise UsageError(
             f'method.{role} = {spell(given)} is no table. Write method.{role}.name = "{default}".'
@@ -58,17 +61,17 @@ def part_class(table: Tables, role: str, default: str, fitting: Any, names: str)
     if name.endswith(".py"):
         raise UsageError(f'method.{role}.name = "{name}" needs the name of a class too, as in "{name}:Mine".')
     known = name in catalog.METHODS or Reference.parse(name)
-    if not (known and fitting(cls := catalog.method_class(name))):
+    if not (known and accepts(cls := catalog.method_class(name))):
         raise UsageError(f'method.{role}.name = "{name}" cannot be part of {table["name"]}. Use {names}.')
     return cls, given | {"name": name}
 
 
-def built(cls: Any, role: str, given: Tables, defaults: Tables, taken: Mapping[str, str]) -> Any:
-    """A part. `taken` are its settings that the hybrid has no use for, each with the reason."""
+def built(cls: Any, role: str, given: Tables, defaults: Tables, unused: Mapping[str, str]) -> Any:
+    """Build a part's settings. `unused` maps each setting that the hybrid ignores to the reason why."""
     prefix = f"method.{role}."
-    for key in sorted(given.keys() & taken.keys()):
-        raise UsageError(f"{prefix}{key} would have no effect: {taken[key]}. Leave it out.")
-    kept = [key for key in cls.model_fields if key not in taken]
+    for key in sorted(given.keys() & unused.keys()):
+        raise UsageError(f"{prefix}{key} would have no effect: {unused[key]}. Leave it out.")
+    kept = [key for key in cls.model_fields if key not in unused]
     for key in sorted(given.keys() & set(kept)):
         if isinstance(given[key], list) and cls.model_fields[key].annotation is float:
             raise UsageError(
@@ -78,6 +81,6 @@ def built(cls: Any, role: str, given: Tables, defaults: Tables, taken: Mapping[s
     check_known(named, [prefix + key for key in kept], {prefix[:-1]: given["name"]})
     try:
         part = build(cls, defaults | given, prefix)
-    except UsageError as error:  # a check of several settings names them as if the part stood alone
+    except UsageError as error:  # a validator of several settings names them without the part's prefix
         raise UsageError(re.sub(rf"method\.({'|'.join(kept)})\b", rf"{prefix}\1", str(error))) from None
     return cls.model_construct(set(kept), **dict(part))

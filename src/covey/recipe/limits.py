@@ -1,4 +1,4 @@
-"""How large and how deeply nested a recipe may be, whether it is a file, an override or a dict."""
+"""Limits on the size and nesting of a recipe, whether it is a file, an override or a dict."""
 
 import re
 from collections.abc import Mapping
@@ -38,20 +38,20 @@ def too_large(what: str, limit: str = f"{MAX_CHARACTERS:,} characters") -> Usage
 
 
 def check_text(text: str, what: str) -> None:
-    """Refuse TOML before it is parsed: tomllib's cost grows with the square of a dotted key's length."""
+    """Check TOML before it is parsed, because tomllib takes time quadratic in a dotted key's length."""
     if len(text) > MAX_CHARACTERS:
         raise too_large(what)
     tables = 0
     for dotted in _DOTTED.finditer(_STRING_OR_COMMENT.sub("_", text)):
         if (dots := dotted[0].count(".")) >= MAX_DEPTH:
             raise too_deep(f"A key in {what}")
-        tables += dots if dotted[1] else 0  # without = or ], it is a decimal number
+        tables += dots if dotted[1] else 0  # a match without = or ] is a decimal number
     if tables > MAX_TABLES:
         raise too_large(what, f"{MAX_TABLES:,} tables")
 
 
 def check_values(tables: Mapping[str, Any], what: str) -> None:
-    """Refuse values past the limits. The walk ends even for a dict that holds itself."""
+    """Refuse values that exceed the limits. This ends even for a dict that contains itself."""
     waiting: list[tuple[Any, int]] = [(tables, 0)]
     size = 0  # each value takes at least one character to write
     while waiting:

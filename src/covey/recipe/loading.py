@@ -1,4 +1,4 @@
-"""Reading recipes from files, shipped names and dicts, and laying overrides on them."""
+"""Reads recipes from files, shipped names and dicts, and applies overrides to them."""
 
 import datetime
 import os
@@ -19,8 +19,8 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 PARTS = ("learner", "strategy")  # the methods inside a hybrid
 METHOD_KEYS = ("method.name", *(f"method.{part}.name" for part in PARTS))
-CODE_KEYS = ("task.name", "task.reward", *METHOD_KEYS, "model.network")  # which may be `file.py:Name`
-MOVABLE = (*CODE_KEYS, "task.train", "task.test")  # the user's files, which may be found elsewhere
+CODE_KEYS = ("task.name", "task.reward", *METHOD_KEYS, "model.network")  # may be `file.py:Name`
+MOVABLE = (*CODE_KEYS, "task.train", "task.test")  # the user's files, which a resume may find at a new path
 _SCHEDULES = ("lr_schedule", "sigma_schedule")
 
 
@@ -29,7 +29,7 @@ def shipped() -> dict[str, Path]:
 
 
 def is_recipe(name: str | os.PathLike[str]) -> bool:
-    """Whether `name` is meant as a recipe, where it could also be a run folder."""
+    """Return whether `name` means a recipe rather than a run folder."""
     name = os.fspath(name)
     if os.path.exists(name):
         return not os.path.isdir(name)
@@ -37,20 +37,20 @@ def is_recipe(name: str | os.PathLike[str]) -> bool:
 
 
 def is_source(word: str) -> bool:
-    """Whether a word of a command names a recipe or a run, and is no override."""
+    """Return whether a command-line word names a recipe or a run, rather than being an override."""
     return "=" not in word or os.path.exists(word)
 
 
 def read(source: Source) -> Tables:
-    """The tables of a dict, a TOML file or a shipped recipe, with their paths made absolute."""
+    """Return the tables of a dict, a TOML file or a shipped recipe, with their paths made absolute."""
     if isinstance(source, Mapping):
-        return _tidy(source, Path.cwd(), "the settings")
+        return _normalized(source, Path.cwd(), "the settings")
     path, text = _find(os.fspath(source)), ""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(limits.MAX_CHARACTERS + 1)
         limits.check_text(text, str(path))
-        return _tidy(tomllib.loads(text), path.absolute().parent, str(path))
+        return _normalized(tomllib.loads(text), path.absolute().parent, str(path))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -65,21 +65,21 @@ def read(source: Source) -> Tables:
 
 
 def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
-    """`key=value` words from a command line, as a dict of dotted keys."""
+    """Parse the `key=value` words of a command line into a dict of dotted keys."""
     overrides = {}
     for word in words:
         key, equals, text = word.partition("=")
         if not (equals and key.strip() and text.strip()):
             raise UsageError(f'"{word}" is not an override. Write key=value with no spaces, as in seed=1.')
-        overrides[key.strip()] = _value(text.strip())
+        overrides[key.strip()] = _parse_value(text.strip())
     return overrides
 
 
 def override(tables: Tables, overrides: Mapping[str, Any]) -> Tables:
-    """`tables` with `overrides` laid on top.
+    """Return `tables` with `overrides` applied.
 
-    A budget key or another method replaces its whole table, and so does a task with other settings.
-    A key that chooses the defaults of others drops their old values.
+    Setting any budget key or naming another method replaces that whole table, and so does naming a task that
+    has different settings. Changing a key that selects the defaults of other keys drops their old values.
     """
     changes = read(overrides)
     merged = dict(tables)
@@ -89,27 +89,29 @@ def override(tables: Tables, overrides: Mapping[str, Any]) -> Tables:
     if new not in ("", old) and not moved(old, new) and ("task" in tables or _name(tables, "method")):
         merged.pop("method", None)
     if "method" in merged and "method" in changes:
-        merged["method"] = _still_true(old, merged["method"], changes["method"])
-    if (new or old) in ("pbt", "pbt-cso"):
-        merged, changes = _with_one_part(merged), _with_one_part(changes)
+        merged["method"] = _without_outdated(old, merged["method"], changes["method"])
+    if (new or old) in catalog.ONE_PART_HYBRIDS:
+        merged, changes = _strategy_as_learner(merged), _strategy_as_learner(changes)
     for part in PARTS:
-        old, new = (_name(some.get("method", {}), part) for some in (merged, changes))
+        old, new = (_name(side.get("method", {}), part) for side in (merged, changes))
         if old and new and old != new and not moved(old, new):
             merged["method"] = {key: x for key, x in merged["method"].items() if key not in (part, "search")}
         elif old and isinstance(given := changes.get("method", {}).get(part), dict):
-            merged["method"] = merged["method"] | {part: _still_true(old, merged["method"][part], given)}
+            merged["method"] = merged["method"] | {
+                part: _without_outdated(old, merged["method"][part], given)
+            }
     old, new = _name(tables, "task"), _name(changes, "task")
     if old and new and old != new and {old, new} & catalog.LANGUAGE_TASKS.keys():
         merged.pop("task")
     return _merge(merged, changes)
 
 
-def _still_true(name: str, table: Tables, changes: Tables) -> Tables:
-    """A method's table, without the keys that went with a value that `changes` replaces."""
+def _without_outdated(name: str, table: Tables, changes: Tables) -> Tables:
+    """Return a method's table without the keys that depended on a value that `changes` replaces."""
     if name not in catalog.METHODS:
         return table
     cls, outdated = catalog.method_class(name), set[str]()
-    old, new = ({key: str(x).lower() for key, x in some.items()} for some in (table, changes))
+    old, new = ({key: str(x).lower() for key, x in side.items()} for side in (table, changes))
     if cls.lr_follows_sigma and old.get("sigma") != AUTO == new.get("sigma"):
         outdated.add("lr")
     for key in cls.dependent_keys.keys() & new.keys():
@@ -118,8 +120,8 @@ def _still_true(name: str, table: Tables, changes: Tables) -> Tables:
     return {key: x for key, x in table.items() if key not in outdated}
 
 
-def _with_one_part(tables: Tables) -> Tables:
-    """PBT wraps one method, which may be named as its strategy too."""
+def _strategy_as_learner(tables: Tables) -> Tables:
+    """Rename method.strategy to method.learner, for a hybrid that has only one part."""
     method = dict(tables.get("method", {}))
     if "learner" in method or "strategy" not in method:
         return tables
@@ -128,8 +130,11 @@ def _with_one_part(tables: Tables) -> Tables:
 
 
 def moved(old: Any, new: Any, or_copied: bool = False) -> bool:
-    """Whether a path, or a `file.py:Name`, is gone from where it was and is now named somewhere else."""
-    if isinstance(old, list | tuple) and isinstance(new, list | tuple):  # of rewards
+    """Return whether the file of a path or `file.py:Name` is gone from `old`, and `new` names its new place.
+
+    With `or_copied`, the old file may still exist.
+    """
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):  # task.reward can be a list
         pairs = zip(old, new, strict=False)
         return len(old) == len(new) and all(a == b or moved(a, b, or_copied) for a, b in pairs)
     if not (isinstance(old, str) and isinstance(new, str)):
@@ -142,13 +147,13 @@ def moved(old: Any, new: Any, or_copied: bool = False) -> bool:
 
 
 def method_name(tables: Tables) -> str:
-    """The method that is named, or else the default for the task."""
+    """Return the name of the recipe's method, or else the default for its task."""
     guess = catalog.LANGUAGE if _name(tables, "model") else catalog.CONTROL
     return _name(tables, "method") or (catalog.task_field(_name(tables, "task")) or guess).default_method
 
 
 def method_names(tables: Tables) -> dict[str, str]:
-    """The method and its parts, as far as they are named, by their keys."""
+    """Return the names that the recipe gives to its method and the method's parts, by dotted key."""
     names = _name(tables, "method"), *(_name(tables.get("method", {}), part) for part in PARTS)
     return {key: name for key, name in zip(METHOD_KEYS, names, strict=True) if name}
 
@@ -160,7 +165,7 @@ def _name(tables: Tables, table: str) -> str:
 
 
 def flatten(tables: Tables) -> dict[str, Any]:
-    """Settings by their dotted keys. `task.args` stays whole."""
+    """Return the settings by their dotted keys. `task.args` stays one value."""
     flat: dict[str, Any] = {}
     for name, table in tables.items():
         flat |= {f"{name}.{key}": value for key, value in table.items()} if name in TABLES else {name: table}
@@ -187,13 +192,13 @@ def _find(name: str) -> Path:
     raise UsageError(f'"{name}" is neither a file nor a shipped recipe. {hint}')
 
 
-def _value(text: str) -> Any:
+def _parse_value(text: str) -> Any:
     # As strings, Python's `False` and `.5` would reach an environment and silently mean something else.
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"[+-]?(\.\d+|\d+\.)([eE][+-]?\d+)?", text):
         return float(text)
-    if text[0] in "[{" or "\n" in text:  # nothing else can hold a key
+    if text[0] in "[{" or "\n" in text:  # only these values can contain keys
         limits.check_text(text, "an override")
     try:
         (value,) = tomllib.loads(f"value = {text}").values()
@@ -209,8 +214,10 @@ def _value(text: str) -> Any:
     return text if isinstance(value, datetime.date | datetime.time) else value
 
 
-def _tidy(raw: Mapping[str, Any], base: Path, what: str) -> Tables:
-    """A copy with dotted keys nested, Covey's own keys in lower case, and paths anchored at `base`."""
+def _normalized(raw: Mapping[str, Any], base: Path, what: str) -> Tables:
+    """Return a copy with dotted keys nested, Covey's keys in lower case, and paths resolved against
+    `base`.
+    """
     limits.check_values(raw, what)
     tables: Tables = {}
     for keys, value in _leaves(raw, ()):
@@ -227,20 +234,20 @@ def _tidy(raw: Mapping[str, Any], base: Path, what: str) -> Tables:
         if keys[-1] in table and value != {}:
             raise UsageError(f"{'.'.join(keys)} is set twice. Keep one.")
         table.setdefault(keys[-1], value)
-    limits.check_values(tables, what)  # nesting the dotted keys has made it deeper
+    limits.check_values(tables, what)  # nesting the dotted keys may have made the tables deeper
     return tables
 
 
 def _leaves(raw: Mapping[str, Any], above: tuple[str, ...]) -> Iterable[tuple[tuple[str, ...], Any]]:
     for key, value in raw.items():
-        # Below task.args the keys are the environment's, and stay as they are.
+        # The keys under task.args belong to the environment, so they are not split or lower-cased.
         keys = (*above, key) if len(above) >= 2 and not _nested(above) else (*above, *str(key).split("."))
         if len(keys) > limits.MAX_DEPTH:
             raise limits.too_deep(f"The key {'.'.join(map(str, keys[:4]))[:100]}...")
         keys = (*(part.lower() for part in keys[:2]), *keys[2:])
         if _nested(keys):
             keys = tuple(part.lower() for part in keys)
-            # A word is the table's shape or name, so that overrides can add to either.
+            # A bare string is stored as the table's shape or name, so that overrides can add keys to it.
             if isinstance(value, str) and keys[-1] in (*_SCHEDULES, *PARTS):
                 keys = (*keys, "name" if keys[-1] in PARTS else "shape")
         if isinstance(value, Mapping) and value:
@@ -250,7 +257,7 @@ def _leaves(raw: Mapping[str, Any], above: tuple[str, ...]) -> Iterable[tuple[tu
 
 
 def _nested(keys: tuple[str, ...]) -> bool:
-    """Whether they lead into a table of Covey's own inside `method`."""
+    """Return whether `keys` lead into one of Covey's own tables inside `method`."""
     return len(keys) >= 2 and keys[0] == "method" and keys[1] in (*_SCHEDULES, *PARTS, "search")
 
 
@@ -268,7 +275,7 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
 
 
 def _on_hub(name: str, base: Path) -> bool:
-    """Whether a name that could be a path is of a model or data set on the Hugging Face hub."""
+    """Return whether `name` is a model or data set on the Hugging Face hub, rather than a path."""
     looks_local = re.search(
         r"^[.~/]|/.*/|\.(jsonl?|ndjson|[ct]sv|txt|parquet|xls[xm]?|ods|gz)$", name.partition(":")[0], re.I
     )

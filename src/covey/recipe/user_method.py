@@ -1,4 +1,4 @@
-"""A method of the user's own: importing it, and putting what it raises down to it."""
+"""Imports and checks a method that the user wrote, and reports its exceptions as the user's mistakes."""
 
 import inspect
 from collections.abc import Iterator
@@ -18,11 +18,12 @@ def load(reference: Reference) -> Any:
 
 
 def is_method(reference: Reference) -> bool:
-    """Whether `file.py:Name` is a method, where it could also be a task."""
+    """Return whether `file.py:Name` is a method rather than a task."""
     return _is_method(_imported(reference))
 
 
 def checked(cls: Any) -> Any:
+    """Refuse a class that is not a complete method, and return the class to use in its place."""
     name = getattr(cls, "__name__", repr(cls)[:80])
     if not _is_method(cls):
         raise UsageError(
@@ -40,14 +41,15 @@ def checked(cls: Any) -> Any:
 
 @contextmanager
 def blamed(what: str) -> Iterator[None]:
+    """Turn an exception from the user's method into a UsageError that says "`what` raised ..."."""
     try:
         yield
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        # By name, since this module may not import JAX.
+        # The class is matched by name, because this module must not import JAX.
         traced = any(kind.__name__ == "JAXTypeError" for kind in type(error).__mro__)
-        hint = "\nJAX traces it, so use jax.numpy, and jnp.where in place of `if`." * traced
+        hint = "\nJAX traces it, so use jax.numpy, and jnp.where in place of `if`." if traced else ""
         raise UsageError(f"{what} raised {usercode.describe(error)}{hint}") from None
 
 
@@ -68,5 +70,8 @@ def _imported(reference: Reference) -> Any:
 
 @cache
 def _imported_once(reference: Reference, source: bytes) -> Any:
-    """One command checks its recipe several times. `source` is here so that an edit is a new import."""
+    """Cache the import, since one command validates its recipe several times.
+
+    `source` is part of the cache key, so that an edited file is imported again.
+    """
     return reference.load()

@@ -1,4 +1,4 @@
-"""From plain tables to a checked `Recipe`, or to one message that says what is wrong."""
+"""Turns plain tables into a validated `Recipe`, or into one message that says what is wrong."""
 
 import json
 import tomllib
@@ -25,10 +25,10 @@ def validate(tables: Tables) -> Recipe:
     method_class = catalog.method_class(method)
     field, task = catalog.method_field(method), str(tables.get("task", {}).get("name", ""))
     if (needed := catalog.task_field(task) or field) != field:
-        fitting = ", ".join(name for name in catalog.METHODS if catalog.method_field(name) == needed)
+        suitable = ", ".join(name for name in catalog.METHODS if catalog.method_field(name) == needed)
         raise UsageError(
             f'method.name = "{method}" is for {field.name} tasks, and {task} is a {needed.name} task. '
-            f"Use one of: {fitting}."
+            f"Use one of: {suitable}."
         )
     classes: dict[str, type[Settings]] = TABLES | {
         "model": resolve_name(field.model_settings),
@@ -43,13 +43,13 @@ def validate(tables: Tables) -> Recipe:
     if not raw["model"].get("init"):
         raw["model"] = method_class.suited_model(raw["method"]) | raw["model"]
 
-    # Unknown keys first: a misspelt one is the usual cause of a missing one.
+    # Unknown keys are reported first, because a misspelt key is the usual cause of a missing one.
     known = [
         *Recipe.model_fields,
         *(f"{name}.{key}" for name in TABLES for key in classes[name].model_fields),
     ]
     for part in PARTS:
-        if isinstance(inner := raw["method"].get(part), Settings):  # then the hybrid has checked its table
+        if isinstance(inner := raw["method"].get(part), Settings):  # the hybrid has already checked the table
             keys = {*inner.model_fields_set, *tables.get("method", {}).get(part, ())}
             known += [f"method.{part}.{key}" for key in sorted(keys)]
     check_known(flatten(tables), known, {"method": method, "task": task, "model": f"a {field.name} model"})
@@ -61,18 +61,23 @@ def validate(tables: Tables) -> Recipe:
     for key, value in flatten(recipe.tables()).items():
         if isinstance(value, dict):
             _check_storable(key, value)
-    if len(to_toml(recipe)) > limits.MAX_CHARACTERS:  # the run could not read its own recipe.toml again
+    if len(to_toml(recipe)) > limits.MAX_CHARACTERS:  # the run could not read its recipe.toml back
         raise limits.too_large("the run's recipe.toml")
     return recipe
 
 
 def automatic(cls: type[MethodSettings], table: Tables) -> list[str]:
-    """Which of sigma and lr are "auto". An lr that is set goes with the usual sigma."""
-    said = {key: str(table[key]).lower() for key in ("sigma", "lr") if key in table}
-    by_default = cls.probes_by_default and said.get("lr", AUTO) == AUTO
-    sigma = cls.distributable and said.get("sigma", AUTO * by_default) == AUTO
-    lr = cls.lr_follows_sigma and said.get("lr", AUTO * sigma) == AUTO
-    return ["sigma"] * sigma + ["lr"] * lr
+    """Return which of sigma and lr are "auto". If only lr is given, sigma keeps its fixed default."""
+
+    def is_auto(key: str, default: bool) -> bool:
+        return str(table[key]).lower() == AUTO if key in table else default
+
+    keys = []
+    if cls.distributable and is_auto("sigma", default=cls.probes_by_default and is_auto("lr", default=True)):
+        keys.append("sigma")
+    if cls.lr_follows_sigma and is_auto("lr", default="sigma" in keys):
+        keys.append("lr")
+    return keys
 
 
 def _probing(method: MethodSettings, auto: list[str], model: Tables) -> MethodSettings:
@@ -83,16 +88,19 @@ def _probing(method: MethodSettings, auto: list[str], model: Tables) -> MethodSe
 
 
 def check_known(values: Tables, known: list[str], owners: dict[str, str]) -> None:
-    """Refuse a dotted key that is not known. `owners` says whose settings each table holds."""
+    """Refuse an unknown dotted key. `owners` names, for the message, what each table configures."""
     for key, value in values.items():
         if key not in known:
-            raise UsageError(_unknown(key, value, known, owners))
+            raise UsageError(_unknown_key_message(key, value, known, owners))
 
 
 def from_keywords(cls: type[S], values: Tables, owner: str = "", others: Sequence[str] = ()) -> S:
-    """Settings from a function's keywords, checked like a recipe's. It takes `others` too."""
+    """Build settings from a function's keyword arguments, with the same checks as for a recipe.
+
+    `others` are the function's other parameters, which an error message may suggest.
+    """
     for key in sorted(values.keys() - cls.model_fields.keys()):
-        raise UsageError(_unknown(key, None, [*cls.model_fields, *others], {"": owner}))
+        raise UsageError(_unknown_key_message(key, None, [*cls.model_fields, *others], {"": owner}))
     return build(cls, values, "")
 
 
@@ -101,15 +109,15 @@ def to_toml(recipe: Recipe) -> str:
 
 
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
-    """The keys on which two recipes differ, each with its two values."""
-    # Through TOML, where a tuple from Python and the list that was saved for it are the same.
+    """Return the keys on which two recipes differ, each with its old and new value."""
+    # After a round trip through TOML, a tuple from Python equals the list that was saved for it.
     before, after = (flatten(tomllib.loads(to_toml(recipe))) for recipe in (old, new))
     keys = [key for key in before | after if before.get(key) != after.get(key)]
     return {key: (before.get(key), after.get(key)) for key in keys}
 
 
 def spell(value: Any) -> str:
-    """A value much as a recipe would write it."""
+    """Format a value for a message, much as a recipe would write it."""
     if isinstance(value, Settings | dict):
         pairs = (value if isinstance(value, dict) else value.model_dump(exclude_defaults=True)).items()
         return f"{{{', '.join(f'{key} = {spell(entry)}' for key, entry in pairs)}}}"
@@ -120,7 +128,8 @@ def spell(value: Any) -> str:
 
 
 def build(cls: type[S], values: Tables, prefix: str) -> S:
-    values = {key: _completed(cls, key, value) for key, value in values.items()}
+    """Validate one table. The error message names the first bad key, with `prefix` before it."""
+    values = {key: _with_default_schedule(cls, key, value) for key, value in values.items()}
     try:
         return cls.model_validate(values)
     except ValidationError as error:
@@ -133,35 +142,35 @@ def build(cls: type[S], values: Tables, prefix: str) -> S:
     if isinstance(inner, type) and issubclass(inner, Settings) and len(problem["loc"]) > 1:
         if problem["type"] == "extra_forbidden":
             keys = [f"{prefix}{name}.{key}" for key in inner.model_fields]
-            raise UsageError(_unknown(f"{prefix}{name}.{problem['loc'][1]}", None, keys, {}))
+            raise UsageError(_unknown_key_message(f"{prefix}{name}.{problem['loc'][1]}", None, keys, {}))
         table = values[name]
         build(inner, {"shape": table} if isinstance(table, str) else table, f"{prefix}{name}.")
     if problem["type"] == "missing" and name != "name":
-        raise UsageError(f"{prefix}{name} is required.{_meaning(cls, prefix, name)}")
+        raise UsageError(f"{prefix}{name} is required.{_help_line(cls, prefix, name)}")
     if problem["type"] == "missing":
         raise UsageError(f"{prefix}{name} is required, as in task.name=gym:Hopper-v5. See `covey list`.")
     if problem["type"] == "tuple_type":
-        reason = "should be a list" + ", such as [64, 64]" * (name == "hidden")
+        reason = "should be a list, such as [64, 64]" if name == "hidden" else "should be a list"
     reason = reason.removeprefix("Input ").partition(", unable to parse")[0]
-    raise UsageError(f"{prefix}{name} = {spell(values[name])}: {reason}.{_meaning(cls, prefix, name)}")
+    raise UsageError(f"{prefix}{name} = {spell(values[name])}: {reason}.{_help_line(cls, prefix, name)}")
 
 
-def _completed(cls: type[Settings], key: str, value: Any) -> Any:
-    """A schedule that names no shape adjusts the method's own, if it has one."""
+def _with_default_schedule(cls: type[Settings], key: str, value: Any) -> Any:
+    """Fill in a schedule that has no shape from the method's default schedule, if there is one."""
     default = cls.model_fields[key].default if key in cls.model_fields else None
     if isinstance(default, Schedule) and default.shape != "constant" and isinstance(value, dict):
         return value if "shape" in value else dict(default) | value
     return value
 
 
-def _meaning(cls: type[Settings], prefix: str, name: str) -> str:
-    with suppress(OSError, TypeError):  # a class that was typed at a prompt has no source to read it from
+def _help_line(cls: type[Settings], prefix: str, name: str) -> str:
+    with suppress(OSError, TypeError):  # a class that was defined at a prompt has no source to read
         if meaning := cls.meaning(name):
             return f"\n{prefix}{name}: {meaning}"
     return ""
 
 
-def _unknown(key: str, value: Any, known: list[str], owners: dict[str, str]) -> str:
+def _unknown_key_message(key: str, value: Any, known: list[str], owners: dict[str, str]) -> str:
     table, _, leaf = key.rpartition(".")
     siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == table]
     elsewhere = [name for name in known if name.rpartition(".")[2] == leaf]

@@ -1,1 +1,1 @@
-"""From run folders to comparisons, and to one page. Nothing that a run names is imported."""
+"""Compares run folders, and writes the report page. Nothing that a run names is imported."""

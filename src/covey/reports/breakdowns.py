@@ -1,4 +1,4 @@
-"""Charts of how runs ended: by setting, by turn, by kind of invalid move, and by what took the time."""
+"""Charts of how runs ended: by setting, by turn, by kind of invalid move, and by time spent."""
 
 import itertools
 import re
@@ -11,26 +11,26 @@ from covey.reports.groups import Comparison, Group
 from covey.reports.runs import Run
 from covey.reports.tables import number
 
-_MAPS = 6
+_MAX_HEAT_MAPS = 6
 _SHADES = ("#1f3b57", "#3f78a8", "#8fb8d8", "#d9a441", "#b5651d", "#6b8f71", "#9a9a9a", "#d0d0d0")
 
 
 def heat_maps(comparison: Comparison) -> Iterator[Chart]:
     groups = [group for group in comparison.groups if group.runs[0].trains]
-    for across, up in itertools.islice(itertools.combinations(comparison.axes, 2), _MAPS):
+    for x_key, y_key in itertools.islice(itertools.combinations(comparison.axes, 2), _MAX_HEAT_MAPS):
         cells = defaultdict(list)
         for group in groups:
             if group.score:
-                cell = group.settings.get(across, "unset"), group.settings.get(up, "unset")
+                cell = group.settings.get(x_key, "unset"), group.settings.get(y_key, "unset")
                 cells[cell].append(group.score.mean)
         xs, ys = (sorted({cell[axis] for cell in cells}, key=_by_size) for axis in (0, 1))
         means = [[fmean(cells[x, y]) if (x, y) in cells else None for x in xs] for y in ys]
         trace = {"type": "heatmap", "x": [*map(text, xs)], "y": [*map(text, ys)], "colorscale": "Viridis"}
         labels = {"text": [[*map(number, row)] for row in means], "texttemplate": "%{text}"}
-        title = "Last reward" + ", mean over the other settings" * (len(comparison.axes) > 2)
+        title = "Last reward, mean over the other settings" if len(comparison.axes) > 2 else "Last reward"
         kind = {"type": "category", "showgrid": False}
         yield chart(
-            title, [trace | labels | {"z": [*map(numbers, means)]}], across, up, xaxis=kind, yaxis=kind
+            title, [trace | labels | {"z": [*map(numbers, means)]}], x_key, y_key, xaxis=kind, yaxis=kind
         )
 
 
@@ -42,13 +42,13 @@ def turns(comparison: Comparison, metrics: set[str]) -> Iterator[Chart]:
         traces = [
             {
                 "name": text(title),
-                "meta": place,
+                "meta": position,
                 "x": sorted(known),
                 "y": numbers([group.mean(f"eval/turn-{turn}/{name}", before) for turn in sorted(known)]),
                 "mode": "lines+markers",
-                "line": {"color": colour(place), "dash": "dot" if before else "solid"},
+                "line": {"color": colour(position), "dash": "dot" if before else "solid"},
             }
-            for place, group, before, title in _ends(comparison)
+            for position, group, before, title in _before_and_after(comparison)
         ]
         yield chart(f"{name} by turn (dotted: before)", traces, "turn", xaxis={"dtick": 1})
 
@@ -59,12 +59,12 @@ def invalid_moves(comparison: Comparison, metrics: set[str]) -> Iterator[Chart]:
             {
                 "type": "bar",
                 "name": text(title),
-                "meta": place,
+                "meta": position,
                 "x": [text(key.removeprefix("eval/").removeprefix("invalid_")) for key in keys],
                 "y": numbers([group.mean(key, before) for key in keys]),
-                "marker": {"color": colour(place), "opacity": 0.35 if before else 1},
+                "marker": {"color": colour(position), "opacity": 0.35 if before else 1},
             }
-            for place, group, before, title in _ends(comparison)
+            for position, group, before, title in _before_and_after(comparison)
         ]
         yield chart("Kinds of invalid move (pale: before)", traces, "", "share of turns")
 
@@ -105,12 +105,12 @@ def _activities(run: Run) -> dict[str, float]:
     return seconds
 
 
-def _ends(comparison: Comparison) -> Iterator[tuple[int, Group, bool, str]]:
-    """Each group before training (True), if it has trained, and at its end (False), with their titles."""
-    for place, group in enumerate(comparison.groups):
+def _before_and_after(comparison: Comparison) -> Iterator[tuple[int, Group, bool, str]]:
+    """Yield (position, group, before, title) for each group's end and, if it trained, its start."""
+    for position, group in enumerate(comparison.groups):
         if group.mean("step"):
-            yield place, group, True, f"{group.label}, before"
-        yield place, group, False, group.label
+            yield position, group, True, f"{group.label}, before"
+        yield position, group, False, group.label
 
 
 def _by_size(value: str) -> tuple[float, str]:

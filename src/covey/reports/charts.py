@@ -1,4 +1,4 @@
-"""What every chart shares. A chart is plotly's JSON, built directly: its classes take seconds to check it."""
+"""What all charts share. Charts are built as plotly's JSON, because its classes take seconds to validate."""
 
 import html
 from collections.abc import Iterable
@@ -23,15 +23,15 @@ def chart(title: str, traces: list[Trace], x: str = "", y: str = "", **layout: A
     return {"title": title, "data": traces, "layout": {"showlegend": False, **axes, **layout}}
 
 
-def colour(place: int) -> str:
-    return _COLOURS[place % len(_COLOURS)]
+def colour(position: int) -> str:
+    return _COLOURS[position % len(_COLOURS)]
 
 
 def text(words: str) -> str:
-    """Plotly reads tags in its labels."""
+    """Escape a label, since plotly interprets HTML tags."""
     return html.escape(printable(words), quote=False)
 
 
 def numbers(values: Iterable[Any]) -> list[float | None]:
-    """Short in JSON, which has no NaN."""
+    """Round values to keep the JSON short. NaN and infinity, which JSON lacks, become None."""
     return [float(f"{x:.6g}") if abs(x) < np.inf else None for x in np.asarray(values, float).tolist()]

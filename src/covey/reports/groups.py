@@ -1,4 +1,4 @@
-"""Runs that differ only in their seed, ranked against each other, task by task."""
+"""Groups the runs that differ only in their seed, and ranks the groups on each task."""
 
 import math
 from collections import Counter, defaultdict
@@ -12,29 +12,30 @@ from covey.reports.intervals import Estimate
 from covey.reports.rewards import Reward, differences, short
 from covey.reports.runs import Run
 
-_IDLE = ("seed", "checkpoint.", "log.", "eval.every", "task.timeout", "compute.timeout")  # change no score
-_PLACING = ("compute.workers", "compute.ray", "compute.cores")  # a continued sweep may change them
-_TELLING = ("method.name", "model.name", "model.init")  # the first choices for a label
-_SCORING = ("task.system", "eval.")
+# These settings do not change a score.
+_IGNORED_KEYS = ("seed", "checkpoint.", "log.", "eval.every", "task.timeout", "compute.timeout")
+_RESOURCE_KEYS = ("compute.workers", "compute.ray", "compute.cores")  # a continued sweep may change them
+_LABEL_KEYS = ("method.name", "model.name", "model.init")  # preferred in a label
+_EVALUATION_KEYS = ("task.system", "eval.")
 
 
 @dataclass(eq=False)
 class Group:
     runs: list[Run]
-    settings: dict[str, str]  # spelt out
+    settings: dict[str, str]  # values formatted as text
     label: str = ""
 
     @cached_property
     def scored(self) -> list[Run]:
-        """Those that count: a run that has stopped short is left out, if another has finished."""
+        """The runs that count towards the score. Unfinished runs are left out if any run has finished."""
         evaluated = [run for run in self.runs if run.evaluations]
         counted = [run for run in evaluated if run.finished] or evaluated
-        # A repeat of a seed is no new evidence.
+        # A second run with the same seed adds no evidence.
         return [*{run.settings.get("seed"): run for run in counted}.values()]
 
     @property
     def failed(self) -> bool:
-        """Whether episodes of a last evaluation did. A mean over the rest flatters it."""
+        """Whether any episode of a last evaluation failed, so that the mean of the rest is too high."""
         return any(run.failed for run in self.runs)
 
     @property
@@ -47,42 +48,44 @@ class Group:
 
     @cached_property
     def score(self) -> Estimate | None:
-        """Of the last evaluation: over the seeds, or for one seed over its episodes."""
-        lasts = [run.evaluations[-1] for run in self.scored]
+        """The reward of the last evaluation, estimated over seeds or, with one seed, over episodes."""
+        last_rows = [run.evaluations[-1] for run in self.scored]
         if self.seeds > 1 and self.runs[0].trains:
-            return Estimate.of([row["eval/reward"] for row in lasts])
-        if not lasts:
+            return Estimate.of([row["eval/reward"] for row in last_rows])
+        if not last_rows:
             return None
-        count = lasts[0].get("eval/episodes", 1) - lasts[0].get("eval/failed", 0)
-        return Estimate(lasts[0]["eval/reward"], lasts[0].get("eval/stderr") or 0.0, count)
+        count = last_rows[0].get("eval/episodes", 1) - last_rows[0].get("eval/failed", 0)
+        return Estimate(last_rows[0]["eval/reward"], last_rows[0].get("eval/stderr") or 0.0, count)
 
     def mean(self, key: str, before: bool = False) -> float | None:
-        """Over the seeds, at the last evaluation or `before` training."""
+        """Return a metric's mean over the seeds, at the last evaluation or `before` training."""
         rows = (run.baseline if before else run.evaluations[-1] for run in self.scored)
         values = [row[key] for row in rows if row.get(key) is not None]
         return fmean(values) if values else None
 
     def remarks(self) -> list[str]:
-        short = sum(not run.finished for run in self.runs)
-        faults = dict.fromkeys(finding.fault for run in self.runs for finding in run.findings)
-        return (
-            [f"{short} unfinished"] * bool(short) + ["last evaluation had failures"] * self.failed + [*faults]
-        )
+        remarks = []
+        if unfinished := sum(not run.finished for run in self.runs):
+            remarks.append(f"{unfinished} unfinished")
+        if self.failed:
+            remarks.append("last evaluation had failures")
+        return [*remarks, *dict.fromkeys(finding.fault for run in self.runs for finding in run.findings)]
 
 
 class Comparison:
-    """The groups on one task and reward, best first. Those that failed or have no finished run come last."""
+    """The groups on one task and reward, best first. Groups with failures or no finished run come last."""
 
     def __init__(self, task: str, runs: Iterable[Run], variant: Reward) -> None:
-        """`variant` is what sets this reward apart from others on the same task."""
+        """`variant` holds what distinguishes this reward from others on the same task."""
         self.task, self.variant, groups = task, variant, _grouped(runs)
         self.title = ", ".join([task, *(f"{key} = {value}" for key, value in variant.items())])
         self.axes = _distinguishing([group for group in groups if group.runs[0].trains])
         for group in groups:
             group.label = _label(group, self.axes)
         labels = Counter(group.label for group in groups)
-        for group in groups:  # paths are cut to their last part
-            group.label += f" ({group.runs[0].name})" * (labels[group.label] > 1)
+        for group in groups:
+            if labels[group.label] > 1:  # labels can clash because paths are cut to their last part
+                group.label += f" ({group.runs[0].name})"
         self.groups = sorted(
             groups, key=lambda one: (not one.finished, one.failed, -one.score.mean if one.score else math.inf)
         )
@@ -101,7 +104,7 @@ class Comparison:
         if len(close) == rivals:
             verdict = "The differences are within noise, so this ranking may be chance."
         elif close:
-            listed = "; ".join(close[:5]) + f"; and {len(close) - 5} more" * (len(close) > 5)
+            listed = "; ".join(close[:5]) + (f"; and {len(close) - 5} more" if len(close) > 5 else "")
             verdict = f"The lead of {best.label} is within noise over: {listed}. It beats the rest."
         else:
             verdict = f"{best.label} is clearly ahead of all the others."
@@ -115,11 +118,11 @@ class Comparison:
         return verdict
 
     def warnings(self) -> list[str]:
-        """Whatever makes the comparison unfair."""
+        """Return a warning if anything makes the comparison unfair."""
         causes = [
             f"{key} ({', '.join(dict.fromkeys(group.settings.get(key, 'unset') for group in self.groups))})"
             for key in self.differing
-            if key.startswith(_SCORING)
+            if key.startswith(_EVALUATION_KEYS)
         ]
         runs = [run for group in self.groups for run in group.runs]
         if not causes and len({row.get("eval/episodes") for run in runs for row in run.evaluations}) > 1:
@@ -129,7 +132,7 @@ class Comparison:
 
 
 def compare(runs: Iterable[Run]) -> list[Comparison]:
-    """One for each task and reward."""
+    """Return one comparison for each task and reward."""
     tasks = defaultdict(list)
     for run in runs:
         tasks[short("task.name", run.settings.get("task.name"))].append(run)
@@ -143,25 +146,29 @@ def compare(runs: Iterable[Run]) -> list[Comparison]:
 
 
 def why_apart(comparisons: Sequence[Comparison]) -> list[str]:
-    """Why there is more than one ranking, if there is."""
+    """Return the reasons why there is more than one ranking."""
     keys = dict.fromkeys(key for comparison in comparisons for key in comparison.variant)
-    causes = ["are on different tasks"] * (len({comparison.task for comparison in comparisons}) > 1)
-    causes += [f"may have different rewards, since they differ in {', '.join(keys)}"] * bool(keys)
+    causes = []
+    if len({comparison.task for comparison in comparisons}) > 1:
+        causes.append("are on different tasks")
+    if keys:
+        causes.append(f"may have different rewards, since they differ in {', '.join(keys)}")
     return [f"These runs {x}, so a comparison across them is unfair. Each is ranked apart." for x in causes]
 
 
 def _grouped(runs: Iterable[Run]) -> list[Group]:
     described = {
-        run: {key: _spelt(key, x) for key, x in run.settings.items() if not key.startswith(_IDLE)}
+        run: {key: _spelt(key, x) for key, x in run.settings.items() if not key.startswith(_IGNORED_KEYS)}
         for run in runs
     }
-    unplaced = {
-        run: {key: x for key, x in own.items() if key not in _PLACING} for run, own in described.items()
+    without_resources = {
+        run: {key: x for key, x in values.items() if key not in _RESOURCE_KEYS}
+        for run, values in described.items()
     }
-    # The placing tells runs apart only where nothing else does, as in a sweep of it.
-    distinct = {(run.settings.get("seed"), *own.items()) for run, own in unplaced.items()}
+    # Resource settings separate groups only if nothing else tells the runs apart, as in a sweep over them.
+    distinct = {(run.settings.get("seed"), *values.items()) for run, values in without_resources.items()}
     alike: dict[frozenset[tuple[str, str]], Group] = {}
-    for run, settings in (described if len(distinct) < len(unplaced) else unplaced).items():
+    for run, settings in (described if len(distinct) < len(without_resources) else without_resources).items():
         alike.setdefault(frozenset(settings.items()), Group([], settings)).runs.append(run)
     return list(alike.values())
 
@@ -178,13 +185,13 @@ def _differing(groups: Sequence[Group]) -> list[str]:
 
 
 def _distinguishing(groups: Sequence[Group]) -> list[str]:
-    """A few settings that tell the groups apart."""
+    """Return a few keys that are enough to tell the groups apart."""
     chosen: list[str] = []
 
     def kinds(keys: list[str]) -> int:
         return len({tuple(map(group.settings.get, keys)) for group in groups})
 
-    for key in sorted(_differing(groups), key=lambda key: key not in _TELLING):
+    for key in sorted(_differing(groups), key=lambda key: key not in _LABEL_KEYS):
         if kinds([*chosen, key]) > kinds(chosen):
             chosen.append(key)
     return chosen
@@ -194,7 +201,7 @@ def _label(group: Group, axes: list[str]) -> str:
     if not group.runs[0].trains:
         return f"{group.runs[0].name} (evaluation)"
     words = [
-        f"{key.removeprefix('method.')}=" * (key != "method.name") + short(key, group.settings[key])
+        ("" if key == "method.name" else f"{key.removeprefix('method.')}=") + short(key, group.settings[key])
         for key in axes
         if key in group.settings
     ]

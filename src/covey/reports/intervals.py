@@ -9,12 +9,12 @@ from scipy.special import stdtrit
 
 from covey.run.progress import figure
 
-RISK = 0.05
+ALPHA = 0.05
 
 
-def widening(count: Any) -> Any:
-    """From the standard error of a mean of `count` values to half of its interval."""
-    return stdtrit(count - 1, 1 - RISK / 2)
+def t_multiplier(count: Any) -> Any:
+    """Return the factor from the standard error of a mean of `count` values to half of its interval."""
+    return stdtrit(count - 1, 1 - ALPHA / 2)
 
 
 class Estimate(NamedTuple):
@@ -29,16 +29,19 @@ class Estimate(NamedTuple):
 
     @property
     def margin(self) -> float:
-        return float(self.error * widening(self.size))
+        return float(self.error * t_multiplier(self.size))
 
     def beats(self, other: "Estimate", rivals: int) -> bool:
-        """By Welch's test. The best of many is partly lucky, so the risk is divided among its rivals."""
+        """Return whether this mean is significantly higher, by Welch's test.
+
+        The best of many is partly lucky, so the significance level is divided by the number of `rivals`.
+        """
         if min(self.size, other.size) < 2:
             return False
         if not (error := math.hypot(self.error, other.error)):
             return self.mean > other.mean
-        freedom = 1 / sum((one.error / error) ** 4 / (one.size - 1) for one in (self, other))
-        return bool(self.mean - other.mean > error * stdtrit(freedom, 1 - RISK / 2 / rivals))
+        degrees_of_freedom = 1 / sum((one.error / error) ** 4 / (one.size - 1) for one in (self, other))
+        return bool(self.mean - other.mean > error * stdtrit(degrees_of_freedom, 1 - ALPHA / 2 / rivals))
 
     def __str__(self) -> str:
         return figure(self.mean) + ("" if math.isnan(self.margin) else f" ± {figure(self.margin)}")

@@ -6,13 +6,13 @@ from itertools import count, pairwise, takewhile
 from covey.reports.charts import Chart, Trace, chart, colour, numbers
 from covey.reports.runs import Run
 
-_DOTS = 4000  # in a chart. Past that, only some selections show their members.
+_DOTS = 4000  # the most dots in a chart; beyond that, only some selections show their members
 
 
 def lineage(run: Run) -> Iterator[Chart]:
     rows = run.selections
     members = list(takewhile(lambda member: f"member/{member}/parent" in rows[0], count()))
-    # A row's settings and fitness are those up to its step, and its parent is whom a member goes on from.
+    # A row has each member's settings and fitness up to its step, and the parent that it continues from.
     line = [int(run.last.get("train/best", 0))]
     for row in reversed(rows):
         line.append(line[-1] if row is run.last else int(row[f"member/{line[-1]}/parent"]))
@@ -37,8 +37,8 @@ def lineage(run: Run) -> Iterator[Chart]:
         for member in members
         for point in ((old["step"], old[f"member/{member}/parent"]), (new["step"], member), (None, None))
     ]
-    descent = {"x": [x for x, _ in links], "y": [y for _, y in links], "mode": "lines", "hoverinfo": "skip"}
-    traces = [descent | {"line": {"color": "#b8b8b8", "width": 1}}, winner(ancestors), dots(None)]
+    edges = {"x": [x for x, _ in links], "y": [y for _, y in links], "mode": "lines", "hoverinfo": "skip"}
+    traces = [edges | {"line": {"color": "#b8b8b8", "width": 1}}, winner(ancestors), dots(None)]
     yield chart(f"{run.name}: descent, coloured by fitness", traces, "steps", "member")
     names = [key.removeprefix("member/0/") for key in rows[0] if key.startswith("member/0/")]
     for name in (name for name in names if name not in ("parent", "fitness")):

@@ -1,4 +1,4 @@
-"""One page that needs no network, for a run or for many."""
+"""Writes the report: one HTML page, for one run or many, that needs no network."""
 
 import json
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from covey.run import sigma_search
 from covey.run.out_files import REPORT, check_target, deliver
 
 _BEHAVIOUR = ("eval/parts/", "eval/exact", "eval/length", "eval/truncated", "eval/format", "eval/kl")
-_UNDRAWN = ("eval/reward", "train/reward", "eval/stderr", "eval/episodes", "eval/turn-", *AXES)
+_NOT_CHARTED = ("eval/reward", "train/reward", "eval/stderr", "eval/episodes", "eval/turn-", *AXES)
 _METRICS, _LINEAGES, _PROBES = 40, 4, 30  # the most that are shown for a task
 
 
@@ -60,10 +60,10 @@ def write(paths: Sequence[Path], out: Path) -> list[str]:
 
 def _task(comparison: Comparison) -> dict[str, Any]:
     groups = comparison.groups
-    every = [run for group in groups for run in group.runs]
-    metrics = {key for run in every for key in run.metrics()}
+    all_runs = [run for group in groups for run in group.runs]
+    metrics = {key for run in all_runs for key in run.metrics()}
     leading = [key for prefix in _BEHAVIOUR for key in sorted(metrics) if key.startswith(prefix)]
-    others = sorted(key for key in metrics - {*leading} if not key.startswith(_UNDRAWN))
+    others = sorted(key for key in metrics - {*leading} if not key.startswith(_NOT_CHARTED))
     rewards = [
         curve(title, groups, key, against)
         for key, title in (("eval/reward", "Held-out reward"), ("train/reward", "Training reward"))
@@ -73,7 +73,7 @@ def _task(comparison: Comparison) -> dict[str, Any]:
     return {
         "comparison": comparison,
         "ranking": tables.ranking(comparison),
-        "findings": [(run.name, finding) for run in every for finding in run.findings],
+        "findings": [(run.name, finding) for run in all_runs for finding in run.findings],
         "rewards": [*filter(None, rewards)],
         "heat_maps": [*breakdowns.heat_maps(comparison)],
         "settings": tables.settings(comparison),
@@ -85,9 +85,9 @@ def _task(comparison: Comparison) -> dict[str, Any]:
         "turns": [*breakdowns.turns(comparison, metrics)][:_METRICS],
         "differences": transcripts.differences(),
         "transcripts": transcripts.side_by_side(),
-        "lineages": [[*lineage(run)] for run in [run for run in every if run.selections][:_LINEAGES]],
+        "lineages": [[*lineage(run)] for run in [run for run in all_runs if run.selections][:_LINEAGES]],
         "time": breakdowns.time_spent(comparison),
-        "probes": [(run.name, *sigma_search.table(run.probe)) for run in every if run.probe][:_PROBES],
+        "probes": [(run.name, *sigma_search.table(run.probe)) for run in all_runs if run.probe][:_PROBES],
         "others": [curve(key, groups, key) for key in others[:_METRICS]],
         "runs": tables.runs(comparison),
     }

@@ -1,4 +1,4 @@
-"""What decides a run's reward. Runs that differ in it are never ranked together."""
+"""Identifies what a run's reward depends on. Runs that differ in that are never ranked together."""
 
 import re
 from collections import defaultdict
@@ -13,18 +13,19 @@ from covey.reference import CONTROL_PREFIXES, file_of
 from covey.run.places import PATH_KEYS
 from covey.run.provenance import Dependencies
 
-Reward = dict[str, str]  # a value for each thing that it depends on, such as "task.args.bonus" or "env.py"
+# A value for each thing that the reward depends on, such as "task.args.bonus" or "env.py".
+Reward = dict[str, str]
 
-# These change how a model plays or what happens when the task fails, and not what an episode earns.
+# These keys change how a model acts or what happens when the task fails, but not what an episode earns.
 _NOT_THE_REWARD = ("task.name", "task.system", "task.timeout", "task.on_error")
 _VERSION = "Covey"
-SCORING = "scoring"  # only a run whose reward has changed, though none of its files shows it, has this
-_MODEL_FILES = (".json", ".jinja", ".safetensors", ".txt", ".model")  # those of a base model in a folder
+SCORING = "scoring"  # this key is present only if a run's reward changed without any change in its files
+_MODEL_FILES = (".json", ".jinja", ".safetensors", ".txt", ".model")  # the files of a local base model
 
 
-def reward_of(settings: Mapping[str, Any], surroundings: Dependencies) -> Reward:
-    """From a recipe's settings, by their dotted keys. Files count by name and contents, wherever they lie."""
-    ignored = (*_NOT_THE_REWARD, *["task.train"] * ("task.test" in settings))
+def reward_of(settings: Mapping[str, Any], dependencies: Dependencies) -> Reward:
+    """Identify the reward from a recipe's dotted settings. Files count by name and contents, not path."""
+    ignored = (*_NOT_THE_REWARD, "task.train") if "task.test" in settings else _NOT_THE_REWARD
     task = {key: x for key, x in settings.items() if key.startswith("task.")}
     reward = {key: short(key, x) for key, x in task.items() if key not in ignored}
 
@@ -35,7 +36,7 @@ def reward_of(settings: Mapping[str, Any], surroundings: Dependencies) -> Reward
     others = names([*METHOD_KEYS, "model.network", *ignored]) - names(
         ["task.name", "task.reward", "task.test"]
     )
-    files = {Path(path): digest for path, digest in surroundings.files.items()}
+    files = {Path(path): digest for path, digest in dependencies.files.items()}
     models = {path.parent for path in files if path.suffix == ".safetensors"}
     digests = defaultdict(list)
     for path, digest in files.items():
@@ -45,15 +46,15 @@ def reward_of(settings: Mapping[str, Any], surroundings: Dependencies) -> Reward
     name = str(settings.get("task.name"))
     if name.startswith(catalog.VERIFIERS):  # the environment's package holds the reward
         words = re.split("[:/@]", name.replace("-", "_").lower())[1:]
-        reward |= {package: x for package, x in surroundings.versions.items() if package in words}
+        reward |= {package: x for package, x in dependencies.versions.items() if package in words}
     # A release may correct a grader, or how a user's environment is scored. The stock robots stay the same.
     if digests or not name.startswith(CONTROL_PREFIXES):
-        reward[_VERSION] = ".".join(surroundings.versions.get("covey", "").split(".")[:2])
+        reward[_VERSION] = ".".join(dependencies.versions.get("covey", "").split(".")[:2])
     return reward
 
 
 def differences(rewards: Sequence[Reward]) -> list[str]:
-    """What they disagree on. A file that only some have listed is no disagreement, but a setting is."""
+    """Return the keys on which rewards disagree. A missing setting counts, but a missing file does not."""
     keys = dict.fromkeys(key for reward in rewards for key in reward)
 
     def values(key: str) -> set[str | None]:
@@ -64,7 +65,7 @@ def differences(rewards: Sequence[Reward]) -> list[str]:
 
 
 def short(key: str, value: object) -> str:
-    """A setting's value, with any path cut to its last part."""
+    """Format a setting's value, with any path cut to its last part."""
     if key in PATH_KEYS and isinstance(value, list):
         return spell([short(key, one) for one in value])
     if not isinstance(value, str):

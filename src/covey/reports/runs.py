@@ -1,4 +1,4 @@
-"""Finding runs, and reading what a comparison needs of each."""
+"""Finds runs, and reads what a comparison needs from each."""
 
 import logging
 from collections import Counter
@@ -27,7 +27,7 @@ Column = NDArray[np.float64]  # NaN where a row has no value
 
 
 class Run:
-    """It may be under way, or have been killed."""
+    """A run as a report sees it. The run may still be training, or may have been killed."""
 
     def __init__(self, path: Path, name: str) -> None:
         self.folder, self.name = RunFolder(path), name
@@ -41,10 +41,10 @@ class Run:
             self.reward, since = self._last_reward(record, step)
             repeated = index and index.baseline
             if repeated and not any(finding.fault == "evaluation changed" for finding in self.findings):
-                since = -1  # the models that were scored again after the change earned the same
+                since = -1  # the models earned the same when they were scored again after the change
             self.evaluations = [row for row in scored if row["step"] > since]
             if not all(change.precedes(step) for change in record.changes):
-                repeated = None  # it is of a reward on which no later step has been scored yet
+                repeated = None  # no later step has been scored on that baseline's reward yet
             self.baseline = repeated or (scored[0] if scored and since < 0 else {})
             self._columns = {"train": _columns(rows, "train/"), "eval": _columns(self.evaluations, "eval/")}
             self.failed = next((x.get("eval/failed", 0) for x in reversed(rows) if "eval/reward" in x), 0)
@@ -56,7 +56,7 @@ class Run:
             raise files.damaged(self.folder.metrics_file, "has a line that is not a row of metrics") from None
 
     def _last_reward(self, record: Provenance, step: int) -> tuple[Reward, int]:
-        """The reward on which a step was scored, and the last step that had another, or else -1."""
+        """Return the reward that scored `step`, and the last step that had another reward, or else -1."""
         reward, since, unseen = reward_of(self.settings, record), -1, {}
         for change in (change for change in record.changes if change.precedes(step)):
             before, reward = reward, reward_of(self.settings, change)
@@ -81,26 +81,29 @@ class Run:
 
 
 def read(paths: Iterable[Path]) -> list[Run]:
-    """Each path is a run, or a folder of runs such as a sweep's."""
-    found = {path.resolve(): path for given in paths for path in _within(given.expanduser())}
+    """Read the runs at `paths`. Each path is a run, or a folder of runs such as a sweep's."""
+    found = {path.resolve(): path for given in paths for path in _find_runs(given.expanduser())}
     names = Counter(real.name for real in found)
     return [Run(path, real.name if names[real.name] == 1 else str(path)) for real, path in found.items()]
 
 
-def _within(path: Path, depth: int = 2) -> list[Path]:
-    """Two levels, for a folder that holds sweeps. If it holds no run, then itself, to be named as none."""
+def _find_runs(path: Path, depth: int = 2) -> list[Path]:
+    """Return the runs up to `depth` levels below `path`, which is enough for a folder of sweeps.
+
+    If there are none, return `path` itself, so that the error message can name it.
+    """
     try:
         if not depth or RunFolder(path).is_run() or not path.is_dir():
             return [path]
         folders = sorted(inner for inner in path.iterdir() if inner.is_dir())
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    inside = [RunFolder(found) for folder in folders for found in _within(folder, depth - 1)]
+    inside = [RunFolder(found) for folder in folders for found in _find_runs(folder, depth - 1)]
     # A run that is starting has run.json a moment before its recipe.
-    whole = [run.path for run in inside if run.is_run() and run.recipe_file.exists()]
-    if whole and (others := [str(run.path) for run in inside if run.path not in whole]):
+    complete = [run.path for run in inside if run.is_run() and run.recipe_file.exists()]
+    if complete and (others := [str(run.path) for run in inside if run.path not in complete]):
         log.warning(f"These are not runs, and are left out: {', '.join(others)}")
-    return whole or [path]
+    return complete or [path]
 
 
 def _columns(rows: list[Row], prefix: str) -> dict[str, Column]:

@@ -26,7 +26,7 @@ def ranking(comparison: Comparison) -> Table:
 
 
 def settings(comparison: Comparison) -> Table:
-    """Whichever there are more of, groups or keys, run down the page."""
+    """Tabulate the settings that differ, with a row for each group or for each key, whichever are more."""
     keys = comparison.differing
     rows = [[group.label, *(group.settings.get(key, "") for key in keys)] for group in comparison.groups]
     table = [["", *keys], *rows] if keys else []
@@ -34,7 +34,7 @@ def settings(comparison: Comparison) -> Table:
 
 
 def behaviour(comparison: Comparison) -> Table:
-    """For language runs: what lies behind each reward, before and after."""
+    """Tabulate the metrics behind a language run's reward, before and after training."""
     known = {key for group in comparison.groups for run in group.runs for key in run.metrics()}
     if "eval/truncated" not in known:
         return []

@@ -1,4 +1,4 @@
-"""The same problem's transcripts across steps and runs, and their paired differences."""
+"""Shows the transcripts of the same problem across steps and runs, and their paired differences."""
 
 from collections import Counter, defaultdict
 from statistics import fmean
@@ -10,8 +10,8 @@ from covey.reports.runs import Run
 from covey.reports.tables import Table, number
 from covey.run.protocols import Row
 
-_PROBLEMS, _GROUPS = 24, 6  # that are shown side by side
-_MESSAGES, _CHARACTERS = 40, 3000  # of one transcript, and of one message
+_PROBLEMS, _GROUPS = 24, 6  # the most that are shown side by side
+_MESSAGES, _CHARACTERS = 40, 3000  # the most in one transcript, and in one message
 
 Problem = tuple[object, ...]
 
@@ -36,7 +36,8 @@ class Transcripts:
         self._ends: list[tuple[Stage | None, Stage]] = []
         for group in comparison.groups:
             trained = bool(group.mean("step"))
-            after = _stage(group.label + ", after" * trained, group.scored, -1, len(self._ends) < _GROUPS)
+            title = f"{group.label}, after" if trained else group.label
+            after = _stage(title, group.scored, -1, len(self._ends) < _GROUPS)
             if after.rewards:
                 # The first transcripts of a run whose reward has changed were graded by the old one.
                 unchanged = [run for run in group.scored if run.evaluations[0]["step"] == 0]
@@ -51,19 +52,21 @@ class Transcripts:
         return [heading, *rows] if rows else []
 
     def side_by_side(self) -> list[tuple[str, list[Shown]]]:
-        """By the problem's prompt. Groups that started from the same model share their first column."""
+        """Return each prompt with its transcripts. Groups with the same initial model share a column."""
         stages: list[Stage] = []
         for before, _ in self._ends[:_GROUPS]:
-            twins = [place for place, one in enumerate(stages) if before and one.episodes == before.episodes]
-            if twins:
-                stages[twins[0]] = stages[twins[0]]._replace(title="before")
+            identical = [
+                position for position, one in enumerate(stages) if before and one.episodes == before.episodes
+            ]
+            if identical:
+                stages[identical[0]] = stages[identical[0]]._replace(title="before")
             elif before:
                 stages.append(before)
         stages += [after for _, after in self._ends[:_GROUPS]]
         shared = Counter(problem for stage in stages for problem in stage.episodes)
         return [
             (
-                _cut(str(problem[0])),
+                _shortened(str(problem[0])),
                 [_shown(x.title, x.episodes[problem]) for x in stages if problem in x.episodes],
             )
             for problem, _ in shared.most_common(_PROBLEMS)
@@ -88,7 +91,7 @@ def _by_problem(run: Run, episodes: list[Row]) -> dict[Problem, Row]:
     ]
     counts, seen, problems = Counter(prompts), Counter[str](), {}
     for prompt, episode in zip(prompts, episodes, strict=True):
-        # A game may hide its problem behind one prompt. Then only the same draw is the same problem.
+        # A game may use one prompt for many problems. Then only the same random draw is the same problem.
         draw = (run.settings.get("eval.seed"), seen[prompt]) if counts[prompt] > 1 else ()
         problems[(prompt, *draw)] = episode
         seen[prompt] += 1
@@ -104,16 +107,17 @@ def _paired(one: Stage, other: Stage) -> list[str]:
 
 
 def _shown(title: str, episode: Row) -> Shown:
-    messages = [(str(one["role"]), _cut(str(one["content"]))) for one in episode["messages"]]
-    asked = next((place + 1 for place, (role, _) in enumerate(messages) if role == "user"), 0)
+    messages = [(str(one["role"]), _shortened(str(one["content"]))) for one in episode["messages"]]
+    asked = next((position + 1 for position, (role, _) in enumerate(messages) if role == "user"), 0)
     kept = [one for one in messages[:asked] if one[0] != "user"] + messages[asked:]
     if len(kept) > _MESSAGES:
         kept[_MESSAGES:] = [("", f"[{len(kept) - _MESSAGES} more messages]")]
     parts = [f"{name} {number(value)}" for name, value in episode["parts"].items()]
-    parts += ["truncated"] * any(turn["truncated"] for turn in episode["turns"])
+    if any(turn["truncated"] for turn in episode["turns"]):
+        parts.append("truncated")
     return Shown(title, number(episode["reward"]) or "none", ", ".join(parts), kept)
 
 
-def _cut(text: str) -> str:
+def _shortened(text: str) -> str:
     half, lost = _CHARACTERS // 2, len(text) - _CHARACTERS
     return f"{text[:half]}\n[{lost:,} more characters]\n{text[-half:]}" if lost > 0 else text

@@ -1,4 +1,4 @@
-"""From a recipe to its task and trainer, in this process or over Ray."""
+"""Builds a recipe's task and trainer, in this process or on Ray."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -17,6 +17,7 @@ def assembler(compute: ComputeSettings) -> Assembler:
     if not compute.ray:
         return assembled
     catalog.require("compute.ray needs", "ray", "ray")
+    # `cluster` is a layer above this one, so it is found by name, as the trainers are.
     on_ray: Assembler = resolve_name("covey.cluster.driver:assembled_on_ray")
     return on_ray
 
@@ -28,6 +29,7 @@ def open_task(recipe: Recipe, directory: Path) -> Task:
 
 @contextmanager
 def assembled(recipe: Recipe, directory: Path, start: Any, state: Arrays | None) -> Iterator[tuple[Any, Any]]:
+    """Open the task and build its trainer from the model `start` and the saved `state`, if there are any."""
     with closing(open_task(recipe, directory)) as task:
         trainer = resolve_name(recipe.method.trainer)(recipe, task, task.first_model(start))
         if state is not None:

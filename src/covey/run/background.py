@@ -1,4 +1,4 @@
-"""A run in a process of its own, so that its crash or its memory is nobody else's."""
+"""Trains a run in its own process, so that its crash or its memory use does not affect other runs."""
 
 import signal
 import sys
@@ -20,18 +20,21 @@ SAVING_SECONDS = 60.0
 
 class RunHandle(Protocol):
     def outcome(self) -> str | None:
-        """None while it runs. Then why it failed, or "" if it did not. It is not asked again."""
+        """Return None while the run trains, then its error message, or "" on success.
+
+        Once this has returned a string, it is not called again.
+        """
 
     def interrupt(self) -> None: ...
 
     def close(self) -> None:
-        """After `interrupt`, wait until it has saved."""
+        """Wait, after `interrupt`, until the run has saved its checkpoint."""
 
 
 class BackgroundRun:
     def __init__(self, tables: Tables, out: Path, directory: Path, variables: Mapping[str, str] = {}) -> None:
         out.mkdir(exist_ok=True)
-        sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # or the first run would take most of a GPU
+        sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # otherwise the first run takes most of a GPU
         with (out / LOG).open("ab") as log:
             self._child = Child(f"{__name__}:work", directory, {**sharing, **variables}, log=log.fileno())
         self._child.connection.send((tables, out))
@@ -52,7 +55,7 @@ class BackgroundRun:
     def close(self) -> None:
         deadline = time.monotonic() + SAVING_SECONDS
         while self._child.process.poll() is None and time.monotonic() < deadline:
-            self.interrupt()  # it ignores those that come while it starts
+            self.interrupt()  # the child ignores signals that arrive while it starts
             time.sleep(POLL_SECONDS)
         self._child.kill()
 

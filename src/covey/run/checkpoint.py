@@ -1,4 +1,4 @@
-"""One checkpoint: an immutable folder that holds a model and the trainer's state."""
+"""A checkpoint is an immutable folder that holds a model and the trainer's state."""
 
 import shutil
 from contextlib import suppress
@@ -20,10 +20,12 @@ class Manifest(files.Record):
 
 
 def write(folder: Path, trainer: Trainer, previous: Path | None) -> None:
-    """A block that the `previous` checkpoint holds is shared with it, as a hard link."""
+    """Write a checkpoint. Blocks of state that `previous` already holds are hard-linked, not
+    written again.
+    """
     from safetensors.numpy import save
 
-    shutil.rmtree(folder, ignore_errors=True)  # left by a save that was never committed
+    shutil.rmtree(folder, ignore_errors=True)  # a save that was never committed may have left this folder
     folder.mkdir(parents=True)
     model = trainer.model()
     model.save(folder)

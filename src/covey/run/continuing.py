@@ -1,4 +1,4 @@
-"""Whether a recipe continues the run that a folder holds, and whether anything is left to do."""
+"""Decides whether a recipe continues the run in a folder, and whether any budget is left."""
 
 import logging
 import os
@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 
 
 def is_done(run: RunFolder, recipe: Recipe) -> bool:
-    """Whether nothing is left of the budget. A reward that edited files have outdated counts for nothing."""
+    """Return whether the budget is used up. A reward from before the user edited their files does
+    not count.
+    """
     if not (index := run.index()) or "eval/reward" not in index.row:
         return False
     if spent(recipe.budget, index.row | {"eval/reward": None}) >= 1:
@@ -28,21 +30,21 @@ def is_done(run: RunFolder, recipe: Recipe) -> bool:
 
 
 def changeable(recipe: Recipe) -> tuple[str, ...]:
-    """None of these changes what a step that has been taken would have done."""
-    own = (f"method.{key}" for key in recipe.method.changeable)
-    return *_CHANGEABLE, *own
+    """Return the prefixes of the keys that a resume may change, because no past step depends on them."""
+    method_keys = (f"method.{key}" for key in recipe.method.changeable)
+    return *_CHANGEABLE, *method_keys
 
 
 def check_same(run: RunFolder, recipe: Recipe) -> None:
     """Refuse a recipe that cannot continue this run."""
-    # The methods' names first: their settings can be read only with their files, which may be gone.
+    # Compare the methods' names first, since reading their settings needs their files, which may be gone.
     methods = method_names(recipe.tables())
     changes = _other_methods(run, methods) or differences(run.recipe(methods), recipe)
     for key, (old, new) in changes.items():
-        # A copy of a run may be given copies of its task's files, wherever those lie.
+        # A copied run may be given copies of its task's files, wherever those are.
         or_copied = key.startswith("task.") and run.places().has_moved
         relocated = key in (*MOVABLE, "model.init") and moved(old, new, or_copied)
-        # It came with model.init. The code at the new place is checked against the model's graph.
+        # The network came from model.init. The code at the new path is checked against the model's graph.
         inherited = key == "model.network" and old is None
         if not (relocated or inherited or key.startswith(changeable(recipe))):
             raise UsageError(
@@ -53,9 +55,9 @@ def check_same(run: RunFolder, recipe: Recipe) -> None:
 
 
 def with_earlier_defaults(run: RunFolder, recipe: Recipe, named: Set[str]) -> Recipe:
-    """The recipe as the release that began this run read it, so that the same command still continues it.
+    """Return the recipe with the defaults of the release that began `run`, so the same command continues it.
 
-    `named` are the keys that the user gave. For the model's and the method's others, the run's values stay.
+    `named` holds the keys that the user gave. All other model and method keys keep the run's values.
     """
     if not (
         os.path.isfile(run.provenance_file) and run.provenance().versions.get("covey") != version("covey")

@@ -1,4 +1,4 @@
-"""Reading a run folder. It needs no lock, so a run can be read while it trains."""
+"""Reads a run folder. Reading needs no lock, so a run can be read while it trains."""
 
 import itertools
 import json
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class EvalConditions(files.Record):
-    """The eval settings that a score depends on. Scores under others do not compare."""
+    """The eval settings that a score depends on. Scores are comparable only if these are equal."""
 
     seed: int
     episodes: int
@@ -43,16 +43,16 @@ class Best(files.Record):
 
 
 class CheckpointIndex(files.Record):
-    """checkpoints/index.json. Replacing this one file is what commits a checkpoint."""
+    """The contents of checkpoints/index.json. Replacing this one file commits a checkpoint."""
 
-    # The latest row stands here too, since an evaluation may be added to it after the commit.
+    # The latest row is also stored here, because an evaluation may be added to it after the commit.
     row: Row
     metrics_bytes: int  # the length of metrics.jsonl before that row
     best: Best
     kept: list[int]
     findings: list[Finding] = Field(default=[])
     seconds: dict[str, float] = Field(default={})  # by activity, over all resumes
-    baseline: Row | None = None  # step 0's evaluation, if it was repeated because something had changed
+    baseline: Row | None = None  # step 0's evaluation, if a change caused it to be repeated
     former_bests: list[int] = Field(default=[])  # the steps that were best before each such change
 
     @field_validator("row")
@@ -83,7 +83,7 @@ class RunFolder:
 
     @classmethod
     def holding(cls, checkpoint: Path) -> Self | None:
-        """The run that a checkpoint lies in, unless it has been copied out of it."""
+        """Return the run that contains a checkpoint, or None if the checkpoint was copied out of its run."""
         run = cls(checkpoint.resolve().parent.parent)
         return run if run.provenance_file.is_file() and run.owns(checkpoint) else None
 
@@ -94,12 +94,18 @@ class RunFolder:
         return self.transcripts / f"step-{step:06d}.jsonl"
 
     def is_run(self) -> bool:
-        """Either file marks a run, so that losing one reads as damage and not as someone else's folder."""
+        """Return whether either marker file exists, so that a run that lost one is reported as damaged."""
         return self.provenance_file.exists() or self.index_file.exists()
 
     def owns(self, path: Path) -> bool:
-        own = (self.recipe_file, self.provenance_file, self.metrics_file, self.checkpoints, self.transcripts)
-        return any(path.resolve().is_relative_to(mine.resolve()) for mine in own)
+        contents = (
+            self.recipe_file,
+            self.provenance_file,
+            self.metrics_file,
+            self.checkpoints,
+            self.transcripts,
+        )
+        return any(path.resolve().is_relative_to(entry.resolve()) for entry in contents)
 
     def provenance(self) -> Provenance:
         if not self.path.exists():
@@ -118,24 +124,24 @@ class RunFolder:
         return record.model_copy(update={"places": [place]})
 
     def places(self) -> Places:
-        """Finds what the run recorded by its path, even in a project that has been copied or moved."""
+        """Return the resolver for the run's recorded paths, which follows a copied or moved project."""
         record = self.provenance()
         return Places(self.path, record.places, record.latest.files)
 
     def directory(self) -> Path:
-        """Where the run's environment works: where it was started, or the same folder of a copied project."""
+        """Return the task's working directory: where the run started, or that folder in a copied project."""
         record, places = self.provenance(), self.places()
-        # Some folder lies at any position above the run, so only the user's files can show a copy.
+        # A folder exists at every position above the run, so only the user's files can reveal a copy.
         copied = any(places.find(file) != file for file in record.files)
         started = Path(places.find(record.directory) if copied else record.directory)
         return started if started.is_dir() else Path.cwd()
 
     def edited_files(self) -> list[str]:
-        """The user's files that have changed since the run last trained."""
+        """Return the user's files that have changed since the run last trained."""
         return self.provenance().latest.edited_files(self.places())
 
     def outdated(self, step: int) -> bool:
-        """Whether anything has changed since that step was scored, so that it might score otherwise today."""
+        """Return whether anything has changed since `step` was scored, so that its score may differ now."""
         return not all(change.precedes(step) for change in self.provenance().changes) or bool(
             self.edited_files()
         )
@@ -145,7 +151,7 @@ class RunFolder:
             log.warning(f"Since this run last trained, {' and '.join(edited)} changed. {consequence}")
 
     def rows(self) -> Iterator[Row]:
-        """The metrics of every step up to the latest checkpoint."""
+        """Yield the metrics of every step up to the latest checkpoint."""
         if index := self.index():
             with self.metrics_file.open("rb") as file:
                 try:
@@ -155,7 +161,7 @@ class RunFolder:
             yield index.row
 
     def logged(self) -> list[Row]:
-        """Every whole line of the metrics, even past the latest checkpoint."""
+        """Return every complete row of metrics, including those after the latest checkpoint."""
         *lines, _ = self.metrics_file.read_bytes().split(b"\n") if self.metrics_file.is_file() else [b""]
         try:
             rows: list[Row] = from_json(b"[%b]" % b",".join(line for line in lines if line.strip()))
@@ -164,7 +170,7 @@ class RunFolder:
         return rows
 
     def episodes(self, step: int) -> list[Row]:
-        """The transcripts of a step's evaluation, if it has any."""
+        """Return the transcripts of a step's evaluation, if it has any."""
         try:
             with self.transcript(step).open("rb") as file:
                 return [*map(json.loads, file)]
@@ -176,23 +182,23 @@ class RunFolder:
     def methods(self) -> dict[str, str]:
         return loading.method_names(self.tables())
 
-    def recipe(self, stand_ins: Mapping[str, str] | None = None) -> Recipe:
-        """`stand_ins` name methods to take the place of the user's own, whose files are then not imported."""
+    def recipe(self, replacements: Mapping[str, str] | None = None) -> Recipe:
+        """Return the run's recipe. `replacements` names methods to use instead of importing the user's."""
         tables = self.tables()
-        if any(map(Reference.parse, self.methods().values())):  # a fault may be that file's
-            return validate(loading.override(tables, stand_ins or {}))
+        if any(map(Reference.parse, self.methods().values())):  # an error may come from the user's file
+            return validate(loading.override(tables, replacements or {}))
         with self._reading_recipe():
             return validate(tables)
 
     def index(self) -> CheckpointIndex | None:
-        """None for a run that stopped before its first checkpoint."""
-        # Step 0 is committed before step 1 is logged, so a second row means that a pointer was lost.
+        """Return the checkpoint index, or None if the run stopped before its first checkpoint."""
+        # Step 0 is committed before step 1 is logged, so a second row means that the index was lost.
         if not self.index_file.exists() and not self._has_trained():
             return None
         return files.read_record(self.index_file, CheckpointIndex)
 
     def choose(self, best: bool = False, step: int | None = None) -> Path:
-        """The folder of the latest checkpoint, the best one, or that of a given step."""
+        """Return the folder of the latest checkpoint, the best one, or that of a given step."""
         if best and step is not None:
             raise UsageError("Choose either the best model or a step, not both.")
         self.provenance()
@@ -211,17 +217,17 @@ class RunFolder:
         return self.checkpoint(step)
 
     def model(self, best: bool = False, step: int | None = None) -> tuple[Any, Path]:
-        """A model, and the checkpoint that it came from."""
+        """Return a model and the checkpoint that it came from."""
         while True:
             folder = self.choose(best, step)
             try:
                 return checkpoint.load_model(folder), folder
             except (UsageError, OSError):
-                if self.choose(best, step) == folder:  # else a running trainer has just replaced it
+                if self.choose(best, step) == folder:  # otherwise a running trainer just replaced it
                     raise
 
     def tables(self) -> loading.Tables:
-        """The recipe, with its files where they are today. Nothing that it names is imported."""
+        """Return the recipe's tables with current paths, without importing anything that they name."""
         places = self.places()
         if not self.recipe_file.is_file():
             raise files.damaged(self.recipe_file, "is missing")
@@ -245,11 +251,11 @@ class RunFolder:
 
 
 def read_recipe(source: loading.Source) -> loading.Tables:
-    """A recipe's tables. If it is the one that a run saved, its files are where that run finds them."""
+    """Read a recipe's tables. If it is a run's own recipe.toml, resolve its paths as that run does."""
     tables = loading.read(source)
     if not isinstance(source, Mapping):
         file = Path(source).expanduser()
         if (run := RunFolder(file.parent)).recipe_file == file:
-            with suppress(UsageError):  # it is the user's own, in a folder that is no run
+            with suppress(UsageError):  # the file is the user's, in a folder that is not a run
                 return run.places().recipe(tables)
     return tables

@@ -1,4 +1,4 @@
-"""Taking a recipe and a folder to the loop: a new run, or the continuation of the one that is there."""
+"""Starts the training loop for a recipe and a folder, as a new run or to continue the one that is there."""
 
 import itertools
 import logging
@@ -26,7 +26,7 @@ from covey.run.writer import RunWriter
 from covey.system import files, memory, signals, streams
 from covey.system.lock import LOCK, locked
 
-_HARMLESS = (
+_IGNORED_FILES = (
     f"{LOCK}*",
     f"*.json{files.PARTIAL}",
     ".DS_Store",
@@ -50,12 +50,14 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
     if recipe.compute.cores > 1 and not (recipe.compute.ray or recipe.compute.workers):
         log.warning("compute.cores counts only with compute.ray. Without Ray, set compute.workers.")
     with signals.held(), ExitStack() as stack:
-        writer = _claim(RunFolder(out), recipe, stack) if out is not None and _occupied(out) else None
+        writer = (
+            _lock_for_writing(RunFolder(out), recipe, stack) if out is not None and _holds_run(out) else None
+        )
         if writer and writer.index:
             start, state = writer.run.model()[0], checkpoint.load_state(writer.run.choose())
             directory, row = writer.run.directory(), writer.index.row
             if is_done(writer.run, recipe):
-                with _explained(writer):
+                with _with_resume_advice(writer):
                     writer.write_row(row)
                 log.warning(
                     f"{out} has used up its budget, so nothing was run or changed. A larger budget continues "
@@ -69,12 +71,12 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
         task, trainer = stack.enter_context(assembler(recipe.compute)(recipe, directory, start, state))
 
         signals.check()
-        writer = writer or _claim(RunFolder(out or _new_folder(recipe)), recipe, stack)
+        writer = writer or _lock_for_writing(RunFolder(out or _new_folder(recipe)), recipe, stack)
         if writer.index and state is None:
             raise UsageError(f"Another process has just written a run in {out}. Repeat the command to go on.")
-        with _explained(writer), Progress(progress) as display:
+        with _with_resume_advice(writer), Progress(progress) as display:
             methods = method_names(recipe.tables()).values()
-            writer.begin(recipe, provenance.surroundings(task, methods), str(directory))
+            writer.begin(recipe, provenance.dependencies(task, methods), str(directory))
             display.say(f"{recipe.method.name} on {recipe.task.name}, in {writer.run.path}")
             output = stack.enter_context(loggers.opened(recipe, writer.run))
             Loop(recipe, task, trainer, writer, time.perf_counter() - started).run(display, output)
@@ -82,19 +84,20 @@ def launch(recipe: Recipe, out: Path | None, progress: bool, directory: Path | N
 
 
 def starting_model(recipe: Recipe) -> Any | None:
+    """Load the model that model.init names, if any."""
     if not recipe.model.init:
         return None
     source = Path(recipe.model.init)
     try:
         is_checkpoint = (source / checkpoint.MANIFEST).exists()
-        return _fitting(
+        return _check_field(
             checkpoint.load_model(source) if is_checkpoint else RunFolder(source).model()[0], recipe
         )
     except UsageError as error:
         raise UsageError(f"model.init: {error}") from None
 
 
-def _fitting(model: Any, recipe: Recipe) -> Any:
+def _check_field(model: Any, recipe: Recipe) -> Any:
     if (field := catalog.MODEL_KINDS[model.kind][1]) != recipe.field:
         raise UsageError(
             f"The model is for {field.name} tasks, and the recipe is for {recipe.field.name}. "
@@ -103,8 +106,8 @@ def _fitting(model: Any, recipe: Recipe) -> Any:
     return model
 
 
-def _occupied(out: Path) -> bool:
-    """Whether `out` holds a run. It may hold nothing else."""
+def _holds_run(out: Path) -> bool:
+    """Return whether `out` holds a run. Refuse a folder that holds anything else."""
     try:
         if RunFolder(out).is_run():
             return True
@@ -115,7 +118,7 @@ def _occupied(out: Path) -> bool:
 
 
 def check_lasting(out: Path) -> None:
-    """Refuse a place that another run, or Ray, would clear."""
+    """Refuse a location that another run, or Ray, would delete."""
     out_files.check_outside(out)
     if "/runtime_resources/working_dir_files/" in os.path.realpath(out):
         raise UsageError(
@@ -129,8 +132,8 @@ def check_empty(out: Path) -> None:
         names = {path.name for path in out.iterdir()} if out.exists() else set()
     except OSError as error:
         raise unusable(out, error) from None
-    # A job script may send its own log there.
-    others = [name for name in sorted(names) if not any(fnmatch(name, pattern) for pattern in _HARMLESS)]
+    # A job script may write its own log in the folder.
+    others = [name for name in sorted(names) if not any(fnmatch(name, pattern) for pattern in _IGNORED_FILES)]
     if others:
         raise UsageError(
             f"{out} holds files that are not a run's, such as {others[0]}. "
@@ -138,16 +141,16 @@ def check_empty(out: Path) -> None:
         )
 
 
-def _claim(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
+def _lock_for_writing(run: RunFolder, recipe: Recipe, stack: ExitStack) -> RunWriter:
     if run.provenance_file.exists():
-        run.provenance()  # before the lock file lands in a folder that is not Covey's
+        run.provenance()  # check this before leaving a lock file in a folder that is not Covey's
     try:
         run.path.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(run.path))
     except OSError as error:
         raise unusable(run.path, error) from None
     writer = RunWriter(run)
-    if writer.index:  # a run that never got that far has nothing to lose
+    if writer.index:  # a run without a checkpoint has nothing to lose
         check_same(run, recipe)
     return writer
 
@@ -173,23 +176,23 @@ def unusable(out: Path, error: OSError) -> UsageError:
 
 
 @contextmanager
-def _explained(writer: RunWriter) -> Iterator[None]:
-    """Add to any stop what was saved and how to go on."""
+def _with_resume_advice(writer: RunWriter) -> Iterator[None]:
+    """Add to any error or interruption which step was saved and how to resume from it."""
     try:
         yield
     except OSError as error:
         raise RunError(
             f"Could not write {error.filename or writer.run.path}: {error.strerror}. "
-            f"Free some disk space or mend the cause.\n{_way_on(writer)}"
+            f"Free some disk space or mend the cause.\n{_resume_advice(writer)}"
         ) from None
     except RunError as error:
-        raise RunError(f"{error}\n{_way_on(writer)}") from None
+        raise RunError(f"{error}\n{_resume_advice(writer)}") from None
     except (KeyboardInterrupt, SystemExit):
-        log.warning(f"Interrupted. {_way_on(writer)}")
+        log.warning(f"Interrupted. {_resume_advice(writer)}")
         raise
 
 
-def _way_on(writer: RunWriter) -> str:
+def _resume_advice(writer: RunWriter) -> str:
     if writer.index is None:
         return "Nothing had been trained yet."
     path = shlex.quote(str(writer.run.path))

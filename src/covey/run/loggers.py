@@ -1,4 +1,4 @@
-"""Copies of the metrics for TensorBoard and for Weights & Biases. The run folder stays the record."""
+"""Copies the metrics to TensorBoard and Weights & Biases. The run folder remains the primary record."""
 
 import logging
 import secrets
@@ -58,7 +58,7 @@ def _tensorboard(recipe: Recipe, run: RunFolder) -> Iterator[Output]:
 
 @contextmanager
 def _wandb(recipe: Recipe, run: RunFolder) -> Iterator[Output]:
-    # The same for every resume, and not for a new run in the same place.
+    # The id is stored in the folder, so a resume reuses it and a new run at the same path does not.
     if not (marker := run.path / "wandb" / "run-id").exists():
         marker.parent.mkdir(exist_ok=True)
         marker.write_text(secrets.token_hex(8))
@@ -67,7 +67,7 @@ def _wandb(recipe: Recipe, run: RunFolder) -> Iterator[Output]:
 
         try:
             with signals.kept(), signals.immediate():
-                remote = wandb.init(
+                wandb_run = wandb.init(
                     project=recipe.log.wandb,
                     name=run.path.resolve().name,
                     id=marker.read_text(),
@@ -81,7 +81,7 @@ def _wandb(recipe: Recipe, run: RunFolder) -> Iterator[Output]:
                 f"log.wandb cannot start: {error}\nCheck the project's name and `wandb login`, or set "
                 "log.wandb = false."
             ) from None
-        with remote:
-            # Not its own counter, which cannot go back to the last checkpoint after a kill.
-            remote.define_metric("*", step_metric="step")
-            yield remote.log
+        with wandb_run:
+            # W&B's own step counter cannot go back to the last checkpoint after a kill.
+            wandb_run.define_metric("*", step_metric="step")
+            yield wandb_run.log

@@ -16,14 +16,14 @@ from covey.run.writer import RunWriter
 from covey.system import signals
 from covey.system.timing import Stopwatch
 
-_ROUNDING = 1e-4
-_CHANCE = 4 * math.sqrt(2)  # four standard errors of a difference, in those of one score
+_RELATIVE_TOLERANCE = 1e-4
+_NOISE_MARGIN = 4 * math.sqrt(2)  # four standard errors of a difference, in standard errors of one score
 
 log = logging.getLogger(__name__)
 
 
 def spent(budget: BudgetSettings, row: Row) -> float:
-    """The share of the budget that is used up: 1 or more when the run is over."""
+    """Return the fraction of the budget that is used up, which is 1 or more when the run is over."""
     scored = row.get("eval/reward") is not None and not row.get("eval/failed")
     if scored and budget.reward is not None and row["eval/reward"] >= budget.reward:
         return 1.0
@@ -45,16 +45,16 @@ class Loop:
     ) -> None:
         self.recipe, self.task, self.trainer, self.writer = recipe, task, trainer, writer
         index = writer.index
-        # Between any two statements that can fail, `row` describes the trainer's present state.
+        # Wherever an exception can occur, `row` describes the trainer's current state.
         self.row: Row = index.row if index else {"step": 0, "seconds": 0.0, "samples": 0}
         self.best = index.best if index else None
         self._baseline = index.baseline if index else None
         self._former_bests = {*(index.former_bests if index else ())}
-        self._outdated_step: int | None = None  # whose logged evaluation is no longer true
+        self._outdated_step: int | None = None  # a step whose logged evaluation is out of date
         self._saved_at = time.monotonic()
         self._diagnostics = Diagnostics(trainer.checks, index.findings if index else (), writer.run.rows())
-        self._watch = Stopwatch(index.seconds if index else {})
-        self._watch.seconds["start-up"] += start_up
+        self._stopwatch = Stopwatch(index.seconds if index else {})
+        self._stopwatch.seconds["start-up"] += start_up
 
     def run(self, progress: Progress, output: Output = lambda _: None) -> None:
         resumed = self.row if self.writer.index else None
@@ -65,7 +65,7 @@ class Loop:
                 if self.row is not resumed:
                     output(self.row)
                 progress.show(self.row, self._spent())
-                if self._over():
+                if self._budget_is_spent():
                     return
                 signals.check()
                 self._step(progress)
@@ -78,10 +78,10 @@ class Loop:
     def _step(self, progress: Progress) -> None:
         started, probe = time.perf_counter(), {}
         if self.recipe.method.probed and not self.row["step"]:
-            with self._watch.timing("probe"):
+            with self._stopwatch.timing("probe"):
                 probe = cast("Distributable[Model, PartialResult, object, object]", self.trainer).probe()
             progress.show_probe(probe)
-        with self._watch.timing("training"):
+        with self._stopwatch.timing("training"):
             metrics = self.trainer.step()
         self.row = {
             "step": self.row["step"] + 1,
@@ -93,49 +93,49 @@ class Loop:
 
     def _record(self) -> None:
         step = self.row["step"]
-        due = self._over() or _multiple(step, self.recipe.eval.every)
+        due = self._budget_is_spent() or _is_multiple(step, self.recipe.eval.every)
         improved = False
         if due and "eval/reward" not in self.row:
-            with self._watch.timing("evaluation"):
+            with self._stopwatch.timing("evaluation"):
                 evaluation = self.task.evaluate(self.trainer.model())
             self.writer.write_transcripts(step, evaluation.transcripts)
             self.row = self.row | evaluation.row()
             score = self._score(step, self.row)
-            if improved := self.best is None or _merit(score) > _merit(self.best):
+            if improved := self.best is None or _ranking_key(score) > _ranking_key(self.best):
                 self.best = score
-        # A finding is saved at once, so that a report of the running run has it.
+        # A finding is saved at once, so that a report made during the run shows it.
         found = self.recipe.budget.steps != 0 and self._diagnostics.check_row(self.row)
         overdue = time.monotonic() - self._saved_at >= 60 * self.recipe.checkpoint.minutes
-        if improved or found or overdue or self._keeps() or self._over():
+        if improved or found or overdue or self._is_kept_step() or self._budget_is_spent():
             self._save()
         else:
             self.writer.write_row(self.row)
 
     def _save(self) -> None:
         if self.best:  # before the first evaluation there is nothing to lose
-            account = {
+            details = {
                 "findings": self._diagnostics.findings,
-                "seconds": self._watch.seconds,
+                "seconds": self._stopwatch.seconds,
                 "baseline": self._baseline,
                 "former_bests": sorted(self._former_bests),
             }
-            with self._watch.timing("saving"):
-                self.writer.commit(self.trainer, self.row, self.best, self._keeps(), **account)
+            with self._stopwatch.timing("saving"):
+                self.writer.commit(self.trainer, self.row, self.best, self._is_kept_step(), **details)
             self._saved_at = time.monotonic()
 
     def _rescore(self) -> None:
-        """Check on resuming that the best score still holds, and otherwise choose the best model again.
+        """On resuming, check that the best score still holds, and otherwise choose the best model again.
 
-        The hashes of the user's files cannot show this: a reward may also depend on a service, on a
-        package or on a variable.
+        Hashing the user's files is not enough: a reward may also depend on a service, a package or an
+        environment variable.
         """
         if not (old := self.best):
             return
-        rows = {old.step: self._evaluated(old.step)}
+        rows = {old.step: self._evaluate_step(old.step)}
         now = self._score(old.step, rows[old.step])
         if _agree(old, now) and not self.writer.found_changes:
             return
-        rows |= {step: self._evaluated(step) for step in {0, self.row["step"]} - rows.keys()}
+        rows |= {step: self._evaluate_step(step) for step in {0, self.row["step"]} - rows.keys()}
         logged = {0: self._baseline or next(self.writer.run.rows()), self.row["step"]: self.row}
         earlier = [old, *(self._score(step, row) for step, row in logged.items() if "eval/reward" in row)]
         self._baseline = rows[0]
@@ -144,10 +144,10 @@ class Loop:
         if old.eval == now.eval and any(_beyond_chance(score, rows[score.step]) for score in earlier):
             self.writer.record_other_reward(self.row)
         cause = "The evaluation episodes have" if old.eval != now.eval else "The task's scoring has"
-        # The change may be a mistake or an outage, so a model that was best stays, and can be so again.
+        # The change may be a mistake or an outage, so the old best model is kept and can win again.
         self._former_bests.add(old.step)
-        rows |= {step: self._evaluated(step) for step in self._former_bests - rows.keys()}
-        self.best = max((self._score(step, rows[step]) for step in sorted(rows)), key=_merit)
+        rows |= {step: self._evaluate_step(step) for step in self._former_bests - rows.keys()}
+        self.best = max((self._score(step, rows[step]) for step in sorted(rows)), key=_ranking_key)
         self._outdated_step = self.row["step"]
         self._diagnostics.rescored(self.row["step"])
         log.warning(
@@ -155,22 +155,27 @@ class Loop:
             f"latest model were scored again, and the best is that of step {self.best.step}."
         )
 
-    def _evaluated(self, step: int) -> Row:
+    def _evaluate_step(self, step: int) -> Row:
         latest = step == self.row["step"]
         model = self.trainer.model() if latest else checkpoint.load_model(self.writer.run.checkpoint(step))
-        with self._watch.timing("evaluation"):
+        with self._stopwatch.timing("evaluation"):
             return self.task.evaluate(model).row()
 
     def _score(self, step: int, row: Row) -> Best:
-        return Best(step=step, reward=row["eval/reward"], failed=row.get("eval/failed", 0), eval=self._exam())
+        return Best(
+            step=step,
+            reward=row["eval/reward"],
+            failed=row.get("eval/failed", 0),
+            eval=self._eval_conditions(),
+        )
 
-    def _exam(self) -> EvalConditions:
+    def _eval_conditions(self) -> EvalConditions:
         return EvalConditions(**self.recipe.eval.model_dump(exclude={"every"}))
 
-    def _keeps(self) -> bool:
-        return _multiple(self.row["step"], self.recipe.checkpoint.keep_every)
+    def _is_kept_step(self) -> bool:
+        return _is_multiple(self.row["step"], self.recipe.checkpoint.keep_every)
 
-    def _over(self) -> bool:
+    def _budget_is_spent(self) -> bool:
         return self._spent() >= 1
 
     def _spent(self) -> float:
@@ -178,26 +183,28 @@ class Loop:
         return spent(self.recipe.budget, self.row | {"eval/reward": None} if outdated else self.row)
 
 
-def _multiple(step: int, every: int) -> bool:
+def _is_multiple(step: int, every: int) -> bool:
     return step % every == 0 if every else step == 0
 
 
 def _agree(one: Best, other: Best) -> bool:
-    """But for the rounding of another machine."""
-    (failed, reward), (other_failed, other_reward) = _merit(one), _merit(other)
+    """Return whether two scores are equal, apart from rounding differences between machines."""
+    (failed, reward), (other_failed, other_reward) = _ranking_key(one), _ranking_key(other)
     return (one.eval, failed) == (other.eval, other_failed) and math.isclose(
-        reward, other_reward, rel_tol=_ROUNDING
+        reward, other_reward, rel_tol=_RELATIVE_TOLERANCE
     )
 
 
 def _beyond_chance(score: Best, row: Row) -> bool:
-    """Further apart than another machine's rounding, or a task that does not repeat, would put them."""
+    """Return whether two scores differ by more than rounding or a non-deterministic task can explain."""
     old, new = score.reward, row["eval/reward"]
     if old is None or new is None:
         return False
-    return not math.isclose(old, new, rel_tol=_ROUNDING, abs_tol=_CHANCE * (row.get("eval/stderr") or 0.0))
+    return not math.isclose(
+        old, new, rel_tol=_RELATIVE_TOLERANCE, abs_tol=_NOISE_MARGIN * (row.get("eval/stderr") or 0.0)
+    )
 
 
-def _merit(score: Best) -> tuple[int, float]:
-    # Failures first: a mean over the episodes that are left flatters a model that fails the hard ones.
+def _ranking_key(score: Best) -> tuple[int, float]:
+    # Failures count first: the mean of the remaining episodes flatters a model that fails the hard ones.
     return -score.failed, -math.inf if score.reward is None else score.reward

@@ -1,4 +1,4 @@
-"""Writing to the file that --out names. Only an earlier output of the same kind is ever replaced."""
+"""Writes the file that --out names. Only an earlier output of the same kind is ever replaced."""
 
 import re
 import tempfile
@@ -13,7 +13,7 @@ from covey.system import files
 class Kind(NamedTuple):
     name: str
     example: str
-    mark: bytes  # a pattern that Covey's own files of this kind have near their start or their end
+    mark: bytes  # a pattern that Covey's files of this kind have near their start or end
 
 
 POLICY = Kind("exported policy", "policy.onnx", rb"\A\x08.\x12\x05covey")  # ONNX's producer_name
@@ -21,7 +21,7 @@ REPORT = Kind("report", "report.html", rb"\A<!DOCTYPE html>.{,1000}<title>Covey 
 VIDEO = Kind("video", "video.mp4", rb"\A(GIF8|....ftyp).*Filmed by Covey")
 TRANSCRIPTS = Kind("list of transcripts", "transcripts.txt", rb"\A--- 1 of \d+: (no reward|reward )")
 
-_ENDS = 2**16  # the bytes at each end of a file in which its mark is looked for
+_ENDS = 2**16  # how many bytes at each end of a file are searched for the mark
 
 
 def check_outside(out: Path) -> None:
@@ -37,6 +37,7 @@ def check_outside(out: Path) -> None:
 
 
 def check_target(out: Path, kind: Kind) -> None:
+    """Refuse to overwrite anything but an empty file or an earlier output of this kind."""
     check_outside(out)
     try:
         if out.exists() and not out.is_file():
@@ -59,7 +60,7 @@ def _ends(path: Path) -> bytes:
 
 
 def deliver(out: Path, data: bytes) -> None:
-    """Afterwards `out` holds either its old bytes or all the new ones, and no file beside it has changed."""
+    """Write `out` atomically, without changing any other file in its folder."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out = out.resolve()

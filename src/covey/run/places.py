@@ -1,7 +1,8 @@
-"""Finding a run's files after its project has been copied or moved.
+"""Finds a run's files after its project has been copied or moved.
 
-A run records absolute paths, and each place where the run folder has trained. A file that lies in the
-same position relative to the run folder today is the project's own copy, and takes precedence.
+A run records absolute paths, and its *places*: each path that the run folder had when it trained. If a file
+exists at the same position relative to the run folder today, it is the project's own copy and takes
+precedence over the recorded path.
 """
 
 import glob
@@ -15,36 +16,36 @@ from covey.recipe.loading import MOVABLE, Tables
 from covey.reference import file_of, with_file
 
 PATH_KEYS = (*MOVABLE, "model.name", "model.init")
-EARLIER = ".earlier-"  # with a number, after the name of an export that was set aside
+EARLIER = ".earlier-"  # this and a number follow the name of an export that was set aside
 
 
 class Places:
     def __init__(self, now: Path, earlier: Sequence[str], files: Collection[str] = ()) -> None:
-        """`earlier` are the places of the run that is at `now`, the oldest first. It recorded `files`."""
+        """`now` is the run folder, `earlier` its places, oldest first, and `files` the paths it recorded."""
         self._earlier, self._files = earlier, files
         names = _names(now)
         self._now = next((x for x in names if any(self._copy(file, x) for file in files)), names[0])
 
     @property
     def has_moved(self) -> bool:
-        """Since the run last trained."""
+        """Whether the run folder has moved since it last trained."""
         return self._now not in self._earlier[-1:]
 
     def find(self, recorded: str) -> str:
-        """Where a recorded path, `file.py:Name` or `mjx:file.py:Name` is today. Any other name is kept."""
+        """Return where a recorded path, `file.py:Name` or `mjx:file.py:Name` is now. Keep any other name."""
         copy = self._copy(file_of(recorded), self._now)
         return with_file(recorded, copy) if copy else recorded
 
     def _copy(self, path: str, now: str) -> str | None:
         if not (os.path.isabs(path) and self._earlier):
             return None
-        # The path was recorded while the run was in the same project, which is the place nearest to it.
+        # The path was recorded while the run was in the same project, so use the place nearest to the path.
         then = max(reversed(self._earlier), key=lambda place: len(os.path.commonpath([place, path])))
         copy = os.path.normpath(Path(now, os.path.relpath(path, then)))
         return copy if os.path.exists(copy) else None
 
     def recipe(self, tables: Tables) -> Tables:
-        """A saved recipe, with each of its paths as it is today."""
+        """Return a saved recipe with each of its paths updated."""
 
         def found(value: Any, key: str) -> Any:
             if isinstance(value, dict):
@@ -53,14 +54,14 @@ class Places:
                 return [found(x, key) for x in value]
             if not isinstance(value, str):
                 return value
-            is_path = key in PATH_KEYS or (key.startswith("task.args.") and self._is_the_projects(value))
+            is_path = key in PATH_KEYS or (key.startswith("task.args.") and self._is_in_project(value))
             return self.find(value) if is_path else value
 
         today: Tables = found(tables, "")
         return today
 
-    def _is_the_projects(self, text: str) -> bool:
-        """Whether a task's argument names a recorded file, or a folder of the project that holds one."""
+    def _is_in_project(self, text: str) -> bool:
+        """Return whether a task's argument names a recorded file, or a project folder that holds one."""
         if (path := self.find(text)) == text:
             return False
         inside = (file for file in map(self.find, self._files) if Path(file).is_relative_to(path))
@@ -68,7 +69,7 @@ class Places:
 
 
 def place_of(run: Path, directory: str) -> str:
-    """Where a run lies, seen from its project: `runs` may be a link to another disk."""
+    """Return a run's path as seen from its project, where `runs` may be a link to another disk."""
     return max(_names(run), key=lambda name: len(os.path.commonpath([name, directory])))
 
 
@@ -77,7 +78,7 @@ def _names(run: Path) -> tuple[str, str]:
 
 
 def export_places(folder: Path) -> Iterator[Path]:
-    """The folder itself, and then wherever it would be if its export had been set aside or put back."""
+    """Yield the folder, and then each path it would have if its export had been set aside or put back."""
     yield folder
     for export in (folder, folder.parent):
         name = re.sub(rf"{re.escape(EARLIER)}\d+$", "", export.name)
@@ -87,10 +88,10 @@ def export_places(folder: Path) -> Iterator[Path]:
 
 
 def first_place(now: Path, directory: str, files: Sequence[str]) -> str:
-    """Where a run of format 1, which did not record that, was trained.
+    """Infer where a run of format 1 was trained, since that format did not record it.
 
-    If a folder above the run holds the user's files as the starting `directory` did, or as a folder inside
-    that did, then the project has been copied to there.
+    Suppose that a folder above the run holds the user's files at the same relative paths as the starting
+    `directory`, or a folder inside it, did. Then that folder is a copy of the project.
     """
     now, started = now.resolve(), Path(directory)
     inside = [Path(file) for file in files if Path(file).is_relative_to(started)]

@@ -1,4 +1,4 @@
-"""Progress on stderr: a line for each evaluation, and on a terminal a live bar under them."""
+"""Shows progress on stderr: a line for each evaluation and, on a terminal, a live bar below them."""
 
 import time
 from contextlib import suppress
@@ -8,11 +8,11 @@ from covey.errors import printable
 from covey.run import sigma_search
 from covey.run.protocols import Row
 
-_QUIET_SECONDS = 30  # the longest that a log file goes without a line
+_QUIET_SECONDS = 30  # the longest time that a log file goes without a new line
 
 
 def score(row: Row) -> str:
-    """A row's evaluation, as `reward ± standard error`."""
+    """Format a row's evaluation as `reward ± standard error`."""
     if row["eval/reward"] is None:
         return "none (every episode failed)"
     failed = f" ({row['eval/failed']} failed)" if row.get("eval/failed") else ""
@@ -34,7 +34,7 @@ class Progress:
         from rich.progress import Progress as Bar
 
         self._console = Console(stderr=True, quiet=not visible, highlight=False, markup=False, soft_wrap=True)
-        # Rich would exit, and so end the run, when a reader such as `tee` goes away.
+        # By default Rich exits, which would end the run, when a reader such as `tee` goes away.
         self._console.on_broken_pipe = lambda: setattr(self._console, "quiet", True)  # type: ignore[method-assign]
         self._bar = Bar(
             BarColumn(bar_width=16),
@@ -76,5 +76,5 @@ class Progress:
 
     def say(self, line: str) -> None:
         self._printed_at = time.monotonic()
-        with suppress(OSError):  # a closed terminal or a full log is no reason to stop training
+        with suppress(OSError):  # a closed terminal or a full disk must not stop training
             self._console.print(printable(line))

@@ -1,4 +1,4 @@
-"""run.json: the run format, and whatever outside the recipe could change a result."""
+"""The contents of run.json: the run format, and everything outside the recipe that could change a result."""
 
 import os
 import platform
@@ -19,19 +19,21 @@ FORMAT = 2
 class Dependencies(Record):
     versions: dict[str, str]
     hardware: dict[str, str]
-    files: dict[str, str]  # the SHA-256 of each of the user's own
+    files: dict[str, str]  # the SHA-256 of each of the user's files
 
     def edited_files(self, places: Places) -> list[str]:
-        """The recorded files that are still there, with other contents."""
+        """Return the recorded files that still exist and have different contents."""
         paths = {places.find(recorded): was for recorded, was in self.files.items()}
-        return [path for path, was in paths.items() if os.path.isfile(path) and not _kept(Path(path), was)]
+        return [
+            path for path, was in paths.items() if os.path.isfile(path) and not _is_unchanged(Path(path), was)
+        ]
 
     def changes_until(self, now: "Dependencies", places: Places) -> list[str]:
         def is_replaced(path: str) -> bool:
-            namesake = path not in now.files and Path(path).name in (Path(file).name for file in now.files)
-            return namesake or not os.path.isfile(path)
+            same_name = path not in now.files and Path(path).name in (Path(file).name for file in now.files)
+            return same_name or not os.path.isfile(path)
 
-        # That is no change if the task has the same contents under another name.
+        # A replaced file is not a change if the task has the same contents under another name.
         replaced = [
             recorded
             for recorded, was in self.files.items()
@@ -46,12 +48,12 @@ class Dependencies(Record):
 
 
 class Change(Dependencies):
-    step: int  # the checkpoint from which the run went on in these surroundings
-    rescored: bool = False  # whether the same models then earned clearly other rewards on the same episodes
-    evaluated: bool = True  # whether that checkpoint had been evaluated before
+    step: int  # the checkpoint from which the run continued with these dependencies
+    rescored: bool = False  # whether the same models then scored clearly differently on the same episodes
+    evaluated: bool = True  # whether that checkpoint was evaluated before the change
 
     def precedes(self, step: int) -> bool:
-        """Whether that step's evaluation came after this change."""
+        """Return whether the evaluation of `step` came after this change."""
         return step > self.step or (step == self.step and not self.evaluated)
 
 
@@ -61,27 +63,30 @@ class Versioned(Record):
 
 class Provenance(Dependencies, Versioned):
     directory: str  # where the run was started, and so where `gym:module:ID` is found
-    places: list[str] = Field(default=[])  # each path that the run folder has trained at, the oldest first
+    places: list[str] = Field(default=[])  # each path at which the run folder has trained, oldest first
     changes: list[Change] = Field(default=[])
 
     @property
     def latest(self) -> Dependencies:
-        """The surroundings in which the run last trained."""
+        """The dependencies with which the run last trained."""
         return self.changes[-1] if self.changes else self
 
 
-def _kept(file: Path, digest: str) -> bool:
-    """A base model's file counts too if a later export has set it aside, since the run follows it there."""
+def _is_unchanged(file: Path, digest: str) -> bool:
+    """Return whether a file has this hash, even if a later export has set its folder aside.
+
+    A run follows its base model to the folder that was set aside.
+    """
     copies = (folder / file.name for folder in export_places(file.parent))
     return any(copy.is_file() and sha256(copy) == digest for copy in copies)
 
 
-def surroundings(task: Task, methods: Iterable[str]) -> Dependencies:
+def dependencies(task: Task, methods: Iterable[str]) -> Dependencies:
     from importlib.metadata import version
 
     versions = {name: version(name) for name in ("covey", *task.packages)}
-    own = filter(None, map(Reference.parse, methods))
-    files = [*task.files, *(path for one in own for path in usercode.imported_with(one.file))]
+    references = filter(None, map(Reference.parse, methods))
+    files = [*task.files, *(path for one in references for path in usercode.imported_with(one.file))]
     return Dependencies(
         versions={"python": platform.python_version(), **versions, **task.versions},
         hardware={"system": platform.system(), "machine": platform.machine(), "cpu": cpu_name()},

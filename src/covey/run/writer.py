@@ -1,4 +1,4 @@
-"""Writing a run folder: one writer at a time, and whole after a crash at any moment."""
+"""Writes a run folder. There is one writer at a time, and a crash at any moment leaves the folder valid."""
 
 import json
 import logging
@@ -20,21 +20,22 @@ log = logging.getLogger(__name__)
 
 
 class RunWriter:
-    """The caller holds the lock."""
+    """Writes a run's files. The caller must hold the folder's lock."""
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
         self.index = run.index()
         self._step = self.index.latest if self.index else 0
-        self._start = self._end = self.index.metrics_bytes if self.index else 0  # of that step's row
+        # The byte offsets of that step's row in metrics.jsonl.
+        self._start = self._end = self.index.metrics_bytes if self.index else 0
         if self.index:
             self._check_log()
-        self.found_changes = False  # in the run's surroundings, since it last trained
+        self.found_changes = False  # whether the run's dependencies have changed since it last trained
 
     def begin(self, recipe: Recipe, now: Dependencies, directory: str) -> None:
         """Record what is about to run, and drop whatever came after the last commit."""
         if self.index is None:
-            # run.json first: it is what marks the folder as Covey's.
+            # run.json is written first, because it marks the folder as Covey's.
             place = place_of(self.run.path, directory)
             provenance = Provenance(format=FORMAT, directory=directory, places=[place], **now.model_dump())
             files.write_record(self.run.provenance_file, provenance)
@@ -52,7 +53,7 @@ class RunWriter:
             files.replace(self.run.recipe_file, text)
 
     def write_row(self, row: Row) -> None:
-        """Add a row to metrics.jsonl, in place of the last one if that is of the same step."""
+        """Append a row to metrics.jsonl, or replace the last row if it has the same step."""
         line = json.dumps(row, allow_nan=False).encode() + b"\n"
         start = self._start if row["step"] == self._step else self._end
         with self.run.metrics_file.open("ab") as file:
@@ -66,10 +67,10 @@ class RunWriter:
             lines = "".join(json.dumps(one, allow_nan=False) + "\n" for one in transcripts)
             files.replace(self.run.transcript(step), lines.encode())
 
-    def commit(self, trainer: Trainer, row: Row, best: Best, keep: bool, **account: Any) -> None:
-        """Make the trainer's present state, whose metrics are `row`, the latest checkpoint.
+    def commit(self, trainer: Trainer, row: Row, best: Best, keep: bool, **details: Any) -> None:
+        """Save the trainer's current state, whose metrics are `row`, as the latest checkpoint.
 
-        `account` is the pointer's findings, seconds, baseline and former bests.
+        `details` holds the index's findings, seconds, baseline and former bests.
         """
         step, old = row["step"], self.index
         self.write_row(row)
@@ -78,14 +79,14 @@ class RunWriter:
             previous = self.run.checkpoint(old.latest) if old else None
             checkpoint.write(self.run.checkpoint(step), trainer, previous)
         kept = {*(old.kept if old else []), *([step] if keep else [])}
-        index = CheckpointIndex(row=row, metrics_bytes=self._start, best=best, kept=sorted(kept), **account)
+        index = CheckpointIndex(row=row, metrics_bytes=self._start, best=best, kept=sorted(kept), **details)
         files.write_record(self.run.index_file, index)
         self.index = index
         for dropped in old.steps - index.steps if old else ():
             shutil.rmtree(self.run.checkpoint(dropped), ignore_errors=True)
 
     def record_other_reward(self, row: Row) -> None:
-        """After this row the run has another reward, though its surroundings may not show that."""
+        """Record that the reward changed after this row, even if the dependencies do not show it."""
         record = self.run.provenance()
         earlier = record.changes[: -1 if self.found_changes else None]
         changes = [*earlier, _change(row, record.latest, rescored=True)]
@@ -111,5 +112,5 @@ class RunWriter:
 
 
 def _change(row: Row, now: Dependencies, rescored: bool = False) -> Change:
-    surroundings = now.model_dump(include=set(Dependencies.model_fields))
-    return Change(step=row["step"], rescored=rescored, evaluated="eval/reward" in row, **surroundings)
+    dependencies = now.model_dump(include=set(Dependencies.model_fields))
+    return Change(step=row["step"], rescored=rescored, evaluated="eval/reward" in row, **dependencies)

@@ -1,1 +1,1 @@
-"""One run for each combination of some settings, side by side, and their ranking."""
+"""Sweeps: train one run for each combination of settings, in parallel, and rank the runs."""

@@ -1,4 +1,4 @@
-"""From the words of `covey sweep` to its runs, each of them checked."""
+"""Turns the arguments of `covey sweep` into a validated recipe for each run."""
 
 import hashlib
 import itertools
@@ -16,13 +16,13 @@ from covey.run.continuing import changeable
 from covey.run.folder import read_recipe
 from covey.system.files import Record
 
-MOST_RUNS = 10_000
+MAX_RUNS = 10_000
 _NAME_LENGTH = 120
 _PIECES = re.compile(r"""(?<![^,=\[{\s])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.S)  # a string, or a character
 
 
 class Outline(Record):
-    """sweep.json: what a command must share with the first to continue its sweep."""
+    """The contents of sweep.json: what a later command must repeat to continue the sweep."""
 
     format: int = 1
     recipes: list[str]
@@ -33,13 +33,13 @@ class Outline(Record):
 class Plan(NamedTuple):
     outline: Outline
     runs: dict[str, Recipe]  # by folder
-    named: dict[str, set[str]]  # for each, the keys that are not left to their defaults
+    named: dict[str, set[str]]  # for each run, the keys that the user gave
 
 
 def plan(words: Sequence[str], zipped: bool) -> Plan:
     names = list(itertools.takewhile(loading.is_source, words))
     axes = _axes(words[len(names) :])
-    # Seeds outermost, so that a sweep that is cut short has tried every setting.
+    # The seed varies slowest, so that a sweep that is cut short has tried every setting.
     varied = sorted((key for key, values in axes.items() if len(values) > 1), key=lambda key: key != "seed")
     fixed = {key: values[0] for key, values in axes.items() if key not in varied}
     lengths = {key: len(axes[key]) for key in varied}
@@ -47,10 +47,10 @@ def plan(words: Sequence[str], zipped: bool) -> Plan:
         counts = ", ".join(f"{key} has {length}" for key, length in lengths.items())
         raise UsageError(f"--zip takes values in step, so each key needs as many as the others: {counts}.")
     count = max(len(names), 1) * (max(lengths.values(), default=1) if zipped else math.prod(lengths.values()))
-    if count > MOST_RUNS:
+    if count > MAX_RUNS:
         runs_asked = f"{count:,}" if count < 10**15 else "far too many"
         raise UsageError(
-            f"That is {runs_asked} runs, and a sweep takes up to {MOST_RUNS:,}. Use fewer values."
+            f"That is {runs_asked} runs, and a sweep takes up to {MAX_RUNS:,}. Use fewer values."
         )
 
     stems = [Path(name).stem for name in names]
@@ -78,7 +78,7 @@ def plan(words: Sequence[str], zipped: bool) -> Plan:
 
 
 def split(text: str) -> list[str]:
-    """At the commas that are outside brackets, braces and strings."""
+    """Split `text` at the commas that are outside brackets, braces and strings."""
     values: list[list[str]] = [[]]
     depth = 0
     for piece in _PIECES.findall(text):
@@ -99,7 +99,7 @@ def _axes(words: Sequence[str]) -> dict[str, list[str]]:
                 f'"{word}" is not a setting to sweep. Name the recipes first, then write key=a,b,c with no '
                 "spaces, as in seed=0,1,2."
             )
-        # Below the first two levels, a key may be an environment's own.
+        # Below the first two levels a key may belong to an environment, so its case is kept.
         key = ".".join(
             part.lower() if level < 2 else part for level, part in enumerate(key.strip().split("."))
         )
@@ -110,11 +110,11 @@ def _axes(words: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _checked(tables: loading.Tables) -> Recipe:
-    """On Ray a run goes whole to one worker, so any method can be there."""
+    """Validate a run's recipe as a local one. On Ray each run has one worker, so any method is allowed."""
     compute = tables.get("compute", {})
     cluster = build(ComputeSettings, compute, "compute.")
-    alone = compute | {"ray": False} | ({"workers": cluster.cores} if cluster.ray else {})
-    return validate(tables | {"compute": alone}).model_copy(update={"compute": cluster})
+    local = compute | {"ray": False} | ({"workers": cluster.cores} if cluster.ray else {})
+    return validate(tables | {"compute": local}).model_copy(update={"compute": cluster})
 
 
 def _parsed(settings: dict[str, str]) -> dict[str, Any]:
@@ -122,7 +122,7 @@ def _parsed(settings: dict[str, str]) -> dict[str, Any]:
 
 
 def _folder(settings: list[str]) -> str:
-    """It depends on nothing else in the sweep, so that values can be added later."""
+    """Name a run's folder from its own settings alone, so that values can be added to the sweep later."""
     exact = ",".join(word.removeprefix("method.") for word in settings) or "run"
     plain = re.sub(r"[^a-z0-9_.,=+-]+", "_", exact.lower()).lstrip(".-")[:_NAME_LENGTH]
     digest = hashlib.sha256(exact.encode(errors="replace")).hexdigest()[:6]

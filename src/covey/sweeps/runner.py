@@ -1,4 +1,4 @@
-"""Running a sweep's runs, a few at a time, in a folder that a later command can continue."""
+"""Trains a sweep's runs, a few at a time, in a folder that a later command can continue."""
 
 import logging
 import time
@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from pkgutil import resolve_name
 
 import loky
 
@@ -25,7 +24,7 @@ from covey.system.child_process import POLL_SECONDS
 from covey.system.lock import locked
 
 OUTLINE = "sweep.json"
-_PARTS = {
+_OUTLINE_PHRASES = {
     "format": "format is",
     "recipes": "recipes are",
     "fixed": "settings are",
@@ -38,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
-    """Bring every run to the end of its budget. It returns why any failed, by their folders."""
+    """Train every run to the end of its budget. Return the error of each failed run, by folder name."""
     if len({recipe.compute.ray for recipe in plan.runs.values()}) > 1:
         raise UsageError("A sweep runs in one place. Give compute.ray one value.")
     for recipe in plan.runs.values():
@@ -53,18 +52,22 @@ def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
     if not waiting:
         return {}
     with signals.held(), ExitStack() as stack:
-        start, room = stack.enter_context(_place([recipe for _, recipe in waiting], jobs))
+        start, capacity = stack.enter_context(_launcher([recipe for _, recipe in waiting], jobs))
         try:
             out.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(out))
             files.write_record(out / OUTLINE, plan.outline)
         except OSError as error:
             raise unusable(out, error) from None
-        progress, total, room = Progress(visible=True), len(plan.runs), min(jobs or room, len(waiting))
-        progress.say(f"{len(waiting)} of {total} runs to do, {room} at a time, in {out}")
+        progress, total, capacity = (
+            Progress(visible=True),
+            len(plan.runs),
+            min(jobs or capacity, len(waiting)),
+        )
+        progress.say(f"{len(waiting)} of {total} runs to do, {capacity} at a time, in {out}")
         failures: dict[str, str] = {}
         ended = total - len(waiting)
-        for name, failure in _outcomes(waiting, start, room, out):
+        for name, failure in _outcomes(waiting, start, capacity, out):
             ended += 1
             failures |= {name: failure} if failure else {}
             index = None if failure else RunFolder(out / name).index()
@@ -74,13 +77,13 @@ def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
 
 
 def _outcomes(
-    waiting: deque[tuple[str, Recipe]], start: Starter, room: int, out: Path
+    waiting: deque[tuple[str, Recipe]], start: Starter, capacity: int, out: Path
 ) -> Iterator[tuple[str, str]]:
     running: dict[str, RunHandle] = {}
     try:
         while waiting or running:
             signals.check()
-            if waiting and len(running) < room:
+            if waiting and len(running) < capacity:
                 name, recipe = waiting.popleft()
                 try:
                     running[name] = start(recipe, (out / name).absolute())
@@ -88,38 +91,41 @@ def _outcomes(
                     yield name, f"It could not start: {error}."
                 continue
             time.sleep(POLL_SECONDS)
-            for name, underway in list(running.items()):
-                if (outcome := underway.outcome()) is not None:
+            for name, handle in list(running.items()):
+                if (outcome := handle.outcome()) is not None:
                     del running[name]
-                    signals.check()  # a scheduler signals the runs too, and that is no failure
+                    signals.check()  # a scheduler signals the runs too, which must not count as their failure
                     yield name, outcome
     except BaseException:
-        for underway in running.values():
-            underway.interrupt()
-        for underway in running.values():
-            underway.close()
+        for handle in running.values():
+            handle.interrupt()
+        for handle in running.values():
+            handle.close()
         log.warning("The sweep has stopped. The same command continues it.")
         raise
 
 
 @contextmanager
-def _place(recipes: list[Recipe], jobs: int | None) -> Iterator[tuple[Starter, int]]:
+def _launcher(recipes: list[Recipe], jobs: int | None) -> Iterator[tuple[Starter, int]]:
+    """Yield a function that starts a run, here or on Ray, and the number of runs that fit at once."""
     if recipes[0].compute.ray:
         catalog.require("compute.ray needs", "ray", "ray")
-        with resolve_name("covey.cluster.sweep:on_ray")(recipes) as cluster:
+        from covey.cluster.sweep import on_ray
+
+        with on_ray(recipes) as cluster:
             yield cluster
         return
     cores = loky.cpu_count()
     # A language model fills the cores or the GPU by itself, and two may not fit in memory.
-    each = max(x.compute.workers or (cores if x.field == catalog.LANGUAGE else 1) for x in recipes)
-    room = min(jobs or max(cores // each, 1), len(recipes))
+    cores_per_run = max(x.compute.workers or (cores if x.field == catalog.LANGUAGE else 1) for x in recipes)
+    capacity = min(jobs or max(cores // cores_per_run, 1), len(recipes))
 
     def start(recipe: Recipe, out: Path) -> BackgroundRun:
         tables = recipe.tables()
-        tables["compute"].setdefault("workers", max(cores // room, 1))
+        tables["compute"].setdefault("workers", max(cores // capacity, 1))
         return BackgroundRun(tables, out, Path.cwd())
 
-    yield start, room
+    yield start, capacity
 
 
 def _check_folder(outline: Outline, out: Path) -> None:
@@ -133,11 +139,12 @@ def _check_folder(outline: Outline, out: Path) -> None:
             f"{out / OUTLINE} is not as Covey writes it, and would be lost. Choose another --out."
         ) from None
     if not any(RunFolder(path).index_file.exists() for path in out.iterdir()):
-        return  # as after a mistake that every run met
+        return  # no run has started, as after a mistake that affected them all
     for (what, was), (_, now) in zip(earlier, outline, strict=True):
         if was != now:
             raise UsageError(
-                f"{out} holds another sweep: its {_PARTS[what]} {was}, not {now}. Choose another --out."
+                f"{out} holds another sweep: its {_OUTLINE_PHRASES[what]} {was}, not {now}. "
+                "Choose another --out."
             )
 
 

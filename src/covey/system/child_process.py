@@ -1,4 +1,4 @@
-"""A child process that takes messages, leaves signals to its parent, and never outlives it."""
+"""A child process that exchanges messages with its parent, leaves signals to it, and never outlives it."""
 
 import fcntl
 import os
@@ -16,7 +16,7 @@ from pkgutil import resolve_name
 from covey.system.signals import SIGNALS
 
 POLL_SECONDS = 0.05
-GRACE_SECONDS = 1.0  # for a process to exit
+GRACE_SECONDS = 1.0  # how long a process gets to exit
 
 
 class Child:
@@ -28,13 +28,16 @@ class Child:
         descriptors: Sequence[int] = (),
         log: int | None = None,
     ) -> None:
-        """It calls `main(connection, *descriptors)`. What it prints goes to `log`, or else to stderr."""
-        self.connection, theirs = Pipe()
-        lifeline, self._lifeline = os.pipe()
-        passed = (lifeline, theirs.fileno(), *descriptors)
+        """Start a process that calls `main(connection, *descriptors)`, where `main` is an import path.
+
+        The child's output goes to the file descriptor `log`, or else to stderr.
+        """
+        self.connection, child_end = Pipe()
+        parent_pipe, self._parent_pipe = os.pipe()
+        passed = (parent_pipe, child_end.fileno(), *descriptors)
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
-        # Not multiprocessing's processes, which would run the user's script again unless it guards its main.
-        with theirs:
+        # multiprocessing.Process would run the user's script again unless it has a __main__ guard.
+        with child_end:
             self.process = subprocess.Popen(
                 [
                     sys.executable,
@@ -52,17 +55,18 @@ class Child:
                 env={**os.environ, **variables, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
                 start_new_session=True,
             )
-        os.close(lifeline)
+        os.close(parent_pipe)
 
     def kill(self) -> None:
-        """With any process that it started."""
+        """Kill the child and any process that it started."""
         self.connection.close()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
-        os.close(self._lifeline)
+        os.close(self._parent_pipe)
 
     def death(self) -> str:
+        """Describe how the child ended, for an error message."""
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(GRACE_SECONDS)
         code = self.process.returncode or 0
@@ -70,28 +74,28 @@ class Child:
 
 
 def enter() -> None:
-    # A scheduler signals every process of a job. The parent decides, and must not take that for a crash.
+    # A scheduler signals every process of a job. The child ignores that, or the parent would see a crash.
     for number in SIGNALS:
         signal.signal(number, lambda *_: None)
         os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
-    main, (lifeline, connection, *others) = sys.argv[1], map(int, sys.argv[2:])
+    main, (parent_pipe, connection, *others) = sys.argv[1], map(int, sys.argv[2:])
     del sys.argv[1:]
-    for descriptor in (lifeline, connection, *others):
+    for descriptor in (parent_pipe, connection, *others):
         os.set_inheritable(descriptor, False)
-    _follow_parent(lifeline)
+    _die_with_parent(parent_pipe)
     with suppress(EOFError, ConnectionError):  # the parent has finished
         resolve_name(main)(Connection(connection), *others)
 
 
-def _follow_parent(lifeline: int) -> None:
-    """When the parent dies, and so closes this pipe, kill this process and any that it started."""
+def _die_with_parent(parent_pipe: int) -> None:
+    """Kill this process and its descendants when the parent dies, which closes `parent_pipe`."""
 
     def watch() -> None:
-        os.read(lifeline, 1)
+        os.read(parent_pipe, 1)
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
-    if sys.platform == "linux":  # there the kernel can do it, even while C code that has hung holds the GIL
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if sys.platform == "linux":  # Linux can send the signal itself, even while hung C code holds the GIL
+        fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent_pipe, fcntl.F_SETFL, os.O_ASYNC)

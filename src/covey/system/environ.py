@@ -1,4 +1,4 @@
-"""Environment variables, for libraries that take their settings no other way."""
+"""Sets environment variables temporarily, for libraries that take their settings in no other way."""
 
 import os
 from collections.abc import Iterator, Mapping

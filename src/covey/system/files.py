@@ -1,4 +1,4 @@
-"""Writes that survive a crash at any moment, and reads that name what is damaged."""
+"""Writes that survive a crash at any moment, and reads that say which file is damaged."""
 
 import errno
 import hashlib
@@ -25,7 +25,7 @@ R = TypeVar("R", bound=Record)
 
 
 def replace(path: Path, data: bytes) -> None:
-    """Afterwards `path` holds either its old bytes or all the new ones."""
+    """Write atomically: after a crash, `path` holds either its old bytes or all the new ones."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         partial.write_bytes(data)
@@ -41,16 +41,16 @@ def sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):  # some file systems cannot
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):  # some file systems lack fsync
             raise
     finally:
         os.close(descriptor)
 
 
 def sha256(path: Path) -> str:
-    """A large file, such as a model's weights, is read only once in a process, unless it changes."""
+    """Hash a file. The hash of a large one, such as a model's weights, is cached until the file changes."""
     status = path.stat()
-    if status.st_size < _LARGE:  # a small file can be rewritten within one tick of the clock that stamps it
+    if status.st_size < _LARGE:  # a small file can be rewritten without a change of timestamp
         return _sha256.__wrapped__(path, ())
     return _sha256(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 

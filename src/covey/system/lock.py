@@ -1,4 +1,4 @@
-"""Holding a folder against other writers."""
+"""Locks a folder against other writers."""
 
 import errno
 import fcntl
@@ -17,7 +17,9 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL, 524)  #
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The kernel lets go when this process dies."""
+    """Hold the folder's lock, or refuse if another process has it. The kernel releases it if this
+    one dies.
+    """
     with (folder / LOCK).open("a") as file, ExitStack() as stack:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -32,9 +34,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _leased(folder: Path) -> Iterator[None]:
-    """For a cluster's file system that has no flock: a marker file that its holder keeps renewing.
+    """Lock with a marker file that the holder keeps renewing, on a cluster file system that has no flock.
 
-    A dead holder's marker is taken over at once on the same machine, and on another once it has run out.
+    If the holder dies, a process on the same machine takes over at once, and others wait for the lease to
+    end.
     """
     from filelock import SoftFileLease, Timeout
 

@@ -1,4 +1,4 @@
-"""How much memory this process may use, and which limit says so."""
+"""How much memory this process may use, and which limit sets that amount."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ _PROC = Path("/proc/self")
 _RLIMITS = {resource.RLIMIT_AS: "ulimit -v", resource.RLIMIT_DATA: "ulimit -d"}
 _CGROUP_FILES = {"cgroup": "memory.limit_in_bytes", "cgroup2": "memory.max"}
 _M_ARENA_MAX = -8  # for glibc's mallopt
-# How JAX, PyTorch, the kernel, the loader of libraries and safetensors say that they got no memory.
+# The out-of-memory messages of JAX, PyTorch, the kernel, the dynamic loader and safetensors.
 _RAN_OUT = re.compile(
     "RESOURCE_EXHAUSTED|out of memory|can(not|'t) allocate memory|failed to map segment|pointer is null", re.I
 )
@@ -28,12 +28,12 @@ class Limit(NamedTuple):
 
 
 def total() -> int:
-    """The lowest limit in bytes. It is not what is free just now, so it is the same at each resume."""
+    """Return the lowest limit in bytes. Unlike the free memory, this is the same at every resume."""
     return _lowest().size
 
 
 def describe() -> str:
-    """The lowest limit as a clause, such as "`ulimit -v` allows 4.0 GiB of memory"."""
+    """Describe the lowest limit in a clause, such as "`ulimit -v` allows 4.0 GiB of memory"."""
     size, source = _lowest()
     return f"{source} {size / 2**30:,.1f} GiB of memory"
 
@@ -43,10 +43,10 @@ def ran_out(error: BaseException) -> bool:
 
 
 def spare_address_space() -> None:
-    """glibc reserves 64 MiB for each thread. That costs no memory, but `ulimit -v` counts it."""
+    """Under `ulimit -v`, stop glibc reserving 64 MiB for each thread: the limit counts that unused space."""
     if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
         os.environ.setdefault("MALLOC_ARENA_MAX", "1")  # for the workers
-        with suppress(AttributeError, ValueError):  # another C library has no such setting
+        with suppress(AttributeError, ValueError):  # other C libraries have no such setting
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, int(os.environ["MALLOC_ARENA_MAX"]))
 
 
@@ -63,7 +63,7 @@ def _resource_limits() -> Iterator[Limit]:
 
 @cache
 def _cgroup_limits(proc: Path) -> list[Limit]:
-    """The limits of this process's control group and its ancestors. Slurm sets one on the job's group."""
+    """Return the limits of this process's cgroup and its ancestors. Slurm sets one on the job's cgroup."""
     limits = []
     for file in _cgroup_files(proc):
         with suppress(OSError, ValueError):  # a group without a limit has no such file, or "max" in it

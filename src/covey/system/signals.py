@@ -1,4 +1,4 @@
-"""Signals to stop, held back until the work reaches a point where it can be dropped cleanly."""
+"""Defers stop signals until the work reaches a point where it can stop cleanly."""
 
 import signal
 import sys
@@ -6,13 +6,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# With these, Slurm, LSF, Grid Engine and a CPU limit announce that a job is about to be killed.
+# Slurm, LSF, Grid Engine and a CPU limit send these to announce that a job is about to be killed.
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *WARNINGS)
 _received: list[int] = []
 _immediate: list[int] = []  # the threads that are in `immediate`
 
-# Set when a signal has abandoned work that cannot be stopped, and that an orderly exit would wait for.
+# This is set when a signal abandons work that cannot be stopped, which a normal exit would wait for.
 left_running = threading.Event()
 
 
@@ -21,7 +21,7 @@ def pending() -> bool:
 
 
 def check() -> None:
-    """Raise the signal that is being held, if any. Long work calls this often, before it changes state."""
+    """Raise the deferred signal, if there is one. Long work calls this often, before it changes any state."""
     if _received:
         raise KeyboardInterrupt if _received[0] == signal.SIGINT else SystemExit(128 + _received[0])
 
@@ -34,7 +34,10 @@ def _receive(number: int, _: object) -> None:
 
 @contextmanager
 def immediate() -> Iterator[None]:
-    """For work that changes no state and cannot call `check`, such as a download or the user's code."""
+    """Raise signals at once inside this block.
+
+    Use it around work that changes no state and cannot call `check`, such as a download or the user's code.
+    """
     _immediate.append(threading.get_ident())
     try:
         check()
@@ -45,7 +48,7 @@ def immediate() -> Iterator[None]:
 
 @contextmanager
 def kept() -> Iterator[None]:
-    """Around a library that installs signal handlers of its own."""
+    """Restore the signal handlers after this block, for a library that installs its own."""
     previous = {number: signal.getsignal(number) for number in SIGNALS}
     try:
         yield
@@ -56,12 +59,12 @@ def kept() -> Iterator[None]:
 
 
 def exit_on(number: int, _: object) -> None:
-    """A handler for the times when there is nothing to save."""
+    """Exit at once. This is the handler while there is nothing to save."""
     sys.exit(128 + number)
 
 
-def _spoken_for(number: int) -> bool:
-    """Whether nohup ignores a hang-up, or the calling program has its own use for a scheduler's warning."""
+def _already_handled(number: int) -> bool:
+    """Return whether nohup ignores this signal, or the calling program handles this scheduler warning."""
     if number in WARNINGS:
         return signal.getsignal(number) not in (signal.SIG_DFL, exit_on, _receive)
     return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
@@ -69,10 +72,11 @@ def _spoken_for(number: int) -> bool:
 
 @contextmanager
 def held() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # only the main one may set handlers
+    """Defer signals inside this block, until `check` is called or the block ends."""
+    if threading.current_thread() is not threading.main_thread():  # only the main thread may set handlers
         yield
         return
-    numbers = [number for number in SIGNALS if not _spoken_for(number)]
+    numbers = [number for number in SIGNALS if not _already_handled(number)]
     previous = [signal.signal(number, _receive) for number in numbers]
     try:
         yield

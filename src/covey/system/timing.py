@@ -1,4 +1,4 @@
-"""Where a run's time goes. The loop times its activities, and any code may time a part of the present one."""
+"""Measures where a run's time goes. The loop times its activities, and any code may time a part of one."""
 
 import time
 from collections import defaultdict
@@ -25,6 +25,7 @@ class Stopwatch:
 
 @contextmanager
 def part(name: str) -> Iterator[None]:
+    """Time a named part of a training step. Outside a training step, this does nothing."""
     running = _running.get()
     with running[0].timing(f"training/{name}") if running and running[1] == "training" else nullcontext():
         yield

@@ -54,7 +54,7 @@ def logged(run, step):
 
 
 def suggestions(run, capsys):
-    cli._conclude(run)
+    cli._print_summary(run)
     return capsys.readouterr().out
 
 

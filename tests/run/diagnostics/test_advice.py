@@ -14,12 +14,12 @@ MODEL = {"step": 0, "eval/reward": 0.5, "eval/stderr": 0.01, "eval/episodes": 16
 STEP = {"reward": 0.5, "max": 0.6, "std": 0.1, "sigma": 0.1, "flat": 0, "variety": 0.5, "scatter": 0.1}
 
 
-def history(steps, rungs=(), **figures):
-    """A run whose probe, if any, tried `rungs` of (sigma, spread, collapsed) and chose 0.1."""
+def history(steps, trials=(), **figures):
+    """A run whose probe, if any, tried `trials` of (sigma, spread, collapsed) and chose 0.1."""
     made = [{"step": n + 1} | {f"train/{k}": x for k, x in (STEP | figures).items()} for n in range(steps)]
-    if rungs:
+    if trials:
         tried = [
-            sigma_search.SigmaTrial(sigma, 0.5, 0.5, std, collapsed, 1) for sigma, std, collapsed in rungs
+            sigma_search.SigmaTrial(sigma, 0.5, 0.5, std, collapsed, 1) for sigma, std, collapsed in trials
         ]
         made[0] |= sigma_search.row(tried, type("Method", (), {"sigma": 0.1, "lr": 0.05}))
     return [MODEL, *made]
@@ -30,7 +30,7 @@ SMALLER_ALIKE = [(0.006, 0, False), (0.025, 0, False), (0.1, 0.2, True)]
 
 
 @pytest.mark.parametrize(
-    ("check", "steps", "figures", "rungs", "advice"),
+    ("check", "steps", "figures", "trials", "advice"),
     [
         (CONTROL["no signal"], 10, {"agreement": 0}, LARGER_COLLAPSED, "larger method.sigma"),
         (language.ES["no signal"], 10, {"agreement": 0}, LARGER_COLLAPSED, "larger method.sigma"),
@@ -42,9 +42,9 @@ SMALLER_ALIKE = [(0.006, 0, False), (0.025, 0, False), (0.1, 0.2, True)]
         (CONTROL["sigma too large"], 1, {"reach": 0.95}, LARGER_COLLAPSED, '"auto"'),
     ],
 )
-def test_what_the_probe_has_tried_is_not_advised(check, steps, figures, rungs, advice):
+def test_what_the_probe_has_tried_is_not_advised(check, steps, figures, trials, advice):
     assert advice in check(history(steps, **figures))
-    assert advice not in (check(history(steps, rungs, **figures)) or "")
+    assert advice not in (check(history(steps, trials, **figures)) or "")
 
 
 def test_a_sigma_that_has_grown_until_members_tie_is_not_to_be_raised():
@@ -89,7 +89,7 @@ def test_dapo_does_not_blame_lr_before_any_update(llama):
 
 
 def test_the_probe_does_not_fall_back_on_a_sigma_that_lost_the_reward():
-    def play(sigma):  # members are all alike, and earn nothing from 0.2 up
+    def run_trial(sigma):  # members are all alike, and earn nothing from 0.2 up
         return sigma_search.SigmaTrial(sigma, float(sigma < 0.2), float(sigma < 0.2), 0.0, False, 1)
 
-    assert sigma_search.search_sigma(play, 1.0, 8)[1] < 0.2
+    assert sigma_search.search_sigma(run_trial, 1.0, 8)[1] < 0.2

@@ -1,21 +1,21 @@
-"""The signs, in a run's metrics, that ES cannot teach a policy anything."""
+"""Checks that find, in a run's metrics, why ES cannot train a policy."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from covey.run.diagnostics import shared
-from covey.run.diagnostics.monitor import opening
+from covey.run.diagnostics.monitor import early_rows
 from covey.run.protocols import Check, Checks, Row
 
-_SATURATED = 0.9  # of train/reach; the shipped recipes have 0.05 to 0.7
-_STILL = 0.015  # about a tenth of what published settings have
+_SATURATED = 0.9  # a value of train/reach; the shipped recipes have 0.05 to 0.7
+_TOO_SIMILAR = 0.015  # about a tenth of the train/reach that published settings give
 
 
-def _start(rows: Sequence[Row]) -> tuple[Row, Row] | None:
-    """The untrained model's evaluation, and the step whose members lie around that model."""
-    young = opening(rows)
-    return (young[0], young[1]) if young and young[0]["eval/reward"] is not None else None
+def _first_rows(rows: Sequence[Row]) -> tuple[Row, Row] | None:
+    """Return the rows of step 0, which evaluates the untrained model, and step 1, which perturbs it."""
+    early = early_rows(rows)
+    return (early[0], early[1]) if early and early[0]["eval/reward"] is not None else None
 
 
 def _episode_spread(row: Row) -> float:
@@ -23,10 +23,10 @@ def _episode_spread(row: Row) -> float:
 
 
 def _too_small(rows: Sequence[Row]) -> str | None:
-    if not (start := _start(rows)):
+    if not (start := _first_rows(rows)):
         return None
     model, members = start
-    if members.get("train/reach", 1) < _STILL:
+    if members.get("train/reach", 1) < _TOO_SIMILAR:
         evidence = f"their actions differ from the model's by {members['train/reach']:.2g} of the limit"
     elif "train/reach" not in members and 0 < members["train/std"] < 1e-3 * _episode_spread(model):
         evidence = (
@@ -36,7 +36,7 @@ def _too_small(rows: Sequence[Row]) -> str | None:
     else:
         return None
     if not shared.could_raise_sigma(rows):
-        return None  # the probe has shown that the task bears no more
+        return None  # the probe has shown that the task tolerates no more noise
     return (
         f"At step 1 the members acted almost alike: {evidence}. method.sigma = {members['train/sigma']:.3g} "
         f"is too small: {shared.try_sigma(rows, 'ten times as much')}."
@@ -44,13 +44,13 @@ def _too_small(rows: Sequence[Row]) -> str | None:
 
 
 def _too_large(rows: Sequence[Row], blank: bool = False) -> str | None:
-    if not (start := _start(rows)) or not shared.could_lower_sigma(rows):
+    if not (start := _first_rows(rows)) or not shared.could_lower_sigma(rows):
         return None
     model, members = start
     if members.get("train/reach", 0) > _SATURATED:
         evidence = f"their actions differ from the model's by {members['train/reach']:.2g} of the limit"
     elif blank and "train/reach" in members:
-        return None  # a policy that does nothing can earn more by standing than any that tries
+        return None  # a policy that stands still can earn more than any that tries to move
     elif model["eval/reward"] > max(3 * _episode_spread(model), 4 * members["train/reward"]):
         evidence = f"they earn {members['train/reward']:.3g}, and the model {model['eval/reward']:.3g}"
         if members["train/max"] > model["eval/reward"]:
@@ -64,14 +64,14 @@ def _too_large(rows: Sequence[Row], blank: bool = False) -> str | None:
 
 
 def _at_ceiling(rows: Sequence[Row]) -> str | None:
-    if not (start := _start(rows)) or _too_large(rows):
+    if not (start := _first_rows(rows)) or _too_large(rows):
         return None
     model, members = start
-    level = not model["eval/stderr"] and members["train/max"] == model["eval/reward"]
-    # A level reward of 0 or less is as likely that of a goal never reached.
+    all_equal = not model["eval/stderr"] and members["train/max"] == model["eval/reward"]
+    # Equal rewards of 0 or less may as well mean that the goal was never reached.
     if (
-        not (level and model["eval/reward"] > 0 < members["train/std"])
-        or members.get("train/reach", 1) < _STILL
+        not (all_equal and model["eval/reward"] > 0 and members["train/std"] > 0)
+        or members.get("train/reach", 1) < _TOO_SIMILAR
     ):
         return None
     return (
@@ -96,10 +96,10 @@ def _flat(rows: Sequence[Row], too_large: Check, shift: float, scaleless: bool) 
             "run from this one with model.init."
         )
     else:
-        # Once the first step has left the rows, what the probe found is unknown.
-        young, unmoved = rows[0]["step"] <= 1, all(shared.values(rows, "train/flat"))
-        grown = sigma > 2 * first  # so members tie because their actions sit at the limits
-        could_raise = young and not (grown or (scaleless and unmoved))
+        # Once step 1 has left the remembered rows, the probe's result is unknown.
+        early, unmoved = rows[0]["step"] <= 1, all(shared.values(rows, "train/flat"))
+        grown = sigma > 2 * first  # then members tie because their actions are saturated
+        could_raise = early and not (grown or (scaleless and unmoved))
         could_raise = could_raise and shared.could_raise_sigma(rows, too_large)
         advice = "If that is not the task's ceiling, " + (
             "members act too much alike or the reward ignores them: try a larger method.sigma or a denser "
@@ -126,10 +126,10 @@ def _ran_away(rows: Sequence[Row], most_sigma: Callable[[], float]) -> str | Non
 
 
 def of_es(blank: bool, scaleless: bool, shift: float, most_sigma: Callable[[], float] | None) -> Checks:
-    """The checks of one run.
+    """Return the checks for one ES run.
 
-    A `blank` policy has learned nothing yet. The members of a `scaleless` one act the same at any sigma,
-    until it first moves. `most_sigma` gives the limit of a method that adapts sigma.
+    A `blank` policy has learned nothing yet. The members of a `scaleless` policy act the same at any sigma
+    until its first update. `most_sigma` returns the upper limit of sigma, for a method that adapts it.
     """
     too_large = partial(_too_large, blank=blank)
     return {

@@ -1,4 +1,4 @@
-"""What a row of metrics shows to be wrong with a hybrid's run."""
+"""Checks that find, in a run's metrics, what is wrong with a hybrid."""
 
 from covey.run.diagnostics.monitor import lasting
 from covey.run.diagnostics.shared import HELD_OUT

@@ -1,4 +1,4 @@
-"""The signs, in a run's metrics, that a method cannot teach a language model anything."""
+"""Checks that find, in a run's metrics, why a method cannot train a language model."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,12 @@ from statistics import fmean
 from typing import NamedTuple
 
 from covey.run.diagnostics import shared
-from covey.run.diagnostics.monitor import lasting, opening
+from covey.run.diagnostics.monitor import early_rows, lasting
 from covey.run.protocols import Checks, Row
 
 _TRUNCATED = 0.8
-_COHERENT = 0.4  # of train/scatter, under which no model counts as broken
-_WEIGHT = 0.3  # the size of a large one in a trained model
+_COHERENT = 0.4  # below this train/scatter, no model counts as broken
+_LARGE_WEIGHT = 0.3  # the size of a large weight in a trained model
 
 
 def _flat(row: Row) -> str | None:
@@ -27,7 +27,7 @@ def _flat(row: Row) -> str | None:
 
 
 def _too_small(rows: Sequence[Row]) -> str | None:
-    if not (first := opening(rows)[1:]) or _at_ceiling([rows[0]]):
+    if not (first := early_rows(rows)[1:]) or _at_ceiling([rows[0]]):
         return None
     could_raise, advice = shared.could_raise_sigma(rows), shared.try_sigma(rows, "ten times as much")
     if len(first) == 1 and not first[0]["train/variety"]:
@@ -54,16 +54,16 @@ def _too_small(rows: Sequence[Row]) -> str | None:
 def _too_large(rows: Sequence[Row]) -> str | None:
     if lasting(_scattered, 3)(rows):
         return f"{_scattered(rows[-1])} {_why_scattered(rows)}"
-    if len(young := opening(rows)) != 2 or not shared.could_lower_sigma(rows):
+    if len(early := early_rows(rows)) != 2 or not shared.could_lower_sigma(rows):
         return None
-    model, members, best = young[0]["eval/reward"], young[1]["train/reward"], young[1]["train/max"]
-    if model is None or members is None or model < 5 * young[0]["eval/stderr"]:
+    model, members, best = early[0]["eval/reward"], early[1]["train/reward"], early[1]["train/max"]
+    if model is None or members is None or model < 5 * early[0]["eval/stderr"]:
         return None
-    if young[1]["train/scatter"] < 0.5 or model <= 0 or best >= model / 4:
+    if early[1]["train/scatter"] < 0.5 or model <= 0 or best >= model / 4:
         return None
     return (
         f"At step 1 the members had collapsed: they earned {members:.3g}, and the best {best:.3g}, against "
-        f"the model's {model:.3g}. method.sigma = {young[1]['train/sigma']:.3g} is too large: "
+        f"the model's {model:.3g}. method.sigma = {early[1]['train/sigma']:.3g} is too large: "
         f"{shared.try_sigma(rows, 'a third of it')}."
     )
 
@@ -72,10 +72,10 @@ def _at_ceiling(rows: Sequence[Row]) -> str | None:
     if len(rows) != 1 or (reward := rows[0].get("eval/reward")) is None or rows[0]["step"]:
         return None
     exact = rows[0]["eval/exact"]
-    # Being right is not all, where the reward also asks for a form or a length.
+    # Correct answers are not enough if the reward also asks for a format or a length.
     if not (0.95 <= reward <= 1 if exact is None else min(reward, exact) >= 0.95):
         return None
-    # Rewards that spread more widely than any between 0 and 1 could are on a scale whose top is unknown.
+    # Rewards with more variance than is possible in [0, 1] are on a scale whose maximum is unknown.
     variance = rows[0]["eval/stderr"] ** 2 * (rows[0]["eval/episodes"] - 1)
     if exact is None and variance > reward * (1 - reward) + 1e-9:
         return None
@@ -95,7 +95,7 @@ def _truncated(rows: Sequence[Row]) -> str | None:
     )
 
 
-def _sank(rows: Sequence[Row]) -> str | None:
+def _reward_fell(rows: Sequence[Row]) -> str | None:
     first, now = rows[0], rows[-1]
     if first["step"] or first["eval/reward"] is None or now.get("eval/reward") is None:
         return None
@@ -114,8 +114,9 @@ def _sank(rows: Sequence[Row]) -> str | None:
 
 
 def is_scattered(scatter: float, sigma: float, in_levels: bool) -> bool:
-    # A broken model may repeat a few tokens, so less will do where the noise is as large as a weight.
-    return scatter >= (_COHERENT if sigma > _WEIGHT and not in_levels else 0.9)
+    # A broken model may repeat a few tokens, so the threshold is lower when the noise is as large as a
+    # weight.
+    return scatter >= (_COHERENT if sigma > _LARGE_WEIGHT and not in_levels else 0.9)
 
 
 def _scattered(row: Row) -> str | None:
@@ -155,7 +156,7 @@ def _unmoved(row: Row) -> str | None:
 
 
 class DapoAdvice(NamedTuple):
-    """DAPO's checks, which never advise a setting that the run has already."""
+    """DAPO's checks. They never advise a setting that the run already has."""
 
     float32: bool
     mask_truncated: bool
@@ -164,9 +165,9 @@ class DapoAdvice(NamedTuple):
         return {"no update": self._no_update, "diverged": self._diverged}
 
     def why_no_update(self, row: Row, trained: bool) -> str:
-        """`trained` is whether any update has been made, since before that lr can be the cause of nothing."""
+        """Explain a step without an update. Until the run has `trained`, lr cannot be the cause."""
         if row["train/diverged"]:
-            return f"A gradient was NaN or infinite. {self._against_divergence(trained)}"
+            return f"A gradient was NaN or infinite. {self._divergence_advice(trained)}"
         if row["train/qualified"]:
             return "Every reply of the qualified groups was left out of the loss. " + (
                 "Raise task.max_tokens, or turn off method.mask_truncated."
@@ -175,7 +176,7 @@ class DapoAdvice(NamedTuple):
             )
         return f"None of {row['train/groups']} groups qualified. {_why_unqualified(row, trained)}"
 
-    def _against_divergence(self, trained: bool) -> str:
+    def _divergence_advice(self, trained: bool) -> str:
         if self.float32:
             return "Lower method.lr." if trained else "Check that the model's weights and outputs are finite."
         return ("Lower method.lr, or use" if trained else "Use") + ' model.dtype = "float32".'
@@ -192,13 +193,14 @@ class DapoAdvice(NamedTuple):
             return None
         return (
             f"At step {row['step']} a gradient was NaN or infinite, and its update was left out. "
-            f"train/diverged counts those. {self._against_divergence(_has_trained(rows))}"
+            f"train/diverged counts those. {self._divergence_advice(_has_trained(rows))}"
         )
 
 
 def _why_unqualified(row: Row, trained: bool) -> str:
     if row["train/reward"] is None:
-        return f"Every episode failed, or earned None or NaN. Check the reward{', and method.lr' * trained}."
+        suspects = "the reward, and method.lr" if trained else "the reward"
+        return f"Every episode failed, or earned None or NaN. Check {suspects}."
     if not row["train/variety"]:
         cause = "has collapsed: try a lower method.lr," if trained else "is too sure of itself: try"
         return (
@@ -233,11 +235,11 @@ def taken_over(row: Row) -> str | None:
 MODEL: Checks = {
     "at the ceiling": _at_ceiling,
     "replies truncated": _truncated,
-    "reward sank": _sank,
+    "reward sank": _reward_fell,
     **shared.FAILURES,
     **shared.HELD_OUT,
 }
-# A step has few prompts, so one that is flat or wild is no news once a run is under way.
+# A step has few prompts, so a single flat or scattered step in the middle of a run is normal.
 ES: Checks = {
     "sigma too small": _too_small,
     "sigma too large": _too_large,

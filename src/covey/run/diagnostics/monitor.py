@@ -1,4 +1,4 @@
-"""Saying early, and once, when a run's metrics show that it cannot learn."""
+"""Warns early, and only once for each fault, when a run's metrics show that it cannot learn."""
 
 import logging
 from collections import deque
@@ -8,8 +8,9 @@ from itertools import islice
 from covey.run.protocols import Check, Checks, Row
 from covey.system.files import Record
 
-OPENING = 10  # the steps in which settings are judged; later, a run that has converged would look ill
-_REMEMBERED = 256  # rows
+# Settings are judged only in this many first steps. Later, a run that has converged would look faulty.
+OPENING = 10
+_MAX_ROWS = 256
 _RESCORED = "evaluation changed"
 
 log = logging.getLogger(__name__)
@@ -26,17 +27,17 @@ class Diagnostics:
         self.findings = list(findings)
         found = {finding.fault for finding in self.findings}
         self._checks = {fault: check for fault, check in checks.items() if fault not in found}
-        self._rows = deque(earlier, _REMEMBERED)
+        self._rows = deque(earlier, _MAX_ROWS)
 
     def rescored(self, step: int) -> None:
-        """Earlier evaluations were of other episodes, so they are no evidence."""
-        self._rows = deque((row | {"eval/reward": None} for row in self._rows), _REMEMBERED)
+        """Forget the earlier evaluations, which are not comparable with those after `step`."""
+        self._rows = deque((row | {"eval/reward": None} for row in self._rows), _MAX_ROWS)
         if not any(finding.fault == _RESCORED for finding in self.findings):
             text = f"After step {step} the episodes or their scoring changed, so the scores do not pair."
             self.findings.append(Finding(step=step, fault=_RESCORED, text=text))
 
     def check_row(self, row: Row) -> bool:
-        """Whether it shows anything new."""
+        """Run the checks with a new row, and return whether they found a new fault."""
         if self._rows and self._rows[-1]["step"] == row["step"]:
             self._rows.pop()
         self._rows.append(row)
@@ -49,15 +50,15 @@ class Diagnostics:
 
 
 def lasting(check: Callable[[Row], str | None], steps: int = 1) -> Check:
-    """What holds for that many steps in a row, or for all so far."""
+    """Return a check that fires when `check` holds for `steps` steps in a row, or for all steps so far."""
 
-    def check_row(rows: Sequence[Row]) -> str | None:
+    def check_recent(rows: Sequence[Row]) -> str | None:
         recent = (row for row in islice(reversed(rows), steps) if row["step"])
         return check(rows[-1]) if rows[-1]["step"] and all(map(check, recent)) else None
 
-    return check_row
+    return check_recent
 
 
-def opening(rows: Sequence[Row]) -> list[Row]:
-    """The rows from step 0 on, while the run is young and has trained. Otherwise none."""
+def early_rows(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows from step 0 if the run is within its first steps and has trained, or else []."""
     return list(rows) if 0 < rows[-1]["step"] <= OPENING else []
