@@ -54,7 +54,7 @@ def test_without_cgroups_the_machine_is_the_limit(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce these limits")
 @pytest.mark.parametrize("option", ["-v", "-d"])
 def test_ulimit_counts(option):
-    code = "from covey import memory; print(memory.total(), memory.describe())"
+    code = "from covey.system import memory; print(memory.total(), memory.describe())"
     command = ["bash", "-c", f'ulimit {option} 524288 && exec "$0" -c "$1"', sys.executable, code]
     assert (
         subprocess.check_output(command, text=True) == f"{2**29} `ulimit {option}` allows 0.5 GiB of memory\n"
@@ -70,7 +70,7 @@ def limited(mebibytes, *words):
 def test_threads_do_not_use_up_ulimit():
     code = """
 import threading, psutil
-from covey import memory
+from covey.system import memory
 memory.spare_address_space()
 threading.stack_size(2**18)
 all_started, before = threading.Barrier(7), psutil.Process().memory_info().vms

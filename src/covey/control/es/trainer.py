@@ -29,7 +29,7 @@ from covey.fitness import agreement
 from covey.recipe.settings import Recipe
 from covey.run import sigma_search
 from covey.run.diagnostics import control_es
-from covey.run.diagnostics.monitor import OPENING
+from covey.run.diagnostics.monitor import EARLY_STEPS
 from covey.run.protocols import Arrays, Blocks, Distributable, Reduction, Row, SigmaChoice, divided
 from covey.system import timing
 
@@ -167,7 +167,9 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
         strategy, moments = self._strategy, self._policy.moments
         metrics = scoring.report(episodes, fitness, self._task.description.parts, self._step)
         metrics["sigma"] = sigma
-        if self._step < OPENING:  # diagnostics would slow the quickest tasks, so only these steps have them
+        if (
+            self._step < EARLY_STEPS
+        ):  # diagnostics would slow the quickest tasks, so only these steps have them
             rewards = (episodes.reward - self._shift * episodes.length).reshape(strategy.population, -1)
             if (correlation := agreement(rewards)) is not None:
                 metrics["agreement"] = correlation
@@ -183,7 +185,7 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
         before, sigma, row = self._policy.weights, update.sigma, {}
         self._search, self._step, self.last_update = search, self._step + 1, update
         policy = self._policy = self._policy.trained(search.mean, update.moments)
-        if self._step <= OPENING and sigma and hasattr(self._strategy, "lr"):
+        if self._step <= EARLY_STEPS and sigma and hasattr(self._strategy, "lr"):
             row["train/stride"] = math.sqrt(np.square(policy.weights - before, dtype=float).mean()) / sigma
         if self._step == 1:
             reach = scoring.reach(policy.trained(before, policy.moments), sigma)

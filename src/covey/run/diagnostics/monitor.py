@@ -9,7 +9,7 @@ from covey.run.protocols import Check, Checks, Row
 from covey.system.files import Record
 
 # Settings are judged only in this many first steps. Later, a run that has converged would look faulty.
-OPENING = 10
+EARLY_STEPS = 10
 _MAX_ROWS = 256
 _RESCORED = "evaluation changed"
 
@@ -61,4 +61,4 @@ def lasting(check: Callable[[Row], str | None], steps: int = 1) -> Check:
 
 def early_rows(rows: Sequence[Row]) -> list[Row]:
     """Return the rows from step 0 if the run is within its first steps and has trained, or else []."""
-    return list(rows) if 0 < rows[-1]["step"] <= OPENING else []
+    return list(rows) if 0 < rows[-1]["step"] <= EARLY_STEPS else []

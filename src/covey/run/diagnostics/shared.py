@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 from covey.run import sigma_search
-from covey.run.diagnostics.monitor import OPENING, early_rows, lasting
+from covey.run.diagnostics.monitor import EARLY_STEPS, early_rows, lasting
 from covey.run.protocols import Check, Checks, Row
 
 _LONG_STRIDE, _WILD_STRIDE = 2, 5  # values of train/stride; the shipped recipes have 0.2 to 1.5
@@ -58,7 +58,7 @@ def no_signal(rows: Sequence[Row], unit: str, too_large: Check | None = None) ->
     """
     agreements = values(early_rows(rows), "train/agreement")
     # One step's agreement is noisy, so the threshold is stricter before the last of the early steps.
-    if len(agreements) < 5 or fmean(agreements) > _AGREEMENT - 0.04 * (OPENING - rows[-1]["step"]):
+    if len(agreements) < 5 or fmean(agreements) > _AGREEMENT - 0.04 * (EARLY_STEPS - rows[-1]["step"]):
         return None
     # A model that learned quickly has little left that tells its members apart.
     scored = [row for row in rows if row.get("eval/reward") is not None]
