@@ -1,1 +1,1 @@
-"""Deciding whether a reply's answer equals the right one. Graders see only text."""
+"""Graders decide whether a reply's answer equals the right one, the *gold* answer. They see only text."""

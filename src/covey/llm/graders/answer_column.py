@@ -1,4 +1,4 @@
-"""What a table shows about answers that are ambiguous alone: 3.10 may be a version, and 1,5 a decimal."""
+"""Uses a whole column to read answers that are ambiguous alone: 3.10 may be a version, 1,5 a decimal."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,7 +10,7 @@ from covey.llm.graders.spelling import typed
 _PART = r"(?:0|[1-9]\d?)"
 _VERSION = re.compile(rf"{_PART}(?:\.{_PART})+")
 _ASKS_FOR_VERSION = re.compile(r"\b(?:version|release)s?\b", re.IGNORECASE)
-_PADDED_AMOUNT = re.compile(r"\d+\.(?:0\d|[5-9]0)|0\.\d0")  # no version is written so
+_PADDED_AMOUNT = re.compile(r"\d+\.(?:0\d|[5-9]0)|0\.\d0")  # no version is written like this
 
 _AMOUNT = re.compile(r"[-+($€£¥ ]*(\d[\d., ]*?)[-) ]*(?:[%°$€£¥]|[^\W\d]){0,10}")
 _WHOLE = r"(?:\d+|[1-9]\d{0,2}(?:[. ]\d{3})+)"
@@ -27,7 +27,7 @@ class AnswerColumn:
 
     @classmethod
     def of(cls, rows: Iterable[tuple[object, object]]) -> Self:
-        """From each row's prompt and answer. A cell that the file stores as a number is never ambiguous."""
+        """Build from each row's prompt and answer. A cell that is stored as a number is never ambiguous."""
         cells, versions = set(), set()
         for prompt, answer in rows:
             if isinstance(answer, str):
@@ -49,7 +49,7 @@ class AnswerColumn:
 
 
 def with_decimal_point(text: str) -> str:
-    """1.234,5 kg as 1234.5 kg. Any text but one number with a decimal comma stays as it is."""
+    """Rewrite 1.234,5 kg as 1234.5 kg. Any text but a single number with a decimal comma is unchanged."""
     amount = _AMOUNT.fullmatch(typed(text))
     if not (amount and _WITH_COMMA.fullmatch(amount[1])):
         return text
@@ -57,19 +57,19 @@ def with_decimal_point(text: str) -> str:
 
 
 def _versions(cells: set[str]) -> set[str]:
-    """The cells that could be versions, if most of the column could and something shows that they are."""
+    """Return the cells that look like versions, if most cells do and something confirms it."""
     versions = set(filter(_VERSION.fullmatch, cells))
     if 2 * len(versions) <= len(cells) or any(map(_PADDED_AMOUNT.fullmatch, cells)):
         return set()
     parts = [version.split(".") for version in versions]
     majors, minors = ({one[place] for one in parts} for place in (0, 1))
-    # 3.10 beside 2.7, which an amount would pad too, or among releases that all begin with 3.
+    # 3.10 is a version if it stands beside 2.7, which an amount would pad too, or if all cells begin with 3.
     tenth = "10" in minors and (len(majors) == 1 or any(len(minor) == 1 for minor in minors))
     return versions if tenth or any(len(one) > 2 for one in parts) else set()
 
 
 def _has_decimal_commas(numbers: list[str]) -> bool:
-    """Whether every number can be read so, and at least half of the commas cannot separate thousands."""
+    """Whether every number allows a decimal comma, and at least half the commas cannot mark thousands."""
     commas = [number for number in numbers if "," in number]
     doubtful = sum(bool(_THOUSANDS_COMMA.fullmatch(number)) for number in commas)
     return bool(commas) and 2 * doubtful <= len(commas) and all(map(_WITH_COMMA.fullmatch, numbers))

@@ -1,4 +1,4 @@
-"""Whether a free-form reply to a `concision` question gives the right answer, and no other."""
+"""Judges whether a free-form reply to a `concision` question gives the right answer, and no other."""
 
 import re
 import unicodedata
@@ -63,9 +63,9 @@ def _restates(sentence: str, asked: Collection[Fraction | None]) -> bool:
 
 
 def gives_fact(reply: str, question: str, answers: Collection[str], others: Collection[str]) -> bool:
-    """The answer must be the first new thing said, and no rival may be offered beside it or later.
+    """Whether the answer is the first new thing said, with no rival offered beside it or later.
 
-    `answers` are all right. `others` are the answers to other questions of the kind. Both are in lower case.
+    Each of `answers` is right. `others` answer other questions of the same kind. Both are in lower case.
     """
     asked = set(_words(question))
     frame = _FRAME | asked
@@ -112,7 +112,7 @@ def _is_list(rest: str, frame: Collection[str], others: Collection[str]) -> bool
 
 
 def _sentences(reply: str) -> list[str]:
-    """In lower case and without accents, so that Reykjavík is Reykjavik."""
+    """Split a reply into sentences in lower case and without accents, so that Reykjavík is Reykjavik."""
     plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", reply.casefold()))
     return [_CONTRAST.sub("", typed(one)) for one in _SENTENCE_END.split(_LIST_MARKER.sub("", plain))]
 

@@ -1,4 +1,4 @@
-"""Reading dates and times of day, without guessing whether 01/02/2024 is in January or February."""
+"""Reads dates and times of day, without guessing whether 01/02/2024 is in January or February."""
 
 import re
 from contextlib import suppress
@@ -33,7 +33,7 @@ class Moment(NamedTuple):
 
 
 def read(text: str) -> Moment | None:
-    """A date, a time or both. A date alone is its midnight, which is how spreadsheets store it."""
+    """Read a date, a time or both. A date alone means its midnight, which is how spreadsheets store it."""
     text, seconds, zone = text.lower(), Fraction(0), ""
     if (clock := _CLOCK.search(text)) and (clock["minute"] or clock["half"]):
         hour = int(clock["hour"])

@@ -8,7 +8,7 @@ from covey.llm.graders.answer_column import AnswerColumn, with_decimal_point
 
 
 def answer_text(answer: object) -> str:
-    """An answer cell as a reply would spell it. Empty if it holds no single answer."""
+    """Return an answer cell as a reply would spell it, or "" if the cell holds no single answer."""
     if isinstance(answer, float | Decimal):
         value = Decimal(str(answer))
         return format(value, "f") if value.is_finite() else ""
@@ -19,7 +19,7 @@ def answer_text(answer: object) -> str:
 
 
 def matches(answer: object, reply: str, column: AnswerColumn | None = None) -> bool:
-    """Without its `column`, the cell is judged alone."""
+    """Whether the reply is the answer. `column`, if given, settles what an ambiguous cell means."""
     text = answer_text(answer)
     if column and isinstance(answer, str):
         if text in column.versions:

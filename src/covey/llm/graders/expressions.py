@@ -1,4 +1,4 @@
-"""Parsing and comparing two expressions with math-verify. Only the child process of `symbolic` imports this.
+"""Parses and compares two expressions with math-verify. Only `symbolic`'s child process imports this.
 
 math-verify matches up sets, tuples, intervals, matrices and equations well. But it compares the numbers in
 them to a fixed number of decimal places, so that all small ones are equal. Its two functions that compare
@@ -18,7 +18,7 @@ from covey.llm.graders.symbolic import FUNCTIONS
 
 Expression = Any  # SymPy has no type annotations
 
-# Only LaTeX, since math-verify's other reader hands the text to eval. Units are read by `golds`:
+# Only the LaTeX reader is used, since the other one hands the text to eval. `golds` reads the units:
 # math-verify would drop them, and with them the t of 2t.
 _LATEX = LatexExtractionConfig(
     boxed_match_priority=0,
@@ -56,7 +56,7 @@ def _parsed(text: str) -> list[Expression]:
 
 
 def _exact(expression: Expression) -> Expression:
-    """The expression worked out, with each decimal as the fraction that it spells."""
+    """Evaluate the expression, with each decimal as the fraction that it spells."""
     fractions = {number: sympy.Rational(str(number)) for number in expression.atoms(sympy.Float)}
     return grader.safe_sympy_doit(expression.xreplace(fractions))
 

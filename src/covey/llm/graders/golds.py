@@ -1,4 +1,4 @@
-"""Deciding what kind of thing a gold answer is, and comparing an answer with it as that kind.
+"""Decides what kind of thing a gold answer is, and compares an answer with it as that kind.
 
 The kinds are a date or time, an amount (a number or an expression, with or without a unit) and words.
 The `exact` reward takes the same answer in another spelling. With `mathematics`, as for the `math` reward,
@@ -34,7 +34,7 @@ _LABEL = re.compile(r"\d+° ?\d+'.*|\d+ [A-Z]{2}|[A-Za-z]+[+-]+")
 
 
 class Amount(NamedTuple):
-    text: str  # all of it
+    text: str  # the whole answer
     magnitude: str  # without the unit
     value: Fraction | None  # None if the magnitude is an expression
     unit: units.Unit = ()
@@ -79,7 +79,7 @@ def read(text: str, mathematics: bool) -> Reading:
 
 
 def same_words(gold: str, answer: str) -> bool:
-    """Equal apart from spacing, typography, a full stop added at the end, and case where it is no unit's."""
+    """Whether two texts differ only in spacing, typography, a final full stop, or case outside units."""
     gold, answer = typed(gold), typed(answer)
     if gold.casefold() not in (answer.casefold(), answer.casefold().removesuffix(".")):
         return False
@@ -88,7 +88,7 @@ def same_words(gold: str, answer: str) -> bool:
 
 
 def _ends(text: str) -> list[Reading]:
-    """The two ends of a range such as 1990 - 1995 or $10-$20. Empty if the text is not one."""
+    """Return the two ends of a range such as 1990 - 1995 or $10-$20, or nothing if the text is no range."""
     span = _RANGE.fullmatch(text)
     ends = [read(end, True) for end in span.groups()] if span else []
     if not all(isinstance(end, Amount) and end.value is not None for end in ends):
@@ -176,7 +176,7 @@ def _same_magnitude(gold: Amount, given: Amount) -> bool:
     ]
     if not all(numerals.same_or_rounded(value, stated[-1]) for value in stated) and "," not in gold.magnitude:
         return False
-    # It would also work out a time or a date inside a tuple, and it ignores the base of 101_2.
+    # math-verify would also evaluate a time or a date inside a tuple, and it ignores the base of 101_2.
     for pattern in (r"\d+(?::\d\d\b)+|\d+(?:-\d+){2,}", r"(?<=\d)_\{?(\d+)"):
         ours, theirs = (sorted(re.findall(pattern, amount.magnitude)) for amount in (gold, given))
         if ours and theirs and ours != theirs:
@@ -185,7 +185,7 @@ def _same_magnitude(gold: Amount, given: Amount) -> bool:
 
 
 def _latex(amount: Amount) -> str:
-    """The magnitude, in a spelling that math-verify reads rightly."""
+    """Return the magnitude in a spelling that math-verify reads correctly."""
     if amount.value is None:
         return amount.magnitude
     if (

@@ -10,8 +10,8 @@ from covey.llm.graders.spelling import without_markup
 
 PACKAGES = ("math-verify", "sympy")
 _CHECKED = 20  # symbolic gold answers parsed at the start, at 10 ms or more each
-_MOST_WORDS = 30  # in a gold answer; more is a worked solution with no answer marked
-_MOST_SPELLINGS = 3  # of one answer, offered side by side
+_MAX_WORDS = 30  # in a gold answer; more is a worked solution with no answer marked
+_MAX_SPELLINGS = 3  # of one answer, offered side by side
 _PLAIN = re.compile(rf"-?(?:{numerals.DIGITS})")
 _PAIR = re.compile(r"-?\d+,\d\d?")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+(\S.*)")
@@ -29,7 +29,7 @@ _AFTERTHOUGHT = re.compile(
 
 
 def marked(text: str) -> str | None:
-    r"""What the last \boxed{} holds, or else what follows the last ####.
+    r"""Return the content of the last \boxed{}, or else what follows the last ####.
 
     Answers that are offered side by side, as in "\boxed{17} or \boxed{18}", are returned as one list.
     """
@@ -47,7 +47,7 @@ def marked(text: str) -> str | None:
 
 
 def _boxes(text: str) -> list[tuple[int, int, str]]:
-    """The start, the end and the content of each box that is not inside another."""
+    """Return the start, the end and the content of each box that is not inside another."""
     opened: list[re.Match[str]] = []
     boxes: list[tuple[re.Match[str], int]] = []
     for token in re.finditer(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]", text):
@@ -72,7 +72,7 @@ def _hashes(text: str) -> list[tuple[int, int, str]]:
 
 
 def gold(solution: str) -> str:
-    """The answer of a worked solution, or the whole of a bare one."""
+    """Return the marked answer of a worked solution, or the whole text of a bare answer."""
     return marked(solution) or solution.rpartition("####")[2].strip()
 
 
@@ -80,7 +80,7 @@ def equal(expected: str, answer: str | None) -> bool:
     if answer is None or len(answer) > golds.LONGEST:
         return False
     spellings = re.split(r" or |\\text\{ ?or ?\}", answer)
-    if 1 < len(spellings) <= _MOST_SPELLINGS and all(_equal(expected, one) for one in spellings):
+    if 1 < len(spellings) <= _MAX_SPELLINGS and all(_equal(expected, one) for one in spellings):
         return True
     return _equal(expected, answer)
 
@@ -101,14 +101,14 @@ def _equal(expected: str, answer: str) -> bool:
 
 
 def check(answers: Iterable[tuple[str, str]]) -> None:
-    """Refuse gold answers, each given after its label, that cannot be graded."""
+    """Refuse any gold answer that cannot be graded. `answers` holds (label, answer) pairs."""
     parsed: set[str] = set()
     for label, answer in answers:
         readable = 0 < len(answer) <= golds.LONGEST
         if readable and not _PLAIN.fullmatch(answer):
             kind = golds.read(answer, True)
             if isinstance(kind, golds.Words):
-                readable = 0 < len(kind.text.split()) <= _MOST_WORDS
+                readable = 0 < len(kind.text.split()) <= _MAX_WORDS
             elif isinstance(kind, golds.Amount) and kind.value is None and len(parsed) < _CHECKED:
                 parsed.add(answer)
                 readable = symbolic.equal(kind.magnitude, kind.magnitude)

@@ -1,4 +1,4 @@
-"""Reading a number from its spellings, exactly, and deciding when a decimal is a rounding of another."""
+"""Reads a number exactly from its many spellings, and decides when one decimal is a rounding of another."""
 
 import math
 import re
@@ -42,7 +42,7 @@ _WIDE = Context(prec=1000)  # more digits than an answer has characters
 
 
 def decimal(text: str) -> Fraction | None:
-    r"""The value of a number in digits, such as -1,250.5, 2.5e-05 or 3 \times 10^{8}."""
+    r"""Return the value of a number in digits, such as -1,250.5, 2.5e-05 or 3 \times 10^{8}."""
     if re.fullmatch(r"[+-]?[1-9]\d{0,2}(?: \d{3})+(?:\.\d+)?", text):
         text = text.replace(" ", "")
     if not (match := _DECIMAL.fullmatch(text)):
@@ -51,7 +51,7 @@ def decimal(text: str) -> Fraction | None:
 
 
 def number(text: str) -> Fraction | None:
-    """The value of a decimal, a fraction, a mixed number, "1.5 million" or a whole number in words."""
+    """Return the value of a decimal, a fraction, a mixed number, "1.5 million" or an integer in words."""
     if (value := decimal(text)) is not None:
         return value
     text = re.sub(r" ?([¼-¾⅐-⅞])", lambda sign: " " + unicodedata.normalize("NFKC", sign[1]), text)
@@ -74,7 +74,7 @@ def number(text: str) -> Fraction | None:
 
 
 def with_digits(text: str) -> str:
-    """Lower-case prose with the numbers that it states in words turned into digits."""
+    """Turn the numbers that lower-case prose states in words into digits."""
 
     def digits(words: re.Match[str]) -> str:
         value = number(words[0])
@@ -88,7 +88,7 @@ def with_digits(text: str) -> str:
 
 
 def _from_words(words: list[str], below: int) -> int | None:
-    """The number that the words name, if it is less than `below`."""
+    """Return the number that the words name, if it is less than `below`."""
     values = [_SMALL.get(word, -1) for word in words]
     if len(words) == 1 and values[0] >= 0:
         return values[0]
@@ -114,7 +114,7 @@ def same(first: Fraction, second: Fraction) -> bool:
 
 
 def same_or_rounded(first: Fraction, second: Fraction) -> bool:
-    """Also true of 0.333333 and 1/3: a value that has no short decimal may be rounded."""
+    """Like `same`, but a value with no short decimal may be rounded, so that 0.333333 equals 1/3."""
     return same(first, second) or _is_rounding(first, second) or _is_rounding(second, first)
 
 
@@ -128,7 +128,7 @@ def _is_rounding(short: Fraction, full: Fraction) -> bool:
 
 
 def _digits(value: Fraction) -> float:
-    """How many significant digits its decimal has. Infinite if the decimal does not end."""
+    """Count a value's significant digits, which are infinite if its decimal does not end."""
     written = _as_decimal(value)
     return len(written.as_tuple().digits) if written == value else math.inf
 

@@ -1,4 +1,4 @@
-"""Removing the differences of typography and markup that do not change an answer."""
+"""Removes the differences of typography and markup that do not change an answer."""
 
 import re
 import unicodedata
@@ -36,17 +36,17 @@ _MARKUP = [
 
 
 def typed(text: str) -> str:
-    """The text as a keyboard would type it: straight quotes, plain hyphens and single spaces."""
+    """Return the text as a keyboard would type it: straight quotes, plain hyphens and single spaces."""
     return " ".join(unicodedata.normalize("NFC", text).translate(_KEYBOARD).split())
 
 
 def with_carets(text: str) -> str:
-    """The text with 10⁻³ written as 10^{-3}."""
+    """Rewrite superscripts with carets, so that 10⁻³ becomes 10^{-3}."""
     return re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻]+", lambda raised: f"^{{{raised[0].translate(_SUPERSCRIPTS)}}}", text)
 
 
 def without_markup(text: str) -> str:
-    """The text without the LaTeX and Markdown that only set its font and spacing, or a final full stop."""
+    """Remove a final full stop, and the LaTeX and Markdown that only set the font and spacing."""
     text, found = with_carets(typed(text)), 1
     while found:
         text, found = _TEXT_COMMAND.subn(r" \1 ", text)

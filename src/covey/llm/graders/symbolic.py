@@ -1,4 +1,4 @@
-"""Comparing two LaTeX answers with `expressions`, in a child process: this module, run as a program.
+"""Compares two LaTeX answers with `expressions`, in a child process that runs this module as a program.
 
 math-verify's own timeout works only in a main thread, and a thread that computes 9^9^9 cannot be stopped.
 """
@@ -23,7 +23,7 @@ _CPU_SECONDS = 3.0  # for one comparison; not wall time, or a busy machine would
 
 @lru_cache(maxsize=4096)  # members often agree
 def equal(expected: str, answer: str) -> bool:
-    """False too if either cannot be read, or if the time runs out."""
+    """Whether two expressions are equal. The result is False if one cannot be read or time runs out."""
     return _verifier(os.getpid()).ask(expected, answer)
 
 
@@ -75,7 +75,7 @@ class _Verifier:
 
 @cache
 def _verifier(process: int) -> _Verifier:
-    """One for each process, so that a fork does not share its parent's pipes."""
+    """Return this process's own verifier, so that a fork does not share its parent's pipes."""
     return _Verifier()
 
 
@@ -84,7 +84,7 @@ def _serve(seconds: float) -> None:
 
     logging.disable()
     sys.stdout = sys.stderr
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside C code
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the default action ends the process, even inside C code
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         same = expressions.equal(*json.loads(line))

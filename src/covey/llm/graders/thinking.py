@@ -1,10 +1,10 @@
-"""Telling a reply's thinking from its answer, however the model marks it."""
+"""Separates a reply's thinking from its answer, however the model marks the thinking."""
 
 import re
 from typing import NamedTuple
 
 _WORD = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
-# Capitals alone in square brackets, since "[think]" is how a guess is written in a word game.
+# Only capitals count in square brackets, because "[think]" is how a guess is written in a word game.
 _OPENS = (
     rf"(?i:<{_WORD}>|<\|(?:begin|start)_(?:of_)?{_WORD}\|>)|\[THINK(?:ING)?\]|◁think▷"
     r"|<\|channel>thought|<\|channel\|>analysis"
@@ -33,6 +33,6 @@ class Marks(NamedTuple):
         return bool(self.opens.search(self.closes.split(text)[-1]))
 
     def answer(self, reply: str, began_thinking: bool = False) -> str:
-        """What follows the thinking, which the prompt may have opened. Empty if the thinking never ends."""
-        *thoughts, said = self.closes.split(reply)
-        return "" if self.opens.search(said) or (began_thinking and not thoughts) else said
+        """Return what follows the thinking, which the prompt may have opened, or "" if it never ends."""
+        *thoughts, rest = self.closes.split(reply)
+        return "" if self.opens.search(rest) or (began_thinking and not thoughts) else rest

@@ -1,4 +1,4 @@
-"""Reading the unit of a quantity, so that "km/h" is "kilometres per hour" and mW is not MW.
+"""Reads the unit of a quantity, so that "km/h" is "kilometres per hour" and mW is not MW.
 
 Units are never converted: a question that asks for metres is not answered in kilometres.
 """
@@ -68,11 +68,11 @@ _NO_UNIT = re.compile(
     r"|or|nor|not|no|maybe|perhaps|possibly|least|most|wrong|incorrect|.*n't|plus|minus|factorial"
     r"|pi|π|sqrt|sin|cos|tan|log|ln|exp|mod"
 )
-_MOST_WORDS = 6
+_MAX_WORDS = 6
 
 
 def symbol(word: str) -> str | None:
-    """The symbol of the unit that a word names, if it is a known one."""
+    """Return the symbol of the unit that a word names, if it is a known one."""
     if word in _SYMBOLS:
         return _SYMBOLS[word]
     if len(word) == 1 or (len(word) == 2 and word.islower()):  # more likely variables
@@ -94,14 +94,14 @@ def _needs_its_case(word: str) -> bool:
 
 
 def read(text: str, any_words: bool) -> Unit | None:
-    """The unit that follows a number, or None if the text is not one.
+    """Read the unit that follows a number, or return None if the text is not a unit.
 
     With `any_words`, what is counted ("eggs a day") is a unit too.
     """
     for pattern, replacement in _SHORTHAND:
         text = pattern.sub(replacement, text)
     factors = _FACTOR.findall(text)
-    if _FACTOR.sub("", text) or len(factors) > _MOST_WORDS:
+    if _FACTOR.sub("", text) or len(factors) > _MAX_WORDS:
         return None
     unit: list[tuple[str, int]] = []
     sign = power = 1

@@ -23,7 +23,7 @@ _SURNAMES = """
     Novak Okafor Olsen Park Patel Perez Quinn Reed Rossi Sato Silva Singh Smith Tanaka Taylor Turner Usman
     Vargas Walker Wang White Wilson Yang Young Zhang Ziegler
 """
-_MOST_NAMES = 60  # the length of each list
+_MAX_NAMES = 60  # the length of each list
 _MARK = " // new name!"
 
 
@@ -61,8 +61,8 @@ class AlphabetSort(Generated):
         both = f"task.max_turns = {self.max_turns} and task.max_names = {self.max_names}"
         if longest == 1:
             raise ValueError(f"{both} leave nothing to sort. Raise either.")
-        if longest > _MOST_NAMES:
-            raise ValueError(f"{both} need up to {longest} names, and there are {_MOST_NAMES}. Lower either.")
+        if longest > _MAX_NAMES:
+            raise ValueError(f"{both} need up to {longest} names, and there are {_MAX_NAMES}. Lower either.")
         return self
 
     def problem(self, random: Random) -> Names:

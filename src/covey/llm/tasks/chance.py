@@ -1,4 +1,4 @@
-"""Making a task's draws from `random` and `np.random` repeat."""
+"""Makes a task's draws from `random` and `np.random` reproducible."""
 
 import random
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def seeded(seed: str) -> Iterator[None]:
-    """Inside it, `seed` decides the two global generators. They then go on from where they were."""
-    import numpy as np  # here, so that a recipe is checked without it
+    """Seed both global generators inside the context, and restore their states afterwards."""
+    import numpy as np  # imported here so that checking a recipe does not need NumPy
 
     python, numpy = random.getstate(), np.random.get_state(legacy=False)
     random.seed(f"global {seed}")

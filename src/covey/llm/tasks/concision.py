@@ -1,4 +1,4 @@
-"""Concision (after arXiv 2509.24372): easy questions, to be answered rightly and briefly."""
+"""Concision (after arXiv 2509.24372): easy questions, to be answered correctly and briefly."""
 
 from random import Random
 from typing import Annotated, Any, Literal
@@ -52,7 +52,7 @@ Kind = Annotated[Literal["sums", "differences", "capitals", "opposites"], AnyCas
 
 
 class Concision(Generated):
-    """Answer easy questions rightly, in as few tokens as possible."""
+    """Answer easy questions correctly, in as few tokens as possible."""
 
     max_tokens: MaxTokens = 48
     kinds: tuple[Kind, ...] = Field(("sums", "differences", "capitals", "opposites"), min_length=1)
@@ -62,7 +62,7 @@ class Concision(Generated):
     length_cost: Real = Field(0.8, ge=0, le=1)
     """The share of a right answer's reward that a reply of task.max_tokens loses."""
     length_only: bool = False
-    """Reward only length: minus the difference in characters from the answer. It ignores rightness."""
+    """Reward only length: minus the difference in characters from the answer. Correctness is ignored."""
 
     def problem(self, random: Random) -> dict[str, str]:
         kind = random.choice(self.kinds)
@@ -70,7 +70,7 @@ class Concision(Generated):
             question, facts = _FACTS[kind]
             subject, answer = random.choice(list(facts.items()))
             return {"kind": kind, "question": question.format(subject), "answer": answer}
-        # In one order only, or a held-out sum would be a training sum turned around.
+        # The operands have a fixed order, or a held-out sum could be a training sum reversed.
         b, a = sorted(random.sample(range(1, self.max_number + 1), 2))
         if kind == "sums":
             return {"kind": kind, "question": f"What is {a} + {b}?", "answer": str(a + b)}

@@ -20,7 +20,7 @@ _LATEX = {r"\times": "*", r"\cdot": "*", r"\div": "/", r"\left": "", r"\right": 
 _FRACTION = re.compile(r"\\[dt]?frac ?\{([^{}]*)\} ?\{([^{}]*)\}")
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 _OPERATORS = {"+": (1, add), "-": (1, sub), "*": (2, mul), "/": (2, truediv)}  # with their precedence
-_LONGEST = 150  # characters: ample for any answer, and it bounds both the nesting and the numbers
+_LONGEST = 150  # characters; enough for any answer, and bounds both the nesting and the numbers
 
 
 class Puzzle(TypedDict):
@@ -49,14 +49,15 @@ class Countdown(Generated):
         return self
 
     def problem(self, random: Random) -> Puzzle:
-        # Sorted, or one puzzle could be trained on in one order and evaluated in another.
+        # The numbers are sorted so that one puzzle cannot be in both splits in different orders.
         numbers = sorted(random.randint(1, self.max_number) for _ in range(self.numbers))
         values = numbers.copy()
         while len(values) > 1:  # the target is made by solving, so there is always a solution
             random.shuffle(values)
             small, large = sorted((values.pop(), values.pop()))
             results = [large + small, large - small, large * small, 0 if large % small else large // small]
-            # Never empty: the difference is in range, or else the two are equal and their quotient is.
+            # There is always a choice: the difference is in range, or else the values are equal and the
+            # quotient is.
             values.append(random.choice([value for value in results if 1 <= value <= self.max_target]))
         return {"numbers": numbers, "target": values[0]}
 
@@ -75,7 +76,7 @@ class Countdown(Generated):
 
 
 def calculate(text: str) -> tuple[Fraction, list[int]] | None:
-    """An expression's exact value and the numbers in it, or None if it has no value."""
+    """Return an expression's exact value and its numbers, or None if it cannot be evaluated."""
     text = " ".join(text.split())
     if len(text) > _LONGEST:
         return None

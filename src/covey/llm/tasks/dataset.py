@@ -25,7 +25,7 @@ class Dataset(LanguageTaskSettings):
     """Your own prompts, from a file or the hub, with answers or a reward function."""
 
     train: str = Field(min_length=1)
-    """A JSONL, CSV, Excel or Parquet file, or a data set on the hub as NAME[:CONFIG][@SPLIT]."""
+    """The training rows: a JSONL, CSV, Excel or Parquet file, or a hub data set as NAME[:CONFIG][@SPLIT]."""
     test: str | None = Field(None, min_length=1)
     """The rows to evaluate on, named in the same way. Unset: a tenth of task.train is held out."""
     prompt: str = "prompt"
@@ -43,20 +43,24 @@ class Dataset(LanguageTaskSettings):
             if form.lower() not in _BUILT_IN and not Reference.parse(form):
                 known = [f"{form}:function"] if form.endswith(".py") else [*_BUILT_IN, "file.py:function"]
                 raise ValueError(f'task.reward = "{form}" is not a reward. {suggest(form, known)}')
-        if not forms or len(set(map(_part, forms))) < len(forms):
+        if not forms or len(set(map(_part_name, forms))) < len(forms):
             raise ValueError("task.reward needs one or more rewards, each with a name of its own.")
         return reward
 
     def open(self) -> TaskSource:
         forms = _listed(self.reward)
         built_in = [form.lower() for form in forms if form.lower() in _BUILT_IN]
-        functions = {own.name: RewardFunction(own) for own in map(Reference.parse, forms) if own}
+        functions = {
+            reference.name: RewardFunction(reference)
+            for reference in map(Reference.parse, forms)
+            if reference
+        }
         asked = [name for function in functions.values() for name in function.named]
         names, others = [self.prompt, self.answer], [name for name in asked if name not in SUPPLIED]
         train = data_files.read(self.train, "train", names, others)
         test = data_files.read(self.test, "test", names, others) if self.test else None
-        both = [train, test] if test else [train]
-        for table in both:
+        tables = [train, test] if test else [train]
+        for table in tables:
             table.require(self.prompt, "Set task.prompt to the one that holds the prompts.")
             if built_in or self.answer != "answer":
                 table.require(self.answer, "Set task.answer to the one that holds the answers.")
@@ -65,7 +69,7 @@ class Dataset(LanguageTaskSettings):
         problems = divide(train.rows, test.rows if test else None, self.prompt, self.answer)
         for label, row in problems.listed():
             cell = row.get(self.answer)
-            # A function may expect null, as TRL's do for rows that are not theirs.
+            # A reward function may expect null, as TRL's do for the rows that they do not grade.
             needed = built_in or (self.answer in asked and isinstance(cell, str))
             if needed and not exact.answer_text(cell):
                 fault = "is not text or a number" if isinstance(cell, list | dict) else "is empty"
@@ -74,11 +78,11 @@ class Dataset(LanguageTaskSettings):
         if "math" in built_in:
             cells = ((label, exact.answer_text(row[self.answer])) for label, row in problems.listed())
             maths.check((label, answers.numbers.get(cell) or maths.gold(cell)) for label, cell in cells)
-        columns = dict.fromkeys(column for table in both for column in table.columns)
+        columns = dict.fromkeys(column for table in tables for column in table.columns)
         fields = Fields(
             [name for name in COLUMNS if name in columns and name not in (self.prompt, self.answer)],
             graded=asked,
-            padded=not all(table.name.lower().endswith(_JSON) for table in both),
+            padded=not all(table.name.lower().endswith(_JSON) for table in tables),
         )
         for label, row in problems.listed() if fields.columns else ():
             fields.arguments(row, label)
@@ -86,7 +90,7 @@ class Dataset(LanguageTaskSettings):
             problems,
             partial(self._play, built_in, fields, answers),
             files=[
-                *(file for table in both for file in table.files),
+                *(file for table in tables for file in table.files),
                 *(one.file for one in functions.values()),
             ],
             packages=maths.PACKAGES if "math" in built_in else (),
@@ -94,7 +98,7 @@ class Dataset(LanguageTaskSettings):
         )
 
     def problems(self) -> Problems:
-        """Without the reward, whose file is not imported."""
+        """Return the problems without importing the reward's file."""
         names = [self.prompt, self.answer]
         test = data_files.read(self.test, "test", names).rows if self.test else None
         return divide(data_files.read(self.train, "train", names).rows, test, self.prompt, self.answer)
@@ -102,10 +106,10 @@ class Dataset(LanguageTaskSettings):
     def _play(self, built_in: list[str], fields: Fields, answers: AnswerColumn, row: Any) -> Play:
         answer = row.get(self.answer)
         reply = yield fields.prompt(row[self.prompt], row)
-        said = answer_in(reply, None)
-        right = {"exact": exact.matches(answer, said, answers)}
+        text = answer_in(reply, None)
+        right = {"exact": exact.matches(answer, text, answers)}
         if "math" in built_in:
-            given = maths.marked(said)
+            given = maths.marked(text)
             right["math"] = maths.matches(exact.answer_text(answer), given, answers)
             reply.note(exact=right["math"], format=given is not None)
         else:
@@ -128,5 +132,5 @@ def _listed(reward: str | tuple[str, ...]) -> tuple[str, ...]:
     return (reward,) if isinstance(reward, str) else reward
 
 
-def _part(form: str) -> str:
-    return own.name if (own := Reference.parse(form)) else form.lower()
+def _part_name(form: str) -> str:
+    return reference.name if (reference := Reference.parse(form)) else form.lower()

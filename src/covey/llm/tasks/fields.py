@@ -20,16 +20,16 @@ COLUMNS = tuple(_SHAPES)
 
 @dataclass(frozen=True)
 class Fields:
-    columns: Collection[str]  # those of `COLUMNS` that hold neither the prompts nor the answers
-    graded: Collection[str]  # those that a reward function asks for, which may hold anything
+    columns: Collection[str]  # the `COLUMNS` that hold neither the prompts nor the answers
+    graded: Collection[str]  # the columns that a reward function asks for, which may hold anything
     padded: bool  # whether every object has the keys of all the others, as Parquet stores them
 
     def prompt(self, prompt: Prompt, row: Mapping[str, Any]) -> Prompt:
-        """The row's prompt, with whatever else the row has for the chat template."""
+        """Return the row's prompt, with the row's other arguments for the chat template."""
         if not isinstance(prompt, str):
-            # Deeper in a message, as among a tool call's arguments, JSON's null is one that was meant.
+            # A null deeper in a message, such as among a tool call's arguments, is intended in a JSON file.
             messages = [{key: x for key, x in message.items() if x is not None} for message in prompt]
-            prompt = self._without_gaps(messages) if self.padded else messages
+            prompt = self._without_nulls(messages) if self.padded else messages
         if not (arguments := self.arguments(row, "a row")):
             return prompt
         return Conversation(
@@ -56,7 +56,7 @@ class Fields:
     def _value(self, column: str, cell: Any) -> Any:
         if cell is None or (isinstance(cell, float) and math.isnan(cell)):
             return None
-        value = json.loads(cell.strip() or "null") if isinstance(cell, str) else self._without_gaps(cell)
+        value = json.loads(cell.strip() or "null") if isinstance(cell, str) else self._without_nulls(cell)
         if column == _KWARGS and isinstance(value, dict):
             value = {key: x for key, x in value.items() if x is not None}
         elif column != _KWARGS and isinstance(value, list):
@@ -65,16 +65,17 @@ class Fields:
                 raise TypeError
         elif value is not None:
             raise TypeError
-        return json.loads(json.dumps(value, allow_nan=False))  # a date, say, cannot go to the template
+        # Rejects values such as dates, which the template cannot take.
+        return json.loads(json.dumps(value, allow_nan=False))
 
-    def _without_gaps(self, value: Any) -> Any:
-        """Without the nulls that stand for absent keys, which stay in JSON that was made from Parquet.
+    def _without_nulls(self, value: Any) -> Any:
+        """Remove the nulls that stand for absent keys, which Parquet adds and JSON made from it keeps.
 
-        Only where a schema gives a value is null one that its author may have meant.
+        A null is likely to be intended only as the `default` or `const` of a schema.
         """
         if isinstance(value, list):
-            return [self._without_gaps(item) for item in value]
+            return [self._without_nulls(item) for item in value]
         if not isinstance(value, dict):
             return value
         meant = () if self.padded else ("default", "const")
-        return {key: self._without_gaps(x) for key, x in value.items() if x is not None or key in meant}
+        return {key: self._without_nulls(x) for key, x in value.items() if x is not None or key in meant}

@@ -47,12 +47,13 @@ class RewardFunction:
                 )
 
     def __call__(self, prompt: Any, replies: Sequence[Reply], row: dict[str, Any]) -> list[float | None]:
-        """The rewards of a group: all the replies to one row's prompt."""
+        """Return the rewards of a group, which is all the replies to one row's prompt."""
         texts = [str(reply) for reply in replies]
         completions: list[Any] = (
             texts if isinstance(prompt, str) else [[{"role": "assistant", "content": x}] for x in texts]
         )
-        # Copies, so that a function which changes a cell spoils neither the data nor another reply's reward.
+        # Each cell is copied, so that a function which changes one affects neither the data nor another
+        # reply.
         offered = {
             name: [copy.deepcopy(cell) for _ in replies]
             for name, cell in (row | {"prompts": prompt}).items()
@@ -77,7 +78,7 @@ class RewardFunction:
 
 
 def _unwrapped(value: Any) -> Any:
-    """Python's own lists and numbers in place of NumPy's or torch's."""
+    """Convert NumPy and torch values to Python lists and numbers."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -87,7 +88,7 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 
 @cache
 def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for the life of a process, since an async client stays bound to the loop that it first ran on."""
+    """Return the process's one event loop. An async client stays bound to the loop that it first ran on."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

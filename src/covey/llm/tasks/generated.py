@@ -1,6 +1,5 @@
-"""Tasks that make up their problems, and how a fifth of those is kept for evaluation."""
+"""Tasks that generate their problems, a fifth of which are held out for evaluation."""
 
-import hashlib
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Set
@@ -12,22 +11,23 @@ from typing import Any
 from covey.errors import UsageError
 from covey.llm.tasks.chance import seeded
 from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problem, TaskSource
-from covey.llm.tasks.twins import Twins, Wording, possible_keys
+from covey.llm.tasks.twins import Twins, Wording, hash_text, possible_keys
 
-_PATIENCE = 1000  # draws in a row that bring nothing new
+_PATIENCE = 1000  # the draws in a row without a new problem after which a search gives up
 _SHORT_SURVEY, _LONG_SURVEY = 200, 10_000  # draws
-_CHECKED = 7  # draws that must repeat; an odd number, which few counters cycle through
+_CHECKED = 7  # the draws that must repeat; few counters cycle through an odd number
 
 
 def is_held_out(text: str, one_in: int = 5) -> bool:
-    """Decided by the content alone, so no seed and no order of rows moves a problem across."""
-    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8]) % one_in == 0
+    """Decide from the content alone, so that no seed or row order moves a problem to the other split."""
+    return hash_text(text) % one_in == 0
 
 
 class Drawn:
-    """The `Problems` of a function that draws one.
+    """The `Problems` of a function that draws one problem at random.
 
-    They cannot be listed, so a survey stands for them. It finds nearly all of up to a few thousand.
+    Such problems cannot be listed, so a large sample, the *survey*, stands in for the list. The survey finds
+    nearly all the problems if there are at most a few thousand.
     """
 
     def __init__(self, draw: Callable[[Random], Any], by_text: bool = False) -> None:
@@ -55,11 +55,11 @@ class Drawn:
         return ()
 
     def check_repeats(self) -> None:
-        def some() -> list[str]:
+        def sample() -> list[str]:
             with _stream("check") as random:
                 return [_text(self._draw(random)) for _ in range(_CHECKED)]
 
-        if some() != some():
+        if sample() != sample():
             raise UsageError(
                 "problem(random) gave other problems when it was called again with the same seed, so no two "
                 "scores would be on the same ones. Make every choice with the `random` that it is given, "
@@ -68,7 +68,7 @@ class Drawn:
 
     @cached_property
     def _survey(self) -> dict[str, Wording]:
-        """It ends early if no question has come up twice: then there are too many to find, or to meet."""
+        """Sample the problems. Stop early if no question repeats, as there are then too many to matter."""
         found: dict[str, Wording] = {}
         misses = 0
         with _stream("survey") as random:
@@ -87,7 +87,7 @@ class Drawn:
 
     @cached_property
     def _remainder(self) -> int | None:
-        """That of the held-out keys, divided by five. It is None if a problem's text can decide its side."""
+        """The held-out keys modulo five, or None if a problem's text can decide its split."""
         keys = {*map(self._twins.key, self._survey.values())}
         return None if self._by_text or len(keys) == len(self._survey) else min(key % 5 for key in keys)
 
@@ -138,9 +138,11 @@ def _text(data: Any) -> str:
 
 
 class Generated(LanguageTaskSettings):
+    """A task that generates its problems. A subclass defines its settings, `problem` and `play`."""
+
     @abstractmethod
     def problem(self, random: Random) -> Any:
-        """One problem, as plain data."""
+        """Draw one problem, as plain data."""
 
     @abstractmethod
     def play(self, problem: Any) -> Play: ...
@@ -149,7 +151,7 @@ class Generated(LanguageTaskSettings):
         return TaskSource(Drawn(self.problem), self.play)
 
     def _check_order(self, lower: str, upper: str) -> None:
-        """For a validator: refuse the setting named `lower` if it is above the one named `upper`."""
+        """In a validator, refuse the setting named `lower` if it is above the one named `upper`."""
         if (low := getattr(self, lower)) > (high := getattr(self, upper)):
             raise ValueError(
                 f"task.{lower} = {low} is more than task.{upper} = {high}. "

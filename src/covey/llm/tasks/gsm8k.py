@@ -35,7 +35,7 @@ _CHOICE_GAP = re.compile(
 _CONTRAST = re.compile(r"(?<=\d), not \$?[\d.,]{1,30}$")  # "18, not 17"
 _DENIAL = re.compile(r"(?:\bnot|n't|n't be|\bnot be) [$*]*$")
 _DENIED = re.compile(r" is (?:not|wrong|incorrect)\b")
-_MOST_NUMBERS = 40  # different ones; the most in any GSM8K solution is 31
+_MAX_NUMBERS = 40  # distinct numbers; the most in any GSM8K solution is 31
 
 
 class Gsm8k(LanguageTaskSettings):
@@ -89,18 +89,18 @@ class Gsm8k(LanguageTaskSettings):
 
     def _play(self, row: Any) -> Play:
         reply = yield f"{row['question'].strip()}\n\n{_REQUEST}"
-        said = answer_in(reply, None)
-        answer = maths.marked(said)
+        text = answer_in(reply, None)
+        answer = maths.marked(text)
         reply.note(format=answer is not None)
         if answer is None and not self.marked:
-            answer = _last_number(said)
+            answer = _last_number(text)
         correct = maths.equal(row["answer"], answer)
         reply.note(exact=correct)
         return {"correct": float(correct)}
 
 
 class _Deferred:
-    """Fetches its training rows when they are first wanted, so that evaluation needs no network."""
+    """Fetches the training rows on first use, so that evaluation needs no network."""
 
     def __init__(self, test: Rows, fetch: Callable[[], Rows]) -> None:
         self._test, self._fetch = test, cache(fetch)
@@ -117,11 +117,11 @@ class _Deferred:
 
 
 def _last_number(reply: str) -> str | None:
-    """None if the reply offers a choice: a great many numbers, a closing list, a range or "17 or 18"."""
+    """Return the last number, unless the reply hedges: many numbers, a closing list, a range, "17 or 18"."""
     text = _CONTRAST.sub("", typed(reply).replace("{,}", ","))
     text = text if _NUMBER.search(text) else numerals.with_digits(text.lower())
     numbers = _NUMBER.findall(text)
-    if not numbers or len(set(numbers)) > _MOST_NUMBERS:
+    if not numbers or len(set(numbers)) > _MAX_NUMBERS:
         return None
     *earlier, before, after = _NUMBER.split(text)[-3:]
     if _DENIAL.search(before[-30:]) or _DENIED.match(after):

@@ -17,7 +17,7 @@ Prompt = str | list[Message]  # a string is one message from the user
 Reward = float | Mapping[str, float | None] | None  # parts are summed; None is "does not apply"
 MaxTokens = Annotated[Whole, Field(ge=1, le=1_000_000, description="The most tokens in one reply.")]
 
-# The metrics that evaluations and trainers log themselves, beside a task's figures.
+# Evaluations and trainers log these metrics themselves, so a task's figures cannot use the names.
 _RESERVED = {"reward", "stderr", "episodes", "failed", "length", "truncated", "turns", "kl"}
 _RESERVED |= {"max", "std", "flat", "lr", "inference", "variety", "scatter", "sigma", "moved"}
 _RESERVED |= {"agreement", "stride"}
@@ -26,11 +26,22 @@ _RESERVED |= {"es", "update_norm", "es_distance", "dapo_distance", "cosine", "to
 
 
 class Reply(str):
-    """The text of one of the model's turns, with any special tokens but the one that stopped it."""
+    """The text of one of the model's turns. It keeps special tokens, except for the stop token.
 
-    token_ids: Sequence[int]  # as sampled, with the stop token
-    truncated: bool  # cut off by task.max_tokens or by the context
-    after_thinking: str  # the text to grade; empty if the model never finished thinking
+    Attributes:
+        token_ids: The tokens as they were sampled, including the stop token.
+        truncated: Whether task.max_tokens or the model's context cut the reply off.
+        after_thinking: The text to grade. It is empty if the model never finished thinking.
+
+    >>> reply = Reply("<think>2 + 2</think>4")
+    >>> reply.after_thinking
+    '4'
+    >>> reply.note(exact=reply.after_thinking == "4")
+    """
+
+    token_ids: Sequence[int]
+    truncated: bool
+    after_thinking: str
     figures: dict[str, float]
 
     def __new__(
@@ -57,7 +68,7 @@ class Reply(str):
 
 
 class Conversation(list[Message]):
-    """A prompt that takes the place of all the earlier messages.
+    """A prompt that replaces all the earlier messages.
 
     Its `arguments`, such as `tools`, go to the chat template for this turn and the later ones.
     """
@@ -68,58 +79,59 @@ class Conversation(list[Message]):
 
 
 class Later:
-    """Yielded by an episode that works in the background. It is sent None when the batch has run dry."""
+    """A background episode yields this to pause. It is sent None when the engine has no requests left."""
 
 
 class Alive:
-    """Yielded by such an episode while it waits. It goes on at once, with task.timeout begun afresh."""
+    """A background episode yields this while it waits. It resumes at once, and task.timeout restarts."""
 
 
-# Yields what to say, is sent the model's reply, and returns the reward.
+# An episode yields prompts, is sent the model's replies, and returns the reward.
 Play = Generator[Prompt, Reply, Reward]
-# From a problem's data and the last reply of each of its episodes, to more parts of each one's reward.
+# Given a problem's data and each episode's last reply, this returns more parts of each episode's reward.
 GradeGroup = Callable[[Any, Sequence[Reply]], Sequence[Mapping[str, float | None]]]
 
 
 class Problem(NamedTuple):
-    label: str  # how a message names it, such as "row 12 of train.csv"
+    label: str  # how an error message names the problem, such as "row 12 of train.csv"
     data: Any  # plain data; each episode plays a copy
 
 
 class Problems(Protocol):
-    """Each method is a pure function of its arguments. No training problem is ever evaluated on.
+    """A task's problems, split so that no training problem is ever evaluated on.
 
-    A problem's key is a digest that it shares with its twins, as `twins.py` defines them.
+    Each method is a pure function of its arguments. A problem's key is a digest that it shares with its
+    twins, which are its near-duplicates as `twins.py` defines them.
     """
 
     def training(self, seed: int, step: int, count: int) -> list[Problem]:
-        """Exactly `count` problems, repeating some if there are too few."""
+        """Return exactly `count` problems, repeating some if there are too few."""
 
     def evaluation(self, seed: int, count: int, without: Set[int] = frozenset()) -> list[Problem]:
-        """`count` different problems, or all that there are, but none whose key could be among `without`."""
+        """Return up to `count` different problems, skipping any whose key could be in `without`."""
 
     def key(self, problem: Problem) -> int: ...
 
     def training_keys(self) -> frozenset[int]: ...
 
     def split_by_text(self) -> "Problems":
-        """Split with no regard for twins, as they are for a run whose checkpoints hold no history."""
+        """Return the problems split without regard for twins, as in runs that saved no history."""
 
     def listed(self) -> Iterable[Problem]:
-        """Every problem that is known beforehand, so that its prompt can be checked before training."""
+        """Return the problems that are known in advance, so that their prompts can be checked early."""
 
 
 @dataclass(frozen=True)
 class TaskSource:
-    """A task, opened."""
+    """An opened task: its problems, and the functions that play and grade them."""
 
     problems: Problems
     play: Callable[[Any], Generator[Any, Any, Reward]]
     files: Sequence[Path] = ()  # the user's data, hashed into run.json
-    packages: Sequence[str] = ()  # whose versions can change a reward
-    background: int | None = None  # if its episodes yield `Later`, the most that may be under way
+    packages: Sequence[str] = ()  # the packages whose versions can change a reward
+    background: int | None = None  # if episodes yield `Later`, the most that may be active at once
     close: Callable[[], None] = lambda: None
-    grade_group: GradeGroup | None = None  # with it, `play` must return named parts, or an empty dict
+    grade_group: GradeGroup | None = None  # if set, `play` must return named parts or an empty dict
     may_draw: bool = False  # whether `play` may use `random` or `np.random`, which each turn then seeds
 
 
@@ -135,7 +147,7 @@ class LanguageTaskSettings(TaskSettings):
         """Read whatever the task needs, and raise `UsageError` for anything wrong with it."""
 
     def problems(self) -> Problems:
-        """The task's problems alone, which are not to be played."""
+        """Return only the task's problems, for a caller that will not play them."""
         source = self.open()
         source.close()
         return source.problems

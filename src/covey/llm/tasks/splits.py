@@ -1,4 +1,4 @@
-"""The problems of a fixed set of rows: which are evaluated on, and the order of the rest."""
+"""Splits a fixed set of rows into training and evaluation problems, and orders the training ones."""
 
 import logging
 import unicodedata
@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 
 
 class Rows:
-    """The rows of `test` are evaluated on, or without any, about a tenth of `train`.
+    """The `Problems` of a table. Evaluation uses `test`, or about a tenth of `train` if there is no `test`.
 
-    Twins fall on one side. A row's `text` is the same only for its exact copies, and decides which side.
+    Twins go to the same split. A row's `text` decides which split, and is equal only for exact copies.
     """
 
     def __init__(
@@ -41,20 +41,22 @@ class Rows:
         kept = [group not in held for group in groups[: len(train)]]
         self.train, self._keys = [*compress(train, kept)], frozenset(compress(keys, kept))
         self.test = [*compress(train, (not one for one in kept))] if test is None else test
-        self._untold = 0 if test is None else len(train) - len(self.train)  # rows left out with no word yet
+        # The rows that were left out, until a warning reports them.
+        self._unreported = 0 if test is None else len(train) - len(self.train)
 
     def training(self, seed: int, step: int, count: int) -> list[Problem]:
-        if not (size := len(self.train)):  # only now, since `covey eval` may well score the training rows
+        # Checked only here, because `covey eval` may score the training rows.
+        if not (size := len(self.train)):
             raise UsageError(
                 "Every prompt of task.train is also in task.test, or has a twin there, which leaves nothing "
                 "to train on. Leave task.test unset to hold out a tenth of the rows."
             )
-        if self._untold:
+        if self._unreported:
             log.warning(
-                f"Leaving out {self._untold:,} of {size + self._untold:,} training rows: they are evaluation "
-                "rows too, or twins of those."
+                f"Leaving out {self._unreported:,} of {size + self._unreported:,} training rows: they are "
+                "evaluation rows too, or twins of those."
             )
-            self._untold = 0
+            self._unreported = 0
         places = (divmod(place, size) for place in range(step * count, (step + 1) * count))
         return [self.train[_order(seed, epoch, size)[index]] for epoch, index in places]
 
@@ -81,7 +83,7 @@ def _order(seed: int, epoch: int, size: int) -> list[int]:
 
 
 def divide(train: list[Problem], test: list[Problem] | None, column: str, answers: str = "answer") -> Rows:
-    """The rows of a table, which has its prompts in `column`."""
+    """Split a table whose prompts are in `column`."""
 
     def wording(row: Problem) -> Wording:
         return Wording.of_prompt(row.data[column], exact.answer_text(row.data.get(answers)))
@@ -90,7 +92,7 @@ def divide(train: list[Problem], test: list[Problem] | None, column: str, answer
 
 
 def _held_out_tenth(groups: Sequence[object], texts: Sequence[str]) -> set[object]:
-    """About a tenth of the groups, and never none or all. The least of a group's texts stands for it."""
+    """Choose about a tenth of the groups, but never none or all. A group's smallest text decides."""
     least: dict[object, str] = {}
     for group, text in zip(groups, texts, strict=True):
         least[group] = min(text, least.get(group, text))
@@ -104,7 +106,7 @@ def _held_out_tenth(groups: Sequence[object], texts: Sequence[str]) -> set[objec
 
 
 def _content(row: Problem, column: str) -> str:
-    """A valid prompt as text, the same for any spacing or composition, and as a string or one message."""
+    """Validate a prompt, and return text that ignores spacing, Unicode form, and string or message form."""
     prompt = row.data.get(column)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if fault := _fault(messages):

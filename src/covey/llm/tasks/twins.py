@@ -1,4 +1,4 @@
-"""Telling when two problems are twins: the same question, however it is written or introduced."""
+"""Detects *twins*: near-duplicate problems that ask the same question in a different wording or frame."""
 
 import hashlib
 import json
@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any, NamedTuple, Self
 
-_INSTRUCTING = ("system", "developer")
+_SYSTEM_ROLES = ("system", "developer")
 _PROMPT_FIELDS, _SYSTEM_FIELDS = ("prompt", "question", "messages"), ("system", "system_prompt")
-_MOST_SYSTEMS = 10  # with which one question is plausibly asked again
+_MAX_SYSTEMS = 10  # the most system messages with which one question is plausibly repeated
 
 _RAISED = re.compile("[\u00b2\u00b3\u00b9\u2070-\u207f]+")  # normalising would turn 2³ into 23
 _MARKS = re.compile("[\u0300-\u0337\u0339-\u036f\ufe00-\ufe0f]")  # accents, but not the stroke of ≠
@@ -33,7 +33,7 @@ _TOKEN = re.compile(
 
 
 def plain(text: str) -> str:
-    """The words, numbers and signs of a text, without its letter case, accents, spacing or punctuation."""
+    """Return a text's words, numbers and signs, without letter case, accents, spacing or punctuation."""
     if not text.isascii():
         text = unicodedata.normalize("NFKD", _RAISED.sub(r"^\g<0>", text).translate(_ALIKE))
         text = _MARKS.sub("", text.casefold())
@@ -52,7 +52,7 @@ class Wording(NamedTuple):
 
     @classmethod
     def of(cls, data: Any) -> Self:
-        """`data` is a prompt, a dict that may have one among its fields, or any other plain data."""
+        """Digest a prompt, a dict that may have a prompt among its fields, or any other plain data."""
         if not isinstance(data, Mapping):
             return cls.of_prompt(data)
         system = [data[name] for name in _SYSTEM_FIELDS if data.get(name)]
@@ -66,24 +66,24 @@ class Wording(NamedTuple):
     def of_prompt(cls, prompt: Any, answer: Any = None, system: Sequence[Any] = ()) -> Self:
         system = [*system]
         if isinstance(prompt, list) and all(isinstance(x, Mapping) and "content" in x for x in prompt):
-            system += [x["content"] for x in prompt if x.get("role") in _INSTRUCTING]
-            said = [x["content"] for x in prompt if x.get("role") not in _INSTRUCTING]
-            prompt = said[0] if len(said) == 1 else said
+            system += [x["content"] for x in prompt if x.get("role") in _SYSTEM_ROLES]
+            contents = [x["content"] for x in prompt if x.get("role") not in _SYSTEM_ROLES]
+            prompt = contents[0] if len(contents) == 1 else contents
         return cls(_digest(prompt), _digest(system), _digest(answer), 0)
 
 
 class Twins:
     """Gives twins the same key, which is a digest of their question.
 
-    Where a task asks one question of many different things, such as "Summarise this" of each system message,
-    the key of those problems is a digest of all that they hold.
+    A task may ask one generic question about many things, such as "Summarise this" about each system message.
+    The key of such a problem is a digest of its question, system message and other fields.
     """
 
     def __init__(self, wordings: Sequence[Wording]) -> None:
-        counts, askings = Counter(one.question for one in wordings), defaultdict(set)
+        counts, variants = Counter(one.question for one in wordings), defaultdict(set)
         for one in wordings:
             if counts[one.question] > 1:
-                askings[one.question].add(one)
+                variants[one.question].add(one)
         spread = Counter(system for system, _ in {(x.system, x.question) for x in wordings if x.system})
         usual = median(counts.values() or [1])
         answers_vary = any(one.answer != wordings[0].answer for one in wordings)
@@ -93,30 +93,30 @@ class Twins:
             if answers_vary and len(answers) == 1 and 0 not in answers:
                 return False
             # Unless its answers show different problems, a question must stand out among the rest.
-            most = _MOST_SYSTEMS * (1 if len(answers) > 1 else usual)
-            if len(systems) > min(len(counts), most):
+            limit = _MAX_SYSTEMS * (1 if len(answers) > 1 else usual)
+            if len(systems) > min(len(counts), limit):
                 return len(systems) > median(spread[system] for system in systems)
             return len({one.rest for one in asked}) > 1
 
-        self._generic = {0, *(question for question, asked in askings.items() if is_generic(asked))}
+        self._generic = {0, *(question for question, asked in variants.items() if is_generic(asked))}
 
     def key(self, wording: Wording) -> int:
-        return _whole(wording) if wording.question in self._generic else wording.question
+        return _full_key(wording) if wording.question in self._generic else wording.question
 
 
 def possible_keys(wording: Wording) -> tuple[int, int]:
-    """The keys that a problem could have had among other problems."""
-    return wording.question, _whole(wording)
+    """Return both keys that a problem can have, since its key depends on the other problems."""
+    return wording.question, _full_key(wording)
 
 
-def _whole(wording: Wording) -> int:
-    return _hash(f"\n{wording.question} {wording.system} {wording.rest}")
+def _full_key(wording: Wording) -> int:
+    return hash_text(f"\n{wording.question} {wording.system} {wording.rest}")
 
 
 def _digest(value: Any) -> int:
     if value is None or value in ("", [], {}):
         return 0
-    return _hash(plain(value) if isinstance(value, str) else json.dumps(_plain_data(value)))
+    return hash_text(plain(value) if isinstance(value, str) else json.dumps(_plain_data(value)))
 
 
 def _plain_data(value: Any) -> Any:
@@ -127,5 +127,5 @@ def _plain_data(value: Any) -> Any:
     return plain(value) if isinstance(value, str) else value
 
 
-def _hash(text: str) -> int:
+def hash_text(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8])

@@ -23,7 +23,7 @@ _INVALID = {
 
 
 def feedback(guess: str, secret: str) -> str:
-    """G, Y or X for each letter. Greens claim their letters first, and yellows share out the rest."""
+    """Return G, Y or X for each letter. Greens claim their letters first, and yellows share the rest."""
     left = Counter(wanted for letter, wanted in zip(guess, secret, strict=True) if letter != wanted)
     marks = ""
     for letter, wanted in zip(guess, secret, strict=True):
@@ -44,7 +44,7 @@ class Wordle(Generated):
     letters: Whole = Field(5, ge=3, le=6)
     """The length of the secret word."""
     guesses: Whole = Field(6, ge=1, le=20)
-    """Guesses in a game. An invalid move does not use one up, but two in a row end the game."""
+    """The number of guesses in a game. An invalid move does not use one, but two in a row end the game."""
     hint: Whole = Field(0, ge=0, le=5)
     """How many of the secret's first letters are given away."""
 
@@ -58,7 +58,7 @@ class Wordle(Generated):
         return self
 
     def problem(self, random: Random) -> str:
-        # Only the secret: with anything else in the data, one word could be both trained and evaluated on.
+        # A problem is only the secret. With anything else in it, one word could be in both splits.
         return random.choice(common_words(self.letters, self.letters))
 
     def play(self, problem: str) -> Play:
@@ -86,7 +86,7 @@ class Wordle(Generated):
             if fault:
                 prompt = f"{_INVALID[fault].format(letters=self.letters)} Another invalid move ends the game."
             else:
-                # Spaced out, so that each letter is a token of its own.
+                # The letters are spaced out so that each is a token of its own.
                 prompt = f"{' '.join(guess.upper())}\n{' '.join(marks)}\n"
                 prompt += f"Guesses left: {self.guesses - len(tried)}"
         won = problem in tried

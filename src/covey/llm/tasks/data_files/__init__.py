@@ -1,4 +1,4 @@
-"""Reading rows from a data file, a folder of them, or a data set on the Hugging Face hub."""
+"""Reads rows from a data file, a folder of them, or a data set on the Hugging Face hub."""
 
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -29,7 +29,7 @@ class Table:
 
 
 def read(source: str, split: str, names: Collection[str], others: Collection[str] = ()) -> Table:
-    """The rows that `task.<split> = source` names.
+    """Read the rows that `task.<split> = source` names.
 
     `names` are the column of prompts and then that of answers. A reward function asks for the `others`.
     A column that differs from one of them only in letter case or spacing takes that name.

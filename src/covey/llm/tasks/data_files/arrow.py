@@ -21,7 +21,7 @@ def parquet_rows(path: Path) -> Iterator[Problem]:
             _measure(path, file.metadata)
             columns.row([(column, None) for column in file.schema_arrow.names], path.name)
             yield from rows(file.iter_batches(BATCH_ROWS, use_threads=False), path.name)
-    except MemoryError:  # Arrow's own is an ArrowException too
+    except MemoryError:  # Arrow's MemoryError is also an ArrowException
         raise
     except (pyarrow.ArrowException, ValueError) as error:
         raise UsageError(f"{path.name} is not a whole Parquet file. Save it again. ({error})") from None

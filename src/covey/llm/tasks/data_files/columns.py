@@ -17,13 +17,13 @@ def folded(column: str) -> str:
 
 
 def spellings(columns: Collection[str], names: Collection[str]) -> dict[str, str]:
-    """The name that each of a file's `columns` takes."""
+    """Map each of a file's `columns` to the name that it takes."""
     missing = {folded(name): name for name in names if name not in columns}
     return {old: old if old in names else missing.get(folded(old), old.strip()) for old in columns}
 
 
 def row(cells: Sequence[tuple[str, Any]], where: str) -> dict[str, Any]:
-    """A dict of `cells`, which must not name a column twice."""
+    """Return `cells` as a dict, and refuse a column that appears twice."""
     by_column = dict(cells)
     if len(by_column) < len(cells):
         ((twice, _),) = Counter(column for column, _ in cells).most_common(1)
@@ -31,15 +31,15 @@ def row(cells: Sequence[tuple[str, Any]], where: str) -> dict[str, Any]:
     return by_column
 
 
-def merit(cells: Sequence[str], names: Collection[str]) -> tuple[int, int]:
-    """How much `cells` look like the header: by how many of `names` they hold, or else by being several."""
+def header_score(cells: Sequence[str], names: Collection[str]) -> tuple[int, int]:
+    """Score `cells` as a header: by how many of `names` they hold, or else by whether there are several."""
     filled = [folded(cell) for cell in cells if len(cell) < 1000 and cell.strip()]
     known = len(set(map(folded, names)).intersection(filled))
     return known, 0 if known else min(len(filled), 2)
 
 
 def positions(top: Sequence[Sequence[str]], names: Collection[str], unit: str, name: str) -> dict[str, int]:
-    """The index of each named column. `top` ends with the header, and `unit` is "line" or "row"."""
+    """Return the index of each named column. `top` ends with the header, and `unit` is "line" or "row"."""
     *above, header = top
     label = f"{unit} {len(top)} of {name}"
     named = row([(cell.strip(), index) for index, cell in enumerate(header) if cell.strip()], label)

@@ -11,7 +11,8 @@ from covey.llm.tasks.data_files import columns, limits, text
 from covey.llm.tasks.protocol import Problem
 
 _SPACES = " \t\xa0"
-_AMOUNT = re.compile(r"(?<![\d,])\d{1,3}(?:,\d{3})+(?:\.\d+)?+(?=[.?!]| \w)")  # in a sentence
+# A number such as 1,000 in a sentence.
+_AMOUNT = re.compile(r"(?<![\d,])\d{1,3}(?:,\d{3})+(?:\.\d+)?+(?=[.?!]| \w)")
 _PEEK = 2**20  # characters of each line that the search for the header looks at
 
 
@@ -46,19 +47,19 @@ def rows(path: Path, separators: str, names: Collection[str]) -> Iterator[Proble
 
 
 def _find_header(path: Path, separators: str, names: Collection[str]) -> tuple[list[list[str]], str]:
-    """The cells of the lines above the header, and the separator."""
+    """Return the cells of the lines above the header, and the separator."""
     top = [line[:_PEEK] for line in islice(text.lines(path), columns.HEADER_LINES)] or [""]
-    if declared := re.match(r'"?sep=([^"\n])', top[0], re.IGNORECASE):  # Excel's
+    if declared := re.match(r'"?sep=([^"\n])', top[0], re.IGNORECASE):  # Excel's way to declare the separator
         top[0], separators = "", declared[1]
 
     def cells(index: int, separator: str) -> list[str]:
         return next(csv.reader([top[index]], delimiter=separator, skipinitialspace=True), [])
 
-    def merit(candidate: tuple[int, str]) -> tuple[int, ...]:
+    def score(candidate: tuple[int, str]) -> tuple[int, ...]:
         found = cells(*candidate)
-        return *columns.merit(found, names), -candidate[0], sum(bool(cell.strip()) for cell in found)
+        return *columns.header_score(found, names), -candidate[0], sum(bool(cell.strip()) for cell in found)
 
-    header, separator = max(((index, one) for index in range(len(top)) for one in separators), key=merit)
+    header, separator = max(((index, one) for index in range(len(top)) for one in separators), key=score)
 
     def is_sentence(index: int) -> bool:
         """Whether a line's separators are those of a title, such as "Sums, second edition"."""
@@ -69,16 +70,16 @@ def _find_header(path: Path, separators: str, names: Collection[str]) -> tuple[l
 
 
 def _count(path: Path, skipped: int, separator: str) -> int:
-    """How many rows there are below the header, up to one over the limit."""
+    """Count the rows below the header, up to one over the limit."""
     reader = csv.reader(islice(text.lines(path), skipped, None), delimiter=separator, skipinitialspace=True)
     try:
         return sum(1 for _ in islice(filter(any, reader), 1, limits.MAX_ROWS + 2))
     except csv.Error:
-        return sum(1 for _ in _records(path, skipped, separator))  # which fails too, and names the line
+        return sum(1 for _ in _records(path, skipped, separator))  # this fails too, and names the line
 
 
 def _records(path: Path, skipped: int, separator: str) -> Iterator[tuple[int, list[str], str]]:
-    """Each record's first line number, its cells, and its text as it is in the file."""
+    """Yield each record's first line number, its cells, and its text as it is in the file."""
     taken: list[str] = []
     number = skipped + 1
 
@@ -137,9 +138,9 @@ class _StrayQuotes:
         if self._suspect or self._width < 2 or all(_is_quoted(cell, raw) for cell in cells):
             return
         lines = [self._between.split(line) for line in _AMOUNT.sub("0", raw).split("\n") if line.strip()]
-        whole = sum(len(parts) >= self._width and self._is_row(parts, len(cells)) for parts in lines)
-        if whole == len(lines) > 1:
-            self._suspect = label, whole
+        row_like = sum(len(parts) >= self._width and self._is_row(parts, len(cells)) for parts in lines)
+        if row_like == len(lines) > 1:
+            self._suspect = label, row_like
 
     def _is_row(self, parts: list[str], cells: int) -> bool:
         # Code that is indented with tabs fills only one part of each line.

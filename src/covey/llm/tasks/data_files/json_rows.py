@@ -39,7 +39,7 @@ def rows(path: Path) -> Iterator[Problem]:
 
 
 def _elements(path: Path, decoder: json.JSONDecoder) -> Iterator[Any]:
-    """The elements of the file's array, decoded one at a time so that the whole text is never in memory."""
+    """Yield the elements of the file's array one at a time, so that the whole text is never in memory."""
     with text.opened(path) as file:
         window = file.read(text.CHUNK)
         start, lines_before, first = window.index("[") + 1, 0, True

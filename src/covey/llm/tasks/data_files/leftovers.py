@@ -1,7 +1,7 @@
-"""What a spreadsheet leaves among the rows: repeated headers, units, totals and error values.
+"""Detects what a spreadsheet leaves among the rows: repeated headers, units, totals and error values.
 
-None of them is a problem to train on, but each could be an honest row. So a row that looks like one is
-refused with its line, and the only row that is ever left out is a plain copy of the header.
+None of these should be trained on, but each could also be a real row. So a suspicious row is refused with its
+line number, and the only row that is ever dropped is an exact copy of the header.
 """
 
 import math
@@ -17,7 +17,7 @@ from covey.llm.tasks.protocol import Problem
 
 _SHORT = 60  # characters; a longer cell is no label, unit or error value
 _SAMPLE = 200  # rows that show what a column usually holds
-_USUAL = 10  # of those rows, which make a value a class or a rating
+_USUAL = 10  # a value that this many of those rows hold is a class or a rating
 _FOOT = 6  # rows at the end in which a summary is tested against the numbers above it
 
 _ERROR = re.compile(
@@ -50,7 +50,7 @@ _FEW_WORDS = re.compile(r"[^\W\d]+( [^\W\d]+)?")
 
 
 def checked(rows: list[Problem], used: Sequence[str]) -> list[Problem]:
-    """`rows` without repeated headers. `used` are the columns that the task reads, prompts first."""
+    """Return `rows` without repeated headers. `used` are the columns that the task reads, prompts first."""
     if not (rows and used):
         return rows
     sample = rows[:_SAMPLE]
@@ -90,7 +90,7 @@ def checked(rows: list[Problem], used: Sequence[str]) -> list[Problem]:
 
 
 def _text(cell: Any) -> str:
-    """A cell as short text. A list of messages, or a long text, gives one that matches no pattern here."""
+    """Return a cell as short text. A list of messages or a long text becomes "?", which matches nothing."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     text = "?" if isinstance(cell, list | dict | bytes) else str(cell)

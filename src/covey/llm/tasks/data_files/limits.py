@@ -20,7 +20,7 @@ def check_size(name: str, rows: int = 0, size: int = 0) -> None:
     if rows > MAX_ROWS or size > MAX_BYTES:
         limit = f"{MAX_ROWS:,} rows" if rows > MAX_ROWS else f"{MAX_BYTES / 2**30:g} GiB, unpacked"
         raise UsageError(f"{name} is over the limit of {limit}. Save a sample of it, and use that.")
-    # Under a cgroup's limit, the kernel would kill the process without a word.
+    # Under a cgroup's limit, the kernel would kill the process with no message.
     if rows and rows * _ROW_BYTES + size > memory.total():
         raise MemoryError
 
@@ -33,7 +33,7 @@ def long_row(label: str) -> UsageError:
 
 
 def bounded(rows: Iterable[Problem], name: str, names: Collection[str]) -> Iterator[Problem]:
-    """`rows`, refused at the first that is too large. The cell limit applies to the columns in `names`."""
+    """Yield `rows`, and refuse the first that is too large. The cell limit applies only to `names`."""
     limited, total = set(map(folded, names)), 0
     for count, row in enumerate(rows, 1):
         before = total
@@ -47,7 +47,7 @@ def bounded(rows: Iterable[Problem], name: str, names: Collection[str]) -> Itera
             total += size
         if total - before > MAX_ROW_CHARACTERS:
             raise long_row(row.label)
-        # Only its rows tell how large a workbook is, since it stores a repeated text once.
+        # Only the rows show how large a workbook is, because it stores a repeated text once.
         if total > MAX_BYTES or count > MAX_ROWS or count % 10_000 == 0:
             check_size(name, count, total)
         yield row

@@ -1,4 +1,4 @@
-"""A spreadsheet's number or date as its number format shows it. openpyxl gives only the format's code."""
+"""Formats a spreadsheet's number or date as the sheet shows it. openpyxl gives only the format's code."""
 
 import datetime
 import re
@@ -136,7 +136,7 @@ def _moment(value: Moment, tokens: list[str]) -> str:
         is_minutes = letters[place - 1] == "h" or letters[place + 1] == "s"
         shown[index] = _field(moment, codes[index], is_minutes, twelve_hours)
     is_negative = isinstance(value, datetime.timedelta) and value.days < 0
-    return "-" * is_negative + "".join(shown)
+    return ("-" if is_negative else "") + "".join(shown)
 
 
 def _field(moment: datetime.datetime, code: str, is_minutes: bool, twelve_hours: bool) -> str:

@@ -1,4 +1,4 @@
-"""Opening a text file, which may be compressed with gzip."""
+"""Opens a text file, which may be compressed with gzip."""
 
 import gzip
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ CHUNK = 2**20
 
 
 def opened(path: Path) -> TextIO:
-    """The file as UTF-8, with every line end turned into a line feed."""
+    """Open the file as UTF-8, with every line ending read as a line feed."""
     if path.suffix.lower() == ".gz":
         return gzip.open(path, "rt", encoding="utf-8-sig")
     return path.open(encoding="utf-8-sig")
@@ -24,7 +24,7 @@ def lines(path: Path) -> Iterator[str]:
 
 
 def measure(path: Path, by_line: bool = True) -> int:
-    """How many characters the file has. With `by_line`, no line may be longer than a row."""
+    """Count the file's characters. With `by_line`, refuse a line that is longer than a row may be."""
     count, size, unended = 1, 0, 0
     with opened(path) as file:
         while chunk := file.read(CHUNK):

@@ -31,7 +31,8 @@ class _Formulas(NamedTuple):
 
 
 def rows(path: Path, split: str, names: Collection[str]) -> Iterator[Problem]:
-    warnings.filterwarnings("ignore", module="openpyxl")  # they tell what saving the workbook would lose
+    # Its warnings only say what saving the workbook would lose.
+    warnings.filterwarnings("ignore", module="openpyxl")
     try:
         with ExitStack() as stack:
 
@@ -88,17 +89,17 @@ def _too_large(name: str, limit: str) -> UsageError:
 
 
 def _choose(book: Any, name: str, split: str, names: Collection[str]) -> tuple[Any, list[list[str]]]:
-    """The sheet that holds the columns, and its rows down to the header."""
+    """Return the sheet that holds the columns, and its rows down to the header."""
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"] or book.worksheets
     tops = {}
     for sheet in visible:
         sheet.reset_dimensions()  # some programs record too few rows, and openpyxl would stop there
         top = [list(map(_shown, cells)) for cells in islice(sheet.iter_rows(), columns.HEADER_LINES)] or [[]]
-        header = max(top, key=lambda cells: columns.merit(cells, names))
+        header = max(top, key=lambda cells: columns.header_score(cells, names))
         tops[sheet] = top[: top.index(header) + 1]
-    merits = {sheet: columns.merit(top[-1], names) for sheet, top in tops.items()}
-    best = max(merits.values())
-    fitting = [sheet for sheet in visible if merits[sheet] == best]
+    scores = {sheet: columns.header_score(top[-1], names) for sheet, top in tops.items()}
+    best = max(scores.values())
+    fitting = [sheet for sheet in visible if scores[sheet] == best]
     if len(fitting) > 1 and best[0]:
         titles = [columns.folded(sheet.title) for sheet in fitting]
         if split not in titles or not set(titles) <= set(_SPLITS):
@@ -117,7 +118,7 @@ def _choose(book: Any, name: str, split: str, names: Collection[str]) -> tuple[A
 def _problems(
     sheet: Any, source: Any, stale: bool, top: list[list[str]], file: str, names: Collection[str]
 ) -> Iterator[Problem]:
-    """The rows below the header. `source` is the same sheet with its formulas, if it has any."""
+    """Yield the rows below the header. `source` is the same sheet with its formulas, if it has any."""
     name = file if len(sheet.parent.worksheets) == 1 else f'sheet "{printable(sheet.title)}" of {file}'
     named = columns.positions(top, names, "row", name)
     wanted = set(map(columns.folded, names))

@@ -1,4 +1,4 @@
-"""From an episode that is a coroutine, and asks the model, to one that is a generator, and is answered."""
+"""Turns verifiers' episodes, coroutines that call the model, into generators that are sent its replies."""
 
 import asyncio
 import threading
@@ -33,24 +33,25 @@ class EpisodeResult(NamedTuple):
 
 
 class Opened(NamedTuple):
-    """An environment. Each task comes with a key, which is the same only for tasks of the same content."""
+    """An opened environment. Each task comes with a key, which is equal only for tasks of equal content."""
 
     train: list[tuple[str, Any]]
     test: list[tuple[str, Any]] | None
     episode: Callable[[Any], Coroutine[Any, Any, EpisodeResult]]
 
 
-class Line:
-    """One episode's way to the model."""
+class Channel:
+    """Carries one episode's prompts to the model, and the replies back."""
 
     def __init__(self, events: SimpleQueue[Callable[[], object]]) -> None:
         self._events = events
-        self.questions: deque[tuple[list[Message], Future[Reply]] | None] = deque()  # None is its end
+        # None marks the end of the episode.
+        self.questions: deque[tuple[list[Message], Future[Reply]] | None] = deque()
         self.fault: Exception | None = None
 
     async def ask(self, messages: Sequence[Mapping[str, Any]], tools: Any) -> Reply:
         if tools:
-            raise self.faulted(UsageError(NO_TOOLS))
+            raise self.record_fault(UsageError(NO_TOOLS))
         plain = [
             {key: x for key, x in message.items() if x is not None}
             | {"content": self._text(message.get("content"))}
@@ -62,8 +63,8 @@ class Line:
     def post(self, question: tuple[list[Message], Future[Reply]] | None) -> None:
         self._events.put(partial(self.questions.append, question))
 
-    def faulted(self, error: Exception) -> Exception:
-        """It ends the episode even if the library, or the environment, turns it into a reward of 0."""
+    def record_fault(self, error: Exception) -> Exception:
+        """Record an error, so that the episode fails even if the library turns it into a reward of 0."""
         self.fault = self.fault or error
         return error
 
@@ -71,13 +72,13 @@ class Line:
         if content is None or isinstance(content, str):
             return content or ""
         if any(part["type"] != "text" for part in content):
-            raise self.faulted(
+            raise self.record_fault(
                 UsageError("The environment sends images or sound. Use one that sends only text.")
             )
         return "".join(part["text"] for part in content)
 
 
-current_line: ContextVar[Line] = ContextVar("line")  # of the episode whose code is running
+current_channel: ContextVar[Channel] = ContextVar("channel")  # of the episode whose code is running
 
 
 class Bridge:
@@ -86,14 +87,15 @@ class Bridge:
     def __enter__(self) -> Self:
         self._loop, self._held = asyncio.new_event_loop(), AsyncExitStack()
         self._episodes: set[Any] = set()
-        self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()  # for the thread that plays
-        self._player = threading.current_thread()
+        # Callbacks for the thread that runs `play`.
+        self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._runner_thread = threading.current_thread()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        with suppress(Empty):  # not for long: the environment's code may have hung the loop
+        with suppress(Empty):  # the wait is short, because the environment's code may have hung the loop
             self._await(self._end(), _CLOSE_SECONDS)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(_CLOSE_SECONDS / 5)
@@ -103,9 +105,9 @@ class Bridge:
     def hold(self, context: AbstractAsyncContextManager[T]) -> T:
         return self._await(self._held.enter_async_context(context))
 
-    def errand(self, work: Callable[[], T], expected: type[BaseException]) -> T:
-        """Have the thread that plays do it. Besides an Exception, it may raise `expected`."""
-        if threading.current_thread() in (self._player, threading.main_thread()):
+    def call_in_runner(self, work: Callable[[], T], expected: type[BaseException]) -> T:
+        """Call `work` in the thread that runs `play`. It may raise an `Exception` or `expected`."""
+        if threading.current_thread() in (self._runner_thread, threading.main_thread()):
             return work()
         done = Future[T]()
 
@@ -121,23 +123,23 @@ class Bridge:
         return done.result()
 
     def play(self, episode: Callable[[], Coroutine[Any, Any, EpisodeResult]]) -> Generator[Any, Any, Reward]:
-        own, reply = Line(self._events), None
+        channel, reply = Channel(self._events), None
 
         async def connected() -> EpisodeResult:
-            current_line.set(own)
+            current_channel.set(channel)
             self._episodes.add(task := asyncio.current_task())
             try:
                 return await episode()
-            except SystemExit as error:  # it would end the loop
+            except SystemExit as error:  # SystemExit would stop the event loop
                 raise EpisodeFailed(f"it called sys.exit({error.code})") from None
             finally:
                 self._episodes.discard(task)
 
         running = asyncio.run_coroutine_threadsafe(connected(), self._loop)
-        running.add_done_callback(lambda _: own.post(None))
+        running.add_done_callback(lambda _: channel.post(None))
         try:
             yield Later()
-            while question := (yield from self._next(own)):
+            while question := (yield from self._next(channel)):
                 reply = yield Conversation(question[0])
                 with suppress(InvalidStateError):  # the environment has stopped waiting
                     question[1].set_result(reply)
@@ -145,17 +147,17 @@ class Bridge:
         finally:
             with suppress(RuntimeError):  # the loop is closed
                 running.cancel()
-        if own.fault:
-            raise own.fault
+        if channel.fault:
+            raise channel.fault
         reward, metrics = running.result()
         if reply is not None:
             reply.note(**{f"metrics/{name}": x for name, x in metrics.items() if x is not None})
         return reward
 
-    def _next(self, own: Line) -> Generator[Alive, Any, tuple[list[Message], Future[Reply]] | None]:
-        """All episodes share the loop, so this one is not late while others take their turns on it."""
+    def _next(self, channel: Channel) -> Generator[Alive, Any, tuple[list[Message], Future[Reply]] | None]:
+        """Wait for the episode's next prompt, yielding `Alive` whenever any episode makes progress."""
         seen: set[Any] = {None}
-        while not own.questions:
+        while not channel.questions:
             try:
                 self._events.get(timeout=POLL_SECONDS)()
             except Empty:
@@ -163,18 +165,18 @@ class Bridge:
                     continue
                 seen.add(running)
             yield Alive()
-        return own.questions.popleft()
+        return channel.questions.popleft()
 
-    def _await(self, coroutine: Coroutine[Any, Any, T], patience: float | None = None) -> T:
+    def _await(self, coroutine: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
         running = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         running.add_done_callback(lambda _: self._events.put(tuple))
         while not running.done():
-            self._events.get(timeout=patience)()
+            self._events.get(timeout=timeout)()
         return running.result()
 
     def _run(self) -> None:
         while True:
-            with suppress(SystemExit):  # a reward's, which its episode is told of too
+            with suppress(SystemExit):  # raised by a reward function; its episode gets the exception too
                 return self._loop.run_forever()
 
     async def _end(self) -> None:

@@ -17,7 +17,7 @@ from covey.llm.tasks.verifiers.bridge import (
     EpisodeFailed,
     EpisodeResult,
     Opened,
-    current_line,
+    current_channel,
 )
 from covey.llm.tasks.verifiers.settings import Verifiers
 
@@ -30,8 +30,10 @@ class _Client(Client):  # type: ignore[misc]
     async def get_response(
         self, prompt: Any, model: str, sampling_args: Any, tools: Any = None, **_: Any
     ) -> Any:
-        said = [x.model_dump(mode="json") | {"role": "user" if x.role == "text" else x.role} for x in prompt]
-        reply = await current_line.get().ask(said, tools)
+        messages = [
+            x.model_dump(mode="json") | {"role": "user" if x.role == "text" else x.role} for x in prompt
+        ]
+        reply = await current_channel.get().ask(messages, tools)
         count, reason = len(reply.token_ids), "length" if reply.truncated else "stop"
         usage = Usage(prompt_tokens=0, reasoning_tokens=0, completion_tokens=count, total_tokens=count)
         message = ResponseMessage(content=str(reply), finish_reason=reason, is_truncated=reply.truncated)
@@ -39,12 +41,12 @@ class _Client(Client):  # type: ignore[misc]
 
 
 class _RewardErrors(logging.Handler):
-    """A rubric logs what a reward function raises, and scores it 0."""
+    """Fails the episode when a reward function raises, which a rubric would only log and score as 0."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        own, message = current_line.get(None), record.getMessage()
-        if own and message.startswith("Error calling reward function"):
-            own.faulted(EpisodeFailed(message))
+        channel, message = current_channel.get(None), record.getMessage()
+        if channel and message.startswith("Error calling reward function"):
+            channel.record_fault(EpisodeFailed(message))
 
 
 @asynccontextmanager
@@ -60,7 +62,7 @@ async def _watched(rubric: Any) -> AsyncIterator[None]:
 
 
 def _rubrics(rubric: Any) -> list[Any]:
-    """With those inside a RubricGroup, and those of the environments inside an EnvGroup."""
+    """Return a rubric with those inside its RubricGroup, or inside the environments of its EnvGroup."""
     parts = [
         *getattr(rubric, "rubrics", ()),
         *(env.rubric for env in getattr(rubric, "env_map", {}).values()),
@@ -69,7 +71,7 @@ def _rubrics(rubric: Any) -> list[Any]:
 
 
 def _scores_groups(rubric: Any) -> bool:
-    """By a function of the whole group, or by a `score_group` that has no counterpart for one episode."""
+    """Whether a rubric has a group reward, or overrides `score_group` but not `score_rollout`."""
 
     def is_replaced(method: str) -> bool:
         return not getattr(rubric, method).__module__.startswith("verifiers.")
@@ -89,7 +91,7 @@ def open_environment(settings: Verifiers, bridge: Bridge) -> Opened:
         raise UsageError(
             f"{settings.name} is made with score_rollouts=False, so it gives no reward. Turn it on."
         )
-    # Not get_eval_dataset, which falls back to the training rows.
+    # get_eval_dataset is avoided because it falls back to the training rows.
     found = [_tasks(rows, settings) for rows in (env.build_dataset(), env.build_eval_dataset()) if rows]
     bridge.hold(_watched(env.rubric))
     client = _Client(None)

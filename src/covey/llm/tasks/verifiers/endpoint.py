@@ -1,4 +1,4 @@
-"""The server on this machine that verifiers takes for the model's provider, and for the hosted ones."""
+"""A local server that verifiers uses as the model's provider. It also refuses calls to hosted models."""
 
 import secrets
 from collections.abc import AsyncIterator, Iterator
@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 from aiohttp import web
 
 from covey.errors import UsageError
-from covey.llm.tasks.verifiers.bridge import Line
+from covey.llm.tasks.verifiers.bridge import Channel
 
 HOSTED = (
     "The environment asks a hosted model, such as a judge, and the recipe names no server for it. "
@@ -19,8 +19,8 @@ class Endpoint:
     url: str
 
     def __init__(self) -> None:
-        self._lines: dict[str, Line] = {}
-        self.asked_a_host = False
+        self._channels: dict[str, Channel] = {}
+        self.called_hosted_model = False
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -38,22 +38,22 @@ class Endpoint:
             await runner.cleanup()
 
     @contextmanager
-    def model(self, line: Line) -> Iterator[str]:
-        """A model's name that leads to this episode, and that no other user of the machine can guess."""
-        self._lines[name := secrets.token_hex(16)] = line
+    def model(self, channel: Channel) -> Iterator[str]:
+        """Yield a model name that routes to this episode, and that no other user of the machine can guess."""
+        self._channels[name := secrets.token_hex(16)] = channel
         try:
             yield name
         finally:
-            del self._lines[name]
+            del self._channels[name]
 
     async def _chat(self, request: web.Request) -> web.Response:
         body = await request.json()
-        if (line := self._lines.get(body.get("model"))) is None:
+        if (channel := self._channels.get(body.get("model"))) is None:
             return web.Response(status=404, text="There is no such model.")
         if body.get("stream"):
             return web.Response(status=400, text="Covey does not stream its replies.")
         try:
-            reply = await line.ask(body["messages"], body.get("tools"))
+            reply = await channel.ask(body["messages"], body.get("tools"))
         except UsageError as error:
             return web.Response(status=400, text=str(error))
         choice = {"index": 0, "message": {"role": "assistant", "content": str(reply)}}
@@ -64,5 +64,5 @@ class Endpoint:
         return web.json_response({**head, "choices": [choice], "usage": usage})
 
     async def _host(self, _: web.Request) -> web.Response:
-        self.asked_a_host = True
+        self.called_hosted_model = True
         return web.Response(status=403, text=HOSTED)

@@ -21,18 +21,15 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):  # type: ignore[misc]
         self, ctx: Any, trace: Any, runtime: Any, endpoint: str, secret: str, mcp_urls: Any, data: Any
     ) -> Any:
         system, prompt = self.resolve_prompt(data)
-        said = (
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += (
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else map(message_to_wire, prompt)
         )
-        body = {
-            "model": ctx.model,
-            "messages": [*[{"role": "system", "content": system}] * bool(system), *said],
-        }
         async with aiohttp.request(
             "POST",
             f"{endpoint}/chat/completions",
-            json=body,
+            json={"model": ctx.model, "messages": messages},
             headers={"Authorization": f"Bearer {secret}"},
-            timeout=aiohttp.ClientTimeout(),  # none: a reply waits for its whole batch
+            timeout=aiohttp.ClientTimeout(),  # no timeout, because a reply waits for its whole batch
         ) as response:
             return vf.ProgramResult(exit_code=int(not response.ok), stdout="", stderr=await response.text())

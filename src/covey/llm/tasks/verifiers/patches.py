@@ -1,4 +1,4 @@
-"""What is changed in the libraries while an environment is open. They have no settings for it."""
+"""Patches to the libraries while an environment is open, for behaviour that they have no settings for."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ from math_verify import errors, grader, parser, utils
 from verifiers.v1.runtimes.subprocess import SubprocessRuntime
 
 from covey.errors import UsageError
-from covey.llm.tasks.verifiers.bridge import Bridge, current_line
+from covey.llm.tasks.verifiers.bridge import Bridge, current_channel
 from covey.llm.tasks.verifiers.endpoint import Endpoint
 from covey.llm.tasks.verifiers.settings import Verifiers
 from covey.system.environ import variables
@@ -31,14 +31,15 @@ EXECUTES = (
 def patched(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) -> Iterator[None]:
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
     with ExitStack() as stack:
-        stack.enter_context(variables({"no_proxy": f"{exempt},127.0.0.1"}))  # both ends are Covey's
+        # Both ends of the local connection are Covey's.
+        stack.enter_context(variables({"no_proxy": f"{exempt},127.0.0.1"}))
         for client in (openai.OpenAI, openai.AsyncOpenAI):
             diverted = partialmethod(_diverted, client.__init__, settings, endpoint)
             stack.enter_context(patch.object(client, "__init__", diverted))
         for module in (parser, grader):
             stack.enter_context(patch.object(module, "timeout", partial(_timeout, bridge)))
         if not settings.execute:
-            stack.enter_context(patch.multiple(SubprocessRuntime, **_sealed()))
+            stack.enter_context(patch.multiple(SubprocessRuntime, **_no_execution()))
         yield
 
 
@@ -50,14 +51,14 @@ def is_allowed(url: str, settings: Verifiers) -> bool:
 
 
 def _diverted(client: Any, init: Any, settings: Verifiers, endpoint: Endpoint, /, **options: Any) -> None:
-    """Every judge asks through such a client, whose default is a hosted service."""
+    """Redirect an OpenAI client unless its server is allowed. Judges default to a hosted service."""
     init(client, **options)
     if not is_allowed(str(client.base_url), settings):
         client.base_url = f"{endpoint.url}/hosted"
 
 
 def _timeout(bridge: Bridge, timeout_seconds: int | None) -> Callable[..., Any]:
-    """math-verify's own raises off the main thread, and the library's graders then score a right answer 0."""
+    """Replace math-verify's timeout, which raises off the main thread and so makes right answers score 0."""
 
     def timed(work: Callable[[], Any]) -> Any:
         on_main = threading.current_thread() is threading.main_thread()
@@ -65,17 +66,17 @@ def _timeout(bridge: Bridge, timeout_seconds: int | None) -> Callable[..., Any]:
 
     def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         work = partial(timed, partial(function, *arguments, **options))
-        return bridge.errand(work, errors.TimeoutException)
+        return bridge.call_in_runner(work, errors.TimeoutException)
 
     return lambda function: partial(call, function)
 
 
-def _sealed() -> dict[str, Any]:
+def _no_execution() -> dict[str, Any]:
     write = SubprocessRuntime.write
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
-        own, error = current_line.get(None), UsageError(EXECUTES)
-        raise own.faulted(error) if own else error
+        channel, error = current_channel.get(None), UsageError(EXECUTES)
+        raise channel.record_fault(error) if channel else error
 
     def write_inside(runtime: Any, path: str, data: bytes) -> Any:
         inside = (runtime.workdir / path).resolve().is_relative_to(runtime.workdir.resolve())

@@ -1,6 +1,5 @@
 """The settings of `verifiers:ID`."""
 
-from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -9,7 +8,7 @@ from covey import catalog
 from covey.llm.tasks.protocol import LanguageTaskSettings, TaskSource
 from covey.recipe.settings import Whole
 
-ENDLESS_TASKS, MOST_TASKS = 10_000, 1_000_000
+ENDLESS_TASKS, MAX_TASKS = 10_000, 1_000_000
 
 
 class Verifiers(LanguageTaskSettings):
@@ -21,8 +20,8 @@ class Verifiers(LanguageTaskSettings):
     """What to change in args for the evaluation tasks, such as {split = "test"}. Unset: hold out a tenth."""
     env: dict[str, Any] = Field(default={})
     """The rest of a v1 environment's settings, such as {agent = {max_turns = 6}}."""
-    limit: Whole | None = Field(None, ge=2, le=MOST_TASKS)
-    """Load only the first so many tasks. Unset: all, or 10,000 of an endless taskset."""
+    limit: Whole | None = Field(None, ge=2, le=MAX_TASKS)
+    """The most tasks to load, from the start. Unset: all, or 10,000 of an endless taskset."""
     execute: bool = False
     """Let the environment run programs, and so perhaps the model's replies, in its runtime."""
 
@@ -39,5 +38,6 @@ class Verifiers(LanguageTaskSettings):
 
     def open(self) -> TaskSource:
         catalog.require(f"{self.name} needs", "verifiers", "verifiers")
-        source: TaskSource = resolve_name("covey.llm.tasks.verifiers.source:open_source")(self)
-        return source
+        from covey.llm.tasks.verifiers.source import open_source
+
+        return open_source(self)

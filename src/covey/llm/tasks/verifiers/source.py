@@ -1,4 +1,4 @@
-"""Opening a verifiers environment of either API, with tasks of its own for evaluation."""
+"""Opens a verifiers environment of either API, and sets aside tasks for evaluation."""
 
 import json
 import logging
@@ -11,7 +11,6 @@ from functools import partial
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
-from pkgutil import resolve_name
 from typing import Any
 
 from covey.errors import UsageError
@@ -24,8 +23,8 @@ from covey.llm.tasks.verifiers.patches import patched
 from covey.llm.tasks.verifiers.settings import Verifiers
 from covey.system import signals
 
-_AT_ONCE = 512  # episodes; the library's client stops at 1,000 connections
-_SOCKETS = 8  # that an episode may hold
+_MAX_EPISODES = 512  # at once; the library's client stops at 1,000 connections
+_SOCKETS = 8  # the sockets that one episode may hold
 
 log = logging.getLogger(__name__)
 
@@ -44,26 +43,27 @@ def open_source(settings: Verifiers) -> TaskSource:
             try:
                 return await opened.episode(tasks[number])
             finally:
-                if endpoint.asked_a_host:
+                if endpoint.called_hosted_model:
                     raise UsageError(HOSTED)
 
         def play(number: int) -> Generator[Any, Any, Reward]:
             return bridge.play(lambda: episode(number))
 
         packages = ["verifiers"]
-        with suppress(PackageNotFoundError):  # a module in the working directory
-            packages += [_module(settings)] * bool(version(_module(settings)))
+        with suppress(PackageNotFoundError):  # a module in the working directory has no version
+            if version(_module(settings)):
+                packages.append(_module(settings))
         rows = _divided(settings, opened)
         return TaskSource(rows, play, (), packages, _room_for_episodes(), stack.pop_all().close)
 
 
 def _module(settings: Verifiers) -> str:
-    """As the library reads `owner/name@version`."""
+    """Return the module that the library imports for `owner/name@version`."""
     return settings.environment.rpartition("/")[2].partition("@")[0].replace("-", "_").lower()
 
 
 def _opened(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) -> Opened:
-    name, package = _module(settings), __name__.rpartition(".")[0]
+    name = _module(settings)
     built_in = name.isidentifier() and find_spec(f"verifiers.v1.tasksets.{name}")
     if not (built_in or (name.isidentifier() and find_spec(name))):
         raise UsageError(
@@ -75,18 +75,20 @@ def _opened(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) -> Opened:
         "Run: pip install verifiers==0.3.1"
     )
     try:
-        classic = not built_in and hasattr(import_module(name), "load_environment")
+        is_classic = not built_in and hasattr(import_module(name), "load_environment")
     except (ImportError, AttributeError) as error:
         if has_classic or "verifiers" not in str(error) or "verifiers.v1" in str(error):
             raise
         raise UsageError(needs_classic) from None
-    if not classic:
-        opened: Opened = resolve_name(f"{package}.v1:open_environment")(settings, bridge, endpoint)
-    elif has_classic:
-        opened = resolve_name(f"{package}.classic:open_environment")(settings, bridge)
-    else:
+    if not is_classic:
+        from covey.llm.tasks.verifiers import v1
+
+        return v1.open_environment(settings, bridge, endpoint)
+    if not has_classic:
         raise UsageError(needs_classic)
-    return opened
+    from covey.llm.tasks.verifiers import classic
+
+    return classic.open_environment(settings, bridge)
 
 
 def _divided(settings: Verifiers, opened: Opened) -> Rows:
@@ -114,8 +116,8 @@ def _divided(settings: Verifiers, opened: Opened) -> Rows:
 
 def _room_for_episodes() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _AT_ONCE * _SOCKETS:
-        soft = min(_AT_ONCE * _SOCKETS, hard) if hard >= 0 else _AT_ONCE * _SOCKETS
+    if 0 <= soft < _MAX_EPISODES * _SOCKETS:
+        soft = min(_MAX_EPISODES * _SOCKETS, hard) if hard >= 0 else _MAX_EPISODES * _SOCKETS
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         return max(soft // _SOCKETS, 1)
-    return _AT_ONCE
+    return _MAX_EPISODES

@@ -1,4 +1,4 @@
-"""An environment of verifiers' v1 API, kept to this machine."""
+"""An environment of verifiers' v1 API, run on this machine."""
 
 import copy
 from collections import defaultdict
@@ -20,11 +20,11 @@ from covey.llm.tasks.verifiers.bridge import (
     EpisodeFailed,
     EpisodeResult,
     Opened,
-    current_line,
+    current_channel,
 )
 from covey.llm.tasks.verifiers.endpoint import HOSTED, Endpoint
 from covey.llm.tasks.verifiers.patches import EXECUTES, is_allowed
-from covey.llm.tasks.verifiers.settings import ENDLESS_TASKS, MOST_TASKS, Verifiers
+from covey.llm.tasks.verifiers.settings import ENDLESS_TASKS, MAX_TASKS, Verifiers
 
 
 def open_environment(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) -> Opened:
@@ -39,10 +39,10 @@ def open_environment(settings: Verifiers, bridge: Bridge, endpoint: Endpoint) ->
     client = vf.EvalClientConfig(base_url=f"{endpoint.url}/v1", api_key_var="COVEY_NO_KEY")
 
     async def episode(task: Any) -> EpisodeResult:
-        with endpoint.model(current_line.get()) as name:
+        with endpoint.model(current_channel.get()) as name:
             played = await env.run_episode(task, vf.ModelContext(name, client))
         traces = [trace for trace in played.traces if trace.agent.name == seat]
-        if not (played.ok and traces):  # its reward would be 0
+        if not (played.ok and traces):  # the library would give it a reward of 0
             errors = [*played.errors, *(error for trace in played.traces for error in trace.errors)]
             raise EpisodeFailed(
                 f"{errors[-1].type}: {errors[-1].message}" if errors else "the model had no turn"
@@ -70,7 +70,7 @@ def _config(settings: Verifiers, changes: Mapping[str, Any]) -> Any:
 
 
 def _local(config: Any, settings: Verifiers) -> tuple[Any, str]:
-    """The settings with nothing hosted left in them, and the seat that the model plays."""
+    """Return the config with no hosted service left in it, and the seat (agent) that the model plays."""
     harnesses, seats = config.agent_harnesses(), {}
     ours = [name for name in harnesses if "base_url" not in settings.env.get(name, {}).get("client", {})]
     if len(ours) != 1 or not all(name in ours or getattr(config, name).model for name in harnesses):
@@ -99,11 +99,11 @@ def _local(config: Any, settings: Verifiers) -> tuple[Any, str]:
 
 
 def _tasks(taskset: Any, settings: Verifiers) -> list[tuple[str, Any]]:
-    limit = settings.limit or (ENDLESS_TASKS if taskset.INFINITE else MOST_TASKS + 1)
-    if len(tasks := list(islice(taskset, limit))) > MOST_TASKS:
-        raise UsageError(f"{settings.name} has over {MOST_TASKS:,} tasks. Set task.limit.")
+    limit = settings.limit or (ENDLESS_TASKS if taskset.INFINITE else MAX_TASKS + 1)
+    if len(tasks := list(islice(taskset, limit))) > MAX_TASKS:
+        raise UsageError(f"{settings.name} has over {MAX_TASKS:,} tasks. Set task.limit.")
     contents = [task.data.model_dump_json(exclude={"idx", "id", "name"}) for task in tasks]
-    if len(set(contents)) == 1:  # then its number is all that sets a task apart, as a seed
+    if len(set(contents)) == 1:  # then only the index, which acts as a seed, sets a task apart
         contents = [task.data.model_dump_json() for task in tasks]
     return list(zip(contents, tasks, strict=True))
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 @cache
 def common_words(shortest: int, longest: int) -> tuple[str, ...]:
-    """Everyday words that are fit to show, in alphabetical order."""
+    """Return everyday, inoffensive words in alphabetical order."""
     return tuple(word for word in _read("secrets.txt") if shortest <= len(word) <= longest)
 
 
 @cache
 def dictionary() -> frozenset[str]:
-    """Everything that counts as a word."""
+    """Return every word that is a valid guess."""
     return frozenset(_read("guesses.txt"))
 
 
