@@ -9,6 +9,7 @@ from covey.errors import UsageError
 from covey.llm.language_model import LanguageModel
 from covey.llm.model import model_folder
 from covey.llm.model.quantization import Format
+from covey.llm.search.registry import space_class
 from covey.llm.settings.es import LanguageMethod
 from covey.llm.settings.model import LanguageModelSettings
 from covey.llm.tasks.protocol import LanguageTaskSettings
@@ -39,7 +40,7 @@ def model_for(recipe: Recipe, start: LanguageModel | None, device: torch.device)
 
 def _needs(recipe: Recipe) -> str | None:
     """Return what the method needs in the linear modules: "floats", "codes", or None for either."""
-    return recipe.method.space_class().needs if isinstance(recipe.method, LanguageMethod) else None
+    return space_class(recipe.method).needs if isinstance(recipe.method, LanguageMethod) else None
 
 
 def _format(recipe: Recipe, asked: Format | Literal["none"] | None, present: Format | None) -> Format | None:

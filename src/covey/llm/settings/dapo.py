@@ -1,7 +1,6 @@
 """The settings of the language methods that use gradients: DAPO, alone and jointly with ES."""
 
 from contextlib import suppress
-from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
@@ -98,9 +97,6 @@ class Dapo(Adapted):
         if temperature < 0.01:
             raise ValueError("a group's replies would all be the same, and teach nothing. Use about 1")
         return temperature
-
-    def space_class(self) -> Any:
-        return super().space_class() if self.lora else resolve_name("covey.llm.search.spaces:FullSpace")
 
     def check_engine(self) -> None:
         (Adapted if self.lora else LanguageMethod).check_engine(self)

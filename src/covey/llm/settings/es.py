@@ -1,6 +1,5 @@
-"""The settings of evolution strategies on language models. `search/` holds what each one searches."""
+"""The settings of evolution strategies on language models. `search/registry.py` gives each its space."""
 
-from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -28,15 +27,10 @@ _INT4 = {"sigma": 0.005, "lr": 0.015}
 
 
 class LanguageMethod(MethodSettings):
-    space: ClassVar[str]
-
     targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
     """The linear modules to train, such as ["q_proj", "v_proj"]. Unset: all those in the layers."""
     layers: Annotated[Whole, Field(ge=1)] | tuple[Whole, ...] | None = None
     """A number trains that many layers from the top; a list names them, counting from 0. Unset: all."""
-
-    def space_class(self) -> Any:
-        return resolve_name(self.space)
 
     def check_engine(self) -> None:
         raise ValueError(
@@ -57,8 +51,6 @@ class LanguageMethod(MethodSettings):
 
 
 class Adapted(LanguageMethod):
-    space = "covey.llm.search.spaces:LoraSpace"
-
     rank: Whole = Field(8, ge=1, le=1024)
     """The rank of the LoRA adapter."""
     alpha: Real | None = Field(None, gt=0)
@@ -129,8 +121,6 @@ class LoraEs(LanguageEs, Adapted):
 class LowRankEs(LanguageEs):
     """ES on a language model's own weights, by low-rank noise in one batch (EGGROLL, arXiv 2511.16652)."""
 
-    space = "covey.llm.search.spaces:LowRankSpace"
-
     population: Population = 16
     prompts: Prompts = 4
     sigma: Sigma = 0.005
@@ -143,8 +133,6 @@ class LowRankEs(LanguageEs):
 class FullEs(LanguageEs):
     """ES on all of a language model's weights, by dense noise, a member at a time (arXiv 2509.24372)."""
 
-    space = "covey.llm.search.spaces:FullSpace"
-
     population: Population = 8
     prompts: Prompts = 8
     sigma: Sigma = 0.004
@@ -155,8 +143,6 @@ class FullEs(LanguageEs):
 
 class QuantizedEs(LanguageEs):
     """ES on a quantized language model's int8 or int4 codes, a member at a time (arXiv 2602.03120)."""
-
-    space = "covey.llm.search.quantized:CodeSpace"
 
     population: Population = 8
     prompts: Prompts = 8

@@ -14,7 +14,8 @@ from covey.llm.language_model import LanguageModel
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.rollout.metrics import diversity, summarise
 from covey.llm.rollout.runner import LanguageTask
-from covey.llm.search.spaces import FullSpace, LoraSpace
+from covey.llm.search.registry import gradient_space_class
+from covey.llm.search.spaces import LoraSpace
 from covey.llm.settings.dapo import Dapo
 from covey.llm.trainers import dapo_loss
 from covey.llm.trainers.dapo_loss import Group, qualifies
@@ -34,7 +35,7 @@ class DapoTrainer:
     ) -> None:
         assert isinstance(recipe.method, Dapo)  # the catalog pairs them
         self._method, self._seed, self._task = recipe.method, recipe.seed, task
-        self._space: LoraSpace | FullSpace = space or self._method.space_class()(
+        self._space = space or gradient_space_class(self._method)(
             self._method, task.engine.network, model, recipe.seed
         )
         self._optimizer = GradientOptimizer(self._method, task, self._space)
@@ -49,7 +50,7 @@ class DapoTrainer:
     @staticmethod
     def bytes(method: Dapo, outline: CausalLM) -> int:
         """Count the parameters, their gradient and Adam's two moments."""
-        return 16 * int(method.space_class().size(method, outline))
+        return 16 * gradient_space_class(method).size(method, outline)
 
     def step(self) -> Row:
         started, before = time.perf_counter(), self._task.inference_seconds

@@ -19,6 +19,7 @@ from covey.llm.model.causal_lm import CausalLM
 from covey.llm.rollout.episodes import Episode
 from covey.llm.rollout.metrics import diversity, summarise
 from covey.llm.rollout.runner import LanguageTask
+from covey.llm.search.registry import space_class
 from covey.llm.search.spaces import SearchSpace
 from covey.llm.settings.es import LanguageEs
 from covey.llm.trainers.fitness_shaping import comparable, mean_rewards, shaped
@@ -73,7 +74,7 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
 
     @staticmethod
     def bytes(method: LanguageEs, outline: CausalLM) -> int:
-        return int(method.space_class().bytes(method, outline))
+        return space_class(method).bytes(method, outline)
 
     def step(self) -> Row:
         started, before = time.perf_counter(), self._task.inference_seconds
@@ -211,10 +212,7 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         return self._space.members(self._step, draws, sigma or self._sigma())
 
     def _space_of(self, model: LanguageModel) -> SearchSpace:
-        space: SearchSpace = self._method.space_class()(
-            self._method, self._task.engine.network, model, self._seed
-        )
-        return space
+        return space_class(self._method)(self._method, self._task.engine.network, model, self._seed)
 
     def _sigma(self) -> float:
         return float(self._method.sigma_schedule.at(self._method.sigma, np.float64(self._step)))

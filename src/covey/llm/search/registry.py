@@ -1,0 +1,24 @@
+"""Maps each language method to the space that it searches."""
+
+from covey.llm.search.quantized import CodeSpace
+from covey.llm.search.spaces import FullSpace, LoraSpace, LowRankSpace, SearchSpace
+from covey.llm.settings.dapo import Dapo, Joint
+from covey.llm.settings.es import FullEs, LanguageMethod, LoraEs, LowRankEs, QuantizedEs
+
+_SPACES: dict[type[LanguageMethod], type[SearchSpace]] = {
+    LoraEs: LoraSpace,
+    LowRankEs: LowRankSpace,
+    FullEs: FullSpace,
+    QuantizedEs: CodeSpace,
+    Joint: LoraSpace,
+}
+
+
+def space_class(method: LanguageMethod) -> type[SearchSpace]:
+    if isinstance(method, Dapo):
+        return gradient_space_class(method)
+    return next(space for kind, space in _SPACES.items() if isinstance(method, kind))
+
+
+def gradient_space_class(method: Dapo) -> type[LoraSpace | FullSpace]:
+    return LoraSpace if method.lora else FullSpace
