@@ -22,11 +22,11 @@ CAPPED = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (10**9, 10**9))
 from covey.errors import UsageError
-from covey.llm.tasks import tables
-from covey.recipe import sources
+from covey.llm.tasks import data_files
+from covey.recipe import loading
 for file in sys.argv[1:]:
     try:
-        sources.read(file) if file.endswith(".toml") else tables.read(file, "train", ("prompt", "answer"))
+        loading.read(file) if file.endswith(".toml") else data_files.read(file, "train", ("prompt", "answer"))
     except UsageError as error:
         print(error)
 """
