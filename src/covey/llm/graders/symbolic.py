@@ -1,20 +1,19 @@
-"""Compares two LaTeX answers with `expressions`, in a child process that runs this module as a program.
+"""Compares two LaTeX answers with `expressions`, in a child process.
 
 math-verify's own timeout works only in a main thread, and a thread that computes 9^9^9 cannot be stopped.
 """
 
 import atexit
-import json
 import logging
 import os
 import signal
-import subprocess
-import sys
 import threading
-from contextlib import suppress
 from functools import cache, lru_cache
+from multiprocessing.connection import Connection
+from pathlib import Path
 
 from covey.errors import RunError
+from covey.system.child_process import Child
 
 # Names that are mathematics even without their backslash.
 FUNCTIONS = r"(?<![\\A-Za-z{])(?:sqrt|pi|exp|ln|log|(?:arc)?(?:sin|cos|tan))(?![A-Za-z])"
@@ -29,48 +28,44 @@ def equal(expected: str, answer: str) -> bool:
 
 class _Verifier:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._child: subprocess.Popen[bytes] | None = None
+        self._lock, self._owner = threading.Lock(), os.getpid()
+        self._child: Child | None = None
         atexit.register(self._stop)
 
     def ask(self, expected: str, answer: str) -> bool:
         with self._lock:
-            verdict = b""
+            verdict = None
             try:
-                if self._child is None or self._child.poll() is not None:
+                if self._child is None or self._child.process.poll() is not None:
                     self._start()
-                verdict = self._exchange([expected, answer])
+                verdict = self._exchange(expected, answer)
             finally:
-                if not verdict:  # out of time, or interrupted with an answer still to come
+                if verdict is None:  # out of time, or interrupted with an answer still to come
                     self._stop()
-            return verdict == b"1"
+            return bool(verdict)
 
     def _start(self) -> None:
         self._stop()
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(_CPU_SECONDS)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            start_new_session=True,  # out of Ctrl-C's reach; it ends when its input does
-        )
+        self._child = Child(f"{__name__}:serve", Path(), {})
         # The second pair shows that math-verify still calls the functions that `expressions` replaces.
-        if (self._exchange(["1/2", "0.5"]), self._exchange(["0.0000001", "0.0000002"])) != (b"1", b"0"):
+        if (self._exchange("1/2", "0.5"), self._exchange("0.0000001", "0.0000002")) != (True, False):
             raise RunError(
                 "math-verify does not work. Reinstall it: pip install --force-reinstall math-verify."
             )
 
-    def _exchange(self, pair: list[str]) -> bytes:
-        assert self._child and self._child.stdin and self._child.stdout
-        with suppress(BrokenPipeError):
-            os.write(self._child.stdin.fileno(), json.dumps(pair).encode() + b"\n")
-        return os.read(self._child.stdout.fileno(), 1)
+    def _exchange(self, expected: str, answer: str) -> bool | None:
+        """Return the child's verdict, or None if the child has ended."""
+        assert self._child
+        try:
+            self._child.connection.send((str(expected), str(answer), _CPU_SECONDS))
+            return bool(self._child.connection.recv())
+        except (EOFError, ConnectionError):
+            return None
 
     def _stop(self) -> None:
         child, self._child = self._child, None
-        if child:
-            with child:
-                child.kill()
+        if child and os.getpid() == self._owner:  # a fork inherits the exit handler
+            child.kill()
 
 
 @cache
@@ -79,18 +74,12 @@ def _verifier(process: int) -> _Verifier:
     return _Verifier()
 
 
-def _serve(seconds: float) -> None:
+def serve(connection: Connection) -> None:
     from covey.llm.graders import expressions
 
     logging.disable()
-    sys.stdout = sys.stderr
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the default action ends the process, even inside C code
-    for line in sys.stdin:
+    while True:
+        expected, answer, seconds = connection.recv()
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        same = expressions.equal(*json.loads(line))
-        with suppress(BrokenPipeError):
-            os.write(1, b"1" if same else b"0")
-
-
-if __name__ == "__main__":
-    _serve(float(sys.argv[1]))
+        connection.send(expressions.equal(expected, answer))
