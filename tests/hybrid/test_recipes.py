@@ -55,4 +55,4 @@ def test_a_part_is_a_word_or_a_table_and_its_settings_leave_with_its_name():
     assert method_of("erl", learner="SAC") == method_of("erl", Learner={"Name": "sac"})
     assert changed({"method.learner": "td3", "method.learner.tau": 0.1}).learner.discount == 0.98
     assert changed({"method.learner.name": "sac"}).learner.discount == 0.99
-    assert changed({"method.strategy.population": 6}).evolving.population == 6
+    assert changed({"method.strategy.population": 6}).sized_strategy.population == 6

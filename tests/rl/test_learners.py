@@ -69,7 +69,7 @@ def test_it_finds_the_best_action_and_does_not_take_a_time_limit_for_the_end(nam
     trainer = RlTrainer(made, task, task.first_model(None))
     for _ in range(steps):
         trainer.step()
-    learner, state = trainer._learner, trainer._state
+    learner, state = trainer._learner, trainer._state.learner
     best = [1, 1] if made.task.args["discrete"] else [0.5, 0.5]
     assert trainer.model().act(STATES).ravel() == pytest.approx(best, abs=0.15)
     if name == "dqn":

@@ -91,9 +91,9 @@ def test_a_saved_buffer_comes_back_whole_even_past_two_to_the_31(monkeypatch):
         one.add(numbered(start, 3))
     assert before & set(one.blocks())
     other.restore(one.arrays() | {k: x for block in one.blocks().values() for k, x in block().items()})
-    for archive in (one, other):
-        archive.add(numbered(27, 3))
-    np.testing.assert_equal(*(jax.tree.map(np.asarray, archive.replay) for archive in (one, other)))
+    for store in (one, other):
+        store.add(numbered(27, 3))
+    np.testing.assert_equal(*(jax.tree.map(np.asarray, store.replay) for store in (one, other)))
     assert other.replay.rows.reward.tolist() == list(range(20, 30))
     assert other.arrays()["replay.total"] == 2**31 + 22
 
@@ -113,8 +113,8 @@ def test_a_mended_segment_holds_only_real_steps_and_no_trace_crosses_a_failure(s
 
 
 @given(st.integers(0, 1000), st.integers(1, 6))
-def test_the_ledger_sums_episodes_across_segments_as_a_plain_loop_does(seed, steps):
-    ledger, running, expected = EpisodeStats.blank(3, 1), np.zeros((3, 3)), [None] * 3
+def test_episode_stats_sum_episodes_across_segments_as_a_plain_loop_does(seed, steps):
+    stats, running, expected = EpisodeStats.empty(3, 1), np.zeros((3, 3)), [None] * 3
     for played in (segment(seed + k, steps) for k in range(5)):
         reward, ended = np.where(played.reward > 2, np.nan, played.reward), []
         for t, env in np.ndindex(reward.shape):
@@ -124,6 +124,6 @@ def test_the_ledger_sums_episodes_across_segments_as_a_plain_loop_does(seed, ste
                 running[env] = 0
         whole = [one for one in ended if np.isfinite(one[0])]
         expected = np.mean(whole, axis=0).tolist() if whole else expected
-        ledger, *counts = ledger.after(reward, played.terminated, played.action)
+        stats, *counts = stats.after(reward, played.terminated, played.action)
         assert counts == [len(whole), len(ended) - len(whole)]
-        assert list(ledger.summary(("part",)).values())[:3] == pytest.approx(expected)
+        assert list(stats.summary(("part",)).values())[:3] == pytest.approx(expected)

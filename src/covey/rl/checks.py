@@ -1,4 +1,4 @@
-"""What a recipe or a row of metrics shows to be wrong with an RL run."""
+"""Warnings about an RL run, from its recipe and from its metrics."""
 
 import logging
 
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def steps_in(budget: BudgetSettings, samples_per_step: int) -> int:
-    """At most. 0 if the budget does not say."""
+    """Return the most steps that the budget allows, or 0 if it limits neither steps nor samples."""
     limits = budget.steps, None if budget.samples is None else -(-budget.samples // samples_per_step)
     return min((limit for limit in limits if limit is not None), default=0)
 

@@ -1,4 +1,4 @@
-"""Running a learner's rounds: with segments from the workers, or as one call on a device environment."""
+"""Runs a learner's step, either on a segment from the host workers or as one call on a device."""
 
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -29,10 +29,10 @@ from covey.run.protocols import Arrays
 from covey.seeds import Stream
 
 
-class Round(NamedTuple):
-    learnt: UpdateResult
-    underway: Any
-    # [steps, environments], for the ledger
+class DriverResult(NamedTuple):
+    update: UpdateResult
+    rollout: Any
+    # The next four are [steps, environments], for the episode statistics.
     reward: Any
     terminated: Any
     over: Any
@@ -41,126 +41,129 @@ class Round(NamedTuple):
 
 
 class Driver(Protocol):
-    """It holds no episodes: they go in and come out, so a round that raises has changed nothing.
+    """Episodes in progress are passed in and returned, so a step that raises has changed nothing.
 
-    For a population, all but the buffer and the policy have a first axis of members, and so do the results.
-    `members` is then their flat weights, for the workers to act with.
+    For a population, every argument but the buffer and the policy has a leading axis of members, and so do
+    the results. `members` is then their flat weights, which the host workers act with.
 
-    A segment is learnt from in the units that take it into account, and `run` returns those.
+    `run` first updates the units with the new segment, learns in those units, and returns them.
     """
 
-    place: Any  # where a learner and its state belong
-    shared: Any  # where the buffer does
-    first: Any  # the episodes in progress at the start of a run
+    placement: Any  # the sharding of a learner and its state
+    replay_placement: Any  # the sharding of the replay buffer
+    initial_rollout: Any  # the episodes in progress at the start of a run
 
     def run(
         self,
         learner: Learner,
         state: Any,
         replay: Replay | None,
-        underway: Any,
-        occasion: StepContext,
+        rollout: Any,
+        context: StepContext,
         policy: Policy,
         units: Units,
         members: Any = None,
-    ) -> tuple[Round, Units]: ...
+    ) -> tuple[DriverResult, Units]: ...
 
-    def arrays(self, underway: Any) -> Arrays: ...
+    def arrays(self, rollout: Any) -> Arrays: ...
 
     def restored(self, arrays: Arrays) -> Any: ...
 
 
-def blank_segment(learner: Learner, state: Any, occasion: StepContext) -> Transitions:
-    """The shapes and types of a segment."""
+def blank_segment(learner: Learner, state: Any, context: StepContext) -> Transitions:
+    """Return the shapes and types of a segment."""
     space, outputs = learner.actor.policy.architecture.observations, learner.actor.head.outputs
 
     def like(*shape: int, dtype: Any = np.float32) -> Any:
         return jax.ShapeDtypeStruct((learner.rollout, learner.envs, *shape), dtype)
 
-    def actions(state: Any, occasion: StepContext, features: Array, noise: ActionNoise) -> Array:
-        return jax.vmap(partial(iteration.sample_actions, learner, state, occasion))(features, noise)
+    def actions(state: Any, context: StepContext, features: Array, noise: ActionNoise) -> Array:
+        return jax.vmap(partial(iteration.sample_actions, learner, state, context))(features, noise)
 
     seen, flag = like(space.features, dtype=space.dtype), like(dtype=bool)
-    action = jax.eval_shape(actions, state, occasion, seen, ActionNoise(like(outputs), like(outputs + 1)))
+    action = jax.eval_shape(actions, state, context, seen, ActionNoise(like(outputs), like(outputs + 1)))
     return Transitions(seen, action, like(), flag, flag, seen)
 
 
-def blank_samples(learner: Learner, state: Any, occasion: StepContext, count: int) -> Transitions:
-    segment = blank_segment(learner, state, occasion)
+def blank_samples(learner: Learner, state: Any, context: StepContext, count: int) -> Transitions:
+    segment = blank_segment(learner, state, context)
     return Transitions(*(jax.ShapeDtypeStruct((count, *x.shape[2:]), x.dtype) for x in segment))
 
 
 def prepare(
     task: ControlTask,
-    lanes: PopulationSharding,
+    sharding: PopulationSharding,
     seed: int,
     learner: Learner,
     state: Any,
-    occasion: StepContext,
+    context: StepContext,
 ) -> tuple[Driver, ReplayStore | None]:
-    """Compiled now, so that a run's clock counts only training. The last three arguments are one member's."""
-    fresh = blank_samples(learner, state, occasion, learner.samples_per_step * (lanes.members or 1))
+    """Compile now, so that a run's clock counts only training. The last three arguments are one member's."""
+    fresh = blank_samples(learner, state, context, learner.samples_per_step * (sharding.members or 1))
     capacity = learner.buffer if isinstance(learner, ReplayLearner) else 0
-    check_memory(fresh, capacity, lanes.memory)
+    check_memory(fresh, capacity, sharding.memory)
     replay = jax.eval_shape(partial(Replay.empty, fresh, capacity)) if capacity else None
-    given = lanes, seed, learner, state, replay, occasion
+    given = sharding, seed, learner, state, replay, context
     driver: Driver = DeviceDriver(task.device, *given) if task.device else HostDriver(task.pool, *given)
-    return driver, ReplayStore(fresh, capacity, driver.shared) if capacity else None
+    return driver, ReplayStore(fresh, capacity, driver.replay_placement) if capacity else None
 
 
 class HostDriver:
     def __init__(
         self,
         pool: WorkerPool,
-        lanes: PopulationSharding,
+        sharding: PopulationSharding,
         seed: int,
         learner: Learner,
         state: Any,
         replay: Any,
-        occasion: StepContext,
+        context: StepContext,
     ) -> None:
-        def explore(learner: Learner, state: Any, occasion: StepContext) -> Any:
-            return iteration.exploration(learner, state, occasion.step)
+        def explore(learner: Learner, state: Any, context: StepContext) -> Any:
+            return iteration.exploration(learner, state, context.step)
 
-        envs = learner.envs * (lanes.members or 1)
+        envs = learner.envs * (sharding.members or 1)
         self._collector = collector.Collector(pool, envs, learner.rollout, seed)
-        self._like = blank_segment(learner, state, occasion)
-        self._learn = lanes.program(iteration.learn, learner, state, replay, self._like, occasion)
-        self._explore = lanes.program(explore, learner, state, occasion)
-        self.place, self.shared, self.first = self._learn.sharding, self._learn.whole, self._collector.first()
+        self._like = blank_segment(learner, state, context)
+        self._learn = sharding.program(iteration.learn, learner, state, replay, self._like, context)
+        self._explore = sharding.program(explore, learner, state, context)
+        self.placement, self.replay_placement, self.initial_rollout = (
+            self._learn.sharding,
+            self._learn.whole,
+            self._collector.first(),
+        )
 
     def run(
         self,
         learner: Learner,
         state: Any,
         replay: Replay | None,
-        underway: Any,
-        occasion: StepContext,
+        rollout: Any,
+        context: StepContext,
         policy: Policy,
         units: Units,
         members: Any = None,
-    ) -> tuple[Round, Units]:
-        exploration = jax.tree.map(np.asarray, self._explore(learner, state, occasion))
-        underway, collected, lost = self._collector.collect(
-            underway, policy, exploration, int(occasion.step), members
+    ) -> tuple[DriverResult, Units]:
+        exploration = jax.tree.map(np.asarray, self._explore(learner, state, context))
+        rollout, collected, abandoned = self._collector.collect(
+            rollout, policy, exploration, int(context.step), members
         )
         segment, parts = collected
-        after = units.restarted(lost).anchored(learner.ordinary_rewards, segment, policy)
+        after = units.restarted(abandoned).after_float64(learner.ordinary_rewards, segment, policy)
         if after.conversion != units.conversion:
             state = learner.without_reward_statistics(state)
-        pairs = zip(after.narrowed(segment), self._like, strict=True)
-        kept, reward = Transitions(*(x.astype(like.dtype, copy=False) for x, like in pairs)), segment.reward
+        pairs = zip(after.to_stored(segment), self._like, strict=True)
+        stored, reward = Transitions(*(x.astype(like.dtype, copy=False) for x, like in pairs)), segment.reward
         if members is not None:
-            kept, reward, parts = jax.tree.map(
-                lambda x: np.stack(np.split(x, len(members), axis=1)), (kept, reward, parts)
+            stored, reward, parts = jax.tree.map(
+                lambda x: np.stack(np.split(x, len(members), axis=1)), (stored, reward, parts)
             )
-        learnt = self._learn(learner, state, replay, kept, occasion.under(after, policy))
-        return Round(
-            learnt, underway, reward, kept.terminated, kept.terminated | kept.truncated, parts, lost
-        ), after
+        update = self._learn(learner, state, replay, stored, context.under(after, policy))
+        over = stored.terminated | stored.truncated
+        return DriverResult(update, rollout, reward, stored.terminated, over, parts, abandoned), after
 
-    def arrays(self, underway: collector.HostRolloutState) -> Arrays:
-        return underway.arrays()
+    def arrays(self, rollout: collector.HostRolloutState) -> Arrays:
+        return rollout.arrays()
 
     def restored(self, arrays: Arrays) -> collector.HostRolloutState:
         return collector.HostRolloutState.of(arrays)
@@ -169,64 +172,64 @@ class HostDriver:
 class DeviceDriver:
     def __init__(
         self,
-        player: DeviceBackend,
-        lanes: PopulationSharding,
+        backend: DeviceBackend,
+        sharding: PopulationSharding,
         seed: int,
         learner: Learner,
         state: Any,
         replay: Any,
-        occasion: StepContext,
+        context: StepContext,
     ) -> None:
         def start(key: Array) -> segments.DeviceRolloutState:
-            return segments.first(player.env, learner.actor.policy, learner.envs, iteration.as_key(key))
+            return segments.first(backend.env, learner.actor.policy, learner.envs, iteration.as_key(key))
 
-        self.first = lanes.program(start, occasion.key)(lanes.keys(seed, Stream.EPISODES))
-        underway, whole = jax.eval_shape(start, occasion.key), partial(_whole_round, player)
-        self._round = lanes.program(whole, learner, state, replay, underway, occasion)
-        self.place, self.shared = self._round.sharding, self._round.whole
+        self.initial_rollout = sharding.program(start, context.key)(sharding.keys(seed, Stream.EPISODES))
+        rollout, step = jax.eval_shape(start, context.key), partial(_collect_and_learn, backend)
+        self._step = sharding.program(step, learner, state, replay, rollout, context)
+        self.placement, self.replay_placement = self._step.sharding, self._step.whole
 
     def run(
         self,
         learner: Learner,
         state: Any,
         replay: Replay | None,
-        underway: Any,
-        occasion: StepContext,
+        rollout: Any,
+        context: StepContext,
         policy: Policy,
         units: Units,
         members: Any = None,
-    ) -> tuple[Round, Units]:
-        done: Round = self._round(learner, state, replay, underway, occasion.under(units, policy))
-        steps = [np.asarray(x) for x in (done.reward, done.terminated, done.over)]
+    ) -> tuple[DriverResult, Units]:
+        result: DriverResult = self._step(learner, state, replay, rollout, context.under(units, policy))
+        steps = [np.asarray(x) for x in (result.reward, result.terminated, result.over)]
         if members is not None:
             steps = [np.concatenate(x, axis=1) for x in steps]
         after = units.after(learner.ordinary_rewards, *steps)
-        if after.conversion != units.conversion:  # which is rare, and the same segment is played again
+        if after.conversion != units.conversion:  # this is rare, so the same segment is simply run again
             state = learner.without_reward_statistics(state)
-            done = self._round(learner, state, replay, underway, occasion.under(after, policy))
-        return done, after
+            result = self._step(learner, state, replay, rollout, context.under(after, policy))
+        return result, after
 
-    def arrays(self, underway: segments.DeviceRolloutState) -> Arrays:
-        return leaves.named(jax.tree.leaves(underway), "episodes")
+    def arrays(self, rollout: segments.DeviceRolloutState) -> Arrays:
+        return leaves.named(jax.tree.leaves(rollout), "episodes")
 
     def restored(self, arrays: Arrays) -> Any:
-        flat, structure = jax.tree.flatten(self.first)
+        flat, structure = jax.tree.flatten(self.initial_rollout)
         return jax.device_put(
-            jax.tree.unflatten(structure, leaves.rebuilt(flat, arrays, "episodes")), self.place
+            jax.tree.unflatten(structure, leaves.rebuilt(flat, arrays, "episodes")), self.placement
         )
 
 
-def _whole_round(
-    player: DeviceBackend,
+def _collect_and_learn(
+    backend: DeviceBackend,
     learner: Learner,
     state: Any,
     replay: Replay | None,
-    underway: Any,
-    occasion: StepContext,
-) -> Round:
-    underway, (segment, parts) = iteration.collect(
-        player.env, player.description, learner, state, underway, occasion
+    rollout: Any,
+    context: StepContext,
+) -> DriverResult:
+    rollout, (segment, parts) = iteration.collect(
+        backend.env, backend.description, learner, state, rollout, context
     )
-    learnt = iteration.learn(learner, state, replay, segment, occasion)
+    update = iteration.learn(learner, state, replay, segment, context)
     over = segment.terminated | segment.truncated
-    return Round(learnt, underway, segment.reward, segment.terminated, over, parts)
+    return DriverResult(update, rollout, segment.reward, segment.terminated, over, parts)

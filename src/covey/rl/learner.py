@@ -1,4 +1,4 @@
-"""What every RL learner is: its settings, and pure functions over an explicit state."""
+"""The base class of RL learners: settings, and pure functions over an explicit state."""
 
 from __future__ import annotations
 
@@ -21,16 +21,21 @@ if TYPE_CHECKING:
 
 Metrics = dict[str, Any]  # numbers, logged as train/NAME
 
-Envs = Annotated[Whole, Field(ge=1, le=1_000_000, description="Environments that run side by side.")]
-Rollout = Annotated[
-    Whole, Field(ge=1, le=1_000_000, description="Actions that each of them takes in a step.")
+Envs = Annotated[
+    Whole, Field(ge=1, le=1_000_000, description="The number of environments that run side by side.")
 ]
-Batch = Annotated[Whole, Field(ge=1, le=2**31 - 1, description="Samples in each gradient update.")]
+Rollout = Annotated[
+    Whole,
+    Field(ge=1, le=1_000_000, description="The number of actions that each environment takes in a step."),
+]
+Batch = Annotated[
+    Whole, Field(ge=1, le=2**31 - 1, description="The number of samples in each gradient update.")
+]
 Layers = Annotated[
-    tuple[Width, ...], Field(max_length=100, description="Widths of the critic's hidden layers.")
+    tuple[Width, ...], Field(max_length=100, description="The widths of the critic's hidden layers.")
 ]
 GradientLimit = Annotated[
-    Real, Field(gt=0, description="A gradient with a larger norm is scaled down to this.")
+    Real, Field(gt=0, description="A gradient with a larger norm is scaled down to this norm.")
 ]
 
 _EVALUATIONS, _LEAST_STEPS = 10, 100  # in a run with the default budget
@@ -38,15 +43,15 @@ _EVALUATIONS, _LEAST_STEPS = 10, 100  # in a run with the default budget
 
 class Trained(NamedTuple):
     parameters: Any
-    moments: Any  # the optimiser's
+    moments: Any  # the optimiser's state
 
 
 class Band(NamedTuple):
-    """The rewards that a learner takes as they are. `covey.rl.units` converts any others."""
+    """The range of rewards that a learner takes unchanged. `covey.rl.units` converts any others."""
 
-    least: float  # of their range
-    most: float  # of their root mean square
-    offset: float  # the most times their range that their mean may lie from zero
+    least: float  # the smallest range
+    most: float  # the largest root mean square
+    offset: float  # the largest distance of their mean from zero, in multiples of their range
 
 
 class State(NamedTuple):
@@ -57,9 +62,38 @@ class State(NamedTuple):
 
 
 class Learner(MethodSettings):
-    """Settings as fields, and pure JAX functions. Define `explore` and `update`; see docs/own-method.md.
+    """The base class of an RL learner. Define `explore` and `update`; see docs/own-method.md.
 
-    Once fitted it is a pytree whose leaves are its float settings, so learners that differ in those vmap.
+    Annotated attributes are the method's settings. JAX traces the methods, so they must be pure. A fitted
+    learner is a pytree whose leaves are its float settings, so learners that differ in those can be vmapped.
+
+    Args:
+        envs: The number of environments that run side by side.
+        rollout: The number of actions that each environment takes in a step.
+        discount: The discount factor, gamma.
+        lr: The learning rate that `descend` applies.
+        lr_schedule: How the learning rate changes over the run.
+        hold: The number of samples at the start during which the policy is not updated.
+
+    Example:
+        This learner makes each action likelier in proportion to its immediate reward.
+
+        >>> import covey, jax
+        >>> class Myopic(covey.Learner):
+        ...     def explore(self, state):
+        ...         return self.actor.stochastic()
+        ...
+        ...     def update(self, state, batch, key, count):
+        ...         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
+        ...
+        ...         def loss(parameters):
+        ...             outputs = self.actor(parameters, flat.observation)
+        ...             return -(self.actor.log_prob(outputs, flat.action) * flat.reward).mean()
+        ...
+        ...         gradient = jax.grad(loss)(state.actor.parameters)
+        ...         return state._replace(actor=self.descend(state.actor, gradient, policy=True)), {}
+        >>> Myopic(name="myopic", envs=4, rollout=16).samples_per_step
+        64
     """
 
     trainer: ClassVar[str] = "covey.rl.trainer:RlTrainer"
@@ -71,11 +105,11 @@ class Learner(MethodSettings):
     envs: Envs = 8
     rollout: Rollout = 256
     discount: Real = Field(0.99, ge=0, le=1)
-    """What a reward is worth one action earlier: gamma."""
+    """The discount factor, gamma."""
     lr: LearningRate = 3e-4
     lr_schedule: LrSchedule = CONSTANT
     hold: Whole = Field(0, ge=0, le=2**31 - 1)
-    """Samples for which the policy stays as it is at first, while any critic learns."""
+    """The number of samples at the start during which only the critics learn, and the policy is held."""
 
     _actor: Any = None
     _moving: Any = True  # whether `hold` is over
@@ -94,11 +128,11 @@ class Learner(MethodSettings):
 
     @property
     def ordinary_rewards(self) -> Band | None:
-        """None takes any. This band is wide, since a user's learner may have settings in the task's units."""
+        """None accepts any rewards. The default is wide, as a user's settings may be in task units."""
         return Band(1e-3, 1e4, 100)
 
     def without_reward_statistics(self, state: Any) -> Any:
-        """The state to go on from when the units of the rewards have changed. It is not traced."""
+        """Return the state to continue from after the rewards' units have changed. This is not traced."""
         return state
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
@@ -115,46 +149,46 @@ class Learner(MethodSettings):
         return actor
 
     def fitted(self, actor: Actor) -> Self:
-        """This learner, ready for a policy. It raises UsageError if it cannot train that one."""
+        """Return the learner to use for a policy, or raise UsageError if it cannot train that one."""
         pytree.register(type(self))
         fitted = self.model_copy()
         fitted._actor = actor
         return fitted
 
     def at(self, step: jax.Array) -> Self:
-        """This learner as its schedules leave it after `step` steps."""
+        """Return the learner with its schedules applied for `step` steps."""
         now = self.model_copy(update={"lr": self.lr_schedule.at(self.lr, step)})
         now._moving = step >= self.steps_for(self.hold)
         return now
 
     def init(self, parameters: Any, key: jax.Array) -> Any:
-        """The first state, from the policy's parameters."""
+        """Return the initial state for the policy's parameters."""
         return State(self.trainable(parameters))
 
     @abstractmethod
     def explore(self, state: Any) -> Exploration:
-        """How to act around the policy's outputs in the next step."""
+        """Return the distribution of actions around the policy's outputs for the next step."""
 
     @abstractmethod
     def update(self, state: Any, batch: Transitions, key: jax.Array, count: jax.Array) -> tuple[Any, Metrics]:
-        """The method's own rule. Observations are standardised, and `count` is the calls before this one."""
+        """Return the next state and metrics. Observations are standardised; `count` counts earlier calls."""
 
     def optimizer(self) -> Any:
-        """An optax transformation, without its learning rate."""
+        """Return an optax transformation, without its learning rate."""
         return optax.scale_by_adam()
 
     def trainable(self, parameters: Any) -> Trained:
         return Trained(parameters, self.optimizer().init(parameters))
 
     def descend(self, trained: Trained, gradient: Any, policy: bool = False) -> Trained:
-        """One step of the optimiser. What is part of the `policy` waits for `hold`."""
+        """Take one step of the optimiser. With `policy`, the parameters stay fixed until `hold` is over."""
         change, moments = self.optimizer().update(gradient, trained.moments, trained.parameters)
         lr = jnp.where(self._moving, self.lr, 0) if policy else self.lr
         return Trained(jax.tree.map(lambda x, dx: x - lr * dx, trained.parameters, change), moments)
 
 
 def flattened(segment: Transitions) -> Transitions:
-    """With its first two axes as one: a segment as a batch."""
+    """Merge the first two axes, which turns a segment into a batch."""
     batch: Transitions = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), segment)
     return batch
 

@@ -18,7 +18,7 @@ from covey.control.policy.policy import Policy
 
 
 class Actor:
-    """Its parameters are a pytree: an MLP's layers, or any other network's flat weights."""
+    """The policy's network. Its parameters are an MLP's layers, or any other network's flat weights."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy, self.head, self._network = policy, policy.head, policy.network
@@ -31,7 +31,7 @@ class Actor:
         return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(parameters)])
 
     def __call__(self, parameters: Any, observation: Array) -> Array:
-        """The outputs: logits, values, or the centre of continuous actions."""
+        """Return the outputs: logits, action values, or the centre of continuous actions."""
         return self.with_features(parameters, observation)[0]
 
     def with_features(self, parameters: Any, observation: Array) -> tuple[Array, Array]:
@@ -41,13 +41,13 @@ class Actor:
         return parameters if self._layered else self._network.layers(parameters[None])
 
     def action(self, parameters: Any, observation: Array) -> Array:
-        """The policy's own continuous action, in [-1, 1]."""
+        """Return the policy's deterministic continuous action, in [-1, 1]."""
         outputs = self(parameters, observation)
         action: Array = jnp.tanh(outputs) if self.policy.architecture.squash else _clip(outputs)
         return action
 
     def stochastic(self, log_std: Any = 0.0) -> Any:
-        """The distribution that suits the actions. Only a continuous one has a use for `log_std`."""
+        """Return the distribution that suits the actions. Only continuous actions use `log_std`."""
         if isinstance(self.head, Continuous):
             return distributions.Gaussian(jnp.broadcast_to(log_std, (self.head.outputs,)))
         return distributions.Categorical() if isinstance(self.head, Choice) else distributions.Bernoulli()
@@ -59,7 +59,7 @@ class Actor:
         return self.stochastic(log_std).entropy(self.head, outputs)
 
     def greedy(self, epsilon: Any = 0.0, noise: Any = 0.0) -> distributions.Randomised:
-        """The policy's own action, with `noise` if it is continuous, or by the chance `epsilon` any."""
+        """Take the policy's action, plus `noise` if continuous, or a random one with chance `epsilon`."""
         continuous = isinstance(self.head, Continuous)
         return distributions.Randomised(
             distributions.Jittered(noise) if continuous else distributions.Greedy(), epsilon
@@ -82,7 +82,7 @@ class Critic:
         self._mlp = Mlp(self._widths, activation, True)
 
     def init(self, key: Array, small: bool = False) -> Any:
-        """`small` is PyTorch's start: uniform, with a third of the variance, and the biases too."""
+        """`small` selects PyTorch's initialisation: uniform weights and biases, a third of the variance."""
 
         def layer(key: Array, inputs: int, outputs: int) -> tuple[Array, Array]:
             if not small:
@@ -94,7 +94,7 @@ class Critic:
         layers = [layer(key, *shape) for key, shape in zip(keys, pairwise(self._widths), strict=True)]
         if not self._encoder:
             return None, layers
-        # Its own first weights come from NumPy. Flipping their signs makes them follow the key.
+        # The encoder's initial weights come from NumPy. Flipping their signs makes them depend on the key.
         weights = self._encoder.init(np.random.default_rng(0))
         return weights * jax.random.rademacher(signs, weights.shape, jnp.float32), layers
 
@@ -108,7 +108,7 @@ class Critic:
 
 @jax.custom_vjp
 def _clip(x: Array) -> Array:
-    """Past a bound, a gradient that leads back still passes. Otherwise an action would be stuck there."""
+    """Clip, but pass a gradient that leads back inside, or an action would be stuck beyond its bound."""
     return jnp.clip(x, -1, 1)
 
 

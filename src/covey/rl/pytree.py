@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @cache
 def register(cls: type[Learner]) -> None:
-    """Not when the class is made, or checking a recipe would import JAX."""
+    """Register on first use. Doing so at class creation would make checking a recipe import JAX."""
     names = _leaves(cls)
     jax.tree_util.register_pytree_with_keys(
         cls,
@@ -31,7 +31,7 @@ def _leaves(cls: type[Learner]) -> list[str]:
 
 
 class _Static:
-    """All of a learner but its leaves."""
+    """Everything in a learner except its leaves."""
 
     def __init__(self, learner: Learner) -> None:
         self.learner = learner.model_copy(update=dict.fromkeys(_leaves(type(learner))))

@@ -24,32 +24,32 @@ class Replay(NamedTuple):
         return len(self.rows.reward)
 
     def added(self, fresh: Transitions, count: Any = None) -> Self:
-        """With the first `count` of some samples, or all of them."""
+        """Return the buffer with the first `count` of the samples added, or all of them."""
         order = jnp.arange(len(fresh.reward))
         count = len(order) if count is None else count
         kept = (order < count) & (order >= count - self.capacity)
-        places = jnp.where(kept, (self.position + order) % self.capacity, self.capacity + order)
+        indices = jnp.where(kept, (self.position + order) % self.capacity, self.capacity + order)
         rows = jax.tree.map(
-            lambda old, new: old.at[places].set(new, mode="drop", unique_indices=True), self.rows, fresh
+            lambda old, new: old.at[indices].set(new, mode="drop", unique_indices=True), self.rows, fresh
         )
         position = (self.position + count) % self.capacity
         return type(self)(rows, position, jnp.minimum(self.size + count, self.capacity))
 
     def sample(self, key: Array, count: int) -> Transitions:
-        places = jax.random.randint(key, (count,), 0, self.size)
-        return Transitions(*(x[places] for x in self.rows))
+        indices = jax.random.randint(key, (count,), 0, self.size)
+        return Transitions(*(x[indices] for x in self.rows))
 
     def ages(self, fresh: Transitions, key: Array, shape: tuple[int, ...]) -> Array:
-        """Uniformly random samples of `self.added(fresh)`, each as the number that are newer than it."""
+        """Draw uniformly from `self.added(fresh)`. A sample's age is the number of newer samples."""
         return jax.random.randint(key, shape, 0, jnp.minimum(self.size + len(fresh.reward), self.capacity))
 
     def take(self, fresh: Transitions, ages: Array) -> Transitions:
-        """As if `fresh` were added. So a step only reads the buffer, and one that fails leaves it whole."""
+        """Read as if `fresh` had been added. A step thus never writes to the buffer, and can fail safely."""
         count = len(fresh.reward)
-        recent, places = jnp.maximum(count - 1 - ages, 0), (self.position + count - 1 - ages) % self.capacity
+        recent, indices = jnp.maximum(count - 1 - ages, 0), (self.position + count - 1 - ages) % self.capacity
 
         def pick(old: Array, new: Array) -> Any:
-            return jnp.where((ages < count).reshape(-1, *[1] * (old.ndim - 1)), new[recent], old[places])
+            return jnp.where((ages < count).reshape(-1, *[1] * (old.ndim - 1)), new[recent], old[indices])
 
         batch: Transitions = jax.tree.map(pick, self.rows, fresh)
         return batch

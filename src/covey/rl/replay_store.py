@@ -13,7 +13,7 @@ from covey.rl.replay import Replay
 from covey.run.protocols import Arrays, Blocks
 
 _BLOCK_BYTES, _MOST_BLOCKS = 2**22, 256
-_SEGMENT_COPIES = 6  # in the worker, on the way, joined, on the device, mended and standardised
+_SEGMENT_COPIES = 6  # in the worker, in transit, joined, on the device, masked and standardised
 
 
 def row_bytes(like: Transitions) -> int:
@@ -36,28 +36,28 @@ def check_memory(fresh: Transitions, capacity: int, total: int) -> None:
 
 
 class ReplayStore:
-    """Sample number n, counted over the whole run, lies at n modulo the capacity."""
+    """Sample number n, counted over the whole run, is stored at index n modulo the capacity."""
 
-    def __init__(self, like: Transitions, capacity: int, place: Any) -> None:
-        self._like, self._place, self._capacity, self.total = like, place, capacity, 0
+    def __init__(self, like: Transitions, capacity: int, placement: Any) -> None:
+        self._like, self._placement, self._capacity, self.total = like, placement, capacity, 0
         self._rows = min(capacity, max(1, _BLOCK_BYTES // row_bytes(like), capacity // _MOST_BLOCKS))
-        self.replay: Replay = jax.jit(partial(Replay.empty, like, capacity), out_shardings=place)()
-        add = jax.jit(Replay.added, in_shardings=place, out_shardings=place, donate_argnums=0)
+        self.replay: Replay = jax.jit(partial(Replay.empty, like, capacity), out_shardings=placement)()
+        add = jax.jit(Replay.added, in_shardings=placement, out_shardings=placement, donate_argnums=0)
         self._add = add.lower(self.replay, like, np.int32(0)).compile()
 
     def add(self, fresh: Transitions, count: int | None = None) -> None:
-        """As many samples as it was made for, or the first `count` of them."""
+        """Add a batch of the size that the store was built for, or its first `count` samples."""
         count = len(fresh.reward) if count is None else count
         self.replay, self.total = self._add(self.replay, fresh, np.int32(count)), self.total + count
 
     def extend(self, fresh: Transitions) -> None:
-        """Any number of samples from the host, without those that would upset a loss."""
+        """Add any number of samples from the host, except those that are too large for a loss, or NaN."""
         following = np.where(fresh.terminated[:, None], fresh.observation, fresh.next_observation)
         fresh, size = fresh._replace(next_observation=following), len(self._like.reward)
         fits = [(abs(x) < LARGEST).all(axis=tuple(range(1, x.ndim))) for x in fresh if x.dtype.kind == "f"]
-        (sound,) = np.logical_and.reduce(fits).nonzero()
-        for start in range(0, len(sound), size):
-            rows = sound[start : start + size]
+        (valid,) = np.logical_and.reduce(fits).nonzero()
+        for start in range(0, len(valid), size):
+            rows = valid[start : start + size]
             pairs = zip(fresh, self._like, strict=True)
             self.add(Transitions(*(x[np.resize(rows, size)].astype(to.dtype) for x, to in pairs)), len(rows))
 
@@ -70,12 +70,12 @@ class ReplayStore:
     def restore(self, arrays: Arrays) -> None:
         self.total, capacity = int(arrays["replay.total"]), self._capacity
         rows = Transitions(*(np.zeros(x.shape, x.dtype) for x in self.replay.rows))
-        del self.replay  # before its successor takes as much memory
+        del self.replay  # free the memory before the restored buffer is allocated
         for start, end in self._spans():
             for name, column in rows._asdict().items():
                 column[np.arange(start, end) % capacity] = arrays.pop(f"replay.{start}.{name}")
         counters: Any = np.array([self.total % capacity, min(self.total, capacity)], np.int32)
-        self.replay = jax.device_put(Replay(rows, *counters), self._place)
+        self.replay = jax.device_put(Replay(rows, *counters), self._placement)
 
     def _spans(self) -> list[tuple[int, int]]:
         oldest = max(self.total - self._capacity, 0)
@@ -83,12 +83,12 @@ class ReplayStore:
         return [(max(start, oldest), min(start + self._rows, self.total)) for start in starts]
 
     def _block(self, start: int, end: int) -> Arrays:
-        # Always a whole block's rows, so that this compiles once.
-        places = (start + np.arange(self._rows)) % self._capacity
-        rows = _take(self.replay.rows, places.astype(np.int32))._asdict()
+        # Taking a full block every time lets this compile only once.
+        indices = (start + np.arange(self._rows)) % self._capacity
+        rows = _take(self.replay.rows, indices.astype(np.int32))._asdict()
         return {f"replay.{start}.{name}": np.asarray(x)[: end - start] for name, x in rows.items()}
 
 
 @jax.jit
-def _take(rows: Transitions, places: Any) -> Any:
-    return jax.tree.map(lambda x: x[places], rows)
+def _take(rows: Transitions, indices: Any) -> Any:
+    return jax.tree.map(lambda x: x[indices], rows)

@@ -1,4 +1,4 @@
-"""Where learners run: one alone, or a population, which is stacked and shared among devices."""
+"""Places learners on devices: one alone, or a population that is stacked and sharded."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,18 +18,18 @@ _ADVICE = "Use a smaller method.envs, method.rollout, method.batch or model.hidd
 
 class PopulationSharding(NamedTuple):
     devices: list[Any]
-    members: int = 0  # none: a learner alone, whose arrays have no axis of members
+    members: int = 0  # 0 for a single learner, whose arrays have no axis of members
     chunk: int = 1  # members that are vectorised together
 
     @classmethod
     def of(cls, members: int, devices: list[Any], chunk: int) -> "PopulationSharding":
-        """On as many of the devices as can take equal shares, and in equal chunks."""
+        """Use as many of the devices as can take equal shares, and cut each share into equal chunks."""
         used = _largest_divisor(members, len(devices))
         return cls(devices[:used], members, _largest_divisor(members // used, chunk))
 
     @property
     def memory(self) -> int:
-        """Of each device. Those of a CPU share the machine's."""
+        """The memory of each device, in bytes. CPU devices share the machine's memory."""
         sharing = len(self.devices) if self.devices[0].platform == "cpu" else 1
         return memory_of(self.devices[0]) // sharing
 
@@ -38,7 +38,7 @@ class PopulationSharding(NamedTuple):
         return np.asarray(words.reshape(-1, 2) if self.members else words, np.uint32)
 
     def mapped(self, function: Callable[[Any], Any], rows: Any) -> Any:
-        """A chunk after another. `lax.map` has a batch size, but fails on arrays without elements."""
+        """Map over one chunk at a time. `lax.map` has a batch size, but then fails on empty arrays."""
         if self.chunk == 1:
             return jax.lax.map(function, rows)
         count = len(jax.tree.leaves(rows)[0])
@@ -46,7 +46,7 @@ class PopulationSharding(NamedTuple):
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), jax.lax.map(jax.vmap(function), chunks))
 
     def program(self, function: Callable[..., Any], *arguments: Any) -> Program:
-        """From one member's function and arguments. Members share the buffer and the normaliser."""
+        """Compile one member's function for all members, who share the buffer and the normaliser."""
         if not self.members:
             return Program(function, self.devices, *arguments, advice=_ADVICE)
 
@@ -68,7 +68,7 @@ class PopulationSharding(NamedTuple):
 
 
 def _by_member(argument: Any) -> Any:
-    """Whether each member has its own: for the whole argument, or for each of its parts."""
+    """Tell whether each member has its own value, for the whole argument or for each of its fields."""
     if isinstance(argument, StepContext):
         return StepContext(step=False, key=True, standardizer=False, conversion=False)  # type: ignore[arg-type]
     return not isinstance(argument, Replay | None)

@@ -1,8 +1,8 @@
-"""The units in which a learner sees its samples, so that it learns alike whatever the task's own are.
+"""Converts samples to units in which a learner learns equally well, whatever the task's own units are.
 
 Critics, temperatures and optimisers suit rewards near 1. Rewards of an ordinary size reach the learner
-unchanged, and others as (reward - shift) / unit. A critic must learn anew when those two change, so they
-stay for as long as they keep the rewards ordinary.
+unchanged, and others as (reward - shift) / unit. A critic must learn again when the shift or the unit
+changes, so both stay fixed for as long as they keep the rewards ordinary.
 """
 
 import math
@@ -16,10 +16,10 @@ from covey.control.rollout.types import LARGEST, Transitions
 from covey.rl.learner import Band
 from covey.run.protocols import Arrays, Row
 
-_YOUNG = 2000  # samples in which the units may change at little cost
-_SLACK = 30  # how much wider the band is after those
+_YOUNG = 2000  # during this many first samples, a change of units costs little
+_SLACK = 30  # how much wider the band is after those samples
 _ENOUGH = 1000  # samples to watch before changing the units of a critic that is already trained
-_FAR = 2.0**12  # times a feature's range: from here on, the buffer holds its distance from an origin
+_FAR = 2.0**12  # a feature this many times its range away from zero is stored relative to an origin
 _PREFIX = "units."
 
 
@@ -41,7 +41,7 @@ class RewardStats(NamedTuple):
         return RewardStats(self.seen + rewards.size, self.mean + share * move, variance, low, high)
 
     def size(self, shift: float) -> float:
-        """The root mean square, once shifted."""
+        """Return the root mean square of the shifted rewards."""
         return math.sqrt(self.variance + (self.mean - shift) ** 2)
 
     def peak(self, shift: float) -> float:
@@ -49,10 +49,10 @@ class RewardStats(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """What shows whether a policy can end an episode early. If it can, a shift changes the best policy."""
+    """Detects whether a policy can end an episode early. If it can, a shift changes the best policy."""
 
     ages: NDArray[np.int64]  # of the episodes in progress
-    earliest: float = math.inf  # termination
+    earliest: float = math.inf  # the length of the shortest episode that terminated
     longest: int = 0
 
     @property
@@ -71,7 +71,7 @@ class Lengths(NamedTuple):
 
 class Units(NamedTuple):
     lengths: Lengths
-    # Samples are float32, and are kept as their distances from these two, which the first samples decide.
+    # Samples are stored in float32, relative to these two origins, which the first samples decide.
     origin: NDArray[np.float64]  # of observations
     base: float = 0.0  # of rewards
     shift: float = 0.0
@@ -84,12 +84,12 @@ class Units(NamedTuple):
         return cls(Lengths(np.zeros(envs, np.int64)), np.zeros(policy.architecture.observations.features))
 
     def after(self, band: Band | None, reward: Any, terminated: Any, over: Any) -> Self:
-        """With a segment of [steps, environments] taken into account. `band` is the learner's."""
-        sound = abs(reward) < LARGEST
-        lengths = self.lengths.after(over, terminated & sound)
-        if not sound.any():
+        """Return the units after a segment of [steps, environments]. `band` is the learner's."""
+        valid = abs(reward) < LARGEST
+        lengths = self.lengths.after(over, terminated & valid)
+        if not valid.any():
             return self._replace(lengths=lengths)
-        units = self._replace(lengths=lengths, rewards=self.rewards.after(reward[sound].astype(np.float64)))
+        units = self._replace(lengths=lengths, rewards=self.rewards.after(reward[valid].astype(np.float64)))
         if band is None or (self.late and units.rewards.seen < _ENOUGH):
             return units
         if not self.late and self.rewards.seen < _YOUNG:
@@ -98,8 +98,8 @@ class Units(NamedTuple):
             Band(band.least / _SLACK, band.most * _SLACK, band.offset * _SLACK), self.conversion
         )
 
-    def anchored(self, band: Band | None, segment: Transitions, policy: Policy) -> Self:
-        """As `after`, for samples that are still float64, and will be `narrowed`."""
+    def after_float64(self, band: Band | None, segment: Transitions, policy: Policy) -> Self:
+        """Like `after`, and also choose the origins from the first samples, while they are still float64."""
         units = self.after(band, segment.reward, segment.terminated, segment.terminated | segment.truncated)
         if self.late or self.rewards.seen or not units.rewards.seen:
             return units
@@ -108,8 +108,8 @@ class Units(NamedTuple):
             units = units._replace(origin=np.where(abs(seen[0]) > _FAR * np.ptp(seen, axis=0), seen[0], 0))
         return units._replace(base=units.rewards.mean) if units.converts else units
 
-    def narrowed(self, segment: Transitions) -> Transitions:
-        """Samples as they are kept: with nothing left in them that float32 would lose."""
+    def to_stored(self, segment: Transitions) -> Transitions:
+        """Subtract the origins, so that storing the samples as float32 loses nothing."""
         if self.origin.any():
             seen, following = (
                 (x - self.origin).astype(np.float32) for x in (segment.observation, segment.next_observation)
@@ -132,9 +132,9 @@ class Units(NamedTuple):
         return {"reward_shift": self.shift, "reward_unit": self.unit} if self.converts else {}
 
     def _chosen(self, band: Band, *preferred: tuple[float, float]) -> Self:
-        """With the first of these conversions that makes the rewards ordinary, or else with a new one."""
+        """Use the first preferred conversion that makes the rewards ordinary, or else a new one."""
         rewards, width = self.rewards, self.rewards.high - self.rewards.low
-        # Only their differences matter if every episode is as long, and otherwise their size does too.
+        # If all episodes are equally long, only differences between rewards matter, so they may be shifted.
         free = width > 0 and not self.lengths.vary
 
         def is_centred(shift: float) -> bool:

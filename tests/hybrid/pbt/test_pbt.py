@@ -100,10 +100,10 @@ def test_when_the_best_diverges_the_next_best_takes_its_place(monkeypatch):
     with trainer_for(tables(TARGET, "pbt", selection=False)) as trainer:
         *_, row = (trainer.step() for _ in range(2))
         *_, second, best = column(row, "fitness").argsort()
-        advanced, sound = trainer._members.advanced, np.arange(4) != best
-        monkeypatch.setattr(trainer._members, "advanced", lambda *x: advanced(*x)._replace(sound=sound))
+        step, finite = trainer._members.step, np.arange(4) != best
+        monkeypatch.setattr(trainer._members, "step", lambda *x: step(*x)._replace(finite=finite))
         row = trainer.step()
-    assert row["train/best"] == row[f"member/{best}/parent"] == second != sound.argmax()
+    assert row["train/best"] == row[f"member/{best}/parent"] == second != finite.argmax()
 
 
 def test_failures_are_no_divergence_and_stop_the_run_only_if_they_last(caplog):

@@ -11,7 +11,7 @@ from covey.lazy import np
 
 
 class PbtCso(PbtSettings):
-    """PBT-CSO: in random pairs, the loser copies the winner, and its settings fly toward the winner's."""
+    """PBT-CSO: in random pairs, the loser copies the winner, and its settings move toward the winner's."""
 
     @field_validator("population")
     @classmethod
@@ -22,7 +22,7 @@ class PbtCso(PbtSettings):
 
     def select(self, roster: Roster, fitness: Any, rng: np.random.Generator) -> Roster:
         one, other = rng.permutation(self.population).reshape(2, -1)
-        decided = fitness[one] != fitness[other]  # a tie is no reason
+        decided = fitness[one] != fitness[other]  # a tie replaces no one
         winners, losers = np.where(fitness[one] > fitness[other], [one, other], [other, one])[:, decided]
         x = self.space.positions(roster.settings)
         inertia, pull = rng.random((2, *x[losers].shape))

@@ -18,7 +18,7 @@ from covey.control.rollout.types import Episodes
 from covey.control.task import ControlTask
 from covey.evolution import leaves
 from covey.evolution.strategy import State, Strategy
-from covey.hybrid.pbt.members import Advance, Settings, copier
+from covey.hybrid.pbt.members import MembersStep, Settings, copier
 from covey.rl.sharding import PopulationSharding
 from covey.run.protocols import Arrays, Blocks
 
@@ -76,18 +76,18 @@ class EsMembers:
     def _told(self, state: State, settings: Settings, fitness: Array) -> State:
         return self._strategy.model_copy(update=settings).tell(state, fitness)
 
-    def advanced(self, stage: State, settings: Settings, policy: Policy, weights: Any, step: int) -> Advance:
+    def step(self, stage: State, settings: Settings, policy: Policy, weights: Any, step: int) -> MembersStep:
         starts = seeds.training_seeds(self._seed, step, self._strategy.episodes)
         state, episodes, fitness = self._generation(stage, settings, policy, starts)
         weights, resting = np.asarray(state.mean), scoring.at_rest(self._strategy, step, settings)
-        return Advance(
-            stage=state,
+        return MembersStep(
+            state=state,
             weights=weights,
-            sound=np.isfinite(weights).all(axis=1),
+            finite=np.isfinite(weights).all(axis=1),
             samples=int(episodes.length.sum()),
             moments=policy.moments if resting else scoring.observed(policy, episodes),
             metrics=scoring.report(episodes, fitness.ravel(), self._parts, step),
-            own={},
+            member_metrics={},
         )
 
     def _generation(
@@ -111,7 +111,7 @@ class EsMembers:
         copies: State = self._copy(stage, parents)
         return copies._replace(key=stage.key)
 
-    def keep(self, advance: Advance) -> None:
+    def commit(self, advance: MembersStep) -> None:
         """Searches have no buffer."""
 
     def arrays(self, stage: State) -> Arrays:

@@ -1,4 +1,4 @@
-"""What PBT asks of its members, whether they are learners or searches."""
+"""The interface of PBT's members, which are either RL learners or evolution strategies."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -11,36 +11,36 @@ from covey.control.policy.normalizer import Moments
 from covey.control.policy.policy import Policy
 from covey.run.protocols import Arrays, Blocks, Row
 
-Settings = dict[str, NDArray[np.float32]]  # the searched ones, with a value for each member
+Settings = dict[str, NDArray[np.float32]]  # the searched settings, with a value for each member
 
 
-class Advance(NamedTuple):
-    """One step of every member."""
+class MembersStep(NamedTuple):
+    """The result of one step of every member."""
 
-    stage: Any
+    state: Any
     weights: NDArray[np.float32]  # [members, weights]
-    sound: NDArray[np.bool_]
+    finite: NDArray[np.bool_]  # False for a member that has diverged
     samples: int
-    moments: Moments  # of the normaliser, which they share
-    metrics: Row  # of all their episodes
-    own: dict[str, NDArray[Any]]  # metrics with a value for each member
-    fresh: Any = None  # samples for the buffer, which they share too
+    moments: Moments  # of the normaliser, which the members share
+    metrics: Row  # of all members' episodes
+    member_metrics: dict[str, NDArray[Any]]  # with a value for each member
+    fresh: Any = None  # new samples for the replay buffer, which the members also share
 
 
 class PbtMembers(Protocol):
-    """Their training states are a `stage` that goes in and comes out, so only `keep` changes anything."""
+    """The members' training state is passed in and returned, so a step changes nothing until `commit`."""
 
     first: Any
 
-    def advanced(
-        self, stage: Any, settings: Settings, policy: Policy, weights: Any, step: int
-    ) -> Advance: ...
+    def step(
+        self, state: Any, settings: Settings, policy: Policy, weights: Any, step: int, /
+    ) -> MembersStep: ...
 
-    def copied(self, stage: Any, parents: NDArray[np.int64]) -> Any: ...
+    def copied(self, state: Any, parents: NDArray[np.int64], /) -> Any: ...
 
-    def keep(self, advance: Advance) -> None: ...
+    def commit(self, step: MembersStep, /) -> None: ...
 
-    def arrays(self, stage: Any) -> Arrays: ...
+    def arrays(self, state: Any, /) -> Arrays: ...
 
     def blocks(self) -> Blocks: ...
 
@@ -48,7 +48,7 @@ class PbtMembers(Protocol):
 
 
 def copier(state: Any, place: Any) -> Callable[[Any, NDArray[np.int64]], Any]:
-    """For states like this one: each member's row becomes its parent's."""
+    """Compile a function that gives each member its parent's row, in states shaped like `state`."""
 
     def copied(state: Any, parents: Any) -> Any:
         return jax.tree.map(lambda x: x[parents], state)

@@ -22,29 +22,29 @@ _ES_INTERVAL = 5  # generations
 
 
 class Roster(NamedTuple):
-    """A row for each member."""
+    """The population before or after a selection, with a row for each member."""
 
-    parents: Any  # whose training state it goes on from
+    parents: Any  # the member whose training state each one continues from
     settings: Any  # [members, settings], in the order of `space.names`
-    velocity: Any  # of the same shape. It starts at 0, and is kept for rules that need a memory.
+    velocity: Any  # shaped like `settings`; it starts at 0, and is saved for rules that need a memory
 
 
 class PbtSettings(Hybrid):
-    """Members that train side by side under settings of their own. `select` is what a method adds."""
+    """Members train side by side, each with its own settings. A subclass defines `select`."""
 
     trainer: ClassVar[str] = "covey.hybrid.pbt.trainer:PbtTrainer"
 
     population: Population = 8
     interval: Whole = Field(ge=1, le=2**31 - 1)
-    """Steps of training between two selections. The default gives 20 in the learner's own default budget."""
+    """The number of steps between two selections. The default gives 20 in the learner's default budget."""
     episodes: Whole = Field(4, ge=1, le=10_000)
-    """Episodes on which each member is scored for a selection. They are never those of the evaluation."""
+    """The number of episodes that score each member for a selection. They are never the evaluation's."""
     selection: bool = True
-    """False is the baseline: members keep their own weights and first settings, and the model is the best."""
+    """False gives a baseline: members keep their own weights and settings, and the model is the best one."""
     search: dict[str, tuple[float, float]]
-    """The range of each setting that members differ in, as in {lr = [1e-4, 1e-2]}."""
+    """The range of each searched setting, as in {lr = [1e-4, 1e-2]}."""
     learner: MethodSettings
-    """What each member trains with: any learner, or "openes"."""
+    """The method that each member trains with: any RL learner, or "openes"."""
 
     @classmethod
     def completed(cls, table: Tables, model: Tables) -> Tables:
@@ -74,14 +74,36 @@ class PbtSettings(Hybrid):
 
     @abstractmethod
     def select(self, roster: Roster, fitness: Any, rng: np.random.Generator) -> Roster:
-        """Exploit and explore. Each member comes in as its own parent, and one that failed has -inf."""
+        """Exploit and explore. Each member starts as its own parent, and one that failed has fitness -inf."""
 
 
 class Pbt(PbtSettings):
-    """PBT: the worst members copy one of the best, and perturb its settings."""
+    """PBT: the worst members copy one of the best, and perturb its settings.
+
+    Args:
+        population: The number of members.
+        interval: The number of steps between two selections.
+        episodes: The number of episodes that score each member for a selection.
+        selection: False turns selection off, as a baseline.
+        search: The range of each searched setting.
+        learner: The method that each member trains with.
+        truncation: The share of members that are replaced.
+        perturbation: The largest relative change to a copied setting.
+
+    Example:
+        Override `select` for a rule of your own; see docs/hybrids.md.
+
+        >>> import covey
+        >>> class CopyTheBest(covey.Pbt):
+        ...     def select(self, roster, fitness, rng):
+        ...         best = fitness.argmax()
+        ...         roster.parents[:] = best
+        ...         factors = rng.uniform(0.8, 1.2, roster.settings.shape)
+        ...         return roster._replace(settings=self.space.multiplied(roster.settings[best], factors))
+    """
 
     truncation: Real = Field(0.2, gt=0, le=0.5)
-    """The share of members that are replaced, and the share that they copy from. Each is at least one."""
+    """The share of members that are replaced, and the share that they copy from. Each has at least one."""
     perturbation: Real = Field(0.2, ge=0, lt=1)
     """Each copied setting is multiplied by a random factor within this distance of 1."""
 
@@ -89,7 +111,7 @@ class Pbt(PbtSettings):
         count = min(portion(self.truncation, self.population), self.population // 2)
         order = np.lexsort((rng.random(self.population), fitness))
         worst, best = order[:count], rng.choice(order[-count:], count)
-        worst, best = (x[fitness[worst] < fitness[best]] for x in (worst, best))  # a tie is no reason
+        worst, best = (x[fitness[worst] < fitness[best]] for x in (worst, best))  # a tie replaces no one
         factors = 1 + self.perturbation * rng.uniform(-1, 1, roster.settings[best].shape)
         roster.parents[worst] = best
         roster.settings[worst] = self.space.multiplied(roster.settings[best], factors)

@@ -69,9 +69,9 @@ def checked(search: Any, method: MethodSettings) -> Ranges:
 
 
 class HyperparameterSpace:
-    """Rates and weights move by their logarithm, and a discount as g in 1 - exp(-g).
+    """Rates and weights move on a log scale, and a discount moves as g in 1 - exp(-g).
 
-    A range that such a scale cannot reach the end of, as one from 0, is linear.
+    A range is linear if such a scale cannot reach one of its ends, as for a range from 0.
     """
 
     names: list[str]
@@ -96,7 +96,7 @@ class HyperparameterSpace:
         return self.clipped(np.select([self._by_log, self._by_horizon], scaled, positions))
 
     def multiplied(self, values: Values, factors: Values) -> Values:
-        """For a discount, it is g that is multiplied."""
+        """Multiply settings by factors, within their ranges. For a discount, g is multiplied."""
         return np.where(
             self._by_horizon, self.values(self.positions(values) * factors), self.clipped(values * factors)
         )

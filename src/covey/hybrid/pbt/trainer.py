@@ -1,4 +1,4 @@
-"""A step of PBT: every member trains, and at intervals they are scored and selected."""
+"""A step of PBT: every member trains, and at intervals the members are scored and selected."""
 
 import logging
 from typing import Any
@@ -39,7 +39,9 @@ class PbtTrainer:
         self._step, self._best = 0, 0
         self._settings = self._space.drawn(method.population, self._rng(0))
         self._velocity, self._fitness = np.zeros_like(self._settings), np.zeros(method.population)
-        self._selected(np.arange(method.population, dtype=float))  # so that a faulty `select` shows now
+        self._selected(
+            np.arange(method.population, dtype=float)
+        )  # a faulty `select` should fail before any training
 
         inner: Any = method.learner
         learns = isinstance(inner, Learner)
@@ -47,13 +49,13 @@ class PbtTrainer:
         chunk = method.population
         if recipe.compute.chunk:
             chunk = max(1, recipe.compute.chunk // inner.episodes_per_step)
-        lanes = PopulationSharding.of(method.population, devices, chunk)
-        kind = RlMembers if learns else EsMembers
+        sharding = PopulationSharding.of(method.population, devices, chunk)
+        members_class = RlMembers if learns else EsMembers
         with method.explained(tracing=True):
-            self._members: PbtMembers = kind(
-                inner, self._settings_by_name(), task, policy, lanes, recipe.seed
+            self._members: PbtMembers = members_class(
+                inner, self._settings_by_name(), task, policy, sharding, recipe.seed
             )
-        self._stage, self._weights = self._members.first, np.tile(policy.weights, (method.population, 1))
+        self._state, self._weights = self._members.first, np.tile(policy.weights, (method.population, 1))
         self._score = task.contest(policy, method.population, method.episodes, False)
 
         steps = steps_in(recipe.budget, method.population * (inner.samples_per_step if learns else 1))
@@ -67,62 +69,66 @@ class PbtTrainer:
 
     def step(self) -> Row:
         with self._method.explained():
-            return self._stepped()
+            return self._train_step()
 
-    def _stepped(self) -> Row:
-        method, everyone = self._method, np.arange(self._method.population)
-        done = self._members.advanced(
-            self._stage, self._settings_by_name(), self._policy, self._weights, self._step
+    def _train_step(self) -> Row:
+        method, members = self._method, np.arange(self._method.population)
+        result = self._members.step(
+            self._state, self._settings_by_name(), self._policy, self._weights, self._step
         )
-        if not done.sound.any():
+        if not result.finite.any():
             raise RunError(
                 f"At step {self._step + 1} every member's loss or weights became NaN or infinite. "
                 "Train a new run with a lower method.search.lr."
             )
-        policy, metrics = self._policy.trained(self._policy.weights, done.moments), done.metrics
-        ranked = np.where(done.sound, self._fitness, np.nan)  # at the last selection
-        best = self._best if done.sound[self._best] else int(np.argsort(-ranked, kind="stable")[0])
-        roster, samples = Roster(everyone, self._settings, self._velocity), done.samples
+        policy, metrics = self._policy.trained(self._policy.weights, result.moments), result.metrics
+        ranked = np.where(result.finite, self._fitness, np.nan)  # the fitness is from the last selection
+        best = self._best if result.finite[self._best] else int(np.argsort(-ranked, kind="stable")[0])
+        roster, samples = Roster(members, self._settings, self._velocity), result.samples
         columns: dict[str, Any] = dict(zip(self._space.names, self._settings.T, strict=True))
         if due := (self._step + 1) % method.interval == 0:
             starts = seeds.training_seeds(self._seed, self._step, method.episodes, seeds.Stream.SELECTION)
-            episodes = self._score(policy, done.weights[np.where(done.sound, everyone, best)], starts)
-            fitness = np.where(done.sound, scoring.by_member(episodes.reward, method.population), np.nan)
+            episodes = self._score(policy, result.weights[np.where(result.finite, members, best)], starts)
+            fitness = np.where(result.finite, scoring.by_member(episodes.reward, method.population), np.nan)
             ranked = np.where(np.isnan(fitness), -np.inf, fitness)
-            # Once nobody learns, chance alone would keep changing which member is the model.
+            # Once no member learns, chance alone would keep changing which member is the model.
             if not scoring.at_rest(method.learner, self._step, self._settings_by_name()):
                 best = best if ranked[best] == ranked.max() else int(ranked.argmax())
                 roster = self._selected(ranked) if method.selection else roster
             samples, columns["fitness"] = samples + int(episodes.length.sum()), fitness
             metrics["failed"] += int((~episodes.whole).sum())
 
-        # Whoever would go on from a member that has diverged goes on from the best, with its settings.
-        lost = ~done.sound[roster.parents]
+        # A member whose parent has diverged copies the best member instead, including its settings.
+        lost = ~result.finite[roster.parents]
         parents = columns["parent"] = np.where(lost, best, roster.parents)
-        metrics |= {"best": best, "diverged": int((~done.sound).sum())}
-        learnt = {name: float(values[best]) for name, values in done.own.items() if np.isfinite(values[best])}
-        row = rows.row(samples, metrics, learnt)
+        metrics |= {"best": best, "diverged": int((~result.finite).sum())}
+        learner_metrics = {
+            name: float(values[best])
+            for name, values in result.member_metrics.items()
+            if np.isfinite(values[best])
+        }
+        row = rows.row(samples, metrics, learner_metrics)
         if due or lost.any() or not self._step:
             row |= _by_member(columns)
-        stage = done.stage if (parents == everyone).all() else self._members.copied(done.stage, parents)
+        state = result.state if (parents == members).all() else self._members.copied(result.state, parents)
 
-        self._members.keep(done)
+        self._members.commit(result)
         self._settings = np.where(lost[:, None], self._settings[best], roster.settings)
         self._velocity, self._fitness = np.where(lost[:, None], 0, roster.velocity), ranked[parents]
-        self._stage, self._weights = stage, done.weights[parents]
+        self._state, self._weights = state, result.weights[parents]
         self._step, self._best = self._step + 1, best
-        self._policy = policy.trained(done.weights[best], done.moments)
+        self._policy = policy.trained(result.weights[best], result.moments)
         return row
 
     def _selected(self, fitness: NDArray[np.float64]) -> Roster:
-        everyone, name = np.arange(len(fitness)), f"{type(self._method).__name__}.select"
-        given = Roster(everyone.copy(), self._settings.copy(), self._velocity.copy())
+        members, name = np.arange(len(fitness)), f"{type(self._method).__name__}.select"
+        given = Roster(members.copy(), self._settings.copy(), self._velocity.copy())
         with blamed(name):
             roster = self._method.select(given, fitness.copy(), self._rng(self._step + 1))
         if not (
             isinstance(roster, Roster)
-            and [np.shape(x) for x in roster] == [everyone.shape, *[self._settings.shape] * 2]
-            and np.isin(roster.parents, everyone).all()
+            and [np.shape(x) for x in roster] == [members.shape, *[self._settings.shape] * 2]
+            and np.isin(roster.parents, members).all()
             and np.isfinite(roster[1:]).all()
         ):
             raise UsageError(f"{name} must return its roster, with members as parents and finite settings.")
@@ -143,7 +149,7 @@ class PbtTrainer:
         return (
             arrays
             | {"step": np.array(self._step), "best": np.array(self._best)}
-            | self._members.arrays(self._stage)
+            | self._members.arrays(self._state)
         )
 
     def blocks(self) -> Blocks:
@@ -151,7 +157,7 @@ class PbtTrainer:
 
     def restore(self, state: Arrays) -> None:
         self._step, self._best = int(state["step"]), int(state["best"])
-        self._stage = self._members.restored(state)
+        self._state = self._members.restored(state)
         self._settings, self._velocity, self._weights, self._fitness = (state[f"members.{x}"] for x in _SAVED)
 
 

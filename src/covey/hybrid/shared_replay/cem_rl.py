@@ -23,7 +23,7 @@ _EACH: Any = DdpgState(0, None, 0, None)  # type: ignore[arg-type]  # the actors
 
 
 class CemRl(SharedReplay):
-    """CEM-RL: half of each generation climbs a shared critic, and the strategy is refitted to the result."""
+    """CEM-RL: half of each generation trains against a shared critic, and the strategy is refitted."""
 
     learner_kind: ClassVar[tuple[type[ReplayLearner], str]] = Ddpg, '"td3" or "ddpg"'
     strategy_defaults: ClassVar[dict[str, Tables]] = {
@@ -33,17 +33,17 @@ class CemRl(SharedReplay):
     explores: ClassVar[bool] = False
 
     rl_members: Whole | None = Field(None, ge=1)
-    """Members that RL trains in each generation. Unset: half of them."""
+    """The number of members that RL trains in each generation. The default is half of the population."""
     member_batch: Whole | None = Field(None, ge=1, le=2**20)
-    """Samples of a batch that the critics learn from under each of them. Unset: an equal part of it."""
+    """The number of samples of a critic batch for each RL member. The default divides the batch equally."""
 
     @model_validator(mode="after")
     def _has_room(self) -> Self:
-        elites = self.evolving.elites if isinstance(self.strategy, Ga) else 0
-        if self.places > (most := self.population - elites):
-            kept = f", and the GA keeps {elites} as they are" * bool(elites)
+        elites = self.sized_strategy.elites if isinstance(self.strategy, Ga) else 0
+        if self.rl_actors > (most := self.population - elites):
+            kept = f", and the GA keeps {elites} as they are" if elites else ""
             raise ValueError(
-                f"method.rl_members = {self.places} is too many: method.population is {self.population}"
+                f"method.rl_members = {self.rl_actors} is too many: method.population is {self.population}"
                 f"{kept}. Use at most {most}."
             )
         return self
@@ -58,14 +58,14 @@ class CemRl(SharedReplay):
         return self
 
     @property
-    def places(self) -> int:
+    def rl_actors(self) -> int:
         return self.rl_members or self.population // 2
 
-    def trained(
+    def train_actors(
         self, learner: Any, state: DdpgState, members: jax.Array, repeat: Repeat
     ) -> tuple[DdpgState, jax.Array, Metrics]:
         actors = jax.vmap(learner.actor.parameters)(members)
-        # Their optimisers and targets start anew, and the critics go on.
+        # The actors get new optimisers and targets, while the critics keep theirs.
         start = state._replace(actor=jax.vmap(learner.trainable)(actors), target_actor=actors)
         end, metrics = repeat(partial(self.update, learner), start)
         state = state._replace(critics=end.critics, target_critics=end.target_critics)
@@ -75,13 +75,13 @@ class CemRl(SharedReplay):
         self, learner: Ddpg, state: DdpgState, batch: Transitions, key: jax.Array, count: jax.Array
     ) -> tuple[DdpgState, Metrics]:
         """The paper trains the critic under one actor after another. Here each has a share of every batch."""
-        share = self.member_batch or -(-learner.batch // self.places)
-        rows = jnp.resize(jnp.arange(learner.batch), (self.places, share))
-        keys = jax.random.split(key, self.places)
+        share = self.member_batch or -(-learner.batch // self.rl_actors)
+        rows = jnp.resize(jnp.arange(learner.batch), (self.rl_actors, share))
+        keys = jax.random.split(key, self.rl_actors)
         actions = jax.vmap(learner.next_action)(state.target_actor, batch.next_observation[rows], keys)
         # An actor that has diverged gives its share to one that has not.
-        sound = jnp.isfinite(actions).all(axis=(1, 2))
-        source = jnp.where(sound, jnp.arange(self.places), sound.argmax())
+        finite = jnp.isfinite(actions).all(axis=(1, 2))
+        source = jnp.where(finite, jnp.arange(self.rl_actors), finite.argmax())
         shares = jax.tree.map(lambda x: x[rows[source].ravel()], batch)
         state, metrics = learner.critic_step(state, shares, actions[source].reshape(shares.action.shape))
         actor_steps = jax.vmap(learner.actor_step, (_EACH, None), _EACH)

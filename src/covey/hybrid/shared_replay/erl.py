@@ -31,16 +31,16 @@ class Erl(SharedReplay):
     explores: ClassVar[bool] = True
 
     inject_every: Whole = Field(1, ge=1, le=2**31 - 1)
-    """Generations between two in which the RL actor takes a member's place."""
+    """The RL actor replaces a member once in this many generations."""
 
     @property
-    def places(self) -> int:
+    def rl_actors(self) -> int:
         return 1
 
-    def offers(self, step: int) -> bool:
+    def injects(self, step: int) -> bool:
         return step % self.inject_every == 0
 
-    def trained(
+    def train_actors(
         self, learner: Any, state: Any, members: jax.Array, repeat: Repeat
     ) -> tuple[Any, jax.Array, Metrics]:
         state, metrics = repeat(learner.update, state)

@@ -1,4 +1,4 @@
-"""What ERL and CEM-RL have in common: a population and an off-policy learner around one replay buffer."""
+"""The base of ERL and CEM-RL: a population and an off-policy learner that share one replay buffer."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from covey.recipe.settings import AnyCase, Whole
 from covey.rl.learner import Metrics
 from covey.rl.learners.off_policy import ReplayLearner
 
-# Takes an update like a learner's and a state, and runs it on this generation's batches.
+# Takes a function like a learner's `update` and a state, and runs it on this generation's batches.
 Repeat = Callable[[Any, Any], tuple[Any, Metrics]]
 
-_REFITTING = ("ga", "cem", "vanilla-es", "openes")  # those that can be told of members that they did not make
+_REFITTING = ("ga", "cem", "vanilla-es", "openes")  # these can update from members that they did not make
 _UNUSED = {
     "envs": "members play whole episodes",
     "rollout": "members play whole episodes",
@@ -35,16 +35,16 @@ _NOISY = dict.fromkeys(("noise", "random_warmup"), "members add no noise")
 class SharedReplay(Hybrid):
     trainer: ClassVar[str] = "covey.hybrid.shared_replay.trainer:SharedReplayTrainer"
     learner_kind: ClassVar[tuple[type[ReplayLearner], str]]  # the learners that fit, and their names
-    strategy_defaults: ClassVar[dict[str, Tables]]  # by name. The first is the default strategy.
-    explores: ClassVar[bool]  # whether the learner's own actor plays an episode too, with noise
+    strategy_defaults: ClassVar[dict[str, Tables]]  # by name; the first is the default strategy
+    explores: ClassVar[bool]  # whether the learner's own actor also runs an episode, with noise
 
     population: Population = 10
     updates: Annotated[Annotated[Whole, Field(ge=1, le=10_000_000)] | Literal["dynamic"], AnyCase] = "dynamic"
-    """Gradient updates in a generation: a number, or "dynamic" for one to each sample of the one before."""
+    """The number of gradient updates in a generation, or "dynamic" for one per sample of the previous one."""
     learner: ReplayLearner
-    """The RL side."""
+    """The off-policy RL learner."""
     strategy: Strategy
-    """The evolving side: "ga", "cem", "vanilla-es" or "openes"."""
+    """The evolution strategy: "ga", "cem", "vanilla-es" or "openes"."""
 
     @classmethod
     def completed(cls, table: Tables, model: Tables) -> Tables:
@@ -70,8 +70,8 @@ class SharedReplay(Hybrid):
         return self
 
     @property
-    def evolving(self) -> Any:
-        """The strategy, for this population."""
+    def sized_strategy(self) -> Any:
+        """The strategy with this method's population."""
         return self.strategy.model_copy(update={"population": self.population})
 
     @property
@@ -83,15 +83,15 @@ class SharedReplay(Hybrid):
 
     @property
     @abstractmethod
-    def places(self) -> int:
-        """The members that RL's actors can replace. They are the last, since a GA's elites come first."""
+    def rl_actors(self) -> int:
+        """How many members RL's actors can replace. They come last, since a GA's elites come first."""
 
-    def offers(self, step: int) -> bool:
-        """Whether they do so in a step."""
+    def injects(self, step: int) -> bool:
+        """Tell whether RL's actors replace members in this step."""
         return True
 
     @abstractmethod
-    def trained(
+    def train_actors(
         self, learner: Any, state: Any, members: jax.Array, repeat: Repeat
     ) -> tuple[Any, jax.Array, Metrics]:
-        """The learner's next state, and the weights that it offers for those of `members`."""
+        """Return the learner's next state, the weights that should replace `members`, and metrics."""

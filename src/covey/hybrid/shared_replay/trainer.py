@@ -1,4 +1,4 @@
-"""A generation of ERL or CEM-RL: train on the buffer, score the members, refit, and keep their steps."""
+"""A generation of ERL or CEM-RL: train on the buffer, score the members, refit, and store their samples."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,27 +34,29 @@ from covey.rl.units import Units
 from covey.run.diagnostics.hybrid import CHECKS
 from covey.run.protocols import Arrays, Blocks, Row
 
-_MOST_SPOILT = 5  # generations in a row whose updates are thrown away
+_MAX_DIVERGED = 5  # the run stops after this many generations in a row whose updates are discarded
 _ADDED = 1024  # samples that go into the buffer in one call
 
 
 class Counts(NamedTuple):
+    """The field names are checkpoint keys."""
+
     step: int = 0
     updates: int = 0
     latest: int = 0  # samples of the last generation
-    spoilt: int = 0
-    offered: int = 0  # RL's actors, over the run
-    elites: int = 0  # those of them that became one
+    spoilt: int = 0  # generations in a row whose updates diverged
+    offered: int = 0  # RL actors that have joined the population
+    elites: int = 0  # how many of those actors became elites
 
 
 class RlUpdate(NamedTuple):
     """The RL side after a generation's updates."""
 
     state: Any
-    offered: Any  # [places, weights]
+    weights: Any  # [RL actors, weights]
     exploration: Any
     metrics: Metrics
-    sound: Any
+    finite: Any
 
 
 class SharedReplayTrainer:
@@ -63,127 +65,129 @@ class SharedReplayTrainer:
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, SharedReplay)  # the catalog pairs them
         self._method, self._seed, self._policy, self._counts = recipe.method, recipe.seed, policy, Counts()
-        self._parts, self._strategy = task.description.parts, recipe.method.evolving
+        self._parts, self._strategy = task.description.parts, recipe.method.sized_strategy
         self._units = Units.first(1, policy)
         self._shift = self._strategy.shift_for(task.survival_bonus)
         with recipe.method.explained(tracing=True):
             self._prepare(task, PopulationSharding(find_devices(recipe.compute)[:1]))
         warn_if_idle(self._learner, recipe.budget.samples or 0, "method.learner")
 
-    def _prepare(self, task: ControlTask, lanes: PopulationSharding) -> None:
+    def _prepare(self, task: ControlTask, sharding: PopulationSharding) -> None:
         method, policy, size = self._method, self._policy, self._policy.weights.size
         what = f'"{method.name}" holds {method.population:,} members of {size:,} weights'
         require_memory(what, method.population * size, 3, "Use a smaller method.population.")
-        # With one sample a round, whatever the learner counts in samples follows those of the run.
+        # With one sample per learner step, settings that are given in samples count the run's samples.
         self._learner = method.learner.model_copy(update={"envs": 1, "rollout": 1}).fitted(Actor(policy))
-        self._key = lanes.keys(self._seed, seeds.Stream.NOISE)
-        first = self._learner, policy.weights, lanes.keys(self._seed, seeds.Stream.WEIGHTS)
-        self._state = lanes.program(iteration.first_state, *first)(*first)
-        fresh = drivers.blank_samples(self._learner, self._state, self._occasion(), _ADDED)
-        check_memory(fresh, self._learner.buffer, lanes.memory)
+        self._key = sharding.keys(self._seed, seeds.Stream.NOISE)
+        first = self._learner, policy.weights, sharding.keys(self._seed, seeds.Stream.WEIGHTS)
+        self._state = sharding.program(iteration.first_state, *first)(*first)
+        fresh = drivers.blank_samples(self._learner, self._state, self._context(), _ADDED)
+        check_memory(fresh, self._learner.buffer, sharding.memory)
 
         strategy = self._strategy.fitted(size, policy.network.matrices)
         self._search = Search(strategy, policy.weights, self._seed, replacing=True)
         replay = jax.eval_shape(partial(Replay.empty, fresh, self._learner.buffer))
-        members = np.tile(policy.weights, (method.places, 1))
-        given = self._learner, self._state, replay, members, self._occasion(), *np.zeros(3, np.uint32)
-        self._teach = lanes.program(partial(_teach, method), *given)
-        self._archive = ReplayStore(fresh, self._learner.buffer, self._teach.sharding)
+        members = np.tile(policy.weights, (method.rl_actors, 1))
+        given = self._learner, self._state, replay, members, self._context(), *np.zeros(3, np.uint32)
+        self._rl_updates = sharding.program(partial(_rl_updates, method), *given)
+        self._store = ReplayStore(fresh, self._learner.buffer, self._rl_updates.sharding)
 
-        observe, self._plain = policy.architecture.normalize, self._learner.actor.greedy()
-        self._play = task.contest(policy, method.population, strategy.episodes, observe, self._plain)
+        observe, self._noiseless = policy.architecture.normalize, self._learner.actor.greedy()
+        self._evaluate = task.contest(policy, method.population, strategy.episodes, observe, self._noiseless)
         if method.explores:
-            self._explore = task.contest(policy, 1, 1, False, self._taught(members, 0).exploration)
+            self._explore = task.contest(policy, 1, 1, False, self._train_rl(members, 0).exploration)
 
     def step(self) -> Row:
         with self._method.explained():
-            return self._stepped()
+            return self._train_step()
 
-    def _stepped(self) -> Row:
+    def _train_step(self) -> Row:
         method, counts, policy = self._method, self._counts, self._policy
         members = self._search.members(np.arange(method.population))
-        places, updates = np.arange(method.population)[-method.places :], self._updates()
-        taught = self._taught(members[places], updates)
-        diverged = ~np.isfinite(taught.offered).all(axis=1) | ~taught.sound
-        if spoilt := bool(diverged.all()):
-            self._check_spoilt()
-            taught, updates = self._taught(members[places], 0), 0
-        joined = ~diverged & (updates > 0 and method.offers(counts.step))
-        members[places[joined]] = taught.offered[joined]
+        rl_ids, updates = np.arange(method.population)[-method.rl_actors :], self._updates()
+        rl = self._train_rl(members[rl_ids], updates)
+        diverged = ~np.isfinite(rl.weights).all(axis=1) | ~rl.finite
+        if discarded := bool(diverged.all()):
+            self._check_diverged()
+            rl, updates = self._train_rl(members[rl_ids], 0), 0
+        joined = ~diverged & (updates > 0 and method.injects(counts.step))
+        members[rl_ids[joined]] = rl.weights[joined]
 
         starts = seeds.training_seeds(self._seed, counts.step, self._strategy.episodes + 1)
-        played = [episodes := self._play(policy, members, starts[:-1], self._plain)]
+        batches = [episodes := self._evaluate(policy, members, starts[:-1], self._noiseless)]
         fitness = scoring.fitness(episodes, method.population, self._shift)
         metrics = scoring.report(episodes, fitness, self._parts, counts.step)
         if method.explores:
-            played.append(self._explore(policy, taught.offered, starts[-1:], taught.exploration))
-            metrics["failed"] += int(not played[-1].whole[0])
+            batches.append(self._explore(policy, rl.weights, starts[-1:], rl.exploration))
+            metrics["failed"] += int(not batches[-1].whole[0])
         search = self._search.told(fitness, members)
         scoring.check_finite(search.mean, counts.step)
 
         metrics |= {"sigma": self._search.sigma, "updates": updates, "diverged": int(diverged.sum())}
-        offered, elites = counts.offered + int(joined.sum()), self._elites(fitness, places[joined])
+        offered, elites = counts.offered + int(joined.sum()), self._elites(fitness, rl_ids[joined])
         if joined.any():
-            rewards = scoring.by_member(episodes.reward, method.population)[places[joined]]
+            rewards = scoring.by_member(episodes.reward, method.population)[rl_ids[joined]]
             metrics["rl_reward"] = None if np.isnan(rewards).all() else float(np.nanmean(rewards))
             metrics |= {"rl_elites": elites, "rl_elite_rate": (counts.elites + elites) / offered}
-        samples = sum(int(some.length.sum()) for some in played)
-        held = policy.moments.seen and self._archive.total < self._learner.hold
+        samples = sum(int(batch.length.sum()) for batch in batches)
+        held = policy.moments.seen and self._store.total < self._learner.hold
         held = held or (
             scoring.at_rest(self._strategy, counts.step) and (search.mean == policy.weights).all()
         )
         metrics |= self._units.row()
-        self._keep(played)
+        self._store_samples(batches)
         self._policy = policy.trained(
             search.mean, policy.moments if held else scoring.observed(policy, episodes)
         )
-        self._search, self._state = search, taught.state
+        self._search, self._state = search, rl.state
         self._counts = Counts(
             step=counts.step + 1,
             updates=counts.updates + updates,
             latest=samples,
-            spoilt=counts.spoilt + 1 if spoilt else 0,
+            spoilt=counts.spoilt + 1 if discarded else 0,
             offered=offered,
             elites=counts.elites + elites,
         )
-        return rows.row(samples, metrics, {name: float(x) for name, x in taught.metrics.items() if updates})
+        return rows.row(samples, metrics, {name: float(x) for name, x in rl.metrics.items() if updates})
 
     def _updates(self) -> int:
-        if self._archive.total < max(self._learner.warmup, 1):
+        if self._store.total < max(self._learner.warmup, 1):
             return 0
         if self._method.updates != "dynamic":
             return self._method.updates
         return max(self._counts.latest // self._learner.samples_per_update, 1)
 
-    def _taught(self, members: NDArray[np.float32], updates: int) -> RlUpdate:
-        numbers = updates, self._counts.updates % 2**32, min(self._archive.total, 2**31)
-        given = self._learner, self._state, self._archive.replay, members, self._occasion()
-        state, *rest = self._teach(*given, *np.array(numbers, np.uint32))
+    def _train_rl(self, members: NDArray[np.float32], updates: int) -> RlUpdate:
+        numbers = updates, self._counts.updates % 2**32, min(self._store.total, 2**31)
+        given = self._learner, self._state, self._store.replay, members, self._context()
+        state, *rest = self._rl_updates(*given, *np.array(numbers, np.uint32))
         return RlUpdate(state, *jax.tree.map(np.asarray, rest))
 
-    def _check_spoilt(self) -> None:
-        if self._counts.spoilt + 1 >= _MOST_SPOILT:
+    def _check_diverged(self) -> None:
+        if self._counts.spoilt + 1 >= _MAX_DIVERGED:
             raise RunError(
-                f"For {_MOST_SPOILT} steps up to step {self._counts.step + 1}, RL's loss or weights "
+                f"For {_MAX_DIVERGED} steps up to step {self._counts.step + 1}, RL's loss or weights "
                 "became NaN or infinite. Train a new run with a lower method.learner.lr; "
                 "model.init can start it from this one."
             )
 
     def _elites(self, fitness: NDArray[np.float64], which: NDArray[np.int64]) -> int:
-        """How many of these members are elites. A tie at the edge does not make one."""
+        """Count the elites among these members. A member that ties at the cut-off is not an elite."""
         ranked = np.where(np.isnan(fitness), -np.inf, fitness)
         return int(((ranked >= ranked[which, None]).sum(axis=1) <= self._strategy.elites).sum())
 
-    def _keep(self, played: list[Episodes]) -> None:
-        """The steps before a failure may be on the way to it, so none of that episode's are kept."""
-        whole = [steps for some in played for steps in some.steps[some.whole] if steps is not None]
-        if whole:
-            steps = Transitions(*map(np.concatenate, zip(*whole, strict=True)))
-            in_a_row = Transitions(*(x[:, None] for x in steps))  # as if one environment had played them all
-            self._units = self._units.anchored(self._learner.ordinary_rewards, in_a_row, self._policy)
-            self._archive.extend(self._units.narrowed(steps))
+    def _store_samples(self, batches: list[Episodes]) -> None:
+        """Store only episodes that succeeded, since the steps before a failure may have led to it."""
+        valid = [steps for batch in batches for steps in batch.steps[batch.whole] if steps is not None]
+        if valid:
+            steps = Transitions(*map(np.concatenate, zip(*valid, strict=True)))
+            in_a_row = Transitions(
+                *(x[:, None] for x in steps)
+            )  # as if one environment had collected them all
+            self._units = self._units.after_float64(self._learner.ordinary_rewards, in_a_row, self._policy)
+            self._store.extend(self._units.to_stored(steps))
 
-    def _occasion(self) -> StepContext:
+    def _context(self) -> StepContext:
         return StepContext.of(self._counts.step, self._key, self._policy, self._units)
 
     def model(self) -> Policy:
@@ -192,39 +196,39 @@ class SharedReplayTrainer:
     def state(self) -> Arrays:
         counts = {name: np.array(count) for name, count in self._counts._asdict().items()}
         own = leaves.named(self._state, "learner") | self._units.arrays()
-        return counts | own | self._search.arrays() | self._archive.arrays()
+        return counts | own | self._search.arrays() | self._store.arrays()
 
     def blocks(self) -> Blocks:
-        return self._archive.blocks()
+        return self._store.blocks()
 
     def restore(self, state: Arrays) -> None:
         self._counts = Counts(*(int(state[name]) for name in Counts._fields))
-        self._state = jax.device_put(leaves.rebuilt(self._state, state, "learner"), self._teach.sharding)
+        self._state = jax.device_put(leaves.rebuilt(self._state, state, "learner"), self._rl_updates.sharding)
         self._search, self._units = self._search.restored(state), self._units.restored(state)
-        self._archive.restore(state)
+        self._store.restore(state)
 
 
-def _teach(
+def _rl_updates(
     method: SharedReplay,
     learner: Any,
     state: Any,
     replay: Replay,
     members: Array,
-    occasion: StepContext,
+    context: StepContext,
     updates: Array,
     done: Array,
     samples: Array,
 ) -> RlUpdate:
-    """The number of updates is an argument like any other, so this is compiled once.
+    """Run a generation's RL updates. `updates` is traced, so this compiles only once.
 
-    `done` and `samples` are the run's updates and samples so far.
+    `done` and `samples` count the run's updates and samples so far.
     """
 
     def repeat(update: Any, state: Any) -> tuple[Any, Metrics]:
         def once(number: Array, state: Any) -> tuple[Any, Metrics]:
-            picks, key = jax.random.split(jax.random.fold_in(occasion.keys()[1], number))
+            picks, key = jax.random.split(jax.random.fold_in(context.keys()[1], number))
             batch = replay.sample(picks, learner.batch)
-            state, metrics = iteration.updated(learner, update, occasion, state, batch, key, done + number)
+            state, metrics = iteration.updated(learner, update, context, state, batch, key, done + number)
             return state, iteration.averaged(metrics)
 
         def add(number: Array, carry: tuple[Any, Metrics]) -> tuple[Any, Metrics]:
@@ -235,8 +239,8 @@ def _teach(
         result: tuple[Any, Metrics] = jax.lax.fori_loop(jnp.uint32(0), updates, add, (state, zeros))
         return result
 
-    lr = learner.lr_schedule.at(learner.lr, occasion.step)  # schedules count generations
+    lr = learner.lr_schedule.at(learner.lr, context.step)  # schedules count generations
     now = learner.at(samples).model_copy(update={"lr": lr})
-    state, offered, metrics = method.trained(now, state, members, repeat)
+    state, weights, metrics = method.train_actors(now, state, members, repeat)
     exploration = iteration.exploration(learner, state, samples)
-    return RlUpdate(state, offered, exploration, metrics | {"lr": lr}, iteration.finite((state, metrics)))
+    return RlUpdate(state, weights, exploration, metrics | {"lr": lr}, iteration.finite((state, metrics)))

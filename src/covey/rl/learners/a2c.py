@@ -1,4 +1,4 @@
-"""Advantage actor-critic: A3C (Mnih et al. 2016, arXiv 1602.01783), with its environments in step."""
+"""Advantage actor-critic: A3C (Mnih et al. 2016, arXiv 1602.01783), with synchronous environments."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from covey.evolution.strategy import LearningRate
 from covey.lazy import jax, optax
 from covey.rl.learner import Metrics, Rollout
-from covey.rl.learners.on_policy import OnPolicy, OnPolicyState, Trace
+from covey.rl.learners.on_policy import GaeLambda, OnPolicy, OnPolicyState
 
 if TYPE_CHECKING:
     from covey.control.rollout.types import Transitions
@@ -20,7 +20,7 @@ class A2c(OnPolicy):
 
     rollout: Rollout = 5
     lr: LearningRate = 7e-4
-    gae_lambda: Trace = 1.0
+    gae_lambda: GaeLambda = 1.0
 
     def optimizer(self) -> Any:
         return optax.scale_by_rms(0.99, 1e-5, eps_in_sqrt=False)
@@ -28,8 +28,8 @@ class A2c(OnPolicy):
     def update(
         self, state: OnPolicyState, batch: Transitions, key: jax.Array, count: jax.Array
     ) -> tuple[OnPolicyState, Metrics]:
-        state, samples = self.assessed(state, batch)
-        state, metrics = self.improved(
+        state, samples = self.estimate_advantages(state, batch)
+        state, metrics = self.gradient_step(
             state, samples, lambda log_prob: ((log_prob * samples.advantage).mean(), {})
         )
         return state, metrics | {"value": samples.target.mean()}

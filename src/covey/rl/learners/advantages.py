@@ -1,4 +1,4 @@
-"""What each action of a segment was worth."""
+"""TD targets, advantages and reward scaling for a segment."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from covey.lazy import jax, jnp
 if TYPE_CHECKING:
     from covey.control.rollout.types import Transitions
 
-_LARGEST_REWARD = 10.0  # once scaled
+_LARGEST_REWARD = 10.0  # after scaling
 
 
 def td_target(batch: Transitions, next_value: jax.Array, discount: Any) -> jax.Array:
-    """Only termination stops the bootstrap: a time limit is no part of the task."""
+    """Only termination stops the bootstrap: a time limit is not part of the task."""
     target: jax.Array = batch.reward + discount * jnp.where(batch.terminated, 0, next_value)
     return target
 

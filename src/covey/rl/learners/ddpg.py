@@ -32,7 +32,7 @@ class Ddpg(ActorCritic):
 
     lr: LearningRate = 1e-3
     noise: Real = Field(0.1, ge=0)
-    """Standard deviation of the noise on actions in training, where their range is [-1, 1]."""
+    """The standard deviation of the exploration noise on actions, whose range is [-1, 1]."""
 
     def init(self, parameters: Any, key: jax.Array) -> DdpgState:
         critics = self.new_critics(key)
@@ -60,16 +60,21 @@ class Ddpg(ActorCritic):
         self, state: DdpgState, batch: Transitions, next_action: jax.Array
     ) -> tuple[DdpgState, Metrics]:
         next_value = self.values(state.target_critics, batch.next_observation, next_action).min(axis=0)
-        critics, metrics = self.regressed(state.critics, batch, td_target(batch, next_value, self.discount))
+        critics, metrics = self.update_critics(
+            state.critics, batch, td_target(batch, next_value, self.discount)
+        )
         return state._replace(critics=critics), metrics
 
     def actor_step(self, state: DdpgState, batch: Transitions) -> DdpgState:
-        """Equation 6. Then the targets follow."""
+        """Update the actor by equation 6, and then both target networks."""
 
         def loss(parameters: Any) -> jax.Array:
             action = self.actor.action(parameters, batch.observation)
             return -self.values(state.critics.parameters[:1], batch.observation, action).mean()
 
         actor = self.descend(state.actor, jax.grad(loss)(state.actor.parameters), policy=True)
-        targets = self.followed(state.target_actor, actor), self.followed(state.target_critics, state.critics)
+        targets = (
+            self.polyak_update(state.target_actor, actor),
+            self.polyak_update(state.target_critics, state.critics),
+        )
         return DdpgState(actor, state.critics, *targets)

@@ -37,13 +37,13 @@ class Dqn(ReplayLearner):
     batch: Batch = 64
     buffer: Capacity = 100_000
     epsilon: Real = Field(1.0, ge=0, le=1)
-    """The chance of a random action, at first."""
+    """The initial probability of a random action."""
     final_epsilon: Real = Field(0.04, ge=0, le=1)
-    """What that chance falls to, if it starts higher."""
+    """The value that epsilon falls to, if epsilon starts higher."""
     epsilon_samples: Whole = Field(16_384, ge=1, le=2**31 - 1)
-    """Samples over which it falls, linearly."""
+    """The number of samples over which epsilon falls linearly."""
     target_every: Whole = Field(128, ge=1, le=2**31 - 1)
-    """Gradient updates between two copies of the network to its target."""
+    """The number of gradient updates between two copies of the network to the target network."""
     max_grad_norm: GradientLimit = 10.0
 
     @property
@@ -86,7 +86,7 @@ class Dqn(ReplayLearner):
 
         online = state.actor.parameters
         frozen = optax.periodic_update(online, state.target, count, self.target_every)
-        # One network picks and the other values: a single one would pick its own errors.
+        # One network picks the action and the other values it. A single one would pick its own errors.
         best = self.actor(online, batch.next_observation).argmax(axis=1, keepdims=True)
         target = td_target(batch, value(frozen, batch.next_observation, best), self.discount)
         error, gradient = jax.value_and_grad(loss)(online)

@@ -1,4 +1,4 @@
-"""What the learners with a replay buffer share, and what those with critics of continuous actions do."""
+"""The bases of learners with a replay buffer, and of those with critics of continuous actions."""
 
 from __future__ import annotations
 
@@ -16,14 +16,46 @@ if TYPE_CHECKING:
     from covey.rl.networks import Actor
 
 Capacity = Annotated[
-    Whole, Field(ge=1, le=2**30, description="The latest samples that are kept to learn from.")
+    Whole, Field(ge=1, le=2**30, description="The capacity of the replay buffer, in samples.")
 ]
-# What a critic of action values can fit in good time, since it starts near 0 and moves by about lr.
+# The rewards that a critic of action values can fit quickly. It starts near 0 and moves by about lr.
 CRITICS_BAND = Band(least=0.3, most=20, offset=2)
 
 
 class ReplayLearner(Learner):
-    """A learner whose `update` is called many times a step, each time on a batch drawn from a buffer."""
+    """The base class of an off-policy learner, whose `update` runs on many replay batches in each step.
+
+    Args:
+        batch: The number of samples in each update.
+        buffer: The capacity of the replay buffer, in samples.
+        updates: The number of updates in a step. The default is one for each sample collected.
+        warmup: The number of samples to collect before the first update.
+        random_warmup: Whether the warm-up takes uniformly random actions.
+
+    It also has the settings of `covey.Learner`.
+
+    Example:
+        This learner is Q-learning without a target network.
+
+        >>> import covey, jax
+        >>> class QLearning(covey.ReplayLearner):
+        ...     def explore(self, state):
+        ...         return self.actor.greedy(epsilon=0.1)
+        ...
+        ...     def update(self, state, batch, key, count):
+        ...         best = self.actor(state.actor.parameters, batch.next_observation).max(axis=1)
+        ...         target = batch.reward + self.discount * best * ~batch.terminated
+        ...
+        ...         def loss(parameters):
+        ...             values = self.actor(parameters, batch.observation)
+        ...             chosen = jax.numpy.take_along_axis(values, batch.action, axis=1)[:, 0]
+        ...             return ((chosen - target) ** 2).mean()
+        ...
+        ...         gradient = jax.grad(loss)(state.actor.parameters)
+        ...         return state._replace(actor=self.descend(state.actor, gradient)), {}
+        >>> QLearning(name="q-learning", rollout=20).updates_per_step
+        20
+    """
 
     model_defaults: ClassVar[dict[str, Any]] = {
         "hidden": (256, 256),
@@ -40,11 +72,11 @@ class ReplayLearner(Learner):
     batch: Batch = 256
     buffer: Capacity = 1_000_000
     updates: Whole | None = Field(None, ge=1, le=10_000_000)
-    """Gradient updates in a step. Unset: one for each sample collected, or for dqn one for every two."""
+    """The number of gradient updates in a step. The default is one per sample, or for dqn one per two."""
     warmup: Whole = Field(1000, ge=0, le=2**31 - 1)
-    """Samples to collect before the first update."""
+    """The number of samples to collect before the first update."""
     random_warmup: bool = True
-    """Collect those with uniformly random actions, and not with the policy."""
+    """Collect the warm-up samples with uniformly random actions instead of the policy's."""
 
     @property
     def updates_per_step(self) -> int:
@@ -57,7 +89,7 @@ class ActorCritic(ReplayLearner):
 
     critic: Layers = (256, 256)
     tau: Real = Field(0.005, gt=0, le=1)
-    """The share of the way that a target network moves toward its own at each of its updates."""
+    """The Polyak coefficient: how far a target network moves toward the trained one in each update."""
 
     @property
     def ordinary_rewards(self) -> Band:
@@ -81,16 +113,18 @@ class ActorCritic(ReplayLearner):
         return self.trainable([network.init(one, small) for one in jax.random.split(key, self.critics)])
 
     def values(self, critics: list[Any], observation: jax.Array, action: jax.Array) -> jax.Array:
-        """[critics, batch]"""
+        """Return each critic's values, [critics, batch]."""
         network = self.actor.critic(self.critic, "relu", actions=True)
         return jnp.stack([network(one, observation, action) for one in critics])
 
-    def regressed(self, critics: Trained, batch: Transitions, target: jax.Array) -> tuple[Trained, Metrics]:
+    def update_critics(
+        self, critics: Trained, batch: Transitions, target: jax.Array
+    ) -> tuple[Trained, Metrics]:
         def loss(parameters: list[Any]) -> jax.Array:
             return ((self.values(parameters, batch.observation, batch.action) - target) ** 2).mean()
 
         error, gradient = jax.value_and_grad(loss)(critics.parameters)
         return self.descend(critics, gradient), {"critic_loss": error, "value": target.mean()}
 
-    def followed(self, target: Any, trained: Trained) -> Any:
+    def polyak_update(self, target: Any, trained: Trained) -> Any:
         return optax.incremental_update(trained.parameters, target, self.tau)

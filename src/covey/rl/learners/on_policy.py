@@ -1,4 +1,4 @@
-"""What A2C and PPO share: a stochastic policy, a critic of states, and one loss over both."""
+"""The base of A2C and PPO: a stochastic policy, a state-value critic, and one loss over both."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ from covey.rl.learners.advantages import RewardScale, advantages
 if TYPE_CHECKING:
     from covey.control.rollout.types import Transitions
 
-Trace = Annotated[Real, Field(ge=0, le=1, description="How far advantages trust rewards over the critic.")]
+GaeLambda = Annotated[
+    Real, Field(ge=0, le=1, description="GAE's lambda. Higher values rely less on the critic.")
+]
 
 
 class OnPolicyState(NamedTuple):
@@ -32,21 +34,21 @@ class AdvantageBatch(NamedTuple):
     action: jax.Array
     log_prob: jax.Array  # under the policy that acted
     advantage: jax.Array
-    target: jax.Array  # of the critic
+    target: jax.Array  # the critic's regression target
 
 
 class OnPolicy(Learner):
-    # A new policy's noise would drown a trained one, and a new critic mislead it.
+    # A new policy's noise would drown a trained one, and a new critic would mislead it.
     tuning_defaults: ClassVar[dict[str, Any]] = {"noise": 0.2, "hold": 20_000, "lr": 1e-4}
     first_values: ClassVar[tuple[str, ...]] = ("noise",)
 
-    gae_lambda: Trace = 0.95
+    gae_lambda: GaeLambda = 0.95
     noise: Real = Field(1.0, gt=0)
-    """The first standard deviation of continuous actions, where their range is [-1, 1]. It is learnt."""
+    """The initial standard deviation of continuous actions, whose range is [-1, 1]. It is then learnt."""
     entropy: Real = Field(0.0, ge=0)
-    """Weight of the bonus for the policy's entropy."""
+    """The weight of the entropy bonus."""
     value_weight: Real = Field(0.5, ge=0)
-    """Weight of the critic's squared error in the loss."""
+    """The weight of the critic's squared error in the loss."""
     max_grad_norm: GradientLimit = 0.5
     critic: Layers = (64, 64)
     scale_rewards: bool = True
@@ -72,7 +74,9 @@ class OnPolicy(Learner):
     def value(self, critic: Any, observation: jax.Array) -> jax.Array:
         return self.actor.critic(self.critic)(critic, observation)
 
-    def assessed(self, state: OnPolicyState, segment: Transitions) -> tuple[OnPolicyState, AdvantageBatch]:
+    def estimate_advantages(
+        self, state: OnPolicyState, segment: Transitions
+    ) -> tuple[OnPolicyState, AdvantageBatch]:
         if self.scale_rewards:
             state = state._replace(scale=state.scale.updated(segment, self.discount))
             segment = segment._replace(reward=state.scale.scaled(segment.reward))
@@ -88,13 +92,13 @@ class OnPolicy(Learner):
             flat.observation, flat.action, log_prob, advantage.ravel(), (advantage + value).ravel()
         )
 
-    def improved(
+    def gradient_step(
         self,
         state: OnPolicyState,
         batch: AdvantageBatch,
         objective: Callable[[jax.Array], tuple[jax.Array, Metrics]],
     ) -> tuple[OnPolicyState, Metrics]:
-        """One gradient update, toward a larger `objective` of the actions' log probabilities."""
+        """Take one gradient step toward a larger `objective` of the actions' log probabilities."""
 
         def loss(actor: Any, log_std: jax.Array, critic: Any) -> tuple[jax.Array, Metrics]:
             outputs = self.actor(actor, batch.observation)

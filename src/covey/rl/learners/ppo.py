@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
 
 class Ppo(OnPolicy):
-    """Proximal policy optimisation: several epochs on each segment, kept near the policy that played it."""
+    """Proximal policy optimisation: several epochs on each segment, kept near the collecting policy."""
 
     epochs: Whole = Field(10, ge=1, le=1000)
-    """Passes over each step's samples."""
+    """The number of passes over each step's samples."""
     batch: Batch = 64
     clip: Real = Field(0.2, gt=0)
-    """An action's probability gains nothing by changing more than this share."""
+    """The clipping range: an action's probability gains nothing by changing by more than this share."""
 
     def optimizer(self) -> Any:
         return optax.scale_by_adam(eps=1e-5)
@@ -32,14 +32,14 @@ class Ppo(OnPolicy):
         self, state: OnPolicyState, batch: Transitions, key: jax.Array, count: jax.Array
     ) -> tuple[OnPolicyState, Metrics]:
         def minibatch(state: OnPolicyState, some: AdvantageBatch) -> tuple[OnPolicyState, Metrics]:
-            return self.improved(state, some, partial(self.objective, some))
+            return self.gradient_step(state, some, partial(self.objective, some))
 
         def epoch(state: OnPolicyState, key: jax.Array) -> tuple[OnPolicyState, Metrics]:
-            # A last batch that is short is filled up from the first.
+            # A short last minibatch is padded with samples from the first.
             order = jnp.resize(shuffled(key, total), (-(-total // size), size))
             return jax.lax.scan(minibatch, state, jax.tree.map(lambda x: x[order], samples))
 
-        state, samples = self.assessed(state, batch)
+        state, samples = self.estimate_advantages(state, batch)
         total = len(samples.target)
         size = min(self.batch, total)
         state, metrics = jax.lax.scan(epoch, state, jax.random.split(key, self.epochs))
@@ -59,8 +59,8 @@ class Ppo(OnPolicy):
 
 
 def shuffled(key: jax.Array, count: int) -> Any:
-    """The numbers below `count`. XLA sorts one array ten times as fast as the two of JAX's permutation."""
-    if (bits := count.bit_length()) > 15:  # too few would be left for chance
+    """Permute `range(count)`. XLA sorts one array ten times as fast as the two of JAX's permutation."""
+    if (bits := count.bit_length()) > 15:  # too few random bits would be left
         return jax.random.permutation(key, count)
     chance = jax.random.randint(key, (count,), 0, 2 ** (31 - bits))
     return jnp.sort(chance << bits | jnp.arange(count), stable=False) & (2**bits - 1)

@@ -28,17 +28,17 @@ class SacState(NamedTuple):
 
 
 class Sac(ActorCritic):
-    """Soft actor-critic: a stochastic policy, paid for its entropy as well as its reward."""
+    """Soft actor-critic: a stochastic policy, trained for entropy as well as reward."""
 
     tuning_defaults: ClassVar[dict[str, Any]] = ActorCritic.tuning_defaults | {"noise": 0.2, "alpha": 0.05}
     first_values: ClassVar[tuple[str, ...]] = ("noise", "alpha")
 
     noise: Real = Field(1.0, gt=0)
-    """The first standard deviation of actions, before they are squashed. It is learnt."""
+    """The initial standard deviation of actions, before they are squashed. It is then learnt."""
     alpha: Real = Field(1.0, gt=0)
-    """The first weight of entropy against reward. It is learnt."""
+    """The initial temperature, which weighs entropy against reward. It is then learnt."""
     entropy_per_dimension: Real = -1.0
-    """The entropy that alpha steers toward, for each dimension of the action."""
+    """The target entropy for each dimension of the action. Alpha is tuned to reach it."""
 
     def fitted(self, actor: Actor) -> Self:
         fitted = super().fitted(actor)
@@ -56,7 +56,7 @@ class Sac(ActorCritic):
         )
         spread = Squashed(jnp.zeros((features, outputs)), jnp.full(outputs, jnp.log(self.noise), jnp.float32))
         actor, layer, log_alpha = map(self.trainable, (parameters, spread, jnp.log(jnp.float32(self.alpha))))
-        critics = self.new_critics(key, small=True)  # larger ones learn HalfCheetah markedly later
+        critics = self.new_critics(key, small=True)  # larger weights learn HalfCheetah markedly later
         return SacState(actor, layer, log_alpha, critics, critics.parameters)
 
     def explore(self, state: SacState) -> Any:
@@ -66,7 +66,7 @@ class Sac(ActorCritic):
         self, state: SacState, batch: Transitions, key: jax.Array, count: jax.Array
     ) -> tuple[SacState, Metrics]:
         def soft_value(policy: Any, critics: Any, observation: jax.Array, normal: jax.Array) -> Any:
-            """Equation 3, and the entropy in it."""
+            """Return the soft value of equation 3, and its entropy term."""
             actor, spread = policy
             action, log_prob = spread.with_log_prob(*self.actor.with_features(actor, observation), normal)
             return self.values(critics, observation, action).min(axis=0) - alpha * log_prob, -log_prob.mean()
@@ -78,7 +78,9 @@ class Sac(ActorCritic):
         alpha, policy = jnp.exp(state.log_alpha.parameters), (state.actor.parameters, state.spread.parameters)
         now, then = jax.random.normal(key, (2, *batch.action.shape))
         next_value, _ = soft_value(policy, state.target_critics, batch.next_observation, then)
-        critics, metrics = self.regressed(state.critics, batch, td_target(batch, next_value, self.discount))
+        critics, metrics = self.update_critics(
+            state.critics, batch, td_target(batch, next_value, self.discount)
+        )
         (actor, spread), entropy = jax.grad(loss, has_aux=True)(policy)
         surplus = entropy - self.entropy_per_dimension * batch.action.shape[1]  # equation 18, in log alpha
         return SacState(
@@ -86,5 +88,5 @@ class Sac(ActorCritic):
             self.descend(state.spread, spread, policy=True),
             self.descend(state.log_alpha, surplus, policy=True),
             critics,
-            self.followed(state.target_critics, critics),
+            self.polyak_update(state.target_critics, critics),
         ), metrics | {"entropy": entropy, "alpha": alpha}

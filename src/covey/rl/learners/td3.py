@@ -21,11 +21,11 @@ class Td3(Ddpg):
     critics: ClassVar[int] = 2
 
     target_noise: Real = Field(0.2, ge=0)
-    """Standard deviation of the noise on the target's action."""
+    """The standard deviation of the noise on the target policy's action."""
     target_clip: Real = Field(0.5, ge=0)
-    """That noise is clipped to plus or minus this."""
+    """The target noise is clipped to plus or minus this value."""
     delay: Whole = Field(2, ge=1, le=2**31 - 1)
-    """Updates of the critics for each one of the policy."""
+    """The number of critic updates for each update of the policy."""
 
     def next_action(self, target_actor: Any, observation: jax.Array, key: jax.Array) -> jax.Array:
         """Equation 14."""
