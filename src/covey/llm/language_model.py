@@ -75,8 +75,7 @@ class LanguageModel:
     kind: ClassVar[str] = "language"
 
     description: BaseModelInfo
-    # These replace the base model's weights. They are in float32, or are a quantized module's codes and
-    # scales.
+    # These replace the base model's weights. They are float32, or a quantized module's codes and scales.
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     adapter: Lora | None = None
     # If the checkpoint holds no history, this is the run from which one can be rebuilt.

@@ -16,7 +16,7 @@ from covey.run.folder import RunFolder
 from covey.run.provenance import Dependencies
 from covey.system.files import sha256
 
-# Changing these leaves the problems as they are.
+# Changing these settings leaves a task's problems as they are.
 _SAME_PROBLEMS = {*LanguageTaskSettings.model_fields, "reward"} - {"name"}
 
 log = logging.getLogger(__name__)

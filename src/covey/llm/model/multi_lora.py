@@ -22,8 +22,7 @@ class Grouping:
 
     def __init__(self, owners: NDArray[np.int64], device: torch.device) -> None:
         members = np.unique(owners)
-        # A slice of the factors is a view, but a selection is a copy, so including a few idle members is
-        # cheaper.
+        # A slice of the factors is a view and a selection is a copy, so a few idle members cost less.
         if 3 * len(members) > members[-1] - members[0]:
             members = np.arange(members[0], members[-1] + 1)
             self._members: slice | Tensor = slice(int(members[0]), int(members[-1]) + 1)

@@ -20,8 +20,7 @@ def config(form: Format) -> Any:
 
     if form == "int8":
         return ao.Int8WeightOnlyConfig(version=2, set_inductor_config=False)
-    # This is the only int4 format that runs on a CPU and that transformers can save. It stores one code per
-    # byte.
+    # Only this int4 format runs on a CPU and can be saved by transformers. It stores one code per byte.
     return ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(_GROUP))  # type: ignore[attr-defined]
 
 

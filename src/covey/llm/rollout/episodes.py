@@ -15,8 +15,8 @@ from covey.llm.engine.protocol import Completion, Request, check_prompt
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Arguments, Chat, Encoded, as_messages, with_system
 from covey.llm.rollout.guard import Guard, TaskFailed
-from covey.llm.tasks.chance import seeded
 from covey.llm.tasks.protocol import Alive, Conversation, Later, Message, Problem, Reply, Reward
+from covey.llm.tasks.seeding import seeded
 
 _MAX_TURNS = 1000
 _NO_PROMPT = Encoded([], thinking=False)

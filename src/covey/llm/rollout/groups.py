@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from covey.llm.model.chat import Chat
 from covey.llm.rollout.episodes import Episode, task_failed
 from covey.llm.rollout.guard import Guard, TaskFailed
-from covey.llm.tasks.chance import seeded
 from covey.llm.tasks.protocol import GradeGroup, Problem, Reply
+from covey.llm.tasks.seeding import seeded
 
 # The replies in which an evaluation looks for rewards that depend on the rest of the group.
 _TRIAL_REPLIES = 64

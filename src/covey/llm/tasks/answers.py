@@ -22,8 +22,7 @@ def answer_in(reply: str, tag: str | None) -> str:
 
 def similarity(answer: str, gold: str) -> float:
     """Return difflib's ratio with its defaults, as published scores use. The ratio is not symmetric."""
-    # Matching takes more than linear time, so the tail of a runaway answer adds to the length but is not
-    # matched.
+    # Matching is slower than linear, so a runaway answer's tail adds to the length but is not matched.
     head = answer[: 2 * len(gold) + 1000]
     matched = sum(block.size for block in SequenceMatcher(None, head, gold).get_matching_blocks())
     return 2 * matched / (len(answer) + len(gold))

@@ -65,7 +65,7 @@ class Fields:
                 raise TypeError
         elif value is not None:
             raise TypeError
-        # Rejects values such as dates, which the template cannot take.
+        # The round trip through JSON rejects values such as dates, which the template cannot take.
         return json.loads(json.dumps(value, allow_nan=False))
 
     def _without_nulls(self, value: Any) -> Any:

@@ -52,8 +52,7 @@ class RewardFunction:
         completions: list[Any] = (
             texts if isinstance(prompt, str) else [[{"role": "assistant", "content": x}] for x in texts]
         )
-        # Each cell is copied, so that a function which changes one affects neither the data nor another
-        # reply.
+        # Cells are copied, so that a function which changes one affects neither the data nor other replies.
         offered = {
             name: [copy.deepcopy(cell) for _ in replies]
             for name, cell in (row | {"prompts": prompt}).items()

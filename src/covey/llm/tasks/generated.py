@@ -9,8 +9,8 @@ from random import Random
 from typing import Any
 
 from covey.errors import UsageError
-from covey.llm.tasks.chance import seeded
 from covey.llm.tasks.protocol import LanguageTaskSettings, Play, Problem, TaskSource
+from covey.llm.tasks.seeding import seeded
 from covey.llm.tasks.twins import Twins, Wording, hash_text, possible_keys
 
 _PATIENCE = 1000  # the draws in a row without a new problem after which a search gives up

@@ -125,8 +125,7 @@ class DapoTrainer:
 def _sampling_metrics(groups: list[Group]) -> Row:
     episodes = list(chain(*zip(*groups, strict=True)))
     replies = [turn.completion for episode in episodes for turn in episode.turns]
-    # This estimate of the entropy is unbiased and needs no forward pass, so it exists when no group
-    # qualifies.
+    # This entropy estimate is unbiased and needs no forward pass, so it exists when no group qualifies.
     surprisals = [-x for reply in replies if not reply.failed for x in reply.sampled_log_probs]
     metrics = summarise(episodes, by_turn=False) | {
         "variety": diversity(episodes, len(groups))["variety"],

@@ -31,7 +31,7 @@ class _Formulas(NamedTuple):
 
 
 def rows(path: Path, split: str, names: Collection[str]) -> Iterator[Problem]:
-    # Its warnings only say what saving the workbook would lose.
+    # openpyxl's warnings only say what saving the workbook would lose.
     warnings.filterwarnings("ignore", module="openpyxl")
     try:
         with ExitStack() as stack:
