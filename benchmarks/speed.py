@@ -62,18 +62,18 @@ class Recorder(ControlTask):
         super().__init__(settings, Path.cwd())
         first = self.first_model(starting_model(settings))
         self.close()  # its workers would play out of sight
-        self.slots, _ = registry.find(settings.task).open(settings.method.population, CORES, lambda _: None)
-        self.robot, self.tape = self.slots.robot, []
+        self.envs, _ = registry.find(settings.task).open(settings.method.population, CORES, lambda _: None)
+        self.robot, self.tape = self.envs.robot, []
         trainer = ControlEsTrainer(settings, self, first)
         self.samples = sum(trainer.step()["samples"] for _ in range(settings.budget.steps))
 
     def play(self, policy, starts, weights=None, observe=False):
-        with mock.patch.object(self.slots, "step", wraps=self.slots.step) as step:
+        with mock.patch.object(self.envs, "step", wraps=self.envs.step) as step:
             episodes, _ = play(
-                self.slots, EpisodeJob(policy, starts, weights(np.arange(len(starts))), observe, False)
+                self.envs, EpisodeJob(policy, starts, weights(np.arange(len(starts))), observe, False)
             )
         # In the forms that MuJoCo takes quickest.
-        cells = self.slots._controls
+        cells = self.envs._controls
         controls = [
             (None if len(ids) == len(starts) else ids, cells[ids], actions.astype(np.float64))
             for (ids, actions), _ in step.call_args_list
@@ -116,7 +116,7 @@ def race(tables: dict, recorder: Recorder, out: Path) -> tuple[float, float]:
 
     with mock.patch.object(Progress, "show", between_steps):
         covey.train(tables, {"budget.steps": steps + 1}, out=out, progress=False)
-    assert np.array_equal(batch.qpos, recorder.slots._batch.qpos), "the replay left the recorded states"
+    assert np.array_equal(batch.qpos, recorder.envs._batch.qpos), "the replay left the recorded states"
     return recorder.samples / ours, recorder.samples / bare
 
 

@@ -27,7 +27,7 @@ FICKLE = TOYS.with_name("fickle.py")
 BOTH = np.arange(2, dtype=np.int32)
 
 
-def slots_of(make):
+def batch_of(make):
     return GymBatch(make(), make, None, lambda _: None)
 
 
@@ -36,12 +36,12 @@ def opened(name="Walk", overrides=None, **args):
     return closing(ControlTask(validate(tables), Path.cwd()))
 
 
-def returns(slots, seeds, steps):
+def returns(batched, seeds, steps):
     ids = np.arange(len(seeds), dtype=np.int32)
-    slots.reset(ids, np.array(seeds))
+    batched.reset(ids, np.array(seeds))
     for _ in range(steps):
-        slots.step(ids, np.zeros((len(ids), 1), np.float32))
-    return sum(slots.rewards().reward.reshape(steps, -1)).tolist()
+        batched.step(ids, np.zeros((len(ids), 1), np.float32))
+    return sum(batched.rewards().reward.reshape(steps, -1)).tolist()
 
 
 @pytest.mark.parametrize("quirk", ["own", "nested", "class", "module", "all", "space", "seedless", "rare"])
@@ -50,16 +50,16 @@ def test_the_seed_decides_generators_that_the_environment_does_not_seed(quirk):
     def make():
         return fickle.Walk(quirk, length=160)
 
-    used = slots_of(make)
+    used = batch_of(make)
     together = returns(used, [1, 2, 1], 160)
     assert together[0] == together[2] != together[1]
-    assert returns(used, [2], 160) == returns(slots_of(make), [2], 160) == together[1:2]
+    assert returns(used, [2], 160) == returns(batch_of(make), [2], 160) == together[1:2]
 
 
 def test_generators_differ_between_seeds_and_from_each_other():
-    slots = slots_of(fickle.Walk)
-    slots.reset(BOTH, np.array([1, 2]))
-    envs = map(slots.environment, (0, 1))
+    batched = batch_of(fickle.Walk)
+    batched.reset(BOTH, np.array([1, 2]))
+    envs = map(batched.environment, (0, 1))
     draws = [rng.random() for env in envs for rng in (env.rng, env.np_random, env.action_space.np_random)]
     assert len(set(draws)) == 6
 
@@ -89,7 +89,7 @@ def test_the_video_shows_the_episode_that_was_scored_even_if_render_draws():
 
 @pytest.mark.parametrize("quirk", ["", "rounding", "cache", "buffer", "edits"])
 def test_an_honest_environment_passes(quirk):
-    assert repeatability.check(slots_of(lambda: fickle.Walk(quirk)), 2, None).actions
+    assert repeatability.check(batch_of(lambda: fickle.Walk(quirk)), 2, None).actions
 
 
 @pytest.mark.parametrize(("unit", "offset"), [(1e-15, 0), (1, 1e8)])
@@ -100,7 +100,7 @@ def test_a_reward_that_does_not_repeat_is_found_in_any_unit(unit, offset):
         )
 
     with pytest.raises(repeatability.Unrepeatable, match="its reward"):
-        repeatability.check(slots_of(make), 2, None)
+        repeatability.check(batch_of(make), 2, None)
 
 
 def test_a_large_feature_does_not_hide_one_that_does_not_repeat():
@@ -110,7 +110,7 @@ def test_a_large_feature_does_not_hide_one_that_does_not_repeat():
         )
 
     with pytest.raises(repeatability.Unrepeatable, match="observation"):
-        repeatability.check(slots_of(make), 2, None)
+        repeatability.check(batch_of(make), 2, None)
 
 
 def test_rounding_that_chaos_magnifies_passes():
@@ -118,9 +118,9 @@ def test_rounding_that_chaos_magnifies_passes():
         def gust(self):
             return 50 * np.sin(self.x) + 1e-12 * fickle.entropy()
 
-    slots = slots_of(lambda: Chaotic(length=30))
-    assert abs(np.subtract(*returns(slots, [1, 1], 30))) > 1
-    repeatability.check(slots, 2, None)
+    batched = batch_of(lambda: Chaotic(length=30))
+    assert abs(np.subtract(*returns(batched, [1, 1], 30))) > 1
+    repeatability.check(batched, 2, None)
 
 
 @pytest.mark.parametrize(
@@ -138,8 +138,8 @@ def test_rounding_that_chaos_magnifies_passes():
     ],
 )
 def test_gymnasiums_own_environments_pass(name):
-    with closing(slots_of(lambda: gymnasium.make(name, disable_env_checker=True))) as slots:
-        assert repeatability.check(slots, 2, None).actions
+    with closing(batch_of(lambda: gymnasium.make(name, disable_env_checker=True))) as batched:
+        assert repeatability.check(batched, 2, None).actions
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_gymnasiums_own_environments_pass(name):
 )
 def test_the_check_names_the_cause(make, cause):
     with pytest.raises(repeatability.Unrepeatable, match=cause):
-        repeatability.check(slots_of(make), 2, None)
+        repeatability.check(batch_of(make), 2, None)
 
 
 @pytest.mark.parametrize(
@@ -183,9 +183,9 @@ def with_a_drawn_goal(parent, at_import, draw):
 @pytest.mark.parametrize("parent", ["Walk", "Pusher"])
 def test_a_constructor_may_draw_from_a_generator_that_its_module_has_seeded(parent):
     name = with_a_drawn_goal(parent, "np.random.seed(0)", "np.random.uniform()")
-    slots, _ = registry.find(EnvironmentSettings(name=name)).open(2, 1, lambda _: None)
-    repeatability.check(slots, 2, None)
-    made = [slots.robot] if parent == "Pusher" else map(slots.environment, (0, 1))
+    batched, _ = registry.find(EnvironmentSettings(name=name)).open(2, 1, lambda _: None)
+    repeatability.check(batched, 2, None)
+    made = [batched.robot] if parent == "Pusher" else map(batched.environment, (0, 1))
     assert {each.goal for each in made} == {np.random.RandomState(0).uniform()}
 
 
@@ -198,12 +198,12 @@ def test_a_module_that_draws_from_entropy_is_refused_even_with_one_worker():
 
 def test_bipedal_walker_plays_each_episode_as_a_new_copy_would():
     pytest.importorskip("Box2D")
-    slots, one = slots_of(lambda: gymnasium.make("BipedalWalker-v3")), BOTH[:1]
+    batched, one = batch_of(lambda: gymnasium.make("BipedalWalker-v3")), BOTH[:1]
     actions = np.random.default_rng(0).uniform(-1, 1, (30, 1, 4)).astype(np.float32)
     for seed in range(6):
         env = gymnasium.make("BipedalWalker-v3")
         expected = [env.reset(seed=seed)[0], *(env.step(action[0])[0] for action in actions)]
-        played = [slots.reset(one, np.array([seed])), *(slots.step(one, action) for action in actions)]
+        played = [batched.reset(one, np.array([seed])), *(batched.step(one, action) for action in actions)]
         np.testing.assert_equal([outcome.features[0] for outcome in played], expected)
 
 
@@ -231,17 +231,19 @@ def test_a_slow_change_stops_the_run_at_an_evaluation():
 def test_an_environment_may_change_its_action_and_reuse_its_observation():
     actions, seen = np.ones((2, 1), np.float32), []
     for quirk in ("", "edits", "buffer"):
-        slots = slots_of(lambda quirk=quirk: fickle.Walk(quirk))
-        seen.append([slots.reset(BOTH, BOTH).features, *(slots.step(BOTH, actions).features for _ in "ab")])
+        batched = batch_of(lambda quirk=quirk: fickle.Walk(quirk))
+        seen.append(
+            [batched.reset(BOTH, BOTH).features, *(batched.step(BOTH, actions).features for _ in "ab")]
+        )
     assert (actions == 1).all()
     np.testing.assert_equal(seen[1:], seen[:1] * 2)
 
 
 def test_each_copy_has_its_own_arguments():
     task = EnvironmentSettings(name=f"{FICKLE}:Walk", args={"goals": [1.0, 2.0]})
-    slots, _ = registry.find(task).open(2, 1, lambda _: None)
-    slots.reset(BOTH, BOTH)
-    assert [slots.environment(slot).goal for slot in (0, 1)] == [2.0, 2.0]
+    batched, _ = registry.find(task).open(2, 1, lambda _: None)
+    batched.reset(BOTH, BOTH)
+    assert [batched.environment(env_id).goal for env_id in (0, 1)] == [2.0, 2.0]
     assert task.args == {"goals": [1.0, 2.0]}
 
 
@@ -267,14 +269,14 @@ def test_a_robot_that_draws_or_remembers_is_refused(quirk):
 
 @pytest.mark.parametrize("quirk", ["", "edits", "buffer"])
 def test_an_honest_robot_passes_and_reads_its_previous_action_from_ctrl(quirk):
-    slots, plain = robot(quirk), robot()
-    repeatability.check(slots, 2, None)
+    batched, plain = robot(quirk), robot()
+    repeatability.check(batched, 2, None)
     seen = []
-    for each in (slots, plain):
+    for each in (batched, plain):
         each.reset(BOTH, BOTH)
         seen.append([each.step(BOTH, np.full((2, 1), x, np.float32)).features for x in (1, 3, -1)])
     np.testing.assert_equal(*seen)
-    np.testing.assert_equal(slots.rewards().parts[0], [-1, -1, -2, -2, -4, -4])
+    np.testing.assert_equal(batched.rewards().parts[0], [-1, -1, -2, -2, -4, -4])
 
 
 @pytest.mark.parametrize("space", [spaces.Box(0, 0, (2,)), spaces.Discrete(1), spaces.MultiDiscrete([1, 1])])

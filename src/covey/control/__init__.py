@@ -1,1 +1,1 @@
-"""Control: environments, policies, episodes and their ES trainer."""
+"""Control tasks: environments, policies, rollouts on the host or a device, and the ES trainer."""

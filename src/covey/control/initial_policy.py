@@ -1,4 +1,4 @@
-"""The policy that a run starts from: a new one, or a saved one once it is known to fit."""
+"""The policy that a run starts from: a new one, or a saved one that has been checked against the task."""
 
 import logging
 from dataclasses import replace
@@ -23,30 +23,30 @@ log = logging.getLogger(__name__)
 _CHANGEABLE = ("std_floor", "obs_clip")  # the settings that a recipe may change in a trained model
 
 
-def new_policy(recipe: Recipe, player: RolloutBackend) -> Policy:
-    observations, frozen = player.description.observations, {}
+def new_policy(recipe: Recipe, backend: RolloutBackend) -> Policy:
+    observations, frozen = backend.description.observations, {}
     settings = recipe.model.model_dump(exclude={"init"})
-    settings["double"] = player.description.double
-    architecture = Architecture.of(observations, player.description.actions, **settings)
+    settings["double"] = backend.description.double
+    architecture = Architecture.of(observations, backend.description.actions, **settings)
     if code := architecture.code():
         frozen["graph"] = np.frombuffer(tracing.trace(code), np.uint8)
-    _check_memory(recipe, player, architecture, architecture.make_network(frozen))
+    _check_memory(recipe, backend, architecture, architecture.make_network(frozen))
     if architecture.conv:
         seed = seeds.entropy(recipe.seed, seeds.Stream.WEIGHTS, 1).generate_state(1)[0] // 2
-        reference = player.sample(architecture.reference, int(seed))
+        reference = backend.sample(architecture.reference, int(seed))
         frozen["reference"] = np.asarray(reference, observations.dtype)
     rng = np.random.default_rng(seeds.entropy(recipe.seed, seeds.Stream.WEIGHTS))
     return Policy.new(architecture, rng, **frozen)
 
 
-def checked_policy(recipe: Recipe, player: RolloutBackend, start: Policy) -> Policy:
+def checked_policy(recipe: Recipe, backend: RolloutBackend, start: Policy) -> Policy:
     architecture = start.architecture
-    # Pixels or floats, observations of one shape are the same to a policy.
-    seen = architecture.observations.model_copy(update={"dtype": player.description.observations.dtype})
-    for role, has in (("observations", seen), ("actions", architecture.actions)):
-        if has != (needs := getattr(player.description, role)):
+    # A policy treats observations of one shape alike, whether they are pixels or floats.
+    seen = architecture.observations.model_copy(update={"dtype": backend.description.observations.dtype})
+    for role, found in (("observations", seen), ("actions", architecture.actions)):
+        if found != (required := getattr(backend.description, role)):
             raise UsageError(
-                f"The model's {role} are {has}, but those of {recipe.task.name} are {needs}. "
+                f"The model's {role} are {found}, but those of {recipe.task.name} are {required}. "
                 "Use a model that was trained on a task with the same spaces."
             )
     given = recipe.model.model_dump(exclude_unset=True, exclude_none=True, exclude={"init"})
@@ -56,31 +56,31 @@ def checked_policy(recipe: Recipe, player: RolloutBackend, start: Policy) -> Pol
         given.pop("normalize", None)
     if architecture.code() and given.get("network") not in ("mlp", "conv"):
         start = _with_code(
-            player, start, {key: given.pop(key) for key in ("network", "args") if key in given}
+            backend, start, {key: given.pop(key) for key in ("network", "args") if key in given}
         )
-    given.pop("args", None)  # empty, if it is still here
+    given.pop("args", None)  # if the key is still here, its table is empty
     changes = {key: given.pop(key) for key in _CHANGEABLE if key in given}
     for key, value in given.items():
-        if (has := getattr(architecture, key)) != value:
+        if (found := getattr(architecture, key)) != value:
             raise UsageError(
-                f"model.{key} = {spell(value)}, but the model to start from has {spell(has)}. "
+                f"model.{key} = {spell(value)}, but the model to start from has {spell(found)}. "
                 f"Leave model.{key} out, or set it to that."
             )
-    _check_memory(recipe, player, architecture, start.network)
+    _check_memory(recipe, backend, architecture, start.network)
     for key, value in changes.items():
-        if (has := getattr(architecture, key)) != value:
-            log.warning(f"The model was trained with model.{key} = {has:g}, and goes on with {value:g}.")
-    double = player.description.double
+        if (found := getattr(architecture, key)) != value:
+            log.warning(f"The model was trained with model.{key} = {found:g}, and goes on with {value:g}.")
+    double = backend.description.double
     architecture = start.architecture.model_copy(update=changes | {"double": double})
     return replace(start, architecture=architecture, moments=start.moments._replace(double=double))
 
 
-def _with_code(player: RolloutBackend, start: Policy, named: dict[str, Any]) -> Policy:
-    """A policy with a network of the user's own, whose code is checked if it is named or will be run."""
+def _with_code(backend: RolloutBackend, start: Policy, named: dict[str, Any]) -> Policy:
+    """Return a policy with the user's network, checking the code if the recipe names it or it will be run."""
     policy = replace(start, architecture=Architecture(**dict(start.architecture) | named))
     assert isinstance(policy.network, CustomNetwork)
     code, moved = policy.network.code, policy.architecture != start.architecture
-    needed = not isinstance(player, WorkerPool)  # a device runs the code, and workers only its graph
+    needed = not isinstance(backend, WorkerPool)  # a device runs the code, but workers run only its graph
     if (needed or moved or (named and code.file.is_file())) and not tracing.agrees(policy.network):
         raise code.fault(
             "does not compute what the model was saved with. Restore that file and its model.args, or "
@@ -90,19 +90,19 @@ def _with_code(player: RolloutBackend, start: Policy, named: dict[str, Any]) -> 
 
 
 def _check_memory(
-    recipe: Recipe, player: RolloutBackend, architecture: Architecture, network: Network
+    recipe: Recipe, backend: RolloutBackend, architecture: Architecture, network: Network
 ) -> None:
     played = recipe.method.episodes_per_step
-    size, at_once = network.size, min(player.at_once, played)
-    if isinstance(player, WorkerPool):
-        at_once = min(at_once, player.processes * player.batch(size, 0))
-    # Weights in flight are built, pickled, received and compacted; moments are stored, then pooled.
-    moments = 5 * architecture.observations.features * architecture.normalize
+    size, at_once = network.size, min(backend.at_once, played)
+    if isinstance(backend, WorkerPool):
+        at_once = min(at_once, backend.processes * backend.batch(size, 0))
+    # Weights are copied as they are built, pickled, received and compacted. Moments are stored, then pooled.
+    moments = 5 * architecture.observations.features if architecture.normalize else 0
     needed = 4 * size * (4 * at_once + 8) + 8 * played * (moments + 16)
     keys = "model.args" if isinstance(network, CustomNetwork) else "model.hidden"
     if isinstance(network, Conv):
         # In each worker, one member at a time takes the reference batch through its layers.
-        passes = player.processes if isinstance(player, WorkerPool) else at_once
+        passes = backend.processes if isinstance(backend, WorkerPool) else at_once
         image = architecture.observations.features + network.workspace
         needed += 4 * passes * architecture.reference * image
         keys += ", model.conv, model.reference"

@@ -1,7 +1,7 @@
 """Checking that an environment is a function of its seed and actions.
 
-Scores, comparisons between members and resuming all rest on that. So a few short episodes are recorded, and
-then played again: later, in another copy of the environment, and beside other episodes.
+Scores, comparisons between members and resuming all depend on that. A few short episodes are therefore
+recorded and then played again: later, in another copy of the environment, and beside other episodes.
 """
 
 import time
@@ -18,21 +18,23 @@ from covey.control.envs.batched import BatchedEnv, EpisodeError
 from covey.control.policy.heads import make_head
 from covey.control.policy.policy import Policy
 
-# The opening check records episodes until it reaches one of these.
+# The initial check records episodes until it reaches one of these limits.
 _EPISODES, _STEPS, _SECONDS = 8, 200, 0.1
-_LEAST_STEPS = 4  # of an episode, however slow the environment is
-_REFERENCE_STEPS = 20  # that are played again at every evaluation
+_LEAST_STEPS = 4  # in each episode, however slow the environment is
+_REFERENCE_STEPS = 20  # these steps are played again at every evaluation
 _POLICY_STEPS = 2000
 _COLUMNS = 1024  # a longer observation is kept as this many sums
 
-# A difference below this share of a value's size is rounding.
+# A difference below this fraction of a value's size is rounding error.
 _ROUNDING = 1e-5
-# A value far from zero counts as this many times its range, down to what its precision can hold.
+# The size of a value far from zero is taken as this many times its range, but no less than the fraction of
+# the value that its precision can resolve.
 _RANGES, _FLOAT32_SHARE, _FLOAT64_SHARE = 1000, 0.05, 1e-5
 # Physics can magnify rounding without bound, but not by this factor in one step.
 _JUMP = 1e5
 
-Act = Callable[[int, NDArray[Any]], NDArray[Any] | None]  # a time and features, to an action or None to stop
+# From a step and features to an action, or None to stop.
+Act = Callable[[int, NDArray[Any]], NDArray[Any] | None]
 
 _ENV_CAUSES = {
     "again": (
@@ -74,12 +76,12 @@ class Unrepeatable(EpisodeError):
 
 
 class RecordedEpisode(NamedTuple):
-    """An episode, up to its first error if it has one."""
+    """An episode, recorded up to its first error if it has one."""
 
     seed: int
     actions: list[NDArray[Any]]
     observations: NDArray[np.float64]  # [steps + 1, columns]
-    rewards: NDArray[np.float64]  # [steps + 1, 1], from the reset on, where it is 0
+    rewards: NDArray[np.float64]  # [steps + 1, 1]; the first row is for the reset, and is 0
     endings: NDArray[np.float64]  # [steps + 1, 2]: terminated and truncated
 
     @property
@@ -91,25 +93,25 @@ class RecordedEpisode(NamedTuple):
 
 @dataclass
 class Check:
-    """The opening check, on one slot or two. Its reply has the reference for later audits."""
+    """The initial check, on one environment or two. The reply has the reference for later audits."""
 
-    slots: int
+    envs: int
 
 
 @dataclass
 class Audit:
-    """For what a short check misses: slow change, and randomness in states that only a policy reaches."""
+    """A job that finds what a short check misses: slow change, and randomness that only a policy reaches."""
 
     reference: RecordedEpisode | None
     policy: Policy | None
     seed: int
-    occasion: str = "later"  # the key of the cause to name if the reference differs
+    situation: str = "later"  # the key of the cause to name if the reference differs
 
 
-def check(slots: BatchedEnv, count: int, another: Callable[[], BatchedEnv] | None) -> RecordedEpisode:
-    """`another` makes the environment anew, for where a second slot would not."""
+def check(envs: BatchedEnv, count: int, make_copy: Callable[[], BatchedEnv] | None) -> RecordedEpisode:
+    """Run the initial check. `make_copy` makes the environment anew, where a second id would not."""
     try:
-        return _check(slots, count, another)
+        return _check(envs, count, make_copy)
     except Unrepeatable:
         raise
     except Exception as error:  # only a robot's exceptions get here, and any of those would stop the run
@@ -117,26 +119,26 @@ def check(slots: BatchedEnv, count: int, another: Callable[[], BatchedEnv] | Non
         raise Unrepeatable(f"{cause} {_ROBOT_STATE}.") from error
 
 
-def _check(slots: BatchedEnv, count: int, another: Callable[[], BatchedEnv] | None) -> RecordedEpisode:
+def _check(envs: BatchedEnv, count: int, make_copy: Callable[[], BatchedEnv] | None) -> RecordedEpisode:
     before = randomness.global_state()
-    takes = _random_takes(slots)
-    for take in reversed(takes):
-        _repeat(slots, {0: take}, "again")
-    # Backwards, so that the second slot's first seed is not the first slot's.
-    for one, other in zip(takes[-2::-1], takes[:0:-1], strict=True) if count > 1 else ():
+    recordings = _random_episodes(envs)
+    for recording in reversed(recordings):
+        _repeat(envs, {0: recording}, "again")
+    # Go backwards, so that the two environments do not have the same first seed.
+    for one, other in zip(recordings[-2::-1], recordings[:0:-1], strict=True) if count > 1 else ():
         try:
-            _repeat(slots, {0: one, 1: other}, "together")
+            _repeat(envs, {0: one, 1: other}, "together")
         except Unrepeatable:
-            _repeat(slots, {1: other}, "copy")
+            _repeat(envs, {1: other}, "copy")
             raise
-    if slots.description.threaded and randomness.global_state() != before:
+    if envs.description.threaded and randomness.global_state() != before:
         raise Unrepeatable(f"draws from np.random or Python's random, which no seed decides. {_ROBOT_STATE}.")
-    if another:
-        _repeat(another(), {0: takes[-1]}, "copy")
-    return takes[0]._replace(actions=takes[0].actions[:_REFERENCE_STEPS])
+    if make_copy:
+        _repeat(make_copy(), {0: recordings[-1]}, "copy")
+    return recordings[0]._replace(actions=recordings[0].actions[:_REFERENCE_STEPS])
 
 
-def audit(slots: BatchedEnv, job: Audit) -> None:
+def audit(envs: BatchedEnv, job: Audit) -> None:
     if policy := job.policy:
         carry = policy.initial_carry(1)
 
@@ -147,19 +149,19 @@ def audit(slots: BatchedEnv, job: Audit) -> None:
             actions, carry, _ = policy.step(policy.own_params, carry, features[None])
             return np.asarray(actions[0])
 
-        _repeat(slots, {0: _record(slots, job.seed, act)}, "again")
+        _repeat(envs, {0: _record(envs, job.seed, act)}, "again")
     if job.reference:
-        _repeat(slots, {0: job.reference}, job.occasion)
+        _repeat(envs, {0: job.reference}, job.situation)
 
 
-def check_episode(slots: BatchedEnv, seed: int, actions: Sequence[NDArray[Any]]) -> None:
-    """Play these actions twice, in the first slot."""
-    _repeat(slots, {0: _record(slots, seed, _scripted(actions))}, "again")
+def check_episode(envs: BatchedEnv, seed: int, actions: Sequence[NDArray[Any]]) -> None:
+    """Play these actions twice in the first environment, and compare the episodes."""
+    _repeat(envs, {0: _record(envs, seed, _scripted(actions))}, "again")
 
 
-def _random_takes(slots: BatchedEnv) -> list[RecordedEpisode]:
-    head, rng = make_head(slots.description.actions, squash=False, bins=0), np.random.default_rng(0)
-    takes: list[RecordedEpisode] = []
+def _random_episodes(envs: BatchedEnv) -> list[RecordedEpisode]:
+    head, rng = make_head(envs.description.actions, squash=False, bins=0), np.random.default_rng(0)
+    recordings: list[RecordedEpisode] = []
     deadline, left = time.monotonic() + _SECONDS, _STEPS
 
     def spent() -> bool:
@@ -174,29 +176,32 @@ def _random_takes(slots: BatchedEnv) -> list[RecordedEpisode]:
         return action
 
     for seed in seeds.training_seeds(0, 0, _EPISODES).tolist():
-        if len(takes) < 2 or not spent():
-            takes.append(_record(slots, seed, act))
-    return takes
+        if len(recordings) < 2 or not spent():
+            recordings.append(_record(envs, seed, act))
+    return recordings
 
 
 def _scripted(actions: Sequence[NDArray[Any]]) -> Act:
     return lambda step, _: actions[step] if step < len(actions) else None
 
 
-def _record(slots: BatchedEnv, seed: int, act: Act) -> RecordedEpisode:
-    # Rewards are collected at every step here and in bulk on a repeat, which shows a robot that remembers.
-    return _play(slots, {0: (seed, act)}, bulk=1)[0]
+def _record(envs: BatchedEnv, seed: int, act: Act) -> RecordedEpisode:
+    # Rewards are collected at every step here and in bulk on a repeat, which exposes a robot that keeps
+    # state.
+    return _play(envs, {0: (seed, act)}, bulk=1)[0]
 
 
-def _repeat(slots: BatchedEnv, takes: dict[int, RecordedEpisode], occasion: str) -> None:
-    scripts = {slot: (take.seed, _scripted(take.actions)) for slot, take in takes.items()}
-    for slot, again in _play(slots, scripts, bulk=_REFERENCE_STEPS).items():
-        if difference := _difference(takes[slot], again):
-            cause = _ENV_CAUSES[occasion] + "." + _DECLARE
-            if slots.description.threaded:
-                built = " Its constructor or its module draws random numbers." * (
-                    occasion in ("copy", "process")
-                )
+def _repeat(envs: BatchedEnv, recordings: dict[int, RecordedEpisode], situation: str) -> None:
+    scripts = {
+        env_id: (recording.seed, _scripted(recording.actions)) for env_id, recording in recordings.items()
+    }
+    for env_id, again in _play(envs, scripts, bulk=_REFERENCE_STEPS).items():
+        if difference := _difference(recordings[env_id], again):
+            cause = _ENV_CAUSES[situation] + "." + _DECLARE
+            if envs.description.threaded:
+                built = ""
+                if situation in ("copy", "process"):
+                    built = " Its constructor or its module draws random numbers."
                 cause = f"when it was played again.{built} {_ROBOT_STATE}."
             raise Unrepeatable(
                 f"is not decided by its seed and actions: with seed {again.seed} and the same actions, "
@@ -204,38 +209,38 @@ def _repeat(slots: BatchedEnv, takes: dict[int, RecordedEpisode], occasion: str)
             )
 
 
-def _play(slots: BatchedEnv, scripts: dict[int, tuple[int, Act]], bulk: int) -> dict[int, RecordedEpisode]:
-    """Episodes side by side, by slot. Rewards are collected every `bulk` steps."""
-    actions, observations, endings, rewards = ({slot: list[Any]() for slot in scripts} for _ in range(4))
+def _play(envs: BatchedEnv, scripts: dict[int, tuple[int, Act]], bulk: int) -> dict[int, RecordedEpisode]:
+    """Play episodes side by side, keyed by environment id. Rewards are collected every `bulk` steps."""
+    actions, observations, endings, rewards = ({env_id: list[Any]() for env_id in scripts} for _ in range(4))
     ids, step = np.array(list(scripts), np.int32), 0
-    outcome = slots.reset(ids, np.array([seed for seed, _ in scripts.values()]))
+    outcome = envs.reset(ids, np.array([seed for seed, _ in scripts.values()]))
     while True:
         chosen = {}
-        for slot, features, *ending in zip(ids.tolist(), *outcome[:3], strict=True):
-            if slot in outcome.errors:  # task.on_error decides about those, when the run meets one
+        for env_id, features, *ending in zip(ids.tolist(), *outcome[:3], strict=True):
+            if env_id in outcome.errors:  # task.on_error applies to errors when the run meets one
                 continue
-            observations[slot].append(_shortened(features))
-            endings[slot].append(ending)
+            observations[env_id].append(_shortened(features))
+            endings[env_id].append(ending)
             going = not any(ending) and np.isfinite(features).all()
-            if going and (action := scripts[slot][1](step, features)) is not None:
-                chosen[slot] = action
-                actions[slot].append(action)
+            if going and (action := scripts[env_id][1](step, features)) is not None:
+                chosen[env_id] = action
+                actions[env_id].append(action)
         if step and (step % bulk == 0 or not chosen):
-            earned = slots.rewards()
-            for slot, reward in zip(earned.ids.tolist(), earned.reward.tolist(), strict=True):
-                rewards[slot].append(reward)
+            earned = envs.rewards()
+            for env_id, reward in zip(earned.ids.tolist(), earned.reward.tolist(), strict=True):
+                rewards[env_id].append(reward)
         if not chosen:
             break
         ids, step = np.array(list(chosen), np.int32), step + 1
-        outcome = slots.step(ids, np.stack(list(chosen.values())))
+        outcome = envs.step(ids, np.stack(list(chosen.values())))
 
-    def take(slot: int) -> RecordedEpisode:
-        moments = len(observations[slot])
-        earned = np.array([0.0, *rewards[slot]])[:moments, None]
-        seen, ended = np.array(observations[slot], float), np.array(endings[slot], float)
-        return RecordedEpisode(scripts[slot][0], actions[slot][: max(moments - 1, 0)], seen, earned, ended)
+    def recording(env_id: int) -> RecordedEpisode:
+        steps = len(observations[env_id])
+        earned = np.array([0.0, *rewards[env_id]])[:steps, None]
+        seen, ended = np.array(observations[env_id], float), np.array(endings[env_id], float)
+        return RecordedEpisode(scripts[env_id][0], actions[env_id][: max(steps - 1, 0)], seen, earned, ended)
 
-    return {slot: take(slot) for slot in scripts}
+    return {env_id: recording(env_id) for env_id in scripts}
 
 
 def _shortened(features: NDArray[Any]) -> NDArray[np.float64]:
@@ -244,11 +249,11 @@ def _shortened(features: NDArray[Any]) -> NDArray[np.float64]:
 
 
 def _difference(first: RecordedEpisode, second: RecordedEpisode) -> str | None:
-    """The first difference between two takes that rounding does not explain, in words."""
-    if not (moments := min(len(first.rewards), len(second.rewards))):
+    """Describe the first difference between two recordings that rounding does not explain."""
+    if not (steps := min(len(first.rewards), len(second.rewards))):
         return None
     names = "observation", "reward", "ending"
-    gaps = np.stack([_gaps(a[:moments], b[:moments]) for a, b in zip(first[2:], second[2:], strict=True)])
+    gaps = np.stack([_gaps(a[:steps], b[:steps]) for a, b in zip(first[2:], second[2:], strict=True)])
     worst = gaps.max(axis=0)
     earlier = np.maximum.accumulate(np.append(0, worst[:-1]))
     for step in np.flatnonzero(worst > np.maximum(_ROUNDING, _JUMP * earlier))[:1]:
@@ -258,7 +263,7 @@ def _difference(first: RecordedEpisode, second: RecordedEpisode) -> str | None:
 
 
 def _gaps(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
-    """At each step, the largest difference in any column as a share of that column's size."""
+    """Return each step's largest difference in any column, as a fraction of that column's size."""
     finite = np.isfinite(first) & np.isfinite(second)
     first, second = np.where(finite, first, 0), np.where(finite, second, 0)
     sizes = np.maximum(abs(first), abs(second)).max(axis=0)
@@ -266,13 +271,13 @@ def _gaps(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np
         both = np.vstack([first[1:], second[1:]])  # a reset has no reward
         least = sizes * np.where(_fits_float32(both), _FLOAT32_SHARE, _FLOAT64_SHARE)
         sizes = np.clip(_RANGES * np.ptp(both, axis=0), least, sizes)
-    # A column that should be zero holds only rounding, which takes its size from the other columns.
+    # A column that should be zero holds only rounding error, whose size follows the other columns.
     sizes = np.maximum(sizes, np.clip(0.01 * sizes.max(), np.finfo(float).tiny, 1))
     gaps: NDArray[np.float64] = (abs(first - second) / sizes).max(axis=1)
     return gaps
 
 
 def _fits_float32(values: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """For each column, whether float32 holds it exactly."""
+    """Return, for each column, whether float32 holds it exactly."""
     with np.errstate(over="ignore"):
         return np.asarray(((values == values.astype(np.float32)) | np.isnan(values)).all(axis=0))

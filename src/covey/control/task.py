@@ -1,11 +1,10 @@
-"""A control task, open for work: its workers, a first policy for it, and evaluation."""
+"""An open control task: its backend, its initial policy, and evaluation."""
 
 import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +22,9 @@ from covey.recipe.settings import HOST_ONLY, EnvironmentSettings, Recipe
 from covey.reference import DEVICE_PREFIXES
 from covey.run.protocols import Evaluation, divided
 
+if TYPE_CHECKING:
+    from covey.control.device.backend import DeviceBackend
+
 log = logging.getLogger(__name__)
 
 
@@ -32,37 +34,41 @@ class ControlTask:
     def __init__(self, recipe: Recipe, directory: Path) -> None:
         assert isinstance(recipe.task, EnvironmentSettings)  # the catalog pairs them
         self._recipe = recipe
-        self.device: Any = None  # the `DevicePlayer`, if the task runs compiled
-        self._player = self._open(recipe.task, directory)
-        self.description, self.files = self._player.description, self._player.files
-        self.survival_bonus, self.contest = self._player.survival_bonus, self._player.contest
+        self.device: DeviceBackend | None = None  # None on the host
+        self._backend = self._open(recipe.task, directory)
+        self.description, self.files = self._backend.description, self._backend.files
+        self.survival_bonus, self.contest = self._backend.survival_bonus, self._backend.contest
         self.versions: dict[str, str] = self.device.versions if self.device else {}
         self._imposed_limit = self.description.imposed_limit
         if recipe.task.name.startswith(atari.PREFIX):
             self.packages += ("ale-py",)
         if recipe.task.name.startswith(("mjx:", "playground:")):
-            self.packages += ("mujoco-mjx", *["playground"] * recipe.task.name.startswith("playground:"))
+            self.packages += ("mujoco-mjx",)
+        if recipe.task.name.startswith("playground:"):
+            self.packages += ("playground",)
 
     @property
     def pool(self) -> WorkerPool:
-        assert isinstance(self._player, WorkerPool), "a device task has no workers"
-        return self._player
+        assert isinstance(self._backend, WorkerPool), "a device task has no workers"
+        return self._backend
 
     @staticmethod
     def check(settings: EnvironmentSettings) -> None:
-        """Refuse a task that does not exist, as far as that shows without running the user's code."""
+        """Refuse a task that does not exist, as far as can be told without running the user's code."""
         if settings.name.startswith(DEVICE_PREFIXES):
-            resolve_name("covey.control.jax_envs.registry:check")(settings)
+            from covey.control.jax_envs.registry import check  # late, so that a host task never imports JAX
+
+            check(settings)
         else:
             registry.find(settings)
 
     def first_model(self, start: Policy | None) -> Policy:
-        recipe, player = self._recipe, self._player
+        recipe, backend = self._recipe, self._backend
         if start and start.architecture.actions == self.description.accepted_actions:
             # The policy leaves clipping to the environment's ClipAction.
-            player.description = replace(self.description, actions=start.architecture.actions)
-            self.description = player.description
-        policy = new_policy(recipe, player) if start is None else checked_policy(recipe, player, start)
+            backend.description = replace(self.description, actions=start.architecture.actions)
+            self.description = backend.description
+        policy = new_policy(recipe, backend) if start is None else checked_policy(recipe, backend, start)
         if code := policy.architecture.code():
             self.files = sorted({*self.files, *usercode.imported_with(str(code.file))})
             self.packages += ("onnxruntime",)
@@ -75,13 +81,13 @@ class ControlTask:
         weights: Weights | None = None,
         observe: bool = False,
     ) -> Episodes:
-        episodes = self._player.play(policy, starts, weights, observe)
+        episodes = self._backend.play(policy, starts, weights, observe)
         if episodes.length.max() == self._imposed_limit:
             log.warning(
                 f"The environment has no time limit, so an episode was cut at {self._imposed_limit:,} steps. "
                 "task.args.max_episode_steps sets another."
             )
-            self._imposed_limit = None  # say it once
+            self._imposed_limit = None  # warn only once
         return episodes
 
     def evaluate(self, model: Policy) -> Evaluation:
@@ -93,18 +99,18 @@ class ControlTask:
     def evaluate_shard(self, model: Policy, episodes: range) -> Episodes:
         starts = seeds.evaluation_seeds(self._recipe.eval.seed, episodes.stop)[episodes.start :]
         played = self.play(model, starts)
-        if isinstance(self._player, WorkerPool):
+        if isinstance(self._backend, WorkerPool):
             # The best episode is the likeliest to have reached a state that random actions do not.
             best = int(starts[played.reward.argmax()])
-            self._player.audit(model if played.whole.all() else None, best)
+            self._backend.audit(model if played.whole.all() else None, best)
         return played
 
-    def merge_evaluations(self, *examined: Episodes) -> Evaluation:
-        episodes = Episodes.joined(examined)
+    def merge_evaluations(self, *shards: Episodes) -> Evaluation:
+        episodes = Episodes.joined(shards)
         return Evaluation.of(episodes.reward.tolist(), episodes.summary(self.description.parts))
 
     def close(self) -> None:
-        self._player.close()
+        self._backend.close()
 
     def _open(self, settings: EnvironmentSettings, directory: Path) -> RolloutBackend:
         compute = self._recipe.compute
@@ -123,7 +129,7 @@ class ControlTask:
                     return pool
                 pool.close()
                 raise UsageError(HOST_ONLY)
-        # By name, so that a host task never imports JAX.
-        self.device = resolve_name("covey.control.device.backend:DeviceBackend")(settings, compute, directory)
-        player: RolloutBackend = self.device
-        return player
+        from covey.control.device.backend import DeviceBackend  # late, so that a host task never imports JAX
+
+        self.device = DeviceBackend(settings, compute, directory)
+        return self.device

@@ -24,12 +24,12 @@ def find(name="gym:ALE/Pong-v5", **args):
 
 
 def open_slots(name="gym:ALE/Pong-v5", **args):
-    return find(name, **args).open(1, 1, lambda slot: None)[0]
+    return find(name, **args).open(1, 1, lambda env_id: None)[0]
 
 
-def screens(slots, seed, actions):
-    first = slots.reset(FIRST, np.array([seed]))
-    return np.concatenate([first.features, *(slots.step(FIRST, np.array([a])).features for a in actions)])
+def screens(envs, seed, actions):
+    first = envs.reset(FIRST, np.array([seed]))
+    return np.concatenate([first.features, *(envs.step(FIRST, np.array([a])).features for a in actions)])
 
 
 def test_the_recipe_runs_quietly_and_the_docs_replay_its_export(capfd):
@@ -59,9 +59,9 @@ def test_the_recipe_runs_quietly_and_the_docs_replay_its_export(capfd):
     ],
 )
 def test_a_seed_decides_the_episode_whatever_was_played_before(args, shape, network):
-    slots, moves = open_slots(**args), np.random.default_rng(0).integers(6, size=60)
-    one, other, again = (screens(slots, seed, moves) for seed in (1, 2, 1))
-    assert (slots.description.observations.shape, slots.description.observations.pixels) == (shape, network)
+    envs, moves = open_slots(**args), np.random.default_rng(0).integers(6, size=60)
+    one, other, again = (screens(envs, seed, moves) for seed in (1, 2, 1))
+    assert (envs.description.observations.shape, envs.description.observations.pixels) == (shape, network)
     assert (one == again).all() and (one != other).any()
 
 

@@ -39,29 +39,29 @@ def find(name, **args):
 
 @pytest.mark.parametrize(("name", "args"), CASES)
 def test_every_step_equals_gymnasiums(name, args):
-    slots, _ = find(name, **args).open(size=4, threads=2, pulse=lambda _: None)
-    assert slots.description.threaded
+    batched, _ = find(name, **args).open(size=4, threads=2, heartbeat=lambda _: None)
+    assert batched.description.threaded
     envs = [gymnasium.make(name, **args) for _ in range(3)]
     space, rng = envs[0].action_space, np.random.default_rng(0)
-    assert slots.description.actions.low == tuple(space.low)
-    assert slots.description.actions.high == tuple(space.high)
+    assert batched.description.actions.low == tuple(space.low)
+    assert batched.description.actions.high == tuple(space.high)
 
-    for seeds in ([0, 1, 2**31 - 1], [5, 5, 6]):  # twice, so that a slot's past would show
+    for seeds in ([0, 1, 2**31 - 1], [5, 5, 6]):  # twice, so that an environment's past would show
         live = np.arange(3, dtype=np.int32)
         first = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
-        np.testing.assert_array_equal(slots.reset(live, np.array(seeds)).features, first)
+        np.testing.assert_array_equal(batched.reset(live, np.array(seeds)).features, first)
         rewards = []
         while len(live):
             actions = rng.uniform(space.low, space.high, (len(live), *space.shape)).astype(np.float32)
-            theirs = [envs[slot].step(action) for slot, action in zip(live, actions, strict=True)]
+            theirs = [envs[env_id].step(action) for env_id, action in zip(live, actions, strict=True)]
             observations, reward, terminated, truncated, _ = zip(*theirs, strict=True)
-            ours = slots.step(live, actions)
+            ours = batched.step(live, actions)
             np.testing.assert_array_equal(ours.features, observations)
             assert (tuple(ours.terminated), tuple(ours.truncated)) == (terminated, truncated)
             rewards += reward
             if (ended := ours.terminated | ours.truncated).any():
                 live = live[~ended]
-        np.testing.assert_allclose(slots.rewards().reward, rewards, rtol=1e-11, atol=1e-11)
+        np.testing.assert_allclose(batched.rewards().reward, rewards, rtol=1e-11, atol=1e-11)
 
 
 @pytest.mark.parametrize("name", catalog.STOCK_ROBOTS)
@@ -73,8 +73,8 @@ def test_defaults_are_gymnasiums(name):
 
 def test_other_arguments_take_the_general_path_and_say_so(caplog):
     source = find("Ant-v5", main_body=2, healthy_reward=3.0)
-    slots, _ = source.open(size=1, threads=1, pulse=lambda _: None)
-    assert not slots.description.threaded
+    batched, _ = source.open(size=1, threads=1, heartbeat=lambda _: None)
+    assert not batched.description.threaded
     assert source.survival_bonus == 3.0
     assert caplog.messages == ["Ant-v5 takes the slower general path: the tuned one lacks main_body."]
 

@@ -10,11 +10,11 @@ from toys import Slider
 
 
 def test_randomised_masses_reach_the_physics():
-    slots = RobotBatch(Slider(), size=3, threads=2, pulse=lambda _: None)
+    envs = RobotBatch(Slider(), size=3, threads=2, heartbeat=lambda _: None)
     ids = np.arange(3, dtype=np.int32)
     for seeds in ([1, 2, 3], [3, 9, 9]):
-        slots.reset(ids, np.array(seeds))
-        speed = slots.step(ids, np.full((3, 1), 4, np.float32)).features[:, 0]
+        envs.reset(ids, np.array(seeds))
+        speed = envs.step(ids, np.full((3, 1), 4, np.float32)).features[:, 0]
         masses = [2 * np.random.default_rng(seed).uniform(1, 3) for seed in seeds]
         np.testing.assert_allclose(speed, 4 / np.array(masses) * 0.01)
 
@@ -22,10 +22,10 @@ def test_randomised_masses_reach_the_physics():
 def test_slots_keep_their_own_clocks():
     robot = Slider()
     robot.max_episode_steps = 3
-    slots = RobotBatch(robot, size=2, threads=1, pulse=lambda _: None)
+    envs = RobotBatch(robot, size=2, threads=1, heartbeat=lambda _: None)
     both, second = np.array([0, 1], np.int32), np.array([1], np.int32)
-    slots.reset(both, np.array([0, 0]))
-    truncated = [slots.step(ids, np.zeros((len(ids), 1))).truncated.tolist() for ids in (second, both, both)]
+    envs.reset(both, np.array([0, 0]))
+    truncated = [envs.step(ids, np.zeros((len(ids), 1))).truncated.tolist() for ids in (second, both, both)]
     assert truncated == [[False], [False, False], [False, True]]
 
 

@@ -108,9 +108,9 @@ def test_a_wrapper_that_needs_normalised_values_is_refused(layers):
 def test_a_registered_spec_may_hold_the_wrappers(monkeypatch):
     spec = NormalizeReward(NormalizeObservation(gymnasium.make("Pendulum-v1"))).spec
     monkeypatch.setitem(gymnasium.registry, "Normalized-v0", spec)
-    slots, _ = registry.find(EnvironmentSettings(name="gym:Normalized-v0")).open(1, 1, lambda _: None)
-    slots.reset(np.zeros(1, np.int32), np.zeros(1, np.int64))
-    np.testing.assert_equal(episode(slots.environment(0)), episode(gymnasium.make("Pendulum-v1")))
+    envs, _ = registry.find(EnvironmentSettings(name="gym:Normalized-v0")).open(1, 1, lambda _: None)
+    envs.reset(np.zeros(1, np.int32), np.zeros(1, np.int64))
+    np.testing.assert_equal(episode(envs.environment(0)), episode(gymnasium.make("Pendulum-v1")))
 
 
 def test_clipped_actions_have_their_bounds_unless_a_wrapper_changes_them_first():

@@ -24,10 +24,10 @@ def collected(name, args=None, segments=3, start=None, workers=1, **task):
     recipe = validate(loading.read(tables | {"compute.workers": workers, "eval.episodes": 2}))
     with closing(ControlTask(recipe, Path.cwd())) as opened:
         policy, collector = opened.first_model(None), Collector(opened.pool, ENVS, STEPS, seed=7)
-        (first, underway), results = start or (0, collector.first()), []
+        (first, rollout), results = start or (0, collector.first()), []
         for step in range(first, segments):
-            results.append(collector.collect(underway, policy, Gaussian(np.float32([0])), step))
-            underway = results[-1][0]
+            results.append(collector.collect(rollout, policy, Gaussian(np.float32([0])), step))
+            rollout = results[-1][0]
             opened.evaluate(policy)
         return results
 
@@ -59,8 +59,8 @@ def test_segments_are_gymnasiums_episodes_and_any_workers_can_take_them_up(name,
 
 
 def test_a_replay_that_strays_is_reported(caplog):
-    underway = collected("gym:Pendulum-v1", segments=1)[0][0]
-    collected("gym:Pendulum-v1", {"g": 3.0}, 2, (1, underway))
+    rollout = collected("gym:Pendulum-v1", segments=1)[0][0]
+    collected("gym:Pendulum-v1", {"g": 3.0}, 2, (1, rollout))
     assert "went differently when it was replayed" in caplog.text
 
 

@@ -83,13 +83,13 @@ def first_state(env):
 
 
 def assert_follows_the_host(env, args, steps):
-    host, slot = RobotBatch(Built(**args), 1, 1, lambda _: None), np.zeros(1, np.int32)
+    host, env_id = RobotBatch(Built(**args), 1, 1, lambda _: None), np.zeros(1, np.int32)
     state, step = first_state(env), stepper(env)
-    seen = [host.reset(slot, np.zeros(1, int)).features[0]]
+    seen = [host.reset(env_id, np.zeros(1, int)).features[0]]
     np.testing.assert_allclose(env.observe(state), seen[0], atol=1e-5)
     for action in np.random.default_rng(0).uniform(-1, 1, (steps, 1)).astype(np.float32):
         state, observation, reward, done = step(state, action)
-        seen.append(host.step(slot, action[None]).features[0])
+        seen.append(host.step(env_id, action[None]).features[0])
         np.testing.assert_allclose(observation, seen[-1], rtol=1e-3, atol=1e-3)
         assert (reward, done) == (pytest.approx(host.rewards().reward[0], abs=1e-5), False)
     return state, step, np.array(seen)

@@ -56,8 +56,8 @@ def random_policy(name, members=4):
     return replace(policy, weights=weights[0]), weights, images[12:]
 
 
-def spot_slots(**args):
-    return GymBatch(Spot(**args), lambda: Spot(**args), None, lambda slot: None)
+def spot_envs(**args):
+    return GymBatch(Spot(**args), lambda: Spot(**args), None, lambda env_id: None)
 
 
 def spot_recipe(steps, **args):
@@ -139,25 +139,25 @@ def test_jax_computes_the_same_for_each_member(name):
 
 
 def test_each_member_is_normalised_once_and_keeps_its_layers_as_others_leave(monkeypatch):
-    slots, rng, folds = spot_slots(ragged=True), np.random.default_rng(0), []
-    reference = sample(slots, ReferenceJob(8, 0, False))
+    envs, rng, folds = spot_envs(ragged=True), np.random.default_rng(0), []
+    reference = sample(envs, ReferenceJob(8, 0, False))
     policy = Policy.new(architecture(screen((6, 9)), Spot.action_space), rng, reference=reference)
     weights, seeds = rng.standard_normal((12, policy.weights.size), np.float32), np.arange(12)
     alone = [
-        play(slots, EpisodeJob(policy, seeds[[i]], weights[[i]], False, False))[0].reward[0] for i in seeds
+        play(envs, EpisodeJob(policy, seeds[[i]], weights[[i]], False, False))[0].reward[0] for i in seeds
     ]
     fold = Conv._folded
     monkeypatch.setattr(Conv, "_folded", lambda *args: folds.append(1) or fold(*args))
-    together, _ = play(slots, EpisodeJob(policy, seeds, weights, False, False))
+    together, _ = play(envs, EpisodeJob(policy, seeds, weights, False, False))
     assert len({*together.length}) > 4
     assert (len(folds), together.reward.tolist()) == (12, alone)
 
 
 def test_the_reference_batch_follows_its_seed_and_outlasts_tolerated_errors():
-    one, again, other = (sample(spot_slots(), ReferenceJob(30, seed, False)) for seed in (1, 1, 2))
+    one, again, other = (sample(spot_envs(), ReferenceJob(30, seed, False)) for seed in (1, 1, 2))
     assert (one.dtype, one.shape, len(np.unique(one, axis=0))) == (np.uint8, (30, 54), 6)
     assert (one == again).all() and (one != other).any()
-    assert sample(spot_slots(fault="raise", every=2), ReferenceJob(30, 1, True)).min() == 200
+    assert sample(spot_envs(fault="raise", every=2), ReferenceJob(30, 1, True)).min() == 200
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_resuming_is_exact_with_other_workers_and_the_model_starts_another_run()
 def test_an_mlp_gets_true_moments_of_pixels():
     plan = architecture(screen((6, 9)), Spot.action_space, network="mlp")
     policy = Policy.new(plan, np.random.default_rng(0))
-    episodes, _ = play(spot_slots(), EpisodeJob(policy, np.arange(1), None, True, False))
+    episodes, _ = play(spot_envs(), EpisodeJob(policy, np.arange(1), None, True, False))
     assert episodes.mean.sum() == pytest.approx(54 * 200 + 10)
 
 

@@ -1,1 +1,1 @@
-"""Environments that run on the device, and the compiled path that plays them."""
+"""The device backend, which plays episodes of a `JaxEnv` in compiled programs."""

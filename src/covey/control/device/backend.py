@@ -1,4 +1,4 @@
-"""A device environment, open for work: its devices, and episodes under one policy."""
+"""The `RolloutBackend` for a `JaxEnv`: its devices, and the programs that play its episodes."""
 
 from contextlib import chdir
 from pathlib import Path
@@ -22,10 +22,10 @@ from covey.control.rollout.types import Episodes
 from covey.recipe.settings import ComputeSettings, EnvironmentSettings
 from covey.system import signals
 
-# Episodes in a batch on one device, and numbers of the members' own that they may hold between them.
-# A CPU wants those in its cache, and few episodes waiting for the longest; a GPU wants to be filled.
+# The episodes in one device's batch, and the total number of values that their members may hold. On a CPU the
+# values should fit in the cache, and few episodes should wait for the longest. A GPU should be filled.
 _CPU_CHUNK, _GPU_CHUNK = (64, 2**19), (16_384, 2**28)
-SHARED_BATCH = 128  # episodes that share their matrices, whose products want more rows
+SHARED_BATCH = 128  # the batch for episodes that share their matrices, whose products gain from more rows
 _SAMPLE_STEPS = 200
 
 
@@ -41,16 +41,19 @@ class DeviceBackend:
         self._programs: dict[tuple[Architecture, int], Program] = {}
 
     def chunk(self, episodes: int, numbers: int, least: int = 0) -> int:
-        """How many members to play at once on a device, if each has `episodes` and `numbers` of its own."""
-        rows, room = _CPU_CHUNK if self.devices[0].platform == "cpu" else _GPU_CHUNK
+        """Return how many members to play at once, if each has `episodes` and holds `numbers` values."""
+        rows, capacity = _CPU_CHUNK if self.devices[0].platform == "cpu" else _GPU_CHUNK
         return max(
-            1, self._chunk // episodes if self._chunk else min(max(rows, least) // episodes, room // numbers)
+            1,
+            self._chunk // episodes
+            if self._chunk
+            else min(max(rows, least) // episodes, capacity // numbers),
         )
 
     def play(
         self, policy: Policy, seeds: NDArray[np.int64], weights: Weights | None = None, observe: bool = False
     ) -> Episodes:
-        assert not (weights or observe), "members play in a contest or a CompiledSearch"
+        assert not (weights or observe), "members play in a PopulationEvaluator or a CompiledSearch"
 
         def episodes(weights: Array, standardizer: Standardizer, seeds: Array) -> EpisodeSums:
             params, chunk = policy.params(weights[None], standardizer), self.chunk(1, 1, SHARED_BATCH)
@@ -63,19 +66,19 @@ class DeviceBackend:
         arguments = policy.weights, policy.standardizer, seeds.astype(np.uint32)
         if (kind := (policy.architecture, len(seeds))) not in self._programs:
             self._programs[kind] = Program(episodes, self.devices[: len(seeds)], *arguments)
-        tally: EpisodeSums = self._programs[kind](*arguments)
-        return tally.episodes()
+        totals: EpisodeSums = self._programs[kind](*arguments)
+        return totals.episodes()
 
     def contest(
         self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
     ) -> PopulationEvaluator:
-        entrants = PopulationSpec(self.env, self.description, policy, members, episodes, observe)
+        spec = PopulationSpec(self.env, self.description, policy, members, episodes, observe)
         if record is None:
-            return RewardEvaluator(entrants, self.devices, self.chunk(episodes, policy.weights.size))
-        return RecordingEvaluator(entrants, self.devices[0], record)
+            return RewardEvaluator(spec, self.devices, self.chunk(episodes, policy.weights.size))
+        return RecordingEvaluator(spec, self.devices[0], record)
 
     def sample(self, count: int, seed: int) -> NDArray[Any]:
-        """Features under random actions: of each of `count` episodes, those at a random step of its life."""
+        """Return the features at one random step of each of `count` episodes under random actions."""
         env, space, rng = self.env, self.description.observations, np.random.default_rng(seed)
         steps = min(env.max_episode_steps, _SAMPLE_STEPS)
         env.action_space.seed(seed)
@@ -83,8 +86,8 @@ class DeviceBackend:
         # Reservoir sampling: step t replaces what is kept with probability 1 / t.
         picks = rng.random((steps, count)) * np.arange(1, steps + 1)[:, None] < 1
 
-        def advance(carry: tuple[Any, Array, Array], now: tuple[Array, Array]) -> tuple[Any, None]:
-            (states, live, kept), (action, pick) = carry, now
+        def advance(loop: tuple[Any, Array, Array], now: tuple[Array, Array]) -> tuple[Any, None]:
+            (states, live, kept), (action, pick) = loop, now
             kept = jnp.where((live & pick)[:, None], features(env, space, states), kept)
             states, _, done = jax.vmap(env.step)(states, action)
             return (states, live & ~done.astype(bool), kept), None

@@ -33,14 +33,14 @@ def cached(compile_: Callable[[], Compiled]) -> Compiled:
     if config.jax_compilation_cache_dir is not None or not os.access(folder, os.W_OK):
         return compile_()
     with _using(folder), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", _UNWRITABLE)  # on a full disk, the program is only not kept
+        warnings.filterwarnings("ignore", _UNWRITABLE)  # on a full disk, the program is just not cached
         try:
-            return _mending(folder, compile_)
+            return _replacing_damaged(folder, compile_)
         finally:
             _prune(folder)
 
 
-def _mending(folder: Path, compile_: Callable[[], Compiled]) -> Compiled:
+def _replacing_damaged(folder: Path, compile_: Callable[[], Compiled]) -> Compiled:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", _UNREADABLE)
         try:
@@ -48,7 +48,7 @@ def _mending(folder: Path, compile_: Callable[[], Compiled]) -> Compiled:
         except UserWarning as warning:
             if not (damaged := re.match(_UNREADABLE, str(warning))):
                 raise
-    # JAX names the function and not the entry, so all of that function's entries go.
+    # JAX's warning names the function and not the entry, so delete all of that function's entries.
     for path in folder.glob(f"{damaged[1]}-*"):
         with suppress(OSError):
             path.unlink()

@@ -20,8 +20,9 @@ _ADVICE = "Use a smaller compute.chunk, method.population, method.episodes or mo
 class Program:
     """A function that every device runs on the same arguments, compiled once for their shapes.
 
-    It tells the devices apart by `AXIS`, and must return the same on each. Or else `split` marks arguments,
-    as a pytree of booleans: the devices share their first axis, and that of all results.
+    The function tells the devices apart by `AXIS`, and must return the same result on each. Alternatively,
+    `split` is a pytree of booleans that marks arguments whose first axis is divided among the devices. The
+    first axis of every result is then divided too.
     """
 
     def __init__(
@@ -50,17 +51,20 @@ class Program:
             signals.left_running.set()
             raise
         except jax.errors.JaxRuntimeError as error:
-            signals.check()  # inside an environment's callback, a signal comes out as such an error
+            signals.check()  # a signal inside an environment's callback surfaces as such an error
             hint = self._advice if "RESOURCE_EXHAUSTED" in str(error) else "Check the environment."
             raise RunError(f"The device failed: {str(error)[:2000]}\n{hint}") from None
 
 
 def _spec(split: bool) -> PartitionSpec:
-    return PartitionSpec(*[AXIS] * split)
+    return PartitionSpec(AXIS) if split else PartitionSpec()
 
 
 def one_kernel(function: Callable[..., Any], device: Any, *arguments: Any) -> bool:
-    """Whether XLA compiles the loop in `function` whole, as it does small ones on a CPU given `XLA_FLAGS`."""
+    """Return whether XLA compiles the loop in `function` as one kernel.
+
+    With `XLA_FLAGS`, XLA does so for small loops on a CPU.
+    """
     with signals.immediate(), jax.default_device(device):
         text = cached(lambda: jax.jit(function).lower(*arguments).compile()).as_text() or ""
     main = text.partition("\nENTRY ")[2]

@@ -1,4 +1,4 @@
-"""Playing whole episodes on the device. Those that end are masked, and the loop stops with the last."""
+"""Playing whole episodes on the device. An episode that ends is masked, and the loop stops with the last."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,20 +18,23 @@ from covey.control.rollout.types import Episodes
 
 
 class EpisodeSums(NamedTuple):
-    """One row for each episode."""
+    """The running sums of some episodes, with one row for each."""
 
-    reward: Array  # NaN for one that failed
-    shifted: Array  # summed apart, or a shift that cancels the reward would leave its rounding as a signal
-    residual: Array  # what float32 has rounded off `shifted`
+    reward: Array  # NaN for an episode that failed
+    # The shifted reward is summed separately. Otherwise a shift that cancels the reward would leave rounding
+    # error that looks like a signal.
+    shifted: Array
+    residual: Array  # the rounding error of `shifted`
     length: Array
     parts: Array
-    # Of the observations that were acted on, around the first. No columns unless asked for.
+    # The sums of the observations that the policy acted on, taken around the first observation. These have no
+    # columns unless they were requested.
     origin: Array
     sums: Array
     squares: Array
 
     def episodes(self) -> Episodes:
-        """On the host, and in float64."""
+        """Copy the sums to the host as `Episodes`, in float64."""
         reward, _, residual, length, parts, origin, sums, squares = (np.asarray(x, np.float64) for x in self)
         with np.errstate(invalid="ignore"):  # in the rows of episodes that failed
             episodes = Episodes.from_sums(reward, length.astype(np.int64), parts, origin, sums, squares)
@@ -56,7 +59,7 @@ def features(env: JaxEnv, space: Space, states: Any) -> Array:
 
 
 def step(env: JaxEnv, description: EnvInfo, states: Any, actions: Array) -> tuple[Any, Array, Array, Array]:
-    """The next states, the rewards, their parts, and which episodes have ended."""
+    """Return the next states, the rewards, their parts, and which episodes have ended."""
 
     def one(state: Any, action: Array) -> tuple[Any, Array, Array, Array]:
         state, reward, done = env.step(state, action)
@@ -76,31 +79,31 @@ def play(
     observe: bool = False,
     shift: float = 0.0,
 ) -> EpisodeSums:
-    """A batch of episodes, from `states` to their ends. `act` takes features [n, features]."""
+    """Play a batch of episodes from `states` to their ends."""
 
     def advance(loop: _Loop) -> _Loop:
-        time, live, states, carry, tally = loop
+        time, live, states, carry, totals = loop
         seen = features(env, description.observations, states)
         actions, carry, _ = policy.step(params, carry, seen)
         states, reward, parts, done = step(env, description, states, actions)
-        # An argmax would hide a NaN, and the normaliser would keep it for good.
+        # An argmax would hide a NaN observation, and the normaliser would keep the NaN for ever.
         reward = jnp.where(jnp.isfinite(seen).all(axis=1), reward, jnp.nan)
-        offsets = jnp.where(live[:, None], seen[:, :columns] - tally.origin, 0)
+        offsets = jnp.where(live[:, None], seen[:, :columns] - totals.origin, 0)
         term = jnp.where(live, reward - shift, 0)
-        shifted = tally.shifted + term
-        tally = EpisodeSums(
-            tally.reward + jnp.where(live, reward, 0),
+        shifted = totals.shifted + term
+        totals = EpisodeSums(
+            totals.reward + jnp.where(live, reward, 0),
             shifted,
-            tally.residual + (term - (shifted - tally.shifted)),  # Kahan's compensation
-            tally.length + live,
-            tally.parts + jnp.where(live[:, None], parts, 0),
-            tally.origin,
-            tally.sums + offsets,
-            tally.squares + offsets * offsets,
+            totals.residual + (term - (shifted - totals.shifted)),  # Kahan's compensation
+            totals.length + live,
+            totals.parts + jnp.where(live[:, None], parts, 0),
+            totals.origin,
+            totals.sums + offsets,
+            totals.squares + offsets * offsets,
         )
-        return _Loop(time + 1, live & ~done & jnp.isfinite(reward), states, carry, tally)
+        return _Loop(time + 1, live & ~done & jnp.isfinite(reward), states, carry, totals)
 
-    def going(loop: _Loop) -> Array:
+    def any_live(loop: _Loop) -> Array:
         return (loop.time < env.max_episode_steps) & loop.live.any()
 
     columns = description.observations.features if observe else 0
@@ -109,39 +112,39 @@ def play(
     total, parts = jnp.zeros(n, jnp.float32), jnp.zeros((n, len(description.parts)), jnp.float32)
     empty = EpisodeSums(total, total, total, jnp.zeros(n, jnp.int32), parts, origin, zeros, zeros)
     first = _Loop(jnp.int32(0), jnp.ones(n, bool), states, policy.initial_carry(n), empty)
-    tally = jax.lax.while_loop(going, advance, first).totals
-    sound = jnp.isfinite(tally.reward) & jnp.isfinite(tally.squares).all(axis=1)
-    reward, shifted = (jnp.where(sound, x, jnp.nan) for x in (tally.reward, tally.shifted))
-    return tally._replace(reward=reward, shifted=shifted)
+    totals = jax.lax.while_loop(any_live, advance, first).totals
+    finite = jnp.isfinite(totals.reward) & jnp.isfinite(totals.squares).all(axis=1)
+    reward, shifted = (jnp.where(finite, x, jnp.nan) for x in (totals.reward, totals.shifted))
+    return totals._replace(reward=reward, shifted=shifted)
 
 
 def in_chunks(work: Callable[[Array], EpisodeSums], count: int, chunk: int) -> EpisodeSums:
-    """`work` on the numbers below `count`, shared among the devices, at most `chunk` at a time on each.
+    """Apply `work` to the numbers below `count`, shared among the devices, at most `chunk` at a time on each.
 
-    It gives the same number of rows for each number. Every device gets all the rows, in order.
+    `work` must return the same number of rows for each number. Every device receives all the rows, in order.
     """
     devices = jax.lax.axis_size(AXIS)
     rounds = -(-count // (devices * chunk))
     size = -(-count // (devices * rounds))
     numbers = jax.lax.axis_index(AXIS) * rounds * size + jnp.arange(rounds * size).reshape(rounds, size)
-    mine = jax.lax.map(work, jnp.minimum(numbers, count - 1))  # the last number fills what is left over
+    local = jax.lax.map(work, jnp.minimum(numbers, count - 1))  # the last number is repeated as padding
 
-    # As one matrix, since the devices must meet for each array that they exchange.
-    rows = rounds * mine.reward.shape[1]
-    columns = [jax.lax.bitcast_convert_type(x, jnp.int32).reshape(rows, x.size // rows) for x in mine]
-    every = jax.lax.all_gather(jnp.concatenate(columns, axis=1), AXIS, tiled=True)
-    every = every[: count * rows // (rounds * size)]  # without the filling
-    pieces = jnp.split(every, np.cumsum([x.shape[1] for x in columns[:-1]]), axis=1)
+    # Gather one matrix, because the devices must synchronise for each array that they exchange.
+    rows = rounds * local.reward.shape[1]
+    columns = [jax.lax.bitcast_convert_type(x, jnp.int32).reshape(rows, x.size // rows) for x in local]
+    gathered = jax.lax.all_gather(jnp.concatenate(columns, axis=1), AXIS, tiled=True)
+    gathered = gathered[: count * rows // (rounds * size)]  # without the padding
+    pieces = jnp.split(gathered, np.cumsum([x.shape[1] for x in columns[:-1]]), axis=1)
     return EpisodeSums(
         *(
-            jax.lax.bitcast_convert_type(piece, x.dtype).reshape(len(every), *x.shape[2:])
-            for piece, x in zip(pieces, mine, strict=True)
+            jax.lax.bitcast_convert_type(piece, x.dtype).reshape(len(gathered), *x.shape[2:])
+            for piece, x in zip(pieces, local, strict=True)
         )
     )
 
 
 def _flatten(space: Space, value: Any) -> Array:
-    """As `Space.flatten` does on the host. A category outside its space becomes NaN."""
+    """Flatten a value as `Space.flatten` does on the host. A category outside its space becomes NaN."""
     if space.children:
         return jnp.concatenate([_flatten(child, value[key]) for key, child in space.children])
     flat = jnp.ravel(jnp.asarray(value))

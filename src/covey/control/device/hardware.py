@@ -1,4 +1,4 @@
-"""The devices that the compiled path runs on."""
+"""Finding the devices that compiled programs run on."""
 
 import os
 from contextlib import suppress
@@ -12,7 +12,7 @@ from covey.recipe.settings import ComputeSettings
 from covey.system import memory
 
 XLA_FLAGS = {
-    # Or XLA kills the process when one core's episodes take a minute longer than another's.
+    # Without these two, XLA kills the process when one core's episodes take a minute longer than another's.
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds": "1000000",
     "--xla_cpu_collective_call_terminate_timeout_seconds": "1000000",
     # A loop that touches fewer bytes than this becomes one kernel, which can halve a small policy's time.
@@ -37,9 +37,9 @@ def find_devices(compute: ComputeSettings) -> list[Any]:
 
 
 def _split_cpu(cores: int) -> None:
-    """XLA runs a loop of small operations on one core, so make each core a device.
+    """Make each core a device, because XLA runs a loop of small operations on a single core.
 
-    This only works before JAX starts, and whatever the user has chosen stands.
+    This works only before JAX starts, and never overrides a setting of the user's.
     """
     config: Any = jax.config
     flags = os.environ.get("XLA_FLAGS", "")

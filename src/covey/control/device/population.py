@@ -102,13 +102,13 @@ class RewardEvaluator:
     def __init__(self, spec: PopulationSpec, devices: list[Any], chunk: int) -> None:
         env, description, policy, members, _, observe = spec
 
-        def everyone(weights: Array, standardizer: Standardizer, seeds: Array) -> EpisodeSums:
+        def all_members(weights: Array, standardizer: Standardizer, seeds: Array) -> EpisodeSums:
             def make_members(ids: Array) -> tuple[Params, Any]:
                 return spec.params(weights[ids], standardizer), spec.start(seeds, len(ids))
 
             return evaluate(env, description, policy, make_members, members, chunk, observe)
 
-        self._program = Program(everyone, devices[:members], *spec.placeholders())
+        self._program = Program(all_members, devices[:members], *spec.placeholders())
 
     def __call__(
         self, policy: Policy, weights: Any, starts: NDArray[np.int64], record: Exploration | None = None
@@ -132,31 +132,33 @@ class RecordingEvaluator:
             states = spec.start(seeds, members)
             return DeviceRolloutState(states, jnp.zeros(count, jnp.int32), policy.initial_carry(count))
 
-        def go_on(
+        def advance(
             weights: Array,
             standardizer: Standardizer,
             seeds: Array,
-            underway: DeviceRolloutState,
+            rollout: DeviceRolloutState,
             record: Exploration,
             time: Array,
         ) -> tuple[DeviceRolloutState, Segment]:
             params = spec.params(weights, standardizer)
             # `~time` lies beyond the numbers that a reset's own splits of this key may use.
             key = jax.random.fold_in(jax.random.key(seeds[0], impl="threefry2x32"), ~time)
-            return segments.collect(env, description, policy, params, record, underway, steps, key)
+            return segments.collect(env, description, policy, params, record, rollout, steps, key)
 
-        blank = spec.placeholders()
-        self._begin = Program(begin, [device], blank[2])
-        self._go_on = Program(go_on, [device], *blank, self._begin(blank[2]), record, np.uint32(0))
+        placeholders = spec.placeholders()
+        self._begin = Program(begin, [device], placeholders[2])
+        self._advance = Program(
+            advance, [device], *placeholders, self._begin(placeholders[2]), record, np.uint32(0)
+        )
 
     def __call__(
         self, policy: Policy, weights: Any, starts: NDArray[np.int64], record: Exploration | None = None
     ) -> Episodes:
         given = weights, policy.standardizer, starts.astype(np.uint32)
-        underway, ended = self._begin(given[2]), np.False_
+        rollout, ended = self._begin(given[2]), np.False_
         played: list[Segment] = []
         while not ended.all():
-            underway, segment = self._go_on(*given, underway, record, np.uint32(len(played)))
+            rollout, segment = self._advance(*given, rollout, record, np.uint32(len(played)))
             played.append(jax.tree.map(np.asarray, segment))
             ended = ended | _over(played[-1].transitions).any(axis=0)
         steps, parts = jax.tree.map(lambda *x: np.concatenate(x), *played)

@@ -1,4 +1,4 @@
-"""Playing a fixed number of steps on the device. An episode that ends gives way to the next."""
+"""Playing a fixed number of steps on the device. When an episode ends, the next one starts."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from covey.control.rollout.types import LARGEST, Segment, Transitions
 
 
 class DeviceRolloutState(NamedTuple):
-    """The episodes in progress."""
+    """The episodes in progress. Checkpoints store the leaves by position, so a new field must go last."""
 
     states: Any
     age: Array
@@ -34,22 +34,22 @@ def collect(
     policy: Policy,
     params: Params,
     exploration: Exploration,
-    underway: DeviceRolloutState,
+    rollout: DeviceRolloutState,
     steps: int,
     key: Array,
 ) -> tuple[DeviceRolloutState, Segment]:
-    space, envs, outputs = description.observations, len(underway.age), policy.head.outputs
+    space, envs, outputs = description.observations, len(rollout.age), policy.head.outputs
 
     def advance(
-        underway: DeviceRolloutState, now: tuple[ActionNoise, Array]
+        rollout: DeviceRolloutState, now: tuple[ActionNoise, Array]
     ) -> tuple[DeviceRolloutState, Segment]:
         noise, reset_key = now
-        seen = episodes.features(env, space, underway.states)
-        action, carry, sample = policy.step(params, underway.carry, seen, (exploration, noise))
-        states, reward, parts, terminated = episodes.step(env, description, underway.states, action)
-        following, age = episodes.features(env, space, states), underway.age + 1
-        sound = _sound(seen) & _sound(reward[:, None]) & (terminated | _sound(following))
-        truncated = (age >= env.max_episode_steps) | (~sound & ~terminated)
+        seen = episodes.features(env, space, rollout.states)
+        action, carry, sample = policy.step(params, rollout.carry, seen, (exploration, noise))
+        states, reward, parts, terminated = episodes.step(env, description, rollout.states, action)
+        next_seen, age = episodes.features(env, space, states), rollout.age + 1
+        finite = _is_finite(seen) & _is_finite(reward[:, None]) & (terminated | _is_finite(next_seen))
+        truncated = (age >= env.max_episode_steps) | (~finite & ~terminated)
         over = terminated | truncated
 
         def restart(old: DeviceRolloutState) -> DeviceRolloutState:
@@ -59,21 +59,21 @@ def collect(
             restarted: DeviceRolloutState = jax.tree.map(pick, first(env, policy, envs, reset_key), old)
             return restarted
 
-        seen, following = (x.astype(space.dtype) for x in (seen, following))
+        seen, next_seen = (x.astype(space.dtype) for x in (seen, next_seen))
         transitions = Transitions(
-            seen, sample, jnp.where(sound, reward, jnp.nan), terminated, truncated, following
+            seen, sample, jnp.where(finite, reward, jnp.nan), terminated, truncated, next_seen
         )
         # A robot's reset costs as much as a step, and few steps need one.
-        underway = jax.lax.cond(over.any(), restart, lambda old: old, DeviceRolloutState(states, age, carry))
-        return underway, Segment(transitions, parts)
+        rollout = jax.lax.cond(over.any(), restart, lambda old: old, DeviceRolloutState(states, age, carry))
+        return rollout, Segment(transitions, parts)
 
     normal, uniform, resets = jax.random.split(key, 3)
     noise = ActionNoise(
         jax.random.normal(normal, (steps, envs, outputs), jnp.float32),
         jax.random.uniform(uniform, (steps, envs, outputs + 1), jnp.float32, TINY),
     )
-    return jax.lax.scan(advance, underway, (noise, jax.random.split(resets, steps)))
+    return jax.lax.scan(advance, rollout, (noise, jax.random.split(resets, steps)))
 
 
-def _sound(x: Array) -> Array:
+def _is_finite(x: Array) -> Array:
     return (abs(x) < LARGEST).all(axis=1)

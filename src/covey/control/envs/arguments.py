@@ -18,7 +18,8 @@ def check_known(environment: str, keys: Iterable[str], known: Collection[str]) -
 
 
 def typed(field: dataclasses.Field[Any], value: Any) -> Any:
-    # Strictly, or the word "no" would pass for a boolean, and Gymnasium would read it as true.
+    # Strings are validated strictly. Otherwise "no" would pass as a boolean, which Gymnasium would read as
+    # true.
     try:
         kind: Any = field.type
         return TypeAdapter(kind).validate_python(value, strict=isinstance(value, str))
@@ -33,6 +34,6 @@ def wrong_kind(key: str, value: Any, default: Any) -> UsageError:
 
 
 def with_limit(make: Callable[..., Any], args: dict[str, Any], limit: int | None) -> dict[str, Any]:
-    """`args` and the time limit, if `make` asks for it by name."""
+    """Return `args`, adding the time limit if `make` has a parameter of that name."""
     asks = limit and "max_episode_steps" in inspect.signature(make).parameters
     return args | {"max_episode_steps": limit} if asks else args

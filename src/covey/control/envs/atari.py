@@ -25,15 +25,15 @@ class Preprocessing(Settings):
     """The keys of task.args that Covey reads. The rest go to the game."""
 
     obs_type: Literal["grayscale", "rgb", "ram"] = "grayscale"
-    """Screens in "grayscale" or "rgb", or the console's 128 bytes of "ram"."""
+    """The observation: screens in "grayscale" or "rgb", or the console's 128 bytes of "ram"."""
     frameskip: Whole = Field(4, ge=1)
-    """Frames for which each action is held."""
+    """The number of frames for which each action is held."""
     noop_max: Whole = Field(30, ge=0, le=10_000)
-    """The most frames of doing nothing at the start of an episode."""
+    """The largest number of no-op frames at the start of an episode."""
     screen_size: Whole = Field(84, ge=1, le=210)
     """The side of the square that the screen is resized to."""
     stack_size: Whole = Field(4, ge=1, le=1000)
-    """Screens in an observation."""
+    """The number of screens stacked in an observation."""
     terminal_on_life_loss: bool = False
     """Whether an episode ends with the first life."""
 
@@ -52,12 +52,12 @@ def check(env_id: str, args: dict[str, Any]) -> None:
 
 
 def meant(env_id: str) -> str | None:
-    """The game that an older or shorter name, such as PongNoFrameskip-v4, stands for."""
+    """Return the game that an older or shorter name, such as PongNoFrameskip-v4, stands for."""
     return _games().get(_game(env_id)) if find_spec("ale_py") else None
 
 
 def limit(env_id: str, args: dict[str, Any]) -> int | None:
-    """The game's own time limit, in steps. Gymnasium does not know of it."""
+    """Return the game's own time limit in steps, which Gymnasium does not know."""
     frames = (gymnasium.spec(env_id).kwargs | args)["max_num_frames_per_episode"]
     return math.ceil(frames / _preprocessing(args).frameskip) if type(frames) is int and frames > 0 else None
 
@@ -93,7 +93,7 @@ def _preprocessing(args: dict[str, Any]) -> Preprocessing:
 
 
 def _games() -> dict[str, str]:
-    import_module("ale_py")  # which registers them
+    import_module("ale_py")  # the import registers the games
     return {_game(env_id): env_id for env_id in gymnasium.registry if env_id.startswith("ALE/")}
 
 

@@ -1,4 +1,4 @@
-"""The one interface to environments: a batch of slots, each of which holds an episode."""
+"""The interface to every host environment: a batch of environments, each with an id and one episode."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,24 +9,25 @@ from numpy.typing import NDArray
 
 from covey.control.envs.spaces import Space
 
-Ids = NDArray[np.int32]  # slots, in rising order. Never changed in place, so it can be cached by identity.
+# Environment ids, in rising order. Such an array is never changed in place, so it can be cached by identity.
+Ids = NDArray[np.int32]
 
-# Called before each call into the environment, with its slot, so that a hang or a crash can be blamed.
+# Called with an environment's id before each call into it, so that a hang or a crash can be attributed.
 Heartbeat = Callable[[int], None]
 WHOLE_BATCH = -1
 
 
 class IsJaxEnv(Exception):
-    """The user's class is a JAX environment, which runs compiled and not in slots."""
+    """The user's class is a `JaxEnv`, which runs on the device backend and not in a worker."""
 
 
 class StepResult(NamedTuple):
-    """One row for each slot that was named. No slot resets by itself, so a final observation is seen."""
+    """One row for each id. No environment resets by itself, so an episode's final observation is visible."""
 
     features: NDArray[Any]  # [n, features]: float64, or uint8 for pixels
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
-    errors: dict[int, str]  # by slot. Those slots are terminated, and their rewards mean nothing.
+    errors: dict[int, str]  # by id; those environments are terminated, and their rewards are meaningless
 
     @classmethod
     def blank(cls, n: int, features: int, dtype: Any = None) -> "StepResult":
@@ -34,7 +35,7 @@ class StepResult(NamedTuple):
 
 
 class RewardBatch(NamedTuple):
-    """One entry for each step of each slot, in the order in which they were taken."""
+    """One entry for each step of each environment, in the order in which the steps were taken."""
 
     ids: Ids
     reward: NDArray[np.float64]
@@ -48,7 +49,7 @@ class EnvInfo:
     threaded: bool = False  # whether one process can use several cores
     parts: tuple[str, ...] = ()
     survival_bonus: float = 0.0
-    imposed_limit: int | None = None  # a time limit that is Covey's, because the environment has none
+    imposed_limit: int | None = None  # Covey's own time limit, if the environment has none
     fixed_length: bool = False  # whether every episode is known to run to the time limit
     double: bool = False  # whether float32 may lose digits of an observation
     accepted_actions: Space | None = None  # wider than `actions` if the environment clips them itself
@@ -63,13 +64,14 @@ class BatchedEnv(Protocol):
     def step(self, ids: Ids, actions: NDArray[Any]) -> StepResult: ...
 
     def rewards(self) -> RewardBatch:
-        """Those of the steps since the last call, of which there must be one. Collect them before a reset.
+        """Return the rewards of the steps since the last call. Call this before a reset, and only after a
+        step.
 
-        Acting does not need them, and in bulk they cost a fraction of what they do step by step.
+        Acting does not need rewards, and they are much cheaper to compute in bulk than step by step.
         """
 
     def close(self) -> None: ...
 
 
 class EpisodeError(Exception):
-    """What the environment did, as the end of a sentence that starts "The environment"."""
+    """An environment failed. The message completes a sentence that starts "The environment"."""

@@ -1,4 +1,4 @@
-"""The general path: a Gymnasium environment in each slot."""
+"""The general `BatchedEnv`, which holds one Gymnasium environment for each id."""
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -20,22 +20,27 @@ FALLBACK_LIMIT = 10_000
 
 class GymBatch:
     def __init__(
-        self, first: Env, make: Callable[[], Env], limit: int | None, pulse: Heartbeat, stock: bool = False
+        self,
+        first: Env,
+        make: Callable[[], Env],
+        limit: int | None,
+        heartbeat: Heartbeat,
+        stock: bool = False,
     ) -> None:
-        """`limit` is a time limit to add to the environment's own.
+        """`limit` is a time limit to apply in addition to the environment's own.
 
-        A `stock` environment is known to draw only from its seed, so its generators need no managing.
+        A `stock` environment is known to draw only from its seed, so its generators need not be managed.
         """
         _check_actuators(first)
         unlimited = limit is None and not (first.spec and first.spec.max_episode_steps)
         self._limit = FALLBACK_LIMIT if unlimited else limit
-        self._make, self._pulse, self._stock = make, pulse, stock
+        self._make, self._heartbeat, self._stock = make, heartbeat, stock
         self._modules = [] if stock else randomness.users_modules()
         self._envs: dict[int, Env] = {}
         self._randomness: dict[int, randomness.Randomness] = {}
-        self._adopt(0, first)
+        self._add(0, first)
         self._elapsed: dict[int, int] = {}
-        self._earned: list[tuple[Ids, NDArray[np.float64]]] = []
+        self._rewards: list[tuple[Ids, NDArray[np.float64]]] = []
         self.description = EnvInfo(
             spaces.observation_space(first.observation_space),
             spaces.action_space(wrappers.action_space(first)),
@@ -49,85 +54,85 @@ class GymBatch:
 
     def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> StepResult:
         outcome = StepResult.blank(len(ids), self._features, self._dtype)
-        for row, (slot, seed) in enumerate(zip(ids.tolist(), seeds.tolist(), strict=True)):
-            self._pulse(slot)
-            self._elapsed[slot] = 0
+        for row, (env_id, seed) in enumerate(zip(ids.tolist(), seeds.tolist(), strict=True)):
+            self._heartbeat(env_id)
+            self._elapsed[env_id] = 0
             try:
-                if slot not in self._envs:
+                if env_id not in self._envs:
                     randomness.Randomness().enter()  # so that the constructor draws from no other episode
-                    self._adopt(slot, self._make())
-                    self._pulse(slot)
+                    self._add(env_id, self._make())
+                    self._heartbeat(env_id)
                 if not self._stock:
-                    self._randomness[slot].seed(seed)
-                _renew_box2d_world(self._envs[slot].unwrapped)
-                result = self._envs[slot].reset(seed=seed)
+                    self._randomness[env_id].seed(seed)
+                _renew_box2d_world(self._envs[env_id].unwrapped)
+                result = self._envs[env_id].reset(seed=seed)
                 if not (isinstance(result, tuple) and len(result) == 2):
                     raise TypeError("reset must return (observation, info), as Gymnasium's API has it")
                 outcome.features[row] = self.description.observations.flatten(result[0])
             except Exception as error:
-                self._fail(outcome, row, slot, error)
+                self._fail(outcome, row, env_id, error)
         return outcome
 
     def step(self, ids: Ids, actions: NDArray[Any]) -> StepResult:
         outcome = StepResult.blank(len(ids), self._features, self._dtype)
         features, terminated, truncated, _ = outcome
         reward = np.zeros(len(ids))
-        self._earned.append((ids, reward))
+        self._rewards.append((ids, reward))
         flatten = self.description.observations.flatten
         plain = actions.tolist() if self.description.actions.kind == "Discrete" else None
         actions = actions.copy()  # the environment may change its own, and the caller keeps these to replay
-        for row, slot in enumerate(ids.tolist()):
-            self._pulse(slot)
-            self._elapsed[slot] += 1
+        for row, env_id in enumerate(ids.tolist()):
+            self._heartbeat(env_id)
+            self._elapsed[env_id] += 1
             try:
                 if not self._stock:
-                    self._randomness[slot].enter()
-                result = self._envs[slot].step(plain[row] if plain else actions[row, ...])
+                    self._randomness[env_id].enter()
+                result = self._envs[env_id].step(plain[row] if plain else actions[row, ...])
                 if len(result) != 5 or result[1] is None:
                     raise TypeError("step must return (observation, reward, terminated, truncated, info)")
                 features[row] = flatten(result[0])
-                reward[row : row + 1] = result[1]  # through a slice, which takes an array of one as well
+                reward[row : row + 1] = result[1]  # a slice also accepts an array of one element
                 if result[2]:
                     terminated[row] = True
-                if result[3] or self._elapsed[slot] == self._limit:
+                if result[3] or self._elapsed[env_id] == self._limit:
                     truncated[row] = True
             except Exception as error:
-                self._fail(outcome, row, slot, error)
+                self._fail(outcome, row, env_id, error)
         return outcome
 
     def rewards(self) -> RewardBatch:
-        ids, reward = map(np.concatenate, zip(*self._earned, strict=True))
-        self._earned.clear()
+        ids, reward = map(np.concatenate, zip(*self._rewards, strict=True))
+        self._rewards.clear()
         return RewardBatch(ids, reward, np.zeros((0, len(ids))))
 
-    def environment(self, slot: int) -> Env:
-        return self._envs[slot]
+    def environment(self, env_id: int) -> Env:
+        return self._envs[env_id]
 
-    def render(self, slot: int) -> Any:
-        env = self._envs[slot]
-        with nullcontext() if self._stock else self._randomness[slot].aside(env):
+    def render(self, env_id: int) -> Any:
+        env = self._envs[env_id]
+        with nullcontext() if self._stock else self._randomness[env_id].preserved(env):
             return env.render()
 
     def close(self) -> None:
-        for slot in list(self._envs):
-            self._pulse(slot)
-            self._discard(slot)
+        for env_id in list(self._envs):
+            self._heartbeat(env_id)
+            self._discard(env_id)
 
-    def _adopt(self, slot: int, env: Env) -> None:
-        self._envs[slot] = env
+    def _add(self, env_id: int, env: Env) -> None:
+        self._envs[env_id] = env
         wrappers.bypass_normalizers(env)
         if not self._stock:
-            self._randomness[slot] = randomness.Randomness()
-            self._randomness[slot].adopt(env, self._modules)
+            self._randomness[env_id] = randomness.Randomness()
+            self._randomness[env_id].find_generators(env, self._modules)
 
-    def _fail(self, outcome: StepResult, row: int, slot: int, error: Exception) -> None:
+    def _fail(self, outcome: StepResult, row: int, env_id: int, error: Exception) -> None:
         outcome.terminated[row] = True
-        outcome.errors[slot] = f"raised {usercode.describe(error)}"
-        self._discard(slot)  # its state is anyone's guess now
+        outcome.errors[env_id] = f"raised {usercode.describe(error)}"
+        self._discard(env_id)  # its state is unknown after an exception
 
-    def _discard(self, slot: int) -> None:
+    def _discard(self, env_id: int) -> None:
         with suppress(Exception):
-            self._envs.pop(slot).close()
+            self._envs.pop(env_id).close()
 
 
 def _is_double(space: Any) -> bool:
@@ -143,9 +148,9 @@ def _is_nondeterministic(env: Env) -> bool:
 
 
 def _renew_box2d_world(env: Any) -> None:
-    """BipedalWalker reuses its Box2D world, whose order of contacts depends on the episodes before.
+    """Give BipedalWalker a new Box2D world, since a reused one orders contacts by the earlier episodes.
 
-    LunarLander makes a new world in each reset for that reason. This does the same for the walker.
+    LunarLander makes a new world in each reset for the same reason.
     """
     if any(kind.__name__ == "BipedalWalker" for kind in type(env).__mro__) and getattr(env, "terrain", None):
         env._destroy()

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-# No module is likely to choose this seed itself, which would look as if it had left the generators alone.
+# No module is likely to choose this seed itself. One that did would seem not to have used the generators.
 IMPORT_SEED = 0x5EED_C07E
 _GLOBALS: tuple[Any, ...] = (random, np.random)
 
@@ -21,7 +21,7 @@ class SeededImport:
     """Import the environment's module within `importing`, and then make each copy of it through `make`."""
 
     def __init__(self) -> None:
-        self._left: dict[Any, Any] = {}  # the state of each global generator that the import has used
+        self._after_import: dict[Any, Any] = {}  # the state of each global generator that the import has used
 
     @contextmanager
     def importing(self) -> Iterator[None]:
@@ -32,23 +32,27 @@ class SeededImport:
         with _noting_entropy():
             yield
         after = _states()
-        self._left = {x: after[x] for x in _GLOBALS if pickle.dumps(after[x]) != pickle.dumps(before[x])}
-        drawn |= bool(self._left)
+        self._after_import = {
+            x: after[x] for x in _GLOBALS if pickle.dumps(after[x]) != pickle.dumps(before[x])
+        }
+        drawn |= bool(self._after_import)
 
     def make(self, constructor: Callable[[], Any]) -> Any:
-        """If the module has seeded a global generator, every copy is made from the state that it left.
+        """Make a copy of the environment.
 
-        Otherwise the generator starts from entropy, or every copy would pick the same "random" port.
+        If the module seeded a global generator, every copy starts from the state that the import left.
+        Otherwise the generator starts from entropy, so that the copies do not all pick the same "random"
+        port.
         """
         for library in _GLOBALS:
             library.seed(None)
-        _restore(self._left)
+        _restore(self._after_import)
         return constructor()
 
 
 @contextmanager
 def keeping_globals() -> Iterator[None]:
-    """For work in the caller's process, whose own draws must go on as if nothing had happened."""
+    """Restore the global generators afterwards, so that the caller's own draws are not affected."""
     states = _states()
     try:
         yield
@@ -67,7 +71,7 @@ def _restore(states: dict[Any, Any]) -> None:
 
 @contextmanager
 def _noting_entropy() -> Iterator[None]:
-    """`default_rng()` with no seed draws through `secrets`, and so through `random`'s name for urandom."""
+    """Detect draws of system entropy. An unseeded `default_rng()` goes through `random._urandom`."""
 
     def noted(size: int) -> bytes:
         global drawn

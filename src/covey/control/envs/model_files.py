@@ -14,10 +14,10 @@ _QUOTED = re.compile(r"""["']/?([^"'{}\n]{1,200}\.(?:xml|urdf|mjb))["']""")
 
 
 def model_files(xml: object, code: Iterable[Path], args: dict[str, Any]) -> list[Path]:
-    """The user's own models, with the files that they include and their meshes.
+    """Return the user's model files, with the files that they include and their meshes.
 
-    `xml` is the model that the environment is known to have. It may also load one by itself, so every model
-    that its `code` or its `args` name counts too.
+    `xml` is the model that the environment is known to have. The environment may also load a model by itself,
+    so every model that its `code` or its `args` name counts too.
     """
     if not (mujoco := sys.modules.get("mujoco")):
         return []
@@ -25,7 +25,7 @@ def model_files(xml: object, code: Iterable[Path], args: dict[str, Any]) -> list
     models = {model for model in (xml, *given, *_named_in(code)) if usercode.user_files([model])}
     files = list(models)
     for model in models:
-        with suppress(mujoco.FatalError):  # it is not MJCF
+        with suppress(mujoco.FatalError):  # the file is not MJCF
             files += mujoco.mju_getXMLDependencies(model)
     return usercode.user_files(files)
 

@@ -1,4 +1,4 @@
-"""Gymnasium's v5 MuJoCo tasks as robots. Each dataclass field is the argument of that name there."""
+"""Gymnasium's v5 MuJoCo tasks as robots. Each dataclass field is Gymnasium's argument of that name."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,7 +37,7 @@ class _Stock(Robot):
 
 @dataclass
 class _Runner(_Stock):
-    """Rewarded for speed along x, less the cost of its controls."""
+    """A robot that is rewarded for its speed along x, less the cost of its controls."""
 
     forward_reward_weight: float = 1.0
     ctrl_cost_weight: float = 1e-3
@@ -134,7 +134,7 @@ class Hopper(Walker2d):
 
     @cached_property
     def _bounds(self) -> tuple[Any, Any]:
-        """All three ranges as one, over the height, the angle and the rest of the state."""
+        """The three healthy ranges as one pair of bounds, over the height, the angle and the other state."""
         bounds = np.full((self.model.nq - 1 + self.model.nv, 2), self.healthy_state_range, float)
         bounds[0] = self.healthy_z_range
         bounds[1] = np.clip(self.healthy_angle_range, *self.healthy_state_range)

@@ -1,8 +1,8 @@
-"""Making an episode's seed decide every random generator that a Gymnasium environment can be seen to reach.
+"""Seeding, for each episode, every random generator that can be found from a Gymnasium environment.
 
 Those are `random` and `np.random`, and the generators that the environment, its wrappers, its spaces and the
-user's modules hold. Copies of an environment take turns in one process, so each keeps its own place in any
-generator that they share.
+user's modules hold. Copies of an environment take turns in one process, so each copy keeps its own state for
+any generator that they share.
 """
 
 import copy
@@ -35,7 +35,7 @@ _current = dict(_BUILT_IN)  # what each module's functions draw from, while they
 
 
 class _Redirected:
-    """A function of `random` or `np.random`. Like the original, it does not bind as a class attribute."""
+    """Replaces a function of `random` or `np.random`. Like the original, it does not bind as a method."""
 
     def __init__(self, module: str, name: str) -> None:
         self.__module__, self.__name__, self.__qualname__ = module, name, name
@@ -46,9 +46,10 @@ class _Redirected:
 
 @contextmanager
 def redirected() -> Iterator[None]:
-    """Let each episode have a generator behind `random` and `np.random`. Import the user's code within it.
+    """Give each episode its own generator behind `random` and `np.random`.
 
-    Saving and restoring the modules' own generators would take longer than a simple environment's step.
+    Import the user's code inside this context. Saving and restoring the modules' own generators instead would
+    take longer than a simple environment's step.
     """
     bits = vars(np.random)["get_bit_generator"]()
     modules = [sys.modules[name] for name in _BUILT_IN]
@@ -66,7 +67,7 @@ def redirected() -> Iterator[None]:
 
 
 def global_state() -> object:
-    """A value that changes whenever something draws from `random` or `np.random`."""
+    """Return a value that changes whenever something draws from `random` or `np.random`."""
     return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
@@ -77,11 +78,11 @@ class Randomness:
         self._bits = np.random.MT19937()
         # A RandomState keeps a spare normal draw outside its bit generator, so each copy has its own.
         self._globals = {"random": random.Random(), "numpy.random": np.random.RandomState(self._bits)}
-        self._streams: dict[str, _Stream] = {}  # by where they were found, which is alike in every copy
+        self._streams: dict[str, _Stream] = {}  # keyed by their path, which is the same in every copy
         self.shared: list[_Stream] = []
-        self.states: dict[_Stream, Any] = {}  # its place in those that another copy is using
+        self.states: dict[_Stream, Any] = {}  # this copy's state of the streams that another copy holds
 
-    def adopt(self, env: Env, modules: Iterable[ModuleType]) -> None:
+    def find_generators(self, env: Env, modules: Iterable[ModuleType]) -> None:
         """Find the generators of an environment that has just been made."""
         for layer in layers(env):
             _unshare_spaces(layer)
@@ -90,18 +91,19 @@ class Randomness:
             stream.users.add(self)
             if len(stream.users) > 1:
                 for user in stream.users:
-                    user.shared += [stream] * (stream not in user.shared)
+                    if stream not in user.shared:
+                        user.shared.append(stream)
 
     def enter(self) -> None:
-        """Before each call into the environment."""
+        """Switch to this copy's generators. Call this before each call into the environment."""
         _current.update(self._globals)
         _set_bit_generator(self._bits)  # for libraries that reach NumPy's global generator directly
         for stream in self.shared:
             stream.hand_to(self)
 
     @contextmanager
-    def aside(self, env: Env) -> Iterator[None]:
-        """For a call such as `render`, whose draws must not move the episode's."""
+    def preserved(self, env: Env) -> Iterator[None]:
+        """Restore the generators after a call such as `render`, whose draws must not affect the episode."""
         own = env.unwrapped.np_random
         streams = [*self._streams.values(), _Stream(getattr(own, "bit_generator", own))]
         states = [stream.get() for stream in streams]
@@ -120,7 +122,7 @@ class Randomness:
 
 
 class _Stream:
-    """A generator of any library, and the copy whose place it is at."""
+    """A generator of any library, and the copy of the environment whose state it holds now."""
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
@@ -145,7 +147,8 @@ class _Stream:
 
     def seed(self, digest: bytes) -> None:
         generator, low = self._generator, int.from_bytes(digest[:16])
-        if type(generator) is np.random.PCG64:  # the usual kind, and this is a fifth of the time of a new one
+        # For this usual kind, setting the state takes a fifth of the time of making a new generator.
+        if type(generator) is np.random.PCG64:
             state = {"state": low, "inc": int.from_bytes(digest[16:]) | 1}
             self.set({"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0})
         elif isinstance(generator, np.random.BitGenerator):
@@ -165,14 +168,14 @@ def users_modules() -> list[ModuleType]:
 
 
 def _unshare_spaces(env: Env) -> None:
-    """A space that is a class attribute has one generator for all copies, which would be slow to share."""
+    """Copy any space that is a class attribute, since sharing its generator among copies would be slow."""
     for name in ("action_space", "observation_space"):
         if name not in vars(env) and isinstance(space := getattr(type(env), name, None), gymnasium.Space):
             setattr(env, name, copy.deepcopy(space))
 
 
 def _generators(env: Env, modules: Iterable[ModuleType]) -> Iterator[tuple[str, Any]]:
-    """Each generator once, with the shortest path to it."""
+    """Yield each generator once, with the shortest path to it."""
     kinds: tuple[type, ...] = (np.random.BitGenerator, np.random.RandomState, random.Random)
     waiting: deque[tuple[str, Any]] = deque([("env", env)])
     if torch := sys.modules.get("torch"):
@@ -212,7 +215,7 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
             with suppress(ValueError):  # the variable has no value yet
                 yield name, cell.cell_contents
     elif issubclass(kind, gymnasium.Space | gymnasium.Env) and not issubclass(kind, gymnasium.Wrapper):
-        yield "np_random", value.np_random  # which is made when it is first asked for
+        yield "np_random", value.np_random  # this generator is made on first access
     yield from _attributes(value).items()
     if issubclass(kind, gymnasium.Env):
         for parent in kind.__mro__:
@@ -221,7 +224,7 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Without running any `__getattr__`, which in a proxy or a lazy module may do anything."""
+    """Return an object's attributes without calling `__getattr__`, which in a proxy may do anything."""
     try:
         named: dict[str, Any] = object.__getattribute__(value, "__dict__")
     except AttributeError:

@@ -1,4 +1,4 @@
-"""Pictures of a MuJoCo scene by casting rays, which needs no OpenGL, and so no display or driver."""
+"""Rendering a MuJoCo scene by casting rays, which needs no OpenGL, and so no display or driver."""
 
 import copy
 from typing import Any
@@ -12,17 +12,18 @@ _LENS = 0.36  # the tangent of half the vertical angle
 _SHOWN = np.array([1, 1, 1, 0, 0, 0], np.uint8)  # the groups that MuJoCo's viewer shows
 _SUN = np.array([-0.3, -0.35, 0.89])
 _SKY, _TILES = np.array([0.93, 0.95, 0.97]), np.array([[0.80, 0.83, 0.86], [0.69, 0.73, 0.78]])
-_FOLLOWING = 0.25  # of the way to the robot, in each frame
+_FOLLOWING = 0.25  # the fraction of the way to the robot that the camera moves in each frame
 
 
 class Camera:
-    """It follows whatever moves, from the side, or from above if that lies flat."""
+    """Follows the moving bodies from the side, or from above if they lie flat."""
 
     def __init__(self, model: Any) -> None:
         self._model = model = copy.copy(model)
         self._data = mujoco.MjData(model)
         planes = model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE
-        # Rays would miss a floor past its drawn edge, where a robot can still walk. So it is drawn apart.
+        # The floor is drawn separately, because rays would miss it beyond its visible edge, where a robot can
+        # still walk.
         self._floor = next(iter(model.geom_pos[planes, 2]), None)
         model.geom_group[planes] = len(_SHOWN) - 1
         seen = _SHOWN[model.geom_group.clip(0, len(_SHOWN) - 1)].astype(bool)
@@ -34,7 +35,7 @@ class Camera:
         self._target: NDArray[np.float64] | None = None
 
     def picture(self, data: Any) -> NDArray[np.uint8]:
-        """`data` has MjData's positions."""
+        """Render the scene at the positions in `data`, which is laid out like an MjData."""
         for name in ("qpos", "mocap_pos", "mocap_quat"):
             getattr(self._data, name)[:] = getattr(data, name)
         mujoco.mj_kinematics(self._model, self._data)
@@ -70,7 +71,7 @@ class Camera:
     def _ground(self, points: NDArray[np.float64], far: NDArray[np.float64]) -> NDArray[np.float64]:
         assert self._target is not None
         waves = np.sin(np.pi * points[:, :2] / self._radius).prod(axis=1)
-        shade = (0.5 + waves * 30 * self._distance / far**2 * self._radius).clip(0, 1)  # soft edges, far off
+        shade = (0.5 + waves * 30 * self._distance / far**2 * self._radius).clip(0, 1)  # blurs distant tiles
         colours = _TILES[0] + shade[:, None] * (_TILES[1] - _TILES[0])
         (near,) = (abs(points - self._target)[:, :2].max(axis=1) < 2.5 * self._radius).nonzero()
         sun = self._target + 20 * self._radius * _SUN

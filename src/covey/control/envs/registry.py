@@ -1,4 +1,7 @@
-"""From `task.name` to slots. The trainer's process finds a source, and only workers run the user's code."""
+"""From `task.name` to a `BatchedEnv`.
+
+The trainer's process finds an `EnvSource`, and only the workers open it and so run the user's code.
+"""
 
 import copy
 import dataclasses
@@ -33,14 +36,14 @@ class EnvSource:
     name: str
     args: dict[str, Any]
     limit: int | None
-    # A registration goes along whole, since it may have been made by the program that called Covey.
+    # The whole registration is sent to the workers, since the program that called Covey may have made it.
     spec: EnvSpec | None = None
     robot: str | None = None  # a stock robot that stands in for the registered environment
     survival_bonus: float | None = None
 
     @classmethod
     def of(cls, task: EnvironmentSettings) -> Self:
-        """The task as it was named, with its time limit taken out of the arguments."""
+        """Return the source as the task names it, with the time limit taken out of the arguments."""
         args = copy.deepcopy(task.args)
         limit = args.pop("max_episode_steps", None)
         if limit is not None and not (type(limit) in (int, float) and limit >= 1 and limit % 1 == 0):
@@ -49,17 +52,17 @@ class EnvSource:
 
     @property
     def stock(self) -> bool:
-        """Whether it is an environment as shipped, which is known to be a function of its seed and actions.
+        """Whether this is an unmodified environment that is known to be a function of its seed and actions.
 
-        An argument can undo that: FrozenLake with no map draws one when it is made.
+        An argument can break that guarantee: FrozenLake without a map draws one in its constructor.
         """
         if spec := self.spec:
             shipped = str(spec.entry_point).startswith("gymnasium.envs.") and not spec.additional_wrappers
             return bool(self.robot) or (shipped and not self.args and None not in spec.kwargs.values())
         return self.name.startswith(atari.PREFIX)
 
-    def open(self, size: int, threads: int, pulse: Heartbeat) -> tuple[BatchedEnv, list[Path]]:
-        """Slots for `size` episodes at once, and the user's files that they come from."""
+    def open(self, size: int, threads: int, heartbeat: Heartbeat) -> tuple[BatchedEnv, list[Path]]:
+        """Return a batch of `size` environments, and the user's files that they come from."""
         from covey.control.envs.gym_batch import GymBatch
 
         if not self.stock:
@@ -71,7 +74,7 @@ class EnvSource:
         first, files = fresh(), usercode.imported_files()
         if isinstance(first, gymnasium.Env):
             xml = getattr(first.unwrapped, "fullpath", None)  # of Gymnasium's MuJoCo environments
-            return GymBatch(first, fresh, limit, pulse, self.stock), files + model_files(
+            return GymBatch(first, fresh, limit, heartbeat, self.stock), files + model_files(
                 xml, files, self.args
             )
 
@@ -87,10 +90,12 @@ class EnvSource:
             )
         if limit and limit != first.max_episode_steps:
             first.max_episode_steps = limit
-        return RobotBatch(first, size, threads, pulse), files + model_files(xml_path(first), files, self.args)
+        return RobotBatch(first, size, threads, heartbeat), files + model_files(
+            xml_path(first), files, self.args
+        )
 
     def _constructor(self) -> tuple[partial[Any], int | None]:
-        """What makes the environment, and the time limit that is still to be applied to it."""
+        """Return the environment's constructor, and the time limit that is still to be applied."""
         if reference := Reference.parse(self.name):
             own = reference.load()
             return partial(own, **arguments.with_limit(own, self.args, self.limit)), self.limit
@@ -109,7 +114,7 @@ class EnvSource:
 
 
 def _with_own_arguments(make: partial[Any]) -> Any:
-    """One copy of an environment may change a list among its arguments, and the next must not see that."""
+    """Call `make` with copied arguments, since one environment may change a list that the next would see."""
     return make.func(*make.args, **copy.deepcopy(make.keywords))
 
 
@@ -130,7 +135,7 @@ def find(task: EnvironmentSettings) -> EnvSource:
     if task.name.count(":") > 1:
         return source
     spec = _registered(task.name.removeprefix("gym:"))
-    if str(spec.entry_point).startswith("ale_py."):  # an older name, there only if ale_py has been imported
+    if str(spec.entry_point).startswith("ale_py."):  # an older name, registered only if ale_py was imported
         raise _unknown(spec.id, [])
     if str(spec.entry_point).startswith("__main__:"):  # a worker's main module is not the caller's
         spec = copy.copy(spec)
@@ -139,7 +144,7 @@ def find(task: EnvironmentSettings) -> EnvSource:
 
 
 def _tuned(source: EnvSource) -> EnvSource:
-    """The source on its stock robot, if one reproduces it."""
+    """Switch the source to a stock robot, if one reproduces the environment."""
     spec = source.spec
     assert spec is not None
     stock = catalog.STOCK_ROBOTS.get(spec.id)
@@ -159,9 +164,9 @@ def _tuned(source: EnvSource) -> EnvSource:
 
 
 def _check_spelling(spec: EnvSpec, keys: list[str]) -> None:
-    """Gymnasium would blame a misspelt argument on a base class, after Covey had spoken of another path."""
-    takers = [gymnasium.make, *resolve_name(str(spec.entry_point)).__mro__[:2]]
-    known = [name for taker in takers for name in inspect.signature(taker).parameters if name != "kwargs"]
+    """Refuse a misspelt argument now. Gymnasium would blame a base class, after a misleading warning."""
+    callables = [gymnasium.make, *resolve_name(str(spec.entry_point)).__mro__[:2]]
+    known = [name for taker in callables for name in inspect.signature(taker).parameters if name != "kwargs"]
     arguments.check_known(spec.id, keys, known)
 
 

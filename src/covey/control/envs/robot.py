@@ -15,9 +15,9 @@ from covey.errors import UsageError
 
 
 class Random:
-    """Batched draws, in which row i comes from episode i's own seed.
+    """Batched random draws, in which row i comes from episode i's own seed.
 
-    So an episode starts the same in any batch, and as Gymnasium would start it from that seed.
+    An episode therefore starts the same way in any batch, and as Gymnasium would start it from that seed.
     """
 
     def __init__(self, seeds: ArrayLike) -> None:
@@ -26,34 +26,47 @@ class Random:
         self._generators = [np.random.default_rng(seed) for seed in distinct.tolist()]
 
     def uniform(self, low: Any, high: Any, size: int | tuple[int, ...] | None = None) -> NDArray[Any]:
-        """[n, *size] draws between `low` and `high`."""
+        """Return [n, *size] uniform draws between `low` and `high`."""
         return np.array([generator.uniform(low, high, size) for generator in self._generators])[self._rows]
 
     def normal(self, mean: Any, std: Any, size: int | tuple[int, ...] | None = None) -> NDArray[Any]:
-        """[n, *size] normal draws."""
+        """Return [n, *size] normal draws."""
         return np.array([generator.normal(mean, std, size) for generator in self._generators])[self._rows]
 
 
 class Robot(ABC):
-    """An XML file and four functions, each over n episodes at once.
+    """The base class of a MuJoCo task: an XML file, and four functions that each take n episodes at once.
 
-    `data`, `before` and `after` hold the MuJoCo arrays named in `fields`, with a leading axis of n:
-    `data.qpos` is [n, nq]. Treat each row on its own, and keep nothing about episodes on `self`: they
+    `data`, `before` and `after` hold the MuJoCo arrays named in `fields`, with a leading axis of n, so
+    `data.qpos` is [n, nq]. Treat each row on its own, and keep nothing about episodes on `self`: episodes
     leave the batch as they end, and `reward` is given many steps at once.
+
     Actions are the actuators' controls, within their `ctrlrange`. `task.args` goes to the constructor.
+
+    >>> import covey
+    >>> class Slider(covey.Robot):
+    ...     xml = "slider.xml"
+    ...     def reset(self, random):
+    ...         return {"qpos": random.uniform(-1, 1, self.model.nq)}
+    ...     def observe(self, data):
+    ...         return self.xp.concatenate([data.qpos, data.qvel], axis=1)
+    ...     def reward(self, before, after, action):
+    ...         return {"near": -abs(after.qpos[:, 0])}
+    >>> Slider().fields
+    ('qpos', 'qvel')
     """
 
     xml: str | None = None
-    """The model's file, relative to the file of the class that names it. Or override `model`."""
+    """The model's file, relative to the file of the class that names it. You can override `model` instead."""
     fields: Sequence[str] = ("qpos", "qvel")
     """The MjData or MjModel arrays that the functions read."""
     frame_skip: int = 1
-    """Physics steps for each action."""
+    """The number of physics steps for each action."""
     max_episode_steps: int = 1000
     survival_bonus: float = 0.0
-    """Reward for each step of merely staying up, which ES discounts so as not to learn to stand still."""
+    """The reward for each step of survival, which ES subtracts so that it does not learn to stand still."""
     xp: Any = np
-    """The array library that the batches come in."""
+    """The array library of the batches: NumPy on the host, and `jax.numpy` on MJX."""
 
     @cached_property
     def model(self) -> Any:
@@ -64,26 +77,27 @@ class Robot(ABC):
 
     @cached_property
     def dt(self) -> float:
-        """Seconds between two actions."""
+        """The number of seconds between two actions."""
         return float(self.model.opt.timestep * self.frame_skip)
 
     @abstractmethod
     def reset(self, random: Random) -> Mapping[str, Any]:
-        """Start values, [n, ...] each, by field: `qpos` or `qvel`, or `body_mass` or `geom_friction`, say.
+        """Return start values of shape [n, ...] by field, such as `qpos`, `qvel` or `body_mass`.
 
-        Whatever is left out keeps the model's default.
+        Model fields such as `geom_friction` may be set too. A field that is left out keeps the model's
+        default.
         """
 
     @abstractmethod
     def observe(self, data: Any) -> Any:
-        """Observations, [n, features]."""
+        """Return the observations, of shape [n, features]."""
 
     @abstractmethod
     def reward(self, before: Any, after: Any, action: Any) -> Mapping[str, Any]:
-        """The reward's named parts, [n] each. The reward is their sum, and each is logged."""
+        """Return the reward's named parts, each of shape [n]. Covey sums the parts, and logs each one."""
 
     def done(self, data: Any) -> Any:
-        """Which episodes have failed or succeeded, [n] booleans. The time limit is not its concern."""
+        """Return [n] booleans that say which episodes have ended. Covey applies the time limit."""
         return False
 
 

@@ -1,4 +1,4 @@
-"""The tuned path: a `Robot` on `mujoco.batch`, which steps only the slots named, on a pool of threads."""
+"""The fast `BatchedEnv`: a `Robot` on `mujoco.batch`, which steps the given ids on a pool of threads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from covey.errors import UsageError, suggest
 # mj_step leaves these to mj_rnePostConstraint, which a batch cannot call. A sensor would trigger it, but
 # in RK4's first stage rather than after its last, which is what Gymnasium observes.
 POST_CONSTRAINT = frozenset({"cacc", "cfrc_int", "cfrc_ext"})
-# On these MuJoCo silently restarts the simulation. They are adjacent: QPOS, QVEL, QACC.
+# After these warnings MuJoCo silently restarts the simulation. They are adjacent: QPOS, QVEL, QACC.
 _DIVERGED = slice(int(mujoco.mjtWarning.mjWARN_BADQPOS), int(mujoco.mjtWarning.mjWARN_BADQACC) + 1)
 _NO_STAGE = int(mujoco.mjtStage.mjSTAGE_NONE)
 
@@ -32,31 +32,31 @@ class Data(SimpleNamespace):
 
 @dataclass
 class _Group:
-    """What stays true for as long as the same slots are stepped again and again."""
+    """Values that are cached for as long as the same ids are stepped."""
 
     ids: Ids
     rows: NDArray[np.intp]
     controls: NDArray[np.intp]  # where their controls lie in the flattened state
-    nobody: NDArray[np.bool_]
+    all_false: NDArray[np.bool_]
     data: Data
     steps: int = 0
 
 
 class RobotBatch:
-    def __init__(self, robot: Robot, size: int, threads: int, pulse: Heartbeat) -> None:
-        self.robot, self._pulse = robot, pulse
+    def __init__(self, robot: Robot, size: int, threads: int, heartbeat: Heartbeat) -> None:
+        self.robot, self._heartbeat = robot, heartbeat
         self._limit = robot.max_episode_steps
         _silence_mujoco()
         _check(robot)
         model = robot.model
-        self._late = POST_CONSTRAINT.intersection(robot.fields)
+        self._post_fields = POST_CONSTRAINT.intersection(robot.fields)
         sleeps = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         self._batch = batch.Batch(
-            model, size, threads, persistent=bool(self._late or sleeps or model.nplugin)
+            model, size, threads, persistent=bool(self._post_fields or sleeps or model.nplugin)
         )
         self._scratch = mujoco.MjData(model)
         self._fields = {
-            name: np.array(self._field(name)) if name in self._late else self._field(name)
+            name: np.array(self._field(name)) if name in self._post_fields else self._field(name)
             for name in robot.fields
         }
         # Physics leaves the caches cold, and then `take` and `put` on the whole state cost about half of
@@ -67,11 +67,14 @@ class RobotBatch:
         self._controls = cells[:, _columns(self._state, self._batch.bind("ctrl"))].copy()
         self._diverged = self._batch.warning[:, _DIVERGED, 1]
         self._elapsed = np.zeros(size, np.int64)
-        self._defaults: dict[str, NDArray[Any]] = {}  # of the model fields that `reset` has changed
-        self._oldest = 0  # no slot has taken more steps, so the time limit need not be checked until then
+        # The defaults of the model fields that `reset` has changed.
+        self._defaults: dict[str, NDArray[Any]] = {}
+        # No episode has taken more steps than this, so the time limit need not be checked until this reaches
+        # it.
+        self._oldest = 0
         self._group: _Group | None = None
         self._unrewarded: list[tuple[Ids, Data, Data, NDArray[Any]]] = []
-        self.description = self._rehearse()
+        self.description = self._validate()
 
     def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> StepResult:
         outcome = StepResult.blank(len(ids), self.description.observations.features)
@@ -80,8 +83,8 @@ class RobotBatch:
         return outcome
 
     def step(self, ids: Ids, actions: NDArray[Any]) -> StepResult:
-        """The hot loop: with few members, each NumPy call in it costs about half a percent of training."""
-        self._pulse(WHOLE_BATCH)
+        """This is the hot loop: with few members, each NumPy call here adds about 0.5% to training time."""
+        self._heartbeat(WHOLE_BATCH)
         robot, group, errors = self.robot, self._group, {}
         if group is None or group.ids is not ids:
             group = self._regroup(ids)
@@ -89,8 +92,10 @@ class RobotBatch:
         try:
             self._batch.step(None if len(ids) == len(self._state) else ids, robot.frame_skip)
         except batch.SimulationError as error:
-            errors = {slot: f"failed in MuJoCo: {self._batch.error(slot)}" for slot in error.ids.tolist()}
-        if self._late:
+            errors = {
+                env_id: f"failed in MuJoCo: {self._batch.error(env_id)}" for env_id in error.ids.tolist()
+            }
+        if self._post_fields:
             self._post_constraint(ids)
         data = self._read(group.rows)
         self._unrewarded.append((ids, group.data, data, actions))
@@ -99,21 +104,23 @@ class RobotBatch:
 
         done = robot.done(data)
         plain = isinstance(done, np.ndarray) and done.dtype == bool and done.ndim == 1
-        terminated = done if plain else group.nobody if done is False else np.logical_or(done, group.nobody)
+        terminated = (
+            done if plain else group.all_false if done is False else np.logical_or(done, group.all_false)
+        )
         if errors:
             terminated = terminated | np.isin(ids, list(errors))
-        truncated = group.nobody
+        truncated = group.all_false
         self._oldest += 1
         if self._oldest >= self._limit:
             truncated = self._elapsed[group.rows] + group.steps >= self._limit
-        # A copy, in case the robot writes every observation into the same array.
+        # Copy the observation, in case the robot writes each one into the same array.
         return StepResult(np.array(robot.observe(data), np.float64), terminated, truncated, errors)
 
     def rewards(self) -> RewardBatch:
-        self._pulse(WHOLE_BATCH)
-        slots, befores, afters, actions = zip(*self._unrewarded, strict=True)
+        self._heartbeat(WHOLE_BATCH)
+        id_batches, befores, afters, actions = zip(*self._unrewarded, strict=True)
         self._unrewarded.clear()
-        ids = np.concatenate(slots)
+        ids = np.concatenate(id_batches)
         before, after = (
             Data(**{name: np.concatenate([getattr(data, name) for data in steps]) for name in self._fields})
             for steps in (befores, afters)
@@ -122,24 +129,25 @@ class RobotBatch:
         parts = np.empty((len(named), len(ids)))
         for row, name in enumerate(self.description.parts):
             parts[row] = named[name]
-        # Part by part: NumPy would sum a single entry's in another order than a batch's.
+        # Sum part by part, because NumPy would sum a single entry's parts in a different order from a
+        # batch's.
         reward = sum(parts[1:], parts[0].copy())
         reward[self._diverged.any(axis=1)[ids]] = np.nan
         return RewardBatch(ids, reward, parts)
 
-    def model(self, slot: int) -> Any:
-        """With whatever the robot's reset has changed in it."""
-        return self._batch.get_model(slot) if self._defaults else self.robot.model
+    def model(self, env_id: int) -> Any:
+        """Return an environment's MjModel, with the changes that the robot's reset has made."""
+        return self._batch.get_model(env_id) if self._defaults else self.robot.model
 
-    def data(self, slot: int) -> Any:
-        """A slot's MjData, which holds until the next call."""
-        return self._batch.get_data(slot, self._scratch)
+    def data(self, env_id: int) -> Any:
+        """Return an environment's MjData, which is valid until the next call."""
+        return self._batch.get_data(env_id, self._scratch)
 
     def close(self) -> None:
         del self._batch
 
     def _restart(self, ids: Ids, seeds: NDArray[np.int64]) -> None:
-        self._pulse(WHOLE_BATCH)
+        self._heartbeat(WHOLE_BATCH)
         self._ungroup()
         start = self.robot.reset(Random(seeds))
         if not isinstance(start, Mapping):
@@ -156,7 +164,7 @@ class RobotBatch:
         self._elapsed[ids] = 0
         self._elapsed[self._elapsed >= self._limit] = 0  # those episodes are over
         self._oldest = int(self._elapsed.max())
-        for name in self._late:
+        for name in self._post_fields:
             self._fields[name][ids] = 0
 
     def _regroup(self, ids: Ids) -> _Group:
@@ -173,17 +181,17 @@ class RobotBatch:
         self._group = None
 
     def _post_constraint(self, ids: Ids) -> None:
-        copies = [(self._fields[name], getattr(self._scratch, name)) for name in self._late]
+        copies = [(self._fields[name], getattr(self._scratch, name)) for name in self._post_fields]
         model = self.robot.model
-        for slot in ids.tolist():
+        for env_id in ids.tolist():
             if self._defaults:
-                model = self._batch.get_model(slot, None if model is self.robot.model else model)
-            mujoco.mj_rnePostConstraint(model, self._batch.get_data(slot, self._scratch))
+                model = self._batch.get_model(env_id, None if model is self.robot.model else model)
+            mujoco.mj_rnePostConstraint(model, self._batch.get_data(env_id, self._scratch))
             for rows, computed in copies:
-                rows[slot] = computed
+                rows[env_id] = computed
 
     def _read(self, rows: NDArray[Any]) -> Data:
-        """Read-only, since an edit in `observe` or `done` would reach `reward`, which comes later."""
+        """Return read-only fields, since an edit in `observe` or `done` would reach the later `reward`."""
         data, state = Data(), self._state.take(rows, 0)
         state.setflags(False)
         for name, columns in self._columns.items():
@@ -213,8 +221,8 @@ class RobotBatch:
         rows: NDArray[Any] = self._batch.bind(name) if name in batch.DATA_FIELDS else self._batch.expand(name)
         return rows
 
-    def _rehearse(self) -> EnvInfo:
-        """Call each of the robot's functions once, so that a wrong shape is named before any training."""
+    def _validate(self) -> EnvInfo:
+        """Call each of the robot's functions once, so that a wrong shape is reported before training."""
         model, ids = self.robot.model, np.arange(min(3, self._batch.nsim), dtype=np.int32)
         n = len(ids)
         self._restart(ids, np.arange(n))
@@ -249,7 +257,7 @@ class RobotBatch:
 
 
 def _columns(state: NDArray[Any], field: NDArray[Any]) -> slice | None:
-    """Where a field lies in each row of the state, if it is a plain run of columns there."""
+    """Return a field's columns in the state, if the field is a contiguous run of them."""
     if field.ndim != 2 or not np.may_share_memory(field, state):
         return None
     start = (field.ctypes.data - state.ctypes.data) // state.itemsize
@@ -257,7 +265,7 @@ def _columns(state: NDArray[Any], field: NDArray[Any]) -> slice | None:
 
 
 def _silence_mujoco() -> None:
-    """It would litter the directory with a log, and print each divergence, which Covey counts instead."""
+    """Stop MuJoCo from writing a log file and printing each divergence. Covey counts divergences itself."""
     config = mujoco.MjLogConfig.get()
     config.logto_console = config.logto_file = False
     config.set()

@@ -15,7 +15,7 @@ _LEAST_SIDE = 5  # bytes in a smaller grid are read as a vector
 
 
 class Image(NamedTuple):
-    """How an image's numbers lie. Planes and channels are alike, but for being first or last."""
+    """An image's layout. Planes are channels that come before the height and width."""
 
     planes: int
     height: int
@@ -26,7 +26,8 @@ class Image(NamedTuple):
 class Space(Record):
     kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Tuple", "Dict"]
     shape: tuple[int, ...] = ()
-    # Flat, with an entry for each element. Observations have no bounds, and are float32 unless pixels.
+    # These fields are flat, with an entry for each element. Observations have no bounds, and are float32
+    # unless they are pixels.
     counts: tuple[int, ...] = ()
     starts: tuple[int, ...] = ()
     dtype: str = "float32"
@@ -47,12 +48,12 @@ class Space(Record):
 
     @property
     def image(self) -> Image | None:
-        """This space read as an image, if it can be."""
+        """This space's layout as an image, or None if it cannot be one."""
         match self.shape if self.kind in ("Box", "MultiBinary") else ():
             case height, width:
                 return Image(1, height, width, 1)
             case first, middle, last:
-                # A square tells which axes are the sides. Failing that, the channels are the shorter end.
+                # Two equal axes are the sides. Otherwise the channels are at the shorter end.
                 if first != middle and (middle == last or first < last):
                     return Image(first, middle, last, 1)
                 return Image(1, first, middle, last)
@@ -65,18 +66,18 @@ class Space(Record):
         return self.dtype == "uint8" and self.image is not None
 
     def categorical(self) -> NDArray[np.bool_]:
-        """Which features are one-hot or binary."""
+        """Return which features are one-hot or binary."""
         if self.children:
             return np.concatenate([child.categorical() for _, child in self.children])
         return np.full(self.features, self.kind != "Box")
 
     def categories(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """For each one-hot feature, the element that it is of and the value that turns it on."""
+        """Return, for each one-hot feature, the element that it encodes and the value that turns it on."""
         values = [start + np.arange(count) for start, count in zip(self.starts, self.counts, strict=True)]
         return np.repeat(np.arange(self.elements), self.counts), np.concatenate(values)
 
     def flatten(self, value: Any) -> NDArray[Any]:
-        """One value as features, laid out as by `gymnasium.spaces.flatten`."""
+        """Return one value as features, laid out as by `gymnasium.spaces.flatten`."""
         if self.children:
             return np.concatenate([child.flatten(value[key]) for key, child in self.children])
         flat = np.asarray(value).ravel()

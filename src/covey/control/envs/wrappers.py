@@ -1,7 +1,8 @@
-"""Gymnasium's wrappers that stand between a policy and the task's own observations, actions and rewards.
+"""Handling the Gymnasium wrappers that hide a task's own observations, actions or rewards.
 
-`NormalizeObservation` and `NormalizeReward` keep running statistics, which no checkpoint or export holds and
-which make a score depend on the episodes before it. Covey has normalisers of its own, so it bypasses these.
+`NormalizeObservation` and `NormalizeReward` keep running statistics. No checkpoint or export holds those, and
+they make a score depend on the earlier episodes. Covey has its own normalisers, so it bypasses these
+wrappers.
 """
 
 import copy
@@ -21,7 +22,7 @@ _MAGNITUDES = (1e-3, 0.1, 1.0, 10.0, 1000.0)  # of the values that a wrapper's f
 
 
 def layers(env: Env) -> Iterator[Env]:
-    """From the outermost wrapper to the environment itself."""
+    """Yield each layer, from the outermost wrapper to the environment itself."""
     while isinstance(env, gymnasium.Wrapper):
         yield env
         env = env.env
@@ -29,7 +30,8 @@ def layers(env: Env) -> Iterator[Env]:
 
 
 def bypass_normalizers(env: Env) -> None:
-    """Also bypass the wrappers that clip or squash what was normalised, since they would distort raw values.
+    """Bypass the normalisers, and the wrappers that clip or squash their results and would distort raw
+    values.
 
     The wrappers stay in place, so that the spaces are those that the user sees.
     """
@@ -50,17 +52,22 @@ def bypass_normalizers(env: Env) -> None:
             shape = wrapper.env.observation_space.shape
             if _keeps_signs(wrapper.observation, shape):
                 vars(wrapper)["observation"] = _unchanged
-            elif _bends(partial(_observed, wrapper), shape):
+            elif _is_nonlinear(partial(_observed, wrapper), shape):
                 raise _depends_on_units(wrapper, NormalizeObservation)
         elif (observations or rewards) and _has_own_step(wrapper):
-            if observations and _bends(partial(_stepped, wrapper, 0), wrapper.env.observation_space.shape):
+            if observations and _is_nonlinear(
+                partial(_stepped, wrapper, 0), wrapper.env.observation_space.shape
+            ):
                 raise _depends_on_units(wrapper, NormalizeObservation)
-            if rewards and _bends(partial(_stepped, wrapper, 1), ()):
+            if rewards and _is_nonlinear(partial(_stepped, wrapper, 1), ()):
                 raise _depends_on_units(wrapper, NormalizeReward)
 
 
 def action_space(env: Env) -> gymnasium.Space[Any]:
-    """`ClipAction` hides the bounds. A policy that knows them clips by itself, and so does its export."""
+    """Return the action space with any bounds that `ClipAction` hides.
+
+    A policy that knows the bounds clips by itself, and so does its export.
+    """
     for layer in layers(env):
         if isinstance(layer, ClipAction):
             return layer.env.action_space if layer.action_space is env.action_space else env.action_space
@@ -76,13 +83,13 @@ def _passes_actions_on(layer: Env) -> bool:
 
 
 def _is_updating(wrapper: Any, kind: type, method: str) -> bool:
-    """A normaliser whose statistics are frozen is a plain function, and a subclass may do anything."""
+    """Detect a stock normaliser that still updates. A frozen one is harmless, and a subclass is unknown."""
     stock = isinstance(wrapper, kind) and getattr(type(wrapper), method) is getattr(kind, method)
     return stock and bool(wrapper.update_running_mean)
 
 
 def _transforms_observations(wrapper: Env) -> bool:
-    """Whether it applies a function of the user's. Gymnasium's own only rearrange, whatever the units."""
+    """Return whether the wrapper applies a user's function. Gymnasium's own suit any units."""
     kind = type(wrapper)
     users = kind is gymnasium.wrappers.TransformObservation or not kind.__module__.startswith("gymnasium.")
     return users and isinstance(wrapper, gymnasium.ObservationWrapper)
@@ -108,20 +115,25 @@ def _trials(shape: tuple[int, ...]) -> Iterator[Any]:
 
 
 def _keeps_signs(function: Callable[[Any], Any], shape: tuple[int, ...]) -> bool:
-    """True of a clip around zero, a positive factor or a tanh, and not of a shift, a mask or a selection."""
+    """Return True for a clip around zero, a positive factor or a tanh, and False for a shift, mask or
+    selection.
+    """
     try:
         return all(np.array_equal(np.sign(function(x.copy())), np.sign(x)) for x in _trials(shape))
-    except Exception:  # it needs an episode in progress, so it does more than that
+    except Exception:  # the function needs an episode in progress, so it does more than rescale
         return False
 
 
-def _bends(function: Callable[[Any], Any], shape: tuple[int, ...]) -> bool:
-    """Whether it is known to do more than select, mask, scale or append, which suit any units."""
+def _is_nonlinear(function: Callable[[Any], Any], shape: tuple[int, ...]) -> bool:
+    """Return whether `function` does more than select, mask, scale or append, which suit any units.
+
+    A function that cannot be tried counts as linear.
+    """
     try:
         *_, one, other = _trials(shape)
         for large in (one, other):
-            at_zero, small, whole = (np.float64(function(large * np.float32(x))) for x in (0, 1e-3, 1))
-            if not np.allclose(whole - at_zero, (small - at_zero) * 1e3, rtol=0.01, atol=0.01):
+            at_zero, small, full = (np.float64(function(large * np.float32(x))) for x in (0, 1e-3, 1))
+            if not np.allclose(full - at_zero, (small - at_zero) * 1e3, rtol=0.01, atol=0.01):
                 return True
     except Exception:
         return False
@@ -133,7 +145,7 @@ def _observed(wrapper: Any, observation: Any) -> Any:
 
 
 class _Constant(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Stands in for an environment, which it never plays."""
+    """Stands in for an environment and returns fixed values, without ever stepping it."""
 
     np_random: Any = None  # in place of the property, so that a wrapper draws alike in every trial
 
@@ -149,7 +161,7 @@ class _Constant(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def _stepped(wrapper: Any, place: int, value: Any) -> Any:
-    """What a copy of the wrapper's `step` makes of an observation (at place 0) or of a reward (at 1)."""
+    """Pass an observation (`place` 0) or a reward (`place` 1) through a copy of the wrapper's `step`."""
     action, observation = map(_sample, (wrapper.action_space, wrapper.env.observation_space))
     inner = _Constant(wrapper.env, *((observation, float(value)) if place else (value, 0.0)))
     trial = copy.deepcopy(wrapper, {id(wrapper.env): inner})

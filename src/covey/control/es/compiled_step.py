@@ -24,62 +24,62 @@ from covey.evolution.search import Placed, first_state
 from covey.evolution.strategy import Mirrored, State, Strategy, shared_over
 from covey.fitness import refined
 
-_SMALL_STATE, _TINY_POLICY = 256, 256  # numbers
+_SMALL_STATE, _TINY_POLICY = 256, 256  # in numbers of values
 _WIDE_BATCH = 1024
 
 
 class CompiledSearch(Placed):
-    """A search whose state stays on the devices. Only the episodes' sums and the mean come back."""
+    """A search whose state stays on the devices. Only the episodes' sums and the mean return to the host."""
 
     def __init__(
-        self, strategy: Strategy, policy: Policy, seed: int, player: DeviceBackend, shift: float
+        self, strategy: Strategy, policy: Policy, seed: int, backend: DeviceBackend, shift: float
     ) -> None:
         state = first_state(strategy, policy.weights, seed)
-        generation = Generation(strategy, policy, player, shift)
+        generation = Generation(strategy, policy, backend, shift)
         starts = np.zeros(strategy.episodes, np.uint32)
-        devices = player.devices[: strategy.population]
+        devices = backend.devices[: strategy.population]
         self._program = Program(generation.run_generation, devices, state, policy.standardizer, starts)
         super().__init__(state, self._program.sharding)
 
     def stepped(
         self, policy: Policy, starts: NDArray[np.int64]
     ) -> tuple[Self, Episodes, NDArray[Any], float]:
-        """The search after a generation, with that generation's episodes, fitness and sigma."""
-        state, tally, fitness, sigma = self._program(
+        """Run one generation. Return the next search, and the generation's episodes, fitness and sigma."""
+        state, totals, fitness, sigma = self._program(
             self._state, policy.standardizer, starts.astype(np.uint32)
         )
-        return self._with(state), tally.episodes(), np.asarray(fitness), float(sigma)
+        return self._with(state), totals.episodes(), np.asarray(fitness), float(sigma)
 
 
 class Generation:
-    def __init__(self, strategy: Strategy, policy: Policy, player: DeviceBackend, shift: float) -> None:
-        self._strategy, self._policy, self._player, self._shift = strategy, policy, player, shift
+    def __init__(self, strategy: Strategy, policy: Policy, backend: DeviceBackend, shift: float) -> None:
+        self._strategy, self._policy, self._backend, self._shift = strategy, policy, backend, shift
         network = self._network = policy.network
         rank = strategy.rank if isinstance(strategy, OpenEs) else 0
         self._lowrank, self._dense = bool(rank), isinstance(network, Mlp) and not rank
         # Members are made in groups that share their noise.
         self._group = 2 if type(strategy).member is Mirrored.member and not rank else 1
-        self._numbers = network.size  # that a member holds
+        self._member_size = network.size  # the number of values that one member holds
         if rank and isinstance(network, Mlp):
-            self._numbers = lowrank.numbers(network.matrices, rank)
+            self._member_size = lowrank.numbers(network.matrices, rank)
         elif isinstance(network, Conv):
-            self._numbers += policy.architecture.reference * network.workspace
+            self._member_size += policy.architecture.reference * network.workspace
         self._starts = jax.eval_shape(
-            partial(episodes.start, player.env), np.zeros(strategy.episodes, np.uint32)
+            partial(episodes.start, backend.env), np.zeros(strategy.episodes, np.uint32)
         )
-        self._chunk = player.chunk(strategy.episodes, self._numbers, SHARED_BATCH if rank else 0)
+        self._chunk = backend.chunk(strategy.episodes, self._member_size, SHARED_BATCH if rank else 0)
         # A tiny policy keeps a core busy only in a large batch, which costs nothing if no episode ends early.
-        wide = player.description.fixed_length and self._numbers <= _TINY_POLICY
+        wide = backend.description.fixed_length and self._member_size <= _TINY_POLICY
         if wide and self._small_on_cpu():
-            self._chunk = player.chunk(strategy.episodes, self._numbers, _WIDE_BATCH)
+            self._chunk = backend.chunk(strategy.episodes, self._member_size, _WIDE_BATCH)
         self._in_turn = self._dense and not wide and self._small_on_cpu() and self._fits_one_kernel()
 
     def run_generation(
         self, state: State, standardizer: Standardizer, seeds: Array, settings: dict[str, Array] | None = None
     ) -> tuple[State, EpisodeSums, Array, Array]:
-        """`settings` take the place of the strategy's own."""
+        """Return the next state, the sums, the fitness and sigma. `settings` override the strategy's own."""
         strategy, policy = self._strategy.model_copy(update=settings), self._policy
-        env, description = self._player.env, self._player.description
+        env, description = self._backend.env, self._backend.description
         starts, forward = episodes.start(env, seeds), self._forward(state)
 
         def make_members(groups: Array) -> tuple[Params, Any]:
@@ -94,13 +94,13 @@ class Generation:
 
         groups, chunk = strategy.population // self._group, max(1, self._chunk // self._group)
         observe = policy.architecture.normalize
-        tally = population.evaluate(
+        totals = population.evaluate(
             env, description, policy, make_members, groups, chunk, observe, self._shift, self._in_turn
         )
-        sums, residuals = (x.reshape(strategy.population, -1) for x in (tally.shifted, tally.residual))
-        fitness = refined(sums.mean(axis=1), sums, residuals, tally.length.max())
-        # Only here do all the devices work on the same sums.
-        return shared_over(strategy, AXIS).tell(state, fitness), tally, fitness, strategy.spread(state)
+        sums, residuals = (x.reshape(strategy.population, -1) for x in (totals.shifted, totals.residual))
+        fitness = refined(sums.mean(axis=1), sums, residuals, totals.length.max())
+        # Only in `tell` do all the devices work on the same sums, so only there can they share the work.
+        return shared_over(strategy, AXIS).tell(state, fitness), totals, fitness, strategy.spread(state)
 
     def _forward(self, state: State) -> Any:
         network = self._network
@@ -119,18 +119,20 @@ class Generation:
         return jax.vmap(self._network.layers)(weights if self._dense else weights[:, None])
 
     def _fits_one_kernel(self) -> bool:
-        """If a member's whole episode does, members are best played in turn: each one's weights stay in the
-        nearest cache, and none waits for a longer episode than its own.
+        """Return whether a member's whole episode compiles to one kernel.
+
+        If so, members are best played one by one: each member's weights stay in the nearest cache, and no
+        member waits for a longer episode than its own.
         """
-        policy, env, description = self._policy, self._player.env, self._player.description
+        policy, env, description = self._policy, self._backend.env, self._backend.description
 
         def one_member(layers: Layers, starts: Any, standardizer: Standardizer) -> EpisodeSums:
             params, observe = Params(layers, standardizer, self._network.step), policy.architecture.normalize
             return episodes.play(env, description, policy, params, starts, observe, self._shift)
 
         layers = jax.eval_shape(self._network.layers, policy.weights)
-        return one_kernel(one_member, self._player.devices[0], layers, self._starts, policy.standardizer)
+        return one_kernel(one_member, self._backend.devices[0], layers, self._starts, policy.standardizer)
 
     def _small_on_cpu(self) -> bool:
         state = sum(x.size for x in jax.tree.leaves(self._starts))
-        return self._player.devices[0].platform == "cpu" and state <= _SMALL_STATE
+        return self._backend.devices[0].platform == "cpu" and state <= _SMALL_STATE

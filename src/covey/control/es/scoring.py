@@ -1,4 +1,4 @@
-"""What a population's episodes, which lie member by member, say of it."""
+"""Fitness and metrics from a population's episodes, which are ordered by member."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from covey.recipe.es import Schedule
 from covey.recipe.settings import MethodSettings
 from covey.run.protocols import Row
 
-_REACH_WEIGHTS = 2**18  # of noise, drawn for one estimate
+_REACH_WEIGHTS = 2**18  # the number of noise values drawn for one estimate
 
 
 def by_member(values: NDArray[Any], members: int) -> NDArray[np.float64]:
@@ -28,9 +28,9 @@ def by_member(values: NDArray[Any], members: int) -> NDArray[np.float64]:
 
 
 def fitness(episodes: Episodes, members: int, shift: float) -> NDArray[np.float64]:
-    """Shifted rewards, with differences no larger than the rounding of their sums made into ties.
+    """Return each member's shifted reward, making ties of differences that are within rounding error.
 
-    A shift can cancel a reward and leave only that rounding, which a strategy would take for a signal.
+    A shift can cancel a reward and leave only rounding error, which a strategy would take for a signal.
     """
     rewards, lengths = by_member(episodes.reward, members), by_member(episodes.length, members)
     fitness = rewards - shift * lengths
@@ -63,14 +63,14 @@ def check_finite(mean: NDArray[np.float32], step: int) -> None:
 
 
 def observed(policy: Policy, episodes: Episodes) -> Moments:
-    """The policy's normaliser, once it has seen the episodes that did not fail."""
+    """Return the policy's moments, updated with the episodes that succeeded."""
     return episodes.merged_into(policy.moments) if policy.architecture.normalize else policy.moments
 
 
 def at_rest(method: MethodSettings, step: int, searched: Mapping[str, Any] | None = None) -> bool:
-    """Whether a rate of 0 keeps the weights where they are in a step. The normaliser must then stay too.
+    """Return whether a rate of 0 freezes the weights in this step. If so, the normaliser must not change.
 
-    `searched` are settings in place of the method's own, each with a value for every member of PBT.
+    `searched` overrides the method's own settings, with a value for every member of PBT.
     """
 
     def is_zero(key: str) -> bool:
@@ -83,9 +83,10 @@ def at_rest(method: MethodSettings, step: int, searched: Mapping[str, Any] | Non
 
 
 def reach(policy: Policy, sigma: float) -> float | None:
-    """How far noise of this sigma moves the actions, as a share of their limit, if that can be told.
+    """Estimate how far noise of this sigma moves the actions, as a fraction of their limit.
 
-    It is estimated on observations drawn from the normaliser, so it costs no episode.
+    The observations are drawn from the normaliser, so the estimate costs no episode. The result is None for a
+    policy whose reach cannot be estimated.
     """
     head, moments = policy.head, policy.moments
     if not (moments.seen and isinstance(policy.network, Mlp) and isinstance(head, Continuous)):

@@ -1,5 +1,8 @@
-"""Segments from the workers. The episodes in progress are kept here as seeds and actions, so any worker can
-take them up: after a resume, or in place of one that was lost."""
+"""Collecting segments from the workers.
+
+The episodes in progress are kept here as seeds and actions, so that any worker can continue them after a
+resume or after another worker is lost.
+"""
 
 import logging
 from typing import Any, NamedTuple
@@ -9,7 +12,7 @@ from numpy.typing import NDArray
 
 from covey import seeds
 from covey.control.host.pool import WorkerPool
-from covey.control.host.segments import Collect, Collected, Positions
+from covey.control.host.segments import Positions, SegmentJob, SegmentResult
 from covey.control.host.worker_handle import WorkerHandle
 from covey.control.policy.distributions import ActionNoise, Exploration
 from covey.control.policy.network import Carry
@@ -25,7 +28,7 @@ class HostRolloutState(NamedTuple):
     """The episodes in progress."""
 
     positions: Positions
-    history: tuple[NDArray[Any], ...]  # the actions of the latest segments, back to the oldest one's start
+    history: tuple[NDArray[Any], ...]  # recent segments' actions, back to the oldest episode's start
     carry: Carry[NDArray[Any]] = ()  # empty before the first segment
 
     def arrays(self) -> Arrays:
@@ -65,32 +68,33 @@ class Collector:
         step: int,
         members: Any = None,
     ) -> tuple[HostRolloutState, Segment, NDArray[np.bool_]]:
-        """The next segment, and which episodes were given up at its start, because a worker was lost.
+        """Return the next state, the segment, and which episodes were abandoned because a worker was lost.
 
-        `members` are weights that share the environments equally. Then `exploration` has a row for each.
+        `members` are rows of weights that share the environments equally. If they are given, `exploration`
+        has a row for each member too.
         """
         noise, reached, self._reached = self._noise(step, policy.head.outputs), self._reached, {}
         abandoned, used = np.zeros(self._shape[1], bool), {}
         carry = before.carry or policy.initial_carry(self._shape[1])
 
-        def job(share: int, worker: WorkerHandle, tries: int) -> Collect:
+        def job(share: int, worker: WorkerHandle, tries: int) -> SegmentJob:
             rows, used[share] = self._shares[share], worker
             positions, history = Positions(*(x[rows] for x in before.positions)), None
-            if tries:  # past any episode that the lost worker could have begun
+            if tries:  # skip every episode that the lost worker could have begun
                 episode = positions.episode + tries * (self._shape[0] + 1)
                 positions, abandoned[rows] = positions._replace(episode=episode, age=0 * positions.age), True
             if reached.get(worker) is not before:
                 history = np.concatenate([actions[:, rows] for actions in before.history])
-            ids = self._pool.standing_ids[: len(rows)]
+            ids = self._pool.persistent_ids[: len(rows)]
             own = ActionNoise(*(x[:, rows] for x in noise))
             acting, weights, tolerant = exploration, None, self._pool.tolerant
             if members is not None:
-                acting, weights = _taken((exploration, members), rows * len(members) // self._shape[1])
+                acting, weights = _select_rows((exploration, members), rows * len(members) // self._shape[1])
             start = positions, tuple(x[rows] for x in carry), history
-            return Collect(policy, acting, own, self._seed, rows, ids, *start, tolerant, weights)
+            return SegmentJob(policy, acting, own, self._seed, rows, ids, *start, tolerant, weights)
 
-        replies: list[Collected] = self._pool.deal(len(self._shares), job)
-        if any(reply.strayed for reply in replies):
+        replies: list[SegmentResult] = self._pool.dispatch(len(self._shares), job)
+        if any(reply.mismatched for reply in replies):
             log.warning(
                 "The environment has changed since the checkpoint, or it rounds differently: an episode in "
                 "progress went differently when it was replayed. It goes on from where the replay led."
@@ -109,15 +113,15 @@ class Collector:
         return ActionNoise.drawn(rng, self._shape, outputs)
 
 
-def _taken(rows: Any, which: NDArray[np.int64]) -> Any:
-    """Of arrays in nested tuples. A number becomes a column, to go with a row of outputs."""
+def _select_rows(rows: Any, which: NDArray[np.int64]) -> Any:
+    """Index each array in nested tuples. A vector becomes a column, to broadcast against the outputs."""
     if not isinstance(rows, tuple):
         return rows[which, None] if rows.ndim == 1 else rows[which]
-    return getattr(rows, "_make", tuple)(_taken(inner, which) for inner in rows)
+    return getattr(rows, "_make", tuple)(_select_rows(inner, which) for inner in rows)
 
 
 def _latest(history: tuple[NDArray[Any], ...], steps: int) -> tuple[NDArray[Any], ...]:
-    """Exactly the last `steps`, in at least one piece."""
+    """Return exactly the last `steps` actions, in at least one piece."""
     kept = []
     for actions in reversed(history):
         kept.append(actions[max(len(actions) - steps, 0) :])

@@ -1,4 +1,4 @@
-"""Playing whole episodes on a batch of slots. Each leaves the batch as it ends."""
+"""Playing whole episodes on a batched environment. Each episode leaves the batch when it ends."""
 
 import math
 from collections.abc import Callable
@@ -20,68 +20,70 @@ class EpisodeJob:
     policy: Policy
     seeds: NDArray[np.int64]
     weights: NDArray[np.float32] | None  # [n, size]: one row for each episode, in place of the policy's own
-    observe: bool  # whether to gather moments
+    observe: bool  # whether to gather the observations' moments
     tolerant: bool  # whether an error fails only its episode
-    record: Exploration | None = None  # how to act, if every step is to be kept
+    record: Exploration | None = None  # if set, actions are sampled from this and every step is kept
 
 
 # `Policy.step`, but given the ids of the live episodes first.
 Act = Callable[[Ids, Params, Carry[NDArray[Any]], NDArray[Any]], PolicyStep[NDArray[Any]]]
 
-# Observed numbers between two tallies: enough to hide the calls, and few enough to stay cached.
-_BULK = 32_768
+# The sums are updated after this many observed values: enough to hide the cost of the calls, and few enough
+# to stay in the cache.
+_FLUSH_NUMBERS = 32_768
 
 
-def play(slots: BatchedEnv, job: EpisodeJob, act: Act | None = None) -> tuple[Episodes, str | None]:
-    """Episode i runs in slot i. Also returns the first error that was tolerated."""
+def play(envs: BatchedEnv, job: EpisodeJob, act: Act | None = None) -> tuple[Episodes, str | None]:
+    """Play episode i in environment i. Return the results, and the first error that was tolerated."""
     policy, n = job.policy, len(job.seeds)
     weights = policy.weights[None] if job.weights is None else job.weights
     params, carry, live = policy.params(weights), policy.initial_carry(n), np.arange(n, dtype=np.int32)
-    apart = job.weights is not None and isinstance(policy.network, Rowwise)
-    features, terminated, truncated, errors = slots.reset(live, job.seeds)
-    tally = _Tally(features[:, : None if job.observe else 0], len(slots.description.parts))
+    rowwise = job.weights is not None and isinstance(policy.network, Rowwise)
+    features, terminated, truncated, errors = envs.reset(live, job.seeds)
+    totals = _RunningSums(features[:, : None if job.observe else 0], len(envs.description.parts))
     acted_on: list[NDArray[np.float64]] = []
-    untallied, first_error = 0, None
+    pending, first_error = 0, None
     while True:
         if errors:
             first_error = first_error or next(iter(errors.values()))
             if not job.tolerant:
                 raise EpisodeError(first_error)
-            tally.reward[list(errors)] = np.nan
-        # An argmax would hide a NaN, and the normaliser would keep it for good.
+            totals.reward[list(errors)] = np.nan
+        # An argmax would hide a NaN observation, and the normaliser would keep the NaN for ever.
         if not math.isfinite(np.vdot(features, features)):
-            blind = ~((abs(features) < HUGE).all(axis=1) | terminated | truncated)
-            tally.reward[live[blind]], terminated = np.nan, terminated | blind
+            non_finite = ~((abs(features) < HUGE).all(axis=1) | terminated | truncated)
+            totals.reward[live[non_finite]], terminated = np.nan, terminated | non_finite
         if np.count_nonzero(terminated) or np.count_nonzero(truncated):
-            (going,) = (~(terminated | truncated)).nonzero()
-            live, features = live[going], features.take(going, axis=0)
-            carry = tuple(x.take(going, axis=0) for x in carry)
-            if apart:  # its layers are dear to make
-                params = params._replace(layers=[params.layers[row] for row in going.tolist()])
+            (remaining,) = (~(terminated | truncated)).nonzero()
+            live, features = live[remaining], features.take(remaining, axis=0)
+            carry = tuple(x.take(remaining, axis=0) for x in carry)
+            if rowwise:  # these layers are expensive to rebuild
+                params = params._replace(layers=[params.layers[row] for row in remaining.tolist()])
             elif job.weights is not None:
-                weights = weights.take(going, axis=0)
+                weights = weights.take(remaining, axis=0)
                 params = policy.params(weights)
         over = not len(live)
-        if untallied >= (1 if over else _BULK):
-            tally.add(slots.rewards(), acted_on)
-            acted_on, untallied = [], 0
+        if pending >= (1 if over else _FLUSH_NUMBERS):
+            totals.add(envs.rewards(), acted_on)
+            acted_on, pending = [], 0
         if over:
-            return tally.episodes(), first_error
+            return totals.episodes(), first_error
         acted_on.append(features)
-        untallied += features.size
+        pending += features.size
         actions, carry, _ = (
             act(live, params, carry, features) if act else policy.step(params, carry, features)
         )
-        features, terminated, truncated, errors = slots.step(live, actions)
+        features, terminated, truncated, errors = envs.step(live, actions)
 
 
-class _Tally:
-    """Running sums. `add.at` adds each episode's terms in order of time, whatever else is in the batch."""
+class _RunningSums:
+    """Each episode's sums. `add.at` adds the terms in order of time, whatever else is in the batch."""
 
     def __init__(self, first: NDArray[np.float64], parts: int) -> None:
         n = len(first)
         self.reward, self._parts, self._length = np.zeros(n), np.zeros((parts, n)), np.zeros(n, np.int64)
-        # Sums are taken around the first observation: around zero, a large mean would drown a small spread.
+        # Sums are taken around the first observation, because around zero a large mean would hide a small
+        # spread.
         self._origin, self._sums, self._squares = first.astype(np.float64), *np.zeros((2, *first.shape))
         self._cells = np.arange(first.size).reshape(first.shape)
 
@@ -92,7 +94,7 @@ class _Tally:
         for total, part in zip(self._parts, rewards.parts, strict=True):
             np.add.at(total, ids, part)
         if self._origin.size:
-            # Flat, because `add.at` is only quick in one dimension.
+            # The indices are flat, because `add.at` is fast only in one dimension.
             cells = self._cells.take(ids, axis=0).ravel()
             offsets = (np.concatenate(acted_on) - self._origin.take(ids, axis=0)).ravel()
             np.add.at(self._sums.ravel(), cells, offsets)

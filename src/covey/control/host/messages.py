@@ -1,4 +1,4 @@
-"""Messages between the trainer and a worker, which hold no second copy of a large array on either side."""
+"""Messages between the trainer and a worker, without a second copy of a large array on either side."""
 
 import pickle
 from multiprocessing.connection import Connection
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-_PIECE = 2**20  # bytes. A connection gathers each piece in memory of its own before it hands it over.
+# Large arrays travel in pieces of this many bytes, because a connection buffers each piece in its own memory.
+_PIECE = 2**20
 
 
 def send(connection: Connection, message: Any) -> None:

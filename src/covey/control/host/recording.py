@@ -1,4 +1,4 @@
-"""Whole episodes whose every step is kept, for a replay buffer."""
+"""Playing whole episodes and recording every step, for a replay buffer."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ from covey.control.policy.network import Carry
 from covey.control.policy.policy import Params, PolicyStep
 from covey.control.rollout.types import Episodes, Transitions
 
-_DRAWN = 256  # steps of noise at a time
+_NOISE_STEPS = 256  # exploration noise is drawn for this many steps at a time
 
 
-def record(slots: BatchedEnv, job: EpisodeJob) -> tuple[Episodes, str | None]:
-    recorder = _Recorder(slots, job)
+def record(envs: BatchedEnv, job: EpisodeJob) -> tuple[Episodes, str | None]:
+    recorder = _Recorder(envs, job)
     episodes, tolerated = play(recorder, job, recorder.act)
     episodes.steps = recorder.steps()
     return episodes, tolerated
@@ -28,10 +28,13 @@ def as_column(episodes: list[Transitions]) -> NDArray[Any]:
 
 
 class _Recorder:
-    """Slots that remember. They stand in for the policy too, since only they know whose noise is whose."""
+    """Wraps a `BatchedEnv` to record transitions.
 
-    def __init__(self, slots: BatchedEnv, job: EpisodeJob) -> None:
-        self._slots, self._job, self.description = slots, job, slots.description
+    It also adds the exploration noise, because it tracks each episode's generator.
+    """
+
+    def __init__(self, envs: BatchedEnv, job: EpisodeJob) -> None:
+        self._envs, self._job, self.description = envs, job, envs.description
         self._rngs = [
             np.random.default_rng(seeds.entropy(x, seeds.Stream.ACTIONS)) for x in job.seeds.tolist()
         ]
@@ -42,8 +45,8 @@ class _Recorder:
         self, ids: Ids, params: Params, carry: Carry[NDArray[Any]], features: NDArray[Any]
     ) -> PolicyStep[NDArray[Any]]:
         policy = self._job.policy
-        if (time := len(self._taken) % _DRAWN) == 0:
-            drawn = (ActionNoise.drawn(rng, (_DRAWN,), policy.head.outputs) for rng in self._rngs)
+        if (time := len(self._taken) % _NOISE_STEPS) == 0:
+            drawn = (ActionNoise.drawn(rng, (_NOISE_STEPS,), policy.head.outputs) for rng in self._rngs)
             self._noise = [np.stack(x, axis=1) for x in zip(*drawn, strict=True)]
         assert self._job.record is not None
         noise = ActionNoise(*(x[time, ids] for x in self._noise))
@@ -52,21 +55,21 @@ class _Recorder:
         return acted
 
     def step(self, ids: Ids, actions: NDArray[Any]) -> StepResult:
-        outcome = self._slots.step(ids, actions)
+        outcome = self._envs.step(ids, actions)
         ends = outcome.terminated.copy(), outcome.truncated.copy()
         self._taken.append((ids, *self._pending, *ends, outcome.features))
         return outcome
 
     def reset(self, ids: Ids, seeds: NDArray[np.int64]) -> StepResult:
-        return self._slots.reset(ids, seeds)
+        return self._envs.reset(ids, seeds)
 
     def rewards(self) -> RewardBatch:
-        rewards = self._slots.rewards()
+        rewards = self._envs.rewards()
         self._rewards.append(rewards.reward)
         return rewards
 
     def close(self) -> None:
-        self._slots.close()
+        self._envs.close()
 
     def steps(self) -> NDArray[Any]:
         if not self._taken:  # every episode failed at its start

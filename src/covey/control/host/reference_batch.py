@@ -1,4 +1,4 @@
-"""Observations under random actions: the reference batch of virtual batch normalisation."""
+"""Sampling the reference batch of virtual batch normalisation, by taking random actions."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,8 @@ from covey import seeds
 from covey.control.envs.batched import BatchedEnv, EpisodeError
 from covey.control.policy.heads import make_head
 
-# Steps for each observation that is kept. Neighbours are nearly the same, and would understate the spread.
+# One observation is kept for this many steps. Consecutive ones are nearly the same, and would understate the
+# spread.
 _SPACING = 16
 
 
@@ -21,27 +22,28 @@ class ReferenceJob:
     tolerant: bool  # whether an error only ends its episode
 
 
-def sample(slots: BatchedEnv, job: ReferenceJob) -> NDArray[Any]:
-    """Features [count, features], from one episode after another in the first slot."""
-    rng, slot = np.random.default_rng(job.seed), np.zeros(1, np.int32)
-    head = make_head(slots.description.actions, squash=False, bins=0)
+def sample(envs: BatchedEnv, job: ReferenceJob) -> NDArray[Any]:
+    """Return features [count, features] from consecutive episodes in the first environment."""
+    rng, ids = np.random.default_rng(job.seed), np.zeros(1, np.int32)
+    head = make_head(envs.description.actions, squash=False, bins=0)
     kept: list[NDArray[Any]] = []
     over, error = True, "gave only observations that are NaN or infinite."
     for step in range(job.count * _SPACING):
         if over:
-            outcome = slots.reset(slot, seeds.training_seeds(job.seed, step, 1))
+            outcome = envs.reset(ids, seeds.training_seeds(job.seed, step, 1))
         else:
-            outcome = slots.step(slot, head(rng.uniform(-1, 1, (1, head.outputs)).astype(np.float32)))
-            slots.rewards()  # or they would be counted in the next job
+            outcome = envs.step(ids, head(rng.uniform(-1, 1, (1, head.outputs)).astype(np.float32)))
+            envs.rewards()  # discard them, or the next job would count them
         if outcome.errors:
             error = outcome.errors[0]
             if not job.tolerant:
                 raise EpisodeError(error)
-        sound = not outcome.errors and np.isfinite(outcome.features).all()
-        over = not sound or outcome.terminated[0] or outcome.truncated[0]
-        if sound and len(kept) <= step // _SPACING:
+        valid = not outcome.errors and np.isfinite(outcome.features).all()
+        over = not valid or outcome.terminated[0] or outcome.truncated[0]
+        if valid and len(kept) <= step // _SPACING:
             kept.append(outcome.features[0])
-        elif sound and rng.random() * (step % _SPACING + 1) < 1:  # any of its stretch, or periods would alias
+        # Keep a random step of each stretch, because a fixed one would alias with periodic observations.
+        elif valid and rng.random() * (step % _SPACING + 1) < 1:
             kept[-1] = outcome.features[0]
     if not kept:
         raise EpisodeError(error)

@@ -23,23 +23,23 @@ from covey.control.host import messages
 from covey.control.host.episodes import EpisodeJob, play
 from covey.control.host.recording import record
 from covey.control.host.reference_batch import ReferenceJob, sample
-from covey.control.host.segments import Collect, Collected, collect
+from covey.control.host.segments import SegmentJob, SegmentResult, collect
 from covey.control.repeatability import Audit, Check, RecordedEpisode, Unrepeatable
 from covey.control.rollout.types import Episodes
 
-PULSE_BYTES = 16
+HEARTBEAT_BYTES = 16
 
 
 class SharedHeartbeat:
-    """A count of calls into the environment and the slot of the latest, in memory that both sides see."""
+    """The number of calls into the environment and the id of the latest, in memory shared with the parent."""
 
     def __init__(self, descriptor: int) -> None:
-        self.cells = memoryview(mmap.mmap(descriptor, PULSE_BYTES)).cast("q")
+        self.cells = memoryview(mmap.mmap(descriptor, HEARTBEAT_BYTES)).cast("q")
 
-    def beat(self, slot: int) -> None:
+    def beat(self, env_id: int) -> None:
         cells = self.cells
         cells[0] += 1
-        cells[1] = slot
+        cells[1] = env_id
 
 
 @dataclass
@@ -64,69 +64,70 @@ class Sampled:
 class Checked:
     reference: RecordedEpisode | None = None
     files: Sequence[Path] = ()  # the user's files, with any that reset and step have imported or read
-    drawn: bool = False  # whether importing them drew random numbers
+    drawn: bool = False  # whether importing those files drew random numbers
 
 
 @dataclass
 class Failed:
     cause: str
-    tolerable: bool = True  # whether task.on_error has a say
+    tolerable: bool = True  # whether task.on_error applies to this failure
 
 
-Request = EpisodeJob | ReferenceJob | Collect | Check | Audit
-Reply = Played | Sampled | Collected | Checked | Failed
+Request = EpisodeJob | ReferenceJob | SegmentJob | Check | Audit
+Reply = Played | Sampled | SegmentResult | Checked | Failed
 
 
 @randomness.redirected()
-def serve(connection: Connection, pulse_file: int) -> None:
-    pulse = SharedHeartbeat(pulse_file)
+def serve(connection: Connection, heartbeat_file: int) -> None:
+    heartbeat = SharedHeartbeat(heartbeat_file)
     try:
         sys.path[:0] = messages.receive(connection)
         source, size, threads = connection.recv()
-        pulse.beat(WHOLE_BATCH)
-        slots, files = source.open(size, threads, pulse.beat)
-    except IsJaxEnv as elsewhere:
-        messages.send(connection, elsewhere)
+        heartbeat.beat(WHOLE_BATCH)
+        envs, files = source.open(size, threads, heartbeat.beat)
+    except IsJaxEnv as needs_device:
+        messages.send(connection, needs_device)
         return
     except Exception as error:
         messages.send(connection, Failed(usercode.describe(error)))
         return
     try:
-        messages.send(connection, Ready(slots.description, files))
+        messages.send(connection, Ready(envs.description, files))
         while True:
-            reply = _reply(source, slots, messages.receive(connection), pulse.beat)
-            pulse.beat(WHOLE_BATCH)
+            reply = _reply(source, envs, messages.receive(connection), heartbeat.beat)
+            heartbeat.beat(WHOLE_BATCH)
             messages.send(connection, reply)
-            del reply  # before the next takes as much memory
+            del reply  # free the reply before the next one is made
     finally:
-        slots.close()
-        pulse.beat(WHOLE_BATCH)
+        envs.close()
+        heartbeat.beat(WHOLE_BATCH)
 
 
-def _reply(source: EnvSource, slots: BatchedEnv, job: Request, pulse: Heartbeat) -> Reply:
+def _reply(source: EnvSource, envs: BatchedEnv, job: Request, heartbeat: Heartbeat) -> Reply:
     try:
-        if isinstance(job, Collect):
-            return collect(slots, job)
+        if isinstance(job, SegmentJob):
+            return collect(envs, job)
         if isinstance(job, ReferenceJob):
-            return Sampled(sample(slots, job))
+            return Sampled(sample(envs, job))
         if isinstance(job, Check):
-            reference, files = _check(source, slots, job, pulse), usercode.imported_files()
+            reference, files = _check(source, envs, job, heartbeat), usercode.imported_files()
             return Checked(reference, files + model_files(None, files, source.args), importing.drawn)
         if isinstance(job, Audit):
-            repeatability.audit(slots, job)
+            repeatability.audit(envs, job)
             return Checked()
-        return Played(*(play if job.record is None else record)(slots, job))
+        return Played(*(play if job.record is None else record)(envs, job))
     except EpisodeError as error:
         return Failed(str(error), tolerable=not isinstance(error, Unrepeatable))
     except Exception as error:
         return Failed(f"raised {usercode.describe(error)}")
 
 
-def _check(source: EnvSource, slots: BatchedEnv, job: Check, pulse: Heartbeat) -> RecordedEpisode:
-    def emptied() -> BatchedEnv:
-        slots.close()  # first, in case only one copy can run. The next reset makes another.
-        return slots
+def _check(source: EnvSource, envs: BatchedEnv, job: Check, heartbeat: Heartbeat) -> RecordedEpisode:
+    def reopened() -> BatchedEnv:
+        # Close first, in case only one copy can run. The next reset makes another.
+        envs.close()
+        return envs
 
-    if slots.description.threaded:  # all of a robot's slots share one instance
-        return repeatability.check(slots, job.slots, lambda: source.open(1, 1, pulse)[0])
-    return repeatability.check(slots, job.slots, None if job.slots > 1 else emptied)
+    if envs.description.threaded:  # all the environments in a robot's batch share one instance
+        return repeatability.check(envs, job.envs, lambda: source.open(1, 1, heartbeat)[0])
+    return repeatability.check(envs, job.envs, None if job.envs > 1 else reopened)

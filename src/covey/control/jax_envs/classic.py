@@ -82,7 +82,8 @@ class Pendulum(JaxEnv):
         torque, dt = jnp.clip(action[0], -2, 2), 0.05
         cost = angle * angle + 0.1 * spin * spin + 0.001 * torque * torque
         spin = jnp.clip(spin + dt * (1.5 * self.g * jnp.sin(angle) + 3 * torque), -8, 8)
-        # Wrapped in the state, not in the cost: float32 would blur an angle of many turns.
+        # The angle is wrapped in the state and not just in the cost, because float32 would blur an angle of
+        # many turns.
         return (_wrap(angle + dt * spin), spin), -cost, False
 
 

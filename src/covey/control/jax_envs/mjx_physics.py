@@ -20,7 +20,7 @@ Fields = dict[str, Any]
 
 _EVOLVING = ("time", "qpos", "qvel", "act", "qacc_warmstart")
 _INPUTS = {*_EVOLVING, "ctrl", "mocap_pos", "mocap_quat", "userdata", "qfrc_applied", "xfrc_applied"}
-# Those of MJX's private arrays that are laid out as MuJoCo's.
+# These are MJX's private arrays that have the same layout as MuJoCo's.
 _PRIVATE = POST_CONSTRAINT | {
     *("cinert", "crb", "subtree_linvel", "subtree_angmom", "actuator_velocity", "ten_velocity"),
 }
@@ -32,7 +32,7 @@ _LINE_SEARCH = 4
 
 
 class Physics:
-    """A state is a dict of the few fields that outlive a step, and of those that the robot reads."""
+    """Steps one simulation. A state is a dict of the fields that outlive a step or that the robot reads."""
 
     def __init__(self, model: Any, fields: Iterable[str]) -> None:
         self._host, self._host_data = model, mujoco.MjData(model)
@@ -41,7 +41,7 @@ class Physics:
             placed = mjx.put_model(adapted, impl="jax"), mjx.make_data(adapted, impl="jax")
         except NotImplementedError as error:
             raise unsupported(f"this model ({str(error).rstrip('.')})") from None
-        # MJX commits them to the first device, and episodes may run on any.
+        # MJX commits its arrays to the first device, but episodes may run on any device.
         self._model, self._blank = jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), placed)
         self._fields = tuple(fields)
         self._kept = {*_EVOLVING, *DATA_FIELDS.intersection(self._fields)}
@@ -63,7 +63,7 @@ class Physics:
         return state | {name: jnp.zeros_like(state[name]) for name in POST_CONSTRAINT & self._kept}
 
     def advance(self, state: Fields, controls: Any, steps: int) -> tuple[Fields, Any]:
-        """The later state, and whether the simulation has diverged."""
+        """Return the state after `steps` physics steps, and whether the simulation has diverged."""
         model, data = self._load(state)
         step = mjx_rk4.step if mjx_rk4.applies(self._host) else mjx.step
         data, _ = jax.lax.scan(
@@ -72,14 +72,15 @@ class Physics:
         if POST_CONSTRAINT & self._kept:
             data = mjx.rne_postconstraint(model, data)
         diverged = ~(abs(jnp.concatenate([data.qpos, data.qvel, data.qacc])) < mujoco.mjMAXVAL).all()
-        # Restart it, as MuJoCo does. On NaN the solver never converges, and the whole batch would wait.
+        # Restart a diverged simulation, as MuJoCo does. On NaN the solver never converges, and the whole
+        # batch would wait.
         restarted = {
             name: jnp.where(diverged, getattr(self._blank, name), getattr(data, name)) for name in _EVOLVING
         }
         return state | self._keep(data) | restarted, diverged
 
     def read(self, state: Fields) -> Fields:
-        """The robot's fields, as a batch of one."""
+        """Return the robot's fields as a batch of one."""
         host = {
             name: attrgetter(name)(self._host_data if name in DATA_FIELDS else self._host)
             for name in self._fields
@@ -94,7 +95,7 @@ class Physics:
             default = attrgetter(name)(self._blank if name in DATA_FIELDS else self._model)
         except AttributeError:
             default = None
-        if not isinstance(default, jax.Array):  # the rest are compiled in
+        if not isinstance(default, jax.Array):  # any other field is a constant of the program
             raise unsupported(f'a reset that sets "{name}"')
         return default
 
@@ -117,7 +118,7 @@ def _path(name: str) -> str:
 
 
 def _adapted(model: Any) -> Any:
-    """The same physics, with the solver's settings suited to MJX."""
+    """Return a copy of the model with the same physics, and with solver settings that suit MJX."""
     ignored = {"plugins": model.nplugin, "delays": model.nhistory, "noslip": model.opt.noslip_iterations}
     for feature, present in ignored.items():
         if present:  # MJX would run the model without them
@@ -131,7 +132,7 @@ def _adapted(model: Any) -> Any:
 
 
 def _inertial_constants(model: Any, blank: Any) -> Fields:
-    """What `mj_setConst`, which MJX lacks, derives from the masses."""
+    """Compute the constants that `mj_setConst`, which MJX lacks, derives from the masses."""
     data = mjx.fwd_position(model, blank.replace(qpos=model.qpos0))
     inverse = jnp.linalg.inv(mjx.full_m(model, data))
 

@@ -14,7 +14,7 @@ _FIRST_ROTATION = {int(mujoco.mjtJoint.mjJNT_FREE): 3, int(mujoco.mjtJoint.mjJNT
 
 
 def applies(model: Any) -> bool:
-    """Sensors and actuator dynamics treat the first stage apart, so they are left to MJX."""
+    """Return whether `step` can be used. Sensors and actuator dynamics treat the first stage specially."""
     return bool(model.opt.integrator == mujoco.mjtIntegrator.mjINT_RK4 and not (model.nsensor or model.na))
 
 
@@ -39,7 +39,7 @@ def step(model: Any, start: Any) -> Any:
 
 
 def _rate(model: Any, velocity: Any, turned: Any) -> Any:
-    """`velocity`, with each angular velocity as the rate of the rotation vector (Munthe-Kaas 1999)."""
+    """Convert each angular velocity to the rate of the rotation vector (Munthe-Kaas 1999)."""
     for kind, address in zip(model.jnt_type.tolist(), model.jnt_dofadr.tolist(), strict=True):
         if kind in _FIRST_ROTATION:
             axes = slice(first := address + _FIRST_ROTATION[kind], first + 3)

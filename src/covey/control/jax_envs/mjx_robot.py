@@ -18,17 +18,17 @@ from covey.errors import UsageError
 Size = int | tuple[int, ...] | None
 
 
-def load(robot: object, again: Callable[[], Robot] | None) -> tuple[JaxEnv, str | None]:
-    """The environment and its XML file."""
+def load(robot: object, make_copy: Callable[[], Robot] | None) -> tuple[JaxEnv, str | None]:
+    """Return the robot as a `JaxEnv`, and its XML file."""
     if not isinstance(robot, Robot):
         raise UsageError(
             f'It makes a {type(robot).__name__}, and "mjx:" is for a covey.Robot. Remove it from task.name.'
         )
-    return MjxRobot(robot, again), xml_path(robot)
+    return MjxRobot(robot, make_copy), xml_path(robot)
 
 
 class JaxRandom:
-    """The twin of `robot.Random`: the same distributions, from a JAX key."""
+    """The JAX version of `robot.Random`, which draws the same distributions from a key."""
 
     def __init__(self, key: Any) -> None:
         self._key = key
@@ -48,22 +48,22 @@ class JaxRandom:
 
 
 class MjxRobot(JaxEnv):
-    def __init__(self, robot: Robot, again: Callable[[], Robot] | None = None) -> None:
-        """`again` makes another such robot, if it is to be checked for repeating."""
+    def __init__(self, robot: Robot, make_copy: Callable[[], Robot] | None = None) -> None:
+        """If `make_copy` is given, it makes a second robot for a check of repeatability."""
         # The host path checks the robot and says what its spaces are, so a policy fits on both paths.
-        slots = RobotBatch(robot, size=3, threads=1, pulse=lambda _: None)
-        if again:
+        envs = RobotBatch(robot, size=3, threads=1, heartbeat=lambda _: None)
+        if make_copy:
             try:
-                repeatability.check(slots, 2, lambda: RobotBatch(again(), 1, 1, pulse=lambda _: None))
+                repeatability.check(envs, 2, lambda: RobotBatch(make_copy(), 1, 1, heartbeat=lambda _: None))
             except repeatability.Unrepeatable as error:
                 raise UsageError(f"It {error}") from None
-        slots.close()
-        actions = slots.description.actions
-        self.observation_space = Box(-np.inf, np.inf, slots.description.observations.shape)
+        envs.close()
+        actions = envs.description.actions
+        self.observation_space = Box(-np.inf, np.inf, envs.description.observations.shape)
         self.action_space = Box(np.array(actions.low, np.float32), np.array(actions.high, np.float32))
         self.max_episode_steps, self.survival_bonus = robot.max_episode_steps, robot.survival_bonus
         self.physics = Physics(robot.model, robot.fields)
-        # Jitted so that MJX, which takes seconds to trace, is traced once however often it is called.
+        # These are jitted so that MJX, which takes seconds to trace, is traced only once.
         self._start = jax.jit(self.physics.start)
         self._advance = jax.jit(self.physics.advance, static_argnums=2)
         self._robot = robot

@@ -30,7 +30,8 @@ class Playground(JaxEnv):
                 f"Playground could not fetch or find its robots ({error}). It clones the MuJoCo Menagerie "
                 "on first use: run this once with git installed and github.com in reach."
             ) from None
-        # Jitted so that each is traced once, and so that `step` edits its own copy of the state's dicts.
+        # These are jitted so that each is traced once, and so that `step` edits its own copy of the state's
+        # dicts.
         self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
         self._repeats, self._env = config.action_repeat, env
         self.max_episode_steps = -(-config.episode_length // self._repeats)

@@ -27,13 +27,13 @@ from covey.reference import Reference
 
 
 def check(task: EnvironmentSettings) -> None:
-    """Refuse a task that does not exist, as far as that shows without running the user's code."""
+    """Refuse a task that does not exist, as far as can be told without running the user's code."""
     _find(task)
 
 
 @keeping_globals()
 def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, EnvInfo, list[Path]]:
-    """The environment, known to compile, and the user's files that it comes from."""
+    """Return a validated environment, its description, and the user's files that it comes from."""
     source = _find(task)
     reference = Reference.parse(source.name)
     try:
@@ -56,7 +56,7 @@ def _limited(name: str, source: registry.EnvSource) -> tuple[JaxEnv, str | None]
 
 
 def _make(name: str, source: registry.EnvSource) -> tuple[JaxEnv, str | None]:
-    """The environment, and its XML file if it has one."""
+    """Return the environment, and its XML file if it has one."""
     kind, _, key = name.partition(":")
 
     def own(reference: Reference) -> Any:
@@ -68,7 +68,7 @@ def _make(name: str, source: registry.EnvSource) -> tuple[JaxEnv, str | None]:
     if reference := Reference.parse(source.name):
         made = own(reference)
     elif kind == "playground":
-        with redirect_stdout(sys.stderr):  # it reports its downloads there, where only results belong
+        with redirect_stdout(sys.stderr):  # Playground prints its downloads to stdout, which is for results
             return _quietly("playground:Playground")(key, source.args), None
     else:
         made = _stock(kind, key)(**source.args)
@@ -81,7 +81,7 @@ def _make(name: str, source: registry.EnvSource) -> tuple[JaxEnv, str | None]:
 
 
 def _quietly(name: str) -> Any:
-    """Without Warp, which Covey does not use, importing MJX prints a complaint."""
+    """Import a name silently. MJX prints a complaint if Warp, which Covey does not use, is missing."""
     with redirect_stdout(io.StringIO()):
         return resolve_name(f"{__package__}.{name}")
 
@@ -117,7 +117,7 @@ def _stock(kind: str, key: str) -> Any:
 def _checked(
     name: str, make: Callable[..., Any], args: dict[str, Any], every: bool = False
 ) -> dict[str, Any]:
-    """`args`, if `make` takes them. Unless `every`, a type is checked only where it is a plain one."""
+    """Check and return the `args` for `make`. Only plain types are checked, unless `every` is set."""
     parameters = inspect.signature(make).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         arguments.check_known(name, args, dict.fromkeys([*parameters, "max_episode_steps"]))

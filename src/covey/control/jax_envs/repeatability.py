@@ -1,7 +1,8 @@
 """Checking that a `JaxEnv` is a function of its key and actions.
 
-Its Python runs only while it is traced, so whatever that draws or remembers becomes a constant of the
-program. Two copies of it must therefore give the same program, which covers even its rarest branches.
+The environment's Python code runs only while it is traced, so any value that the code draws or remembers
+becomes a constant of the program. Two copies of the environment must therefore give the same program. That
+test covers even the rarest branches.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from covey.control.envs.jax_env import JaxEnv
 from covey.control.envs.spaces import action_space
 from covey.errors import UsageError
 
-_STEPS = 8  # for which an environment that calls back into Python is run
+_STEPS = 8  # an environment that calls back into Python is run for this many steps
 
 
 def check_repeats(env: JaxEnv, copy: JaxEnv) -> None:

@@ -1,4 +1,4 @@
-"""Tracing a `JaxEnv` without running it, so that what would not compile is named before any training."""
+"""Tracing a `JaxEnv` without running it, so that code that would not compile is reported before training."""
 
 from collections.abc import Mapping
 from numbers import Real
@@ -16,7 +16,7 @@ from covey.errors import UsageError
 
 _MOST_STEPS = 2**31 - 1  # the device counts in 32 bits
 
-# JAX's own messages run to a screen each. A subclass stands before its parent.
+# These replace JAX's own messages, which fill a screen each. A subclass must come before its parent.
 _UNTRACEABLE = {
     jax.errors.TracerBoolConversionError: (
         "A Python `if`, `and`, `or`, `not`, `min` or `max` cannot depend on an array here, since this code "
@@ -40,7 +40,7 @@ _UNTRACEABLE = {
 
 
 def explain(error: Exception) -> str:
-    """As `usercode.describe`, with the way out of what JAX cannot trace."""
+    """Describe an error as `usercode.describe` does, adding advice if JAX could not trace the code."""
     for kind, advice in _UNTRACEABLE.items():
         if isinstance(error, kind):
             return usercode.describe(TypeError(advice).with_traceback(error.__traceback__))
@@ -59,14 +59,14 @@ def validate_env(env: JaxEnv) -> EnvInfo:
         _check_observation("observe", env.observe(first), observations)
         result = env.step(_arrays("reset", first), action)  # a copy, since it may edit a dict in place
         if not (isinstance(result, tuple | list) and len(result) == 3):
-            found = f"{len(result)} values" if isinstance(result, tuple | list) else _sketch(result)
+            found = f"{len(result)} values" if isinstance(result, tuple | list) else _describe(result)
             raise UsageError(f"Its step returns {found}. Return three: the next state, the reward and done.")
         state, reward, done = result
         _check_unchanged(first, _arrays("step", state))
         parts.extend(_check_reward(reward))
         fixed_length = done is False
         if not _fits(done, (), "b"):
-            raise UsageError(f"Its step's done is {_sketch(done)}. Return one boolean.")
+            raise UsageError(f"Its step's done is {_describe(done)}. Return one boolean.")
 
     action = jax.ShapeDtypeStruct(actions.shape, jax.dtypes.canonicalize_dtype(actions.dtype))
     jax.eval_shape(lambda action: episode(jax.random.key(0), action), action)
@@ -98,12 +98,12 @@ def _check_attributes(env: JaxEnv) -> None:
 
 
 def _arrays(function: str, state: Any) -> Any:
-    """The state as a compiled loop would hand it on."""
+    """Return the state as a compiled loop would pass it on, with every leaf an array."""
 
     def convert(path: Any, leaf: Any) -> Any:
         if not (isinstance(leaf, jax.Array) or _fits(leaf, np.shape(leaf), "biufc")):
             raise UsageError(
-                f"After its {function}, state{jax.tree_util.keystr(path)} is {_sketch(leaf)}. "
+                f"After its {function}, state{jax.tree_util.keystr(path)} is {_describe(leaf)}. "
                 "A state holds only arrays and numbers, in tuples, NamedTuples and dicts."
             )
         return jax.device_put(leaf)
@@ -120,8 +120,9 @@ def _check_unchanged(first: Any, second: Any) -> None:
     for (path, old), (_, new) in zip(before, after, strict=True):
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             raise UsageError(
-                f"Its state{jax.tree_util.keystr(path)} is {_sketch(old)} after reset, and {_sketch(new)} "
-                "after step. Make them the same: a compiled loop cannot change a shape or a type."
+                f"Its state{jax.tree_util.keystr(path)} is {_describe(old)} after reset, and "
+                f"{_describe(new)} after step. Make them the same: a compiled loop cannot change a shape or "
+                "a type."
             )
 
 
@@ -137,7 +138,7 @@ def _check_observation(name: str, value: Any, space: Space) -> None:
             space.kind, f"an array of {'integers, of ' if space.counts else ''}shape {list(space.shape)}"
         )
         raise UsageError(
-            f"Its {name} gives {_sketch(value)}, but its observation_space says {space}. "
+            f"Its {name} gives {_describe(value)}, but its observation_space says {space}. "
             f"Return {wanted}, or change the space."
         )
     for key, child in space.children:
@@ -145,13 +146,13 @@ def _check_observation(name: str, value: Any, space: Space) -> None:
 
 
 def _check_reward(reward: Any) -> list[str]:
-    """The names of its parts."""
+    """Check the reward, and return the names of its parts."""
     named = isinstance(reward, Mapping) and bool(reward) and all(isinstance(name, str) for name in reward)
     values = {f'reward "{name}"': part for name, part in reward.items()} if named else {"reward": reward}
     for name, value in values.items():
         if not _fits(value, (), "biuf"):
             raise UsageError(
-                f"Its step's {name} is {_sketch(value)}. Return one number, or a dict of named numbers."
+                f"Its step's {name} is {_describe(value)}. Return one number, or a dict of named numbers."
             )
     return list(reward) if named else []
 
@@ -164,7 +165,7 @@ def _fits(value: Any, shape: tuple[int, ...], kinds: str) -> bool:
     return ("f" if jnp.issubdtype(value.dtype, np.floating) else getattr(value.dtype, "kind", "O")) in kinds
 
 
-def _sketch(value: Any) -> str:
+def _describe(value: Any) -> str:
     if isinstance(value, jax.Array | np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, Mapping):

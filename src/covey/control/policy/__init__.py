@@ -1,6 +1,6 @@
-"""What lies between a policy's standardised features and its outputs, for NumPy and JAX alike."""
+"""A policy and its parts: the normaliser, the networks and the action heads, for both NumPy and JAX."""
 
 import os
 
-# Before onnxruntime is imported, which would otherwise report its use to Microsoft.
+# This must be set before onnxruntime is imported, or onnxruntime reports its use to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -1,7 +1,7 @@
-"""Convolutions, then dense layers, with virtual batch normalisation (Salimans et al. 2017, section 2.2).
+"""A convolutional network with virtual batch normalisation (Salimans et al. 2017, section 2.2).
 
-Each set of weights is normalised by the statistics of its own pass over one frozen reference batch. They
-are folded into the matrices and biases, so acting is a plain forward pass.
+Each set of weights is normalised by the statistics of its own pass over one frozen reference batch. The
+statistics are folded into the matrices and biases, so acting is a plain forward pass.
 """
 
 import math
@@ -19,22 +19,22 @@ from covey.control.policy.mlp import fill
 from covey.control.policy.network import Rowwise
 from covey.errors import UsageError
 
-Filters = tuple[tuple[int, int, int], ...]  # of each convolution: filters, kernel and stride
+Filters = tuple[tuple[int, int, int], ...]  # (filters, kernel, stride) for each convolution
 Layer = tuple[Any, Any]  # a matrix [inputs, outputs] and a bias
 
 EPSILON = 1e-5  # added to each variance
-_CACHED = 2**18  # numbers that fit a core's cache
+_CACHE_NUMBERS = 2**18  # numbers that fit a core's cache
 
 
 def default_filters(image: Image) -> Filters:
     side = min(image.height, image.width)
     if side >= 48:
-        return (16, 8, 4), (32, 4, 2)  # DQN's of 2013, which the paper uses
+        return (16, 8, 4), (32, 4, 2)  # the 2013 DQN's layers, which Salimans et al. use
     return ((16, 4, 2), (32, 3, 2)) if side >= 16 else ((16, min(3, side), 1),)
 
 
 class Convolution(NamedTuple):
-    """Without padding. Its output is [height, width, filters]."""
+    """One convolution without padding. Its output is [height, width, filters]."""
 
     source: Image
     filters: int
@@ -48,11 +48,11 @@ class Convolution(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        """The numbers in a patch, which lie as [planes, kernel, kernel, channels]."""
+        """The number of values in a patch, which is laid out as [planes, kernel, kernel, channels]."""
         return self.source.planes * self.kernel**2 * self.source.channels
 
     def patches(self, x: Any) -> Any:
-        """[images * positions, inputs], which makes the convolution one product."""
+        """Return the patches as [images * positions, inputs], which makes the convolution one product."""
         run, index = _gather(self)
         # No index is out of range, and "clip" spares NumPy and JAX their checks.
         runs = x.reshape(-1, math.prod(self.source) // run, run).take(index, axis=1, mode="clip")
@@ -61,7 +61,7 @@ class Convolution(NamedTuple):
 
 @cache
 def _gather(layer: Convolution) -> tuple[int, NDArray[np.intp]]:
-    """Where the patches lie, in runs of adjacent numbers: copying those is far quicker than single ones."""
+    """Index the patches in runs of adjacent values, which are much quicker to copy than single values."""
     source, step = layer.source, math.gcd(layer.kernel, layer.stride, layer.source.width)
     runs = np.arange(math.prod(source[:3]) // step).reshape(source.planes, source.height, -1)
     windows = sliding_window_view(runs, (layer.kernel, layer.kernel // step), axis=(1, 2))
@@ -70,12 +70,12 @@ def _gather(layer: Convolution) -> tuple[int, NDArray[np.intp]]:
 
 
 def _mean(x: Any) -> Any:
-    """Over images, then over positions: one long float32 sum would drift, and is slower."""
+    """Average over images and then over positions, because one long float32 sum drifts and is slower."""
     return x.mean(axis=0).mean(axis=0)
 
 
 class Conv(Rowwise):
-    """Its weights lie layer by layer: the [inputs, outputs] matrix, the bias, then the gain less one.
+    """The weights are stored layer by layer: the [inputs, outputs] matrix, the bias, then the gain minus one.
 
     The last layer is not normalised, and has no gain.
     """
@@ -89,7 +89,7 @@ class Conv(Rowwise):
         bias: bool,
         reference: NDArray[Any] | None,
     ) -> None:
-        """`widths` are the dense layers' outputs. It can be sized and initialised without a `reference`."""
+        """`widths` are the dense layers' output sizes. `size` and `init` work without a `reference`."""
         self.activation, self._bias, self._reference = activation, bias, reference
         self.convolutions: list[Convolution] = []
         for depth, settings in enumerate(filters, start=1):
@@ -107,7 +107,7 @@ class Conv(Rowwise):
 
     @property
     def workspace(self) -> int:
-        """The numbers that one image takes on its way through: patches, and two copies of each output."""
+        """The number of values in one image's forward pass: patches, and two copies of each output."""
         return sum(
             layer.result.height * layer.result.width * (layer.inputs + 2 * layer.filters)
             for layer in self.convolutions
@@ -115,7 +115,7 @@ class Conv(Rowwise):
 
     @cached_property
     def _first_epsilon(self) -> float:
-        """Images in a tiny unit would vanish beside `EPSILON`, so for them it is relative."""
+        """The first layer's epsilon, which is relative if `EPSILON` would swamp the images' variance."""
         assert self._reference is not None
         if self._reference.dtype.kind != "f":
             return EPSILON
@@ -143,9 +143,9 @@ class Conv(Rowwise):
         x = xp.asarray(self._reference)
         images, (*hidden, last) = len(x), self._split(weights)
         # NumPy convolves a few images at a time, so that their patches stay cached.
-        most = min(images, math.ceil(images * self.workspace / _CACHED)) if xp is np else 1
+        batches = min(images, math.ceil(images * self.workspace / _CACHE_NUMBERS)) if xp is np else 1
         for depth, (matrix, bias, gain) in enumerate(hidden):
-            pieces = xp.array_split(x, most if depth < len(self.convolutions) else 1)
+            pieces = xp.array_split(x, batches if depth < len(self.convolutions) else 1)
             x = xp.concat([self._inputs(depth, xp.asarray(piece, np.float32)) @ matrix for piece in pieces])
             x = x.reshape(images, -1, matrix.shape[1])
             mean = _mean(x)
@@ -157,7 +157,7 @@ class Conv(Rowwise):
         return [*layers, last[:2]]
 
     def _inputs(self, depth: int, x: Any) -> Any:
-        """What a layer multiplies, from the output of the one before."""
+        """Turn the previous layer's output into the matrix that layer `depth` multiplies."""
         xp, convolutions = x.__array_namespace__(), self.convolutions
         if depth:
             x = xp.tanh(x) if depth > len(convolutions) and self.activation == "tanh" else xp.maximum(x, 0)

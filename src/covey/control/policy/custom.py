@@ -1,7 +1,8 @@
-"""The user's own network: a class written against the array API, and the ONNX graph traced from it.
+"""A network of the user's: a class written against the array API, and the ONNX graph traced from it.
 
-The host only ever runs the graph, which is saved with the model. So a saved policy acts, is scored and is
-exported without the user's code, and an export computes just what was trained. JAX runs the class itself.
+The host runs only the graph, which is saved with the model. A saved policy can therefore act, be evaluated
+and be exported without the user's code, and an export computes exactly what was trained. JAX runs the class
+itself.
 """
 
 import math
@@ -22,7 +23,7 @@ from covey.reference import Reference
 
 FEATURES, WEIGHTS, OUTPUTS, BATCH = "features", "weights", "outputs", "batch"  # names in the graph
 
-_STANDARD = (
+_ARRAY_API_ADVICE = (
     "\nUse only the array API standard: operators, and functions of xp = x.__array_namespace__(), such as "
     "xp.tanh(x) and xp.reshape(x, (-1, 4)). Do not call NumPy on x, branch on its values, read the size of "
     "its batch, or assign to its elements."
@@ -30,7 +31,7 @@ _STANDARD = (
 
 
 class NetworkCode:
-    """The user's class, made when it is first needed."""
+    """The user's network class, which is imported and instantiated on first use."""
 
     def __init__(self, name: str, inputs: int, outputs: int, args: Mapping[str, Any]) -> None:
         reference = Reference.parse(name)
@@ -42,11 +43,13 @@ class NetworkCode:
         return np.concatenate([array.ravel() for array in self._arrays(rng).values()])
 
     def __call__(self, weights: Any, x: Any) -> Any:
-        """Outputs for a batch under one flat set of weights, in any array library."""
+        """Return the outputs for a batch under one flat set of weights, in any array library."""
         xp, arrays, start = x.__array_namespace__(), {}, 0
         for key, shape in self._shapes.items():
             arrays[key] = xp.reshape(weights[start : (start := start + math.prod(shape))], shape)
-        with self.blamed("raised" if xp is np else "cannot be traced:", "" if xp is np else _STANDARD):
+        with self.blamed(
+            "raised" if xp is np else "cannot be traced:", "" if xp is np else _ARRAY_API_ADVICE
+        ):
             outputs = self._network(arrays, x)
         found = getattr(outputs, "shape", None)
         if xp is np and found != (len(x), self.outputs):
@@ -54,7 +57,7 @@ class NetworkCode:
                 f"returned {type(outputs).__name__ if found is None else f'shape {found}'} for x of shape "
                 f"{x.shape}. Return an array [batch, outputs], here {(len(x), self.outputs)}."
             )
-        with self.blamed("cannot be traced:", _STANDARD):
+        with self.blamed("cannot be traced:", _ARRAY_API_ADVICE):
             return xp.astype(outputs, xp.float32)
 
     def fault(self, cause: str) -> UsageError:
@@ -70,7 +73,7 @@ class NetworkCode:
             raise self.fault(f"{verb} {usercode.describe(error)}{advice}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        # Workers have the graph.
+        # Workers run the graph, so they do not need the user's object.
         return {key: value for key, value in vars(self).items() if key != "_network"}
 
     @cached_property
@@ -107,7 +110,7 @@ class NetworkCode:
 
 
 class CustomNetwork(Rowwise):
-    """Its weights are the arrays that `init` returns, in order, each flattened."""
+    """The weights are the arrays that the user's `init` returns, flattened and joined in order."""
 
     def __init__(self, code: NetworkCode, graph: bytes) -> None:
         self.code, self.graph = code, graph
@@ -126,15 +129,16 @@ class CustomNetwork(Rowwise):
         """The user's hidden layers are not visible, so `x` stands in for the inputs of the last layer."""
         if not isinstance(x, np.ndarray):
             return self.code(layers, x), x
-        # A copy is aligned. The order of onnxruntime's sums, and so their bits, follow the row's address.
+        # A copy is aligned in memory. The order of onnxruntime's sums, and so their bits, depend on the row's
+        # address.
         return _session(self.graph).run([OUTPUTS], {FEATURES: x.copy(), WEIGHTS: layers})[0], x
 
 
 @lru_cache(maxsize=8)
 def _session(graph: bytes) -> Any:
-    onnxruntime = import_module("onnxruntime")  # only now, since no other network needs it
+    onnxruntime = import_module("onnxruntime")  # imported late, since no other network needs it
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4  # its errors are raised as well
+    options.intra_op_num_threads, options.log_severity_level = 1, 4  # errors are raised anyway
     options.add_free_dimension_override_by_name(BATCH, 1)
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

@@ -1,38 +1,38 @@
-"""How RL acts while it trains: distributions around a policy's outputs, for NumPy and JAX alike.
+"""The distributions from which RL samples actions around a policy's outputs, in NumPy or JAX.
 
-Each is plain data, so a worker needs none of the learner's code. An *action* is in the learner's units, and
-a *choice* is what `Head.emit` takes. They differ only where a Gaussian's sample is squashed.
+Each distribution is plain data, so a worker needs none of the learner's code. An *action* is in the learner's
+units, and a *choice* is what `Head.emit` takes. The two differ only where a Gaussian's sample is squashed.
 """
 
 import math
 from typing import Any, NamedTuple, Protocol
 
-TINY = 1e-37  # the least uniform noise, whose logarithm is finite in float32
+TINY = 1e-37  # the smallest uniform noise; its logarithm is finite in float32
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 _LOG_STD = -20.0, 2.0  # SAC's bounds
-_IMPOSSIBLE = -1e30  # a logit. Minus infinity would make an entropy NaN.
+_IMPOSSIBLE = -1e30  # a logit; minus infinity would make the entropy NaN
 
 
 class ActionNoise(NamedTuple):
-    """All the randomness in some actions, drawn beforehand."""
+    """All the random numbers that some actions need, drawn in advance."""
 
     normal: Any  # [..., outputs]
     uniform: Any  # [..., outputs + 1], above 0 and below 1
 
     @classmethod
     def drawn(cls, rng: Any, shape: tuple[int, ...], outputs: int) -> "ActionNoise":
-        """From a NumPy generator."""
+        """Draw the noise from a NumPy generator."""
         uniform = rng.random((*shape, outputs + 1), "float32").clip(min=TINY)
         return cls(rng.standard_normal((*shape, outputs), "float32"), uniform)
 
 
 class Exploration(Protocol):
     def draw(self, head: Any, outputs: Any, features: Any, noise: ActionNoise) -> tuple[Any, Any]:
-        """An action and a choice for each row. `features` are the inputs of the policy's last layer."""
+        """Return an action and a choice for each row. `features` are the inputs of the last layer."""
 
 
 class Gaussian(NamedTuple):
-    """The action is the sample as drawn: clipping it is part of the environment."""
+    """A diagonal Gaussian. The action is the unclipped sample, since clipping is part of the environment."""
 
     log_std: Any
 
@@ -48,11 +48,11 @@ class Gaussian(NamedTuple):
 
 
 class Categorical(NamedTuple):
-    """The outputs are logits, for each element of the action apart."""
+    """A separate categorical distribution for each element of the action, with the outputs as logits."""
 
     def draw(self, head: Any, outputs: Any, features: Any, noise: ActionNoise) -> tuple[Any, Any]:
         xp = _xp(outputs)
-        picked = head.choose(outputs - xp.log(-xp.log(noise.uniform[:, 1:])))  # Gumbel's trick
+        picked = head.choose(outputs - xp.log(-xp.log(noise.uniform[:, 1:])))  # the Gumbel-max trick
         return picked, picked
 
     def log_prob(self, head: Any, outputs: Any, action: Any) -> Any:
@@ -64,7 +64,10 @@ class Categorical(NamedTuple):
         return -(_xp(outputs).exp(logs) * logs).sum(axis=(0, 1))
 
     def _logs(self, head: Any, outputs: Any) -> Any:
-        """[elements, most options, n]. With the few options last, XLA's kernels are several times slower."""
+        """Return log-probabilities [elements, most options, n].
+
+        With the short axis of options last, XLA's kernels are several times slower.
+        """
         xp, logits = _xp(outputs), outputs.T[None]
         if len(head.counts) > 1:
             real = head.options < head.counts[:, None]
@@ -74,7 +77,7 @@ class Categorical(NamedTuple):
 
 
 class Bernoulli(NamedTuple):
-    """Each output is the logit of its element being on."""
+    """A Bernoulli distribution for each element of the action, with the outputs as logits."""
 
     def draw(self, head: Any, outputs: Any, features: Any, noise: ActionNoise) -> tuple[Any, Any]:
         uniform = noise.uniform[:, 1:]
@@ -105,7 +108,7 @@ class Jittered(NamedTuple):
 
 
 class Squashed(NamedTuple):
-    """tanh of a Gaussian whose log standard deviation is one more layer on the policy's features."""
+    """The tanh of a Gaussian, whose log standard deviation is one more layer on the policy's features."""
 
     matrix: Any
     bias: Any
@@ -126,7 +129,7 @@ class Squashed(NamedTuple):
 
 
 class Randomised(NamedTuple):
-    """With the chance `epsilon`, a uniformly random action in place of the inner one."""
+    """With probability `epsilon`, replaces the inner distribution's action by a uniformly random one."""
 
     inner: Exploration
     epsilon: Any

@@ -1,6 +1,7 @@
-"""From a network's outputs to actions that the environment accepts, in NumPy or JAX.
+"""Action heads, which turn a network's outputs into actions that the environment accepts, in NumPy or JAX.
 
-A head first chooses, in units of its own where RL can add noise, and then emits that choice.
+A head works in two stages. `choose` gives an action in the head's own units, where RL can add noise, and
+`emit` converts that choice to the environment's units.
 """
 
 from collections.abc import Callable
@@ -12,22 +13,23 @@ from numpy.typing import NDArray
 from covey.control.envs.spaces import Space
 from covey.errors import UsageError
 
-# A large bound, such as 1e10 or the largest float, can stand for "none". Scaling by it would swamp a search.
+# A large bound, such as 1e10 or the largest float, often means "unbounded". Scaling actions by such a bound
+# would swamp the search.
 _LARGE, _HUGE = 1e9, 1e18
-_ALIKE = 1000  # the most that two large bounds of one real range differ by, as a factor
+_MAX_BOUND_RATIO = 1000  # the largest ratio between two large bounds of a real range
 
 
 def _bounded(low: NDArray[Any], high: NDArray[Any]) -> NDArray[np.bool_]:
-    """Which ranges are real. [0, 2.4e9] and [1e9, 1e10] are, and [0, 1e9] and [-2**31, 2**31] are not."""
+    """Tell real ranges, such as [0, 2.4e9] and [1e9, 1e10], from stand-ins, such as [0, 1e9] and ±2**31."""
     near, far = np.sort(abs(np.array([low, high], np.float64)), axis=0).clip(1, _HUGE)
     powers = np.array([np.log10(far), np.log2(far)])
     is_round = (abs(powers - np.rint(powers)) < 1e-4).any(axis=0)
-    lopsided = (far / _ALIKE < near) & ((low > 0) | (high < 0) | (near < 0.999 * far))
-    return np.asarray((far < _LARGE) | ((far < _HUGE) & (lopsided | ~is_round)))
+    asymmetric = (far / _MAX_BOUND_RATIO < near) & ((low > 0) | (high < 0) | (near < 0.999 * far))
+    return np.asarray((far < _LARGE) | ((far < _HUGE) & (asymmetric | ~is_round)))
 
 
 class Continuous:
-    """Outputs in [-1, 1] span each bounded range. An open-ended action is only clipped."""
+    """Maps outputs in [-1, 1] onto each bounded range. An unbounded action is only clipped."""
 
     def __init__(self, space: Space, squash: bool) -> None:
         self.space, self.outputs = space, space.elements
@@ -40,11 +42,11 @@ class Continuous:
         self.scale = (high - low) / 2
         self.centre = np.clip((high + low) / 2, self.low, self.high)
         self.squash = squash
-        # This runs at every step, so the usual cases skip the scaling and clip by a scalar.
+        # `emit` runs at every step, so in the usual cases it skips the scaling and clips by a scalar.
         self._scaled = self.precision != np.float32 or (self.scale != 1).any() or self.centre.any()
         self._low, self._high = (b[0, ...] if (b == b[0]).all() else b for b in (self.low, self.high))
         self._dtype, self._shape = np.dtype(space.dtype), (-1, *space.shape)
-        self._device_dtype = np.dtype(space.dtype.replace("64", "32"))  # JAX warns of any wider one
+        self._device_dtype = np.dtype(space.dtype.replace("64", "32"))  # JAX warns about a 64-bit type
 
     def __call__(self, outputs: Any) -> Any:
         return self.emit(self.choose(outputs))
@@ -66,7 +68,7 @@ class Continuous:
 
 
 class Choice:
-    """Each element takes the value whose output is largest."""
+    """Gives each element of the action the value whose output is largest."""
 
     def __init__(self, space: Space, choices: list[NDArray[Any]]) -> None:
         self.space = space
@@ -74,7 +76,8 @@ class Choice:
         self.outputs = int(counts.sum())
         self.values = np.concatenate(choices).astype(space.dtype)
         self.firsts = np.cumsum(counts) - counts
-        # [elements, most choices]. Short rows repeat their last output, and argmax takes the first of equals.
+        # `columns` is [elements, most choices]. A short row repeats its last output, which is safe because
+        # argmax takes the first of equal values.
         self.options = np.arange(counts.max())
         self.columns = self.firsts[:, None] + np.minimum(self.options, counts[:, None] - 1)
 
@@ -90,7 +93,7 @@ class Choice:
 
 
 class Binary:
-    """Each element is on where its output is positive."""
+    """Turns on each element of the action whose output is positive."""
 
     def __init__(self, space: Space) -> None:
         self.space, self.outputs = space, space.elements

@@ -15,13 +15,13 @@ _OUTPUT_GAIN = 0.01
 
 
 def fill(matrix: NDArray[np.float32], rng: np.random.Generator, last: bool) -> None:
-    """With random columns of norm 1, or far smaller ones in the last layer."""
+    """Fill `matrix` with random columns of norm 1, or with much smaller ones in the last layer."""
     matrix[:] = rng.standard_normal(matrix.shape, np.float32)
     matrix *= (_OUTPUT_GAIN if last else 1) / np.linalg.norm(matrix, axis=0)
 
 
 class Mlp(Network):
-    """Its weights lie layer by layer: the [inputs, outputs] matrix, then the bias as one more row."""
+    """The weights are stored layer by layer: the [inputs, outputs] matrix, then the bias as one more row."""
 
     matrices: list[tuple[int, int]]
 
@@ -31,7 +31,7 @@ class Mlp(Network):
         self.size = sum(rows * columns for rows, columns in self.matrices)
 
     def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
-        """A linear map starts at zero."""
+        """Return random weights, or zeros for a linear map."""
         weights = np.zeros(self.size, np.float32)
         layers = self.layers(weights) if len(self.matrices) > 1 else []
         for depth, (matrix, _) in enumerate(layers, start=1):
@@ -57,13 +57,14 @@ class Mlp(Network):
         return x, hidden
 
     def perturbed(self, layers: list[Layer], factors: list[tuple[Any, Any]], x: Any) -> Any:
-        """Under one set of layers plus a low-rank change to each, which is applied as two thin products."""
+        """Return the outputs under `layers` plus a low-rank change, which is applied as two thin products."""
         xp = x.__array_namespace__()
         for depth, ((matrix, bias), (left, right)) in enumerate(zip(layers, factors, strict=True)):
             x = self._activated(xp, x) if depth else x
-            thin = x @ left[:, : len(matrix)].T  # as a sum of products, XLA takes twice as long over it all
+            # Written as a sum of elementwise products, this would double XLA's time for the whole pass.
+            thin = x @ left[:, : len(matrix)].T
             x = x @ matrix
-            if bias is not None:  # its input is 1
+            if bias is not None:  # the bias is a row whose input is always 1
                 x, thin = x + bias, thin + left[:, -1]
             x += (thin[:, :, None] * right).sum(axis=1)
         return x

@@ -1,4 +1,7 @@
-"""A policy as one ONNX graph, from the raw observation to the action."""
+"""Exporting a policy as one ONNX graph, from the raw observation to the action.
+
+The graph mirrors `Policy.step`, so a change to one needs the same change to the other.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,10 @@ from covey.control.policy.policy import FAR, Policy
 
 log = logging.getLogger(__name__)
 
-# Old enough for any runtime since 2022. The library's defaults can be newer than every released runtime.
+# Any runtime since 2022 reads these versions. The library's defaults can be newer than every released
+# runtime.
 OPSET, IR_VERSION = 17, 8
-# Standard deviations from zero, past which a float32 input would be rounded by over an eighth of one.
+# This many standard deviations from zero, float32 rounds an input by over an eighth of a standard deviation.
 _BEYOND_FLOAT32 = 2.0**21
 
 
@@ -31,14 +35,14 @@ class _Graph:
         self.opsets, self.ir_version = [helper.make_opsetid("", OPSET)], IR_VERSION
 
     def add(self, op: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node, whose inputs are names or constant arrays. Returns the name of its output."""
+        """Add a node whose inputs are names or constant arrays, and return the name of its output."""
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         output = f"{op.lower()}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, names, [output], **attributes))
         return output
 
     def inline(self, model: onnx.ModelProto, inputs: dict[str, Any]) -> None:
-        """Add a model's nodes under their own names, and take on its opsets, which are newer."""
+        """Add a model's nodes under their own names, and adopt its opsets, which are newer."""
         for name, value in inputs.items():
             self.add("Identity", value)
             self.nodes[-1].output[0] = name
@@ -123,7 +127,7 @@ def _network(graph: _Graph, policy: Policy, x: str) -> str:
 
 
 def _convolutions(graph: _Graph, network: Conv, layers: Sequence[Any], x: str) -> str:
-    """ONNX has its channels first, and the dense layers take them last."""
+    """Add the convolutions. ONNX puts channels first, and the dense layers expect them last."""
     image = network.convolutions[0].source
     x = graph.add("Transpose", graph.add("Reshape", x, [-1, *image]), perm=[0, 1, 4, 2, 3])
     x = graph.add("Reshape", x, [-1, image.planes * image.channels, image.height, image.width])

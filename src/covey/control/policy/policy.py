@@ -1,7 +1,7 @@
-"""A policy, with all that it needs to act: spaces, normaliser, network and action scaling.
+"""A policy, with everything that it needs to act: spaces, normaliser, network and action scaling.
 
-On the host it runs in NumPy. For a population's worth of small products, a jitted call costs more to
-dispatch than it saves.
+On the host a policy runs in NumPy, because a population's matrix products are so small that a jitted call
+costs more to dispatch than it saves.
 """
 
 from __future__ import annotations
@@ -31,12 +31,12 @@ from covey.errors import UsageError
 from covey.reference import Reference
 from covey.system.files import Record, read_record
 
-# Standard deviations between a feature's mean and zero, past which float32 blurs it by a part in 250.
+# If a feature's mean is this many standard deviations from zero, float32 rounds the feature by 1/250 of one.
 FAR = 2.0**16
-# A model file that has no "still" was trained to read any feature with a smaller deviation as 0.
-_UNREAD = 1e-7
+# A model whose file has no "still" array was trained to read any feature with a smaller deviation as 0.
+_LEGACY_MIN_STD = 1e-7
 
-# What a network needs besides weights, and training leaves alone: a "reference" batch, or a traced "graph".
+# Arrays that a network needs and training does not change: a "reference" batch, or a traced "graph".
 Frozen = Mapping[str, NDArray[Any]]
 _FROZEN = "frozen."
 
@@ -61,7 +61,7 @@ class PolicyStep(NamedTuple, Generic[A]):
 
 
 class Architecture(Record):
-    """model.json: the two spaces, and the recipe's model settings."""
+    """The contents of model.json: the two spaces, and the recipe's model settings."""
 
     observations: Space
     actions: Space
@@ -77,12 +77,12 @@ class Architecture(Record):
     conv: Filters | None = None
     reference: int = 128
     double: bool = False  # whether the environment declares observations that float32 cannot hold
-    # As TOML, which keeps every value that a recipe can hold, and can be hashed.
+    # The arguments are stored as TOML, which is hashable and keeps every value that a recipe can hold.
     args: Annotated[str, BeforeValidator(lambda x: tomli_w.dumps(x) if isinstance(x, dict) else x)] = ""
 
     @classmethod
     def of(cls, observations: Space, actions: Space, **settings: Any) -> Self:
-        """From a recipe's model settings, with what they leave to the observations decided."""
+        """Build an architecture from a recipe's model settings, choosing any "auto" from the observations."""
         if settings["network"] == "auto":
             settings["network"] = "conv" if observations.pixels or settings["conv"] else "mlp"
         if settings["network"] == "conv":
@@ -98,7 +98,7 @@ class Architecture(Record):
         return make_head(self.actions, self.squash, self.bins)
 
     def code(self) -> NetworkCode | None:
-        """The user's own network, if it is one. Nothing is imported yet."""
+        """Return the user's network class, if the policy has one. Its file is not imported yet."""
         if not Reference.parse(self.network):
             return None
         return NetworkCode(
@@ -116,6 +116,8 @@ class Architecture(Record):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
+    """A trained control model, as `covey.load` returns it. A policy is immutable."""
+
     kind: ClassVar[str] = "policy"
 
     architecture: Architecture
@@ -130,9 +132,10 @@ class Policy:
         return cls(architecture, weights, moments, frozen)
 
     def trained(self, weights: NDArray[np.float32], moments: Moments) -> Self:
-        """This policy after a step. What the step leaves alone is not worked out again."""
+        """Return this policy with new weights and moments, reusing the cached values that still hold."""
         policy = type(self)(self.architecture, weights, moments, self.frozen)
-        for name in ("head", "network", *["standardizer", "distance"] * (moments is self.moments)):
+        normalizer = ("standardizer", "distance") if moments is self.moments else ()
+        for name in ("head", "network", *normalizer):
             vars(policy)[name] = getattr(self, name)
         return policy
 
@@ -146,8 +149,9 @@ class Policy:
             An action that the environment accepts, or a batch of them.
 
         >>> import covey
-        >>> run = covey.train("cartpole-ppo", {"budget.steps": 1}, out="cartpole", progress=False)
-        >>> covey.load(run).act([0.0, 0.1, 0.0, -0.1]) in (0, 1)
+        >>> recipe = {"task.name": "gym:CartPole-v1", "budget.steps": 1, "compute.workers": 1}
+        >>> policy = covey.load(covey.train(recipe, progress=False))
+        >>> policy.act([0.0, 0.1, 0.0, -0.1]) in (0, 1)
         True
         """
         return self.act_with_carry(observation, None)[0]
@@ -208,7 +212,10 @@ class Policy:
         return tuple(np.where(starting.reshape(-1, *[1] * (old.ndim - 1)), new, old) for new, old in pairs)
 
     def standardized(self, features: Any, standardizer: Standardizer) -> Any:
-        """For any array library. The standardizer is an argument so that compiled code does not freeze it."""
+        """Standardise and clip features, in NumPy or JAX.
+
+        The standardizer is an argument so that compiled code does not freeze it as a constant.
+        """
         architecture = self.architecture
         x: Any
         if not architecture.normalize:
@@ -226,19 +233,19 @@ class Policy:
 
     @cached_property
     def standardizer(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """What to subtract from the features, then multiply them by. Categories stay 0 or 1."""
+        """The offset to subtract from the features and the scale to apply. One-hot features stay 0 or 1."""
         scale = 1 / np.maximum(self.moments.divisor(), self.architecture.std_floor)
         scale[self.architecture.observations.categorical()] = 1
         return self.offset.astype(np.float32), scale.astype(np.float32)
 
     @cached_property
     def offset(self) -> NDArray[np.float64]:
-        """What the standardizer subtracts, before it is rounded to float32."""
+        """The standardizer's offset, before it is rounded to float32."""
         return np.where(self.architecture.observations.categorical(), 0, self.moments.mean)
 
     @cached_property
     def distance(self) -> float:
-        """The most standard deviations that any feature lies from zero."""
+        """The largest distance of any feature's mean from zero, in standard deviations."""
         return float(abs(self.offset * self.standardizer[1]).max())
 
     @cached_property
@@ -266,15 +273,15 @@ class Policy:
         arrays = load((folder / "model.safetensors").read_bytes())
         architecture = read_record(folder / "model.json", Architecture)
         if architecture.code():
-            from covey.run.folder import RunFolder  # only here, so that workers start without it
+            from covey.run.folder import RunFolder  # imported late, so that workers start without it
 
             if run := RunFolder.holding(folder):
                 network = run.places().find(architecture.network)
                 architecture = architecture.model_copy(update={"network": network})
         moments = Moments(int(arrays["seen"]), arrays["mean"], arrays["m2"], double=architecture.double)
         if (still := arrays.get("still")) is None:
-            unread = np.maximum(moments.std(), architecture.std_floor) < _UNREAD
-            still = np.where(unread | moments.constant(), moments.seen, 0)
+            ignored = np.maximum(moments.std(), architecture.std_floor) < _LEGACY_MIN_STD
+            still = np.where(ignored | moments.constant(), moments.seen, 0)
         frozen = {name.removeprefix(_FROZEN): x for name, x in arrays.items() if name.startswith(_FROZEN)}
         return cls(architecture, arrays["weights"], moments._replace(still=still), frozen)
 
@@ -290,7 +297,8 @@ class Policy:
     def __repr__(self) -> str:
         architecture = self.architecture
         if code := architecture.code():
-            middle = Path(code.name).name  # an export carries this, and should not tell of the user's folders
+            # An export includes this text, so it must not reveal the user's folders.
+            middle = Path(code.name).name
         else:
-            middle = f"{'conv -> ' * bool(architecture.conv)}{list(architecture.hidden)}"
+            middle = f"{'conv -> ' if architecture.conv else ''}{list(architecture.hidden)}"
         return f"Policy({architecture.observations} -> {middle} -> {architecture.actions})"

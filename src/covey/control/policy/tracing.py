@@ -5,16 +5,17 @@ from numpy.typing import NDArray
 
 from covey.control.policy.custom import BATCH, FEATURES, OUTPUTS, WEIGHTS, CustomNetwork, NetworkCode
 
-_ROWS = 7  # of features
+_ROWS = 7  # in the trial batch
 _TOLERANCE = 1e-3  # of the largest output
 
 
 def trace(code: NetworkCode) -> bytes:
-    """A graph from features [batch, inputs] and the flat weights to the outputs."""
+    """Return a serialised graph from the features [batch, inputs] and the flat weights to the outputs."""
     weights, x = _inputs(code)
-    code(weights, x)  # in NumPy first, where a plain mistake gets a plain message
+    # Run the code in NumPy first, where a simple mistake gets a simple message.
+    code(weights, x)
 
-    import ndonnx  # only now: it takes a second
+    import ndonnx  # imported late, because the import takes a second
 
     inputs = {
         FEATURES: ndonnx.argument(shape=(BATCH, code.inputs), dtype=ndonnx.float32),
@@ -32,7 +33,7 @@ def trace(code: NetworkCode) -> bytes:
 
 
 def agrees(network: CustomNetwork) -> bool:
-    """Whether the code computes what the graph does."""
+    """Return whether the user's code computes the same outputs as the graph."""
     weights, x = _inputs(network.code)
     if weights.size != network.size:
         return False
@@ -43,7 +44,7 @@ def agrees(network: CustomNetwork) -> bool:
 
 
 def _inputs(code: NetworkCode) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """Weights and features. The weights have noise, since a last layer of zeros would hide any difference."""
+    """Return trial weights and features. The weights get noise, since a zero layer would hide differences."""
     rng = np.random.default_rng(0)
     weights = code.init(rng)
     noise = 0.05 * rng.standard_normal(weights.size, np.float32)

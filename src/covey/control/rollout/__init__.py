@@ -1,1 +1,1 @@
-"""What the host and device backends have in common: their interface, and the types of their results."""
+"""The interface that the host and device backends share, and the types of their results."""

@@ -1,4 +1,4 @@
-"""What a task asks of whatever plays its episodes."""
+"""The interface between a control task and the backend that plays its episodes."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +12,7 @@ from covey.control.policy.distributions import Exploration
 from covey.control.policy.policy import Policy
 from covey.control.rollout.types import Episodes
 
-Weights = Callable[[NDArray[np.int64]], NDArray[np.float32]]  # of some of the episodes, by their rows
+Weights = Callable[[NDArray[np.int64]], NDArray[np.float32]]  # from episode indices to their weights
 
 
 class PopulationEvaluator(Protocol):
@@ -23,16 +23,19 @@ class PopulationEvaluator(Protocol):
         starts: NDArray[np.int64],
         record: Exploration | None = None,
     ) -> Episodes:
-        """Each row of `weights` plays from each start. With `record` it acts by that, and keeps its steps."""
+        """Play one episode for each row of `weights` from each seed in `starts`.
+
+        With `record`, actions are sampled from that distribution and every step is kept.
+        """
 
 
 class RolloutBackend(Protocol):
-    """A `Pool` of workers on the host, or a `DevicePlayer`."""
+    """A `WorkerPool` on the host, or a `DeviceBackend`."""
 
     description: EnvInfo
     files: list[Path]
     survival_bonus: float
-    at_once: int  # the most episodes in play
+    at_once: int  # the most episodes that run at the same time
 
     def play(
         self,
@@ -45,9 +48,9 @@ class RolloutBackend(Protocol):
     def contest(
         self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
     ) -> PopulationEvaluator:
-        """For members that are given as weights. On a device it is compiled now, for arguments like these."""
+        """Return an evaluator for members that are given as weights. A device compiles it in this call."""
 
     def sample(self, count: int, seed: int) -> NDArray[Any]:
-        """Features [count, features] of observations under random actions."""
+        """Return the features [count, features] of observations reached by random actions."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""The results of playing: whole episodes for ES, and segments of steps for RL."""
+"""The results of rollouts: whole episodes for ES, and segments of steps for RL."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -9,23 +9,25 @@ from numpy.typing import NDArray
 
 from covey.control.policy.normalizer import Moments
 
-# The update squares rewards and observations, so past this they count as not finite.
+# The update squares rewards and observations, so a larger value counts as not finite.
 HUGE = 1e100
-LARGEST = 1e18  # an observation or reward past this counts as not finite: its square is no float32
+# The same limit for float32: the square of a larger observation or reward would overflow.
+LARGEST = 1e18
 
 
 @dataclass
 class Episodes:
-    """One row for each episode."""
+    """The results of some episodes, with one row for each."""
 
-    reward: NDArray[np.float64]  # NaN for one that failed
+    reward: NDArray[np.float64]  # NaN for an episode that failed
     length: NDArray[np.int64]
     parts: NDArray[np.float64]  # [n, parts]
-    # Moments of the observations that were acted on, [n, features]. No columns unless asked for.
+    # The moments of the observations that the policy acted on, [n, features]. These have no columns unless
+    # they were requested.
     mean: NDArray[np.float64]
     m2: NDArray[np.float64]
-    steps: Any = None  # if they were recorded: an array of objects, each an episode's Transitions
-    residual: Any = None  # if the rewards were summed in float32: what that rounded off
+    steps: Any = None  # if recorded: an object array with each episode's Transitions
+    residual: Any = None  # if the rewards were summed in float32: the rounding error of each sum
 
     @classmethod
     def failed(cls, n: int, parts: int, features: int) -> Self:
@@ -34,15 +36,15 @@ class Episodes:
 
     @classmethod
     def from_sums(cls, reward: Any, length: Any, parts: Any, origin: Any, sums: Any, squares: Any) -> Self:
-        """From the sums, and summed squares, of each episode's observations around its `origin`."""
+        """Build the results from each episode's sums and squares of its observations around `origin`."""
         shift = sums / np.maximum(length, 1)[:, None]
         m2 = np.maximum(squares - shift * sums, 0)
-        sound = (abs(reward) < HUGE) & (m2 < HUGE).all(axis=1)
-        return cls(np.where(sound, reward, np.nan), length, parts, origin + shift, m2)
+        finite = (abs(reward) < HUGE) & (m2 < HUGE).all(axis=1)
+        return cls(np.where(finite, reward, np.nan), length, parts, origin + shift, m2)
 
     @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
-        """Without their steps."""
+        """Concatenate batches of episodes, leaving out their recorded steps."""
         if len(batches) == 1:
             return batches[0]
         names = [name for name, x in vars(batches[0]).items() if name != "steps" and x is not None]
@@ -62,7 +64,7 @@ class Episodes:
         return moments.merged(self.length[whole], self.mean[whole], self.m2[whole])
 
     def summary(self, part_names: tuple[str, ...]) -> dict[str, Any]:
-        """Means over the episodes that did not fail, and the count of those that did."""
+        """Return the means over the episodes that succeeded, and the number that failed."""
         whole = self.whole
         columns = {"reward": self.reward, "length": self.length}
         columns |= {f"parts/{name}": self.parts[:, i] for i, name in enumerate(part_names)}
@@ -79,12 +81,12 @@ class Transitions(NamedTuple):
     action: Any  # in the learner's units
     reward: Any
     terminated: Any  # the episode is over, and nothing more could have been earned
-    truncated: Any  # it was cut short, and its next observation still has a value
+    truncated: Any  # the episode was cut short, so its next observation still has a value
     next_observation: Any  # from before any reset
 
 
 class Segment(NamedTuple):
-    """A step that failed has a reward of NaN."""
+    """A fixed number of steps from each environment. A step that failed has a reward of NaN."""
 
     transitions: Transitions
     parts: Any  # [steps, environments, parts]

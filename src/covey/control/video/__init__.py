@@ -1,1 +1,1 @@
-"""A video of a policy, made with no display."""
+"""Recording a video of a policy, without a display."""

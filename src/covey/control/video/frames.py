@@ -1,4 +1,4 @@
-"""One episode of any kind of environment, step by step, with a way to picture each moment."""
+"""Playing one episode of any kind of environment, with a function that renders each step."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -18,56 +18,56 @@ from covey.control.policy.policy import Policy
 from covey.errors import UsageError
 from covey.recipe.settings import EnvironmentSettings
 
-_UNKNOWN_PACE = 1 / 30
+_DEFAULT_DT = 1 / 30
 
 
 class VideoFrame(NamedTuple):
-    picture: Callable[[], Any]  # until the next moment is asked for
-    pace: float  # seconds between two steps
+    picture: Callable[[], Any]  # valid until the next frame is requested
+    dt: float  # seconds between two steps
     reward: float  # of the step that led here
     last: bool
 
 
 def on_host(task: EnvironmentSettings, policy: Policy, seed: int) -> Generator[VideoFrame, None, None]:
-    slots, _ = registry.find(task).open(1, 1, lambda _: None)
-    with closing(slots):
+    envs, _ = registry.find(task).open(1, 1, lambda _: None)
+    with closing(envs):
         ids, reward, carry = np.zeros(1, np.int32), 0.0, policy.initial_carry(1)
-        outcome = slots.reset(ids, np.array([seed]))
-        picture, pace = (None, 0.0) if outcome.errors else _view(slots)
+        outcome = envs.reset(ids, np.array([seed]))
+        picture, dt = (None, 0.0) if outcome.errors else _view(envs)
         while picture and not outcome.errors:
             last = bool(outcome.terminated[0] or outcome.truncated[0])
-            yield VideoFrame(picture, pace, reward, last)
+            yield VideoFrame(picture, dt, reward, last)
             if last:
                 return
             actions, carry, _ = policy.step(policy.own_params, carry, outcome.features)
-            outcome = slots.step(ids, actions)
-            reward = float(slots.rewards().reward[0])
+            outcome = envs.step(ids, actions)
+            reward = float(envs.rewards().reward[0])
         raise UsageError(f"The environment {outcome.errors[0]}")
 
 
 def on_device(env: JaxEnv, policy: Policy, seed: int) -> Generator[VideoFrame, None, None]:
     import jax
 
-    step, observe, pace = jax.jit(env.step), jax.jit(env.observe), getattr(env, "dt", _UNKNOWN_PACE)
+    step, observe, dt = jax.jit(env.step), jax.jit(env.observe), getattr(env, "dt", _DEFAULT_DT)
     state, reward, done, carry = env.reset(jax.random.key(seed)), 0.0, False, None
     for left in reversed(range(env.max_episode_steps + 1)):
         last = bool(done) or not left
-        yield VideoFrame(partial(env.render, state), pace, float(sum(jax.tree.leaves(reward))), last)
+        yield VideoFrame(partial(env.render, state), dt, float(sum(jax.tree.leaves(reward))), last)
         if last:
             return
         action, carry = policy.act_with_carry(jax.device_get(observe(state)), carry)
         state, reward, done = step(state, action)
 
 
-def _view(slots: BatchedEnv) -> tuple[Callable[[], Any], float]:
-    if isinstance(slots, RobotBatch):
-        camera = Camera(slots.model(0))
-        return lambda: camera.picture(slots.data(0)), slots.robot.dt
-    assert isinstance(slots, GymBatch)
-    env = slots.environment(0)
+def _view(envs: BatchedEnv) -> tuple[Callable[[], Any], float]:
+    if isinstance(envs, RobotBatch):
+        camera = Camera(envs.model(0))
+        return lambda: camera.picture(envs.data(0)), envs.robot.dt
+    assert isinstance(envs, GymBatch)
+    env = envs.environment(0)
     inner: Any = env.unwrapped
-    pace = 1 / (env.metadata.get("render_fps") or 1 / _UNKNOWN_PACE)
+    dt = 1 / (env.metadata.get("render_fps") or 1 / _DEFAULT_DT)
     if isinstance(getattr(inner, "model", None), mujoco.MjModel) and hasattr(inner, "data"):
-        return partial(Camera(inner.model).picture, inner.data), pace
+        return partial(Camera(inner.model).picture, inner.data), dt
     inner.render_mode = "rgb_array"
-    return partial(slots.render, 0), pace
+    return partial(envs.render, 0), dt

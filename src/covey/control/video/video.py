@@ -25,46 +25,48 @@ from covey.reference import Reference
 from covey.run.out_files import deliver
 from covey.system.environ import variables
 
-_MARK = "Filmed by Covey"  # by which --out knows a video that it may replace
-_FASTEST = 30  # frames a second
-_SMALLEST = 320  # pixels on the longer side
+_MARK = "Filmed by Covey"  # tells --out that it may replace the video
+_MAX_FPS = 30
+_MIN_PIXELS = 320  # on the longer side
 _NO_DISPLAY = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
-_UNDRAWN = (
+_NO_PICTURE = (
     "It draws no picture. Give a gymnasium.Env a render() that returns a [height, width, 3] array of bytes, "
     "and a covey.JaxEnv a render(state)."
 )
 
 
-class _Reel:
-    """The frames of a take, as they are needed, and an account of it."""
+class _Clip:
+    """Renders an episode's frames as they are needed, and counts its steps and reward."""
 
-    def __init__(self, moments: Iterator[frames.VideoFrame], seconds: float) -> None:
-        first = next(moments)
-        self._moments, self._seconds = itertools.chain([first], moments), seconds
-        self._every = math.ceil(1 / (first.pace * _FASTEST) - 1e-9)
-        self.rate = 1 / (first.pace * self._every)
+    def __init__(self, episode: Iterator[frames.VideoFrame], seconds: float) -> None:
+        first = next(episode)
+        self._episode, self._seconds = itertools.chain([first], episode), seconds
+        self._every = math.ceil(1 / (first.dt * _MAX_FPS) - 1e-9)
+        self.rate = 1 / (first.dt * self._every)
         self.steps, self.reward, self.cut = 0, 0.0, False
 
     def __iter__(self) -> Iterator[Image.Image]:
-        for step, moment in enumerate(self._moments):
-            self.steps, self.reward = step, self.reward + moment.reward
-            if self.steps % self._every == 0 or moment.last:
-                yield _frame(moment)
-            if self.steps * moment.pace > self._seconds:
+        for step, frame in enumerate(self._episode):
+            self.steps, self.reward = step, self.reward + frame.reward
+            if self.steps % self._every == 0 or frame.last:
+                yield _image(frame)
+            if self.steps * frame.dt > self._seconds:
                 self.cut = True
                 return
 
 
 def film(recipe: Recipe, start: Policy, directory: Path, out: Path, seconds: float) -> str:
-    """Write the video, and say what it shows."""
+    """Write the video, and return a description of what it shows."""
     if not (encode := {".mp4": _mp4, ".gif": _gif}.get(out.suffix.lower())):
         raise UsageError(f"{out} should end in .mp4 or .gif, which says what kind of video to write.")
-    recipe = _with_twin(recipe)
+    recipe = _on_host(recipe)
     assert isinstance(recipe.task, EnvironmentSettings)
     seed = int(seeds.evaluation_seeds(recipe.eval.seed, 1)[0])
     with closing(ControlTask(recipe, directory)) as task:
         policy, device = task.first_model(start), task.device
-    take = frames.on_device(device.env, policy, seed) if device else frames.on_host(recipe.task, policy, seed)
+    episode = (
+        frames.on_device(device.env, policy, seed) if device else frames.on_host(recipe.task, policy, seed)
+    )
     try:
         with (
             chdir(directory),
@@ -73,19 +75,19 @@ def film(recipe: Recipe, start: Policy, directory: Path, out: Path, seconds: flo
             redirect_stdout(sys.stderr),
             keeping_globals(),
             nullcontext() if device else randomness.redirected(),
-            closing(take),
+            closing(episode),
         ):
-            reel = _Reel(take, seconds)
-            video = encode(reel, reel.rate)
+            clip = _Clip(episode, seconds)
+            video = encode(clip, clip.rate)
     except Exception as error:
         raise UsageError(f"Cannot film {recipe.task.name}. {usercode.describe(error)}") from None
     deliver(out, video)
-    ending = f"; the episode goes on past --seconds {seconds:g}" * reel.cut
-    return f"{reel.steps:,} steps, with a reward of {reel.reward:.6g}{ending}"
+    ending = f"; the episode goes on past --seconds {seconds:g}" if clip.cut else ""
+    return f"{clip.steps:,} steps, with a reward of {clip.reward:.6g}{ending}"
 
 
-def _with_twin(recipe: Recipe) -> Recipe:
-    """A jax: or mjx: task is filmed on its twin on the host, which can be drawn and need not be compiled."""
+def _on_host(recipe: Recipe) -> Recipe:
+    """Replace a jax: or mjx: task by its host version, which can be rendered and needs no compiling."""
     kind, _, name = recipe.task.name.partition(":")
     if kind in ("jax", "mjx"):
         task = recipe.task.model_copy(update={"name": name if Reference.parse(name) else f"gym:{name}"})
@@ -94,14 +96,14 @@ def _with_twin(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"compute": compute})
 
 
-def _frame(moment: frames.VideoFrame) -> Image.Image:
+def _image(frame: frames.VideoFrame) -> Image.Image:
     try:
-        pixels = np.asarray(moment.picture())
+        pixels = np.asarray(frame.picture())
     except NotImplementedError:
-        raise UsageError(_UNDRAWN) from None
+        raise UsageError(_NO_PICTURE) from None
     if pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or pixels.dtype != np.uint8:
-        raise UsageError(_UNDRAWN)
-    image, scale = Image.fromarray(pixels).convert("RGB"), math.ceil(_SMALLEST / max(pixels.shape[:2]))
+        raise UsageError(_NO_PICTURE)
+    image, scale = Image.fromarray(pixels).convert("RGB"), math.ceil(_MIN_PIXELS / max(pixels.shape[:2]))
     # H.264 needs even sides.
     width, height = (side * scale + side * scale % 2 for side in image.size)
     return image.resize((width, height), Image.Resampling.NEAREST)

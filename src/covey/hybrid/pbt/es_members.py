@@ -9,6 +9,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from covey import seeds
+from covey.control.device.backend import DeviceBackend
 from covey.control.device.compilation import Program
 from covey.control.device.episodes import EpisodeSums
 from covey.control.es import scoring
@@ -41,7 +42,7 @@ class EsMembers:
         state = jax.jit(jax.vmap(strategy.init, (None, 0)))(policy.weights, self._keys)
         self._on_device: Program | None = None
         if task.device:
-            self._on_device = self._compiled(task, policy, state, settings, lanes)
+            self._on_device = self._compiled(task.device, policy, state, settings, lanes)
             self._place = self._on_device.sharding
         else:
             one, observe = jax.tree.map(lambda x: x[0], (state, settings)), policy.architecture.normalize
@@ -53,10 +54,15 @@ class EsMembers:
         self._copy = copier(self.first, self._place)
 
     def _compiled(
-        self, task: ControlTask, policy: Policy, state: State, settings: Settings, lanes: PopulationSharding
+        self,
+        backend: DeviceBackend,
+        policy: Policy,
+        state: State,
+        settings: Settings,
+        lanes: PopulationSharding,
     ) -> Program:
         """Every device takes a share of each search's population."""
-        generation = Generation(self._strategy, policy, task.device, self._shift)
+        generation = Generation(self._strategy, policy, backend, self._shift)
 
         def everyone(state: State, settings: Settings, standardizer: Any, starts: Array) -> Any:
             def one(own: tuple[State, Any]) -> Any:
@@ -64,7 +70,7 @@ class EsMembers:
 
             return lanes.mapped(one, (state, settings))
 
-        starts, devices = np.zeros(self._strategy.episodes, np.uint32), task.device.devices
+        starts, devices = np.zeros(self._strategy.episodes, np.uint32), backend.devices
         return Program(
             everyone, devices[: self._strategy.population], state, settings, policy.standardizer, starts
         )
