@@ -37,7 +37,10 @@ class ControlTask:
         self.device: DeviceBackend | None = None  # None on the host
         self._backend = self._open(recipe.task, directory)
         self.description, self.files = self._backend.description, self._backend.files
-        self.survival_bonus, self.contest = self._backend.survival_bonus, self._backend.contest
+        self.survival_bonus, self.population_evaluator = (
+            self._backend.survival_bonus,
+            self._backend.population_evaluator,
+        )
         self.versions: dict[str, str] = self.device.versions if self.device else {}
         self._imposed_limit = self.description.imposed_limit
         if recipe.task.name.startswith(atari.PREFIX):
@@ -102,7 +105,7 @@ class ControlTask:
         if isinstance(self._backend, WorkerPool):
             # The best episode is the likeliest to have reached a state that random actions do not.
             best = int(starts[played.reward.argmax()])
-            self._backend.audit(model if played.whole.all() else None, best)
+            self._backend.audit(model if played.succeeded.all() else None, best)
         return played
 
     def merge_evaluations(self, *shards: Episodes) -> Evaluation:

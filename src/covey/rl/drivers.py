@@ -129,7 +129,7 @@ class HostDriver:
         self._explore = sharding.program(explore, learner, state, context)
         self.placement, self.replay_placement, self.initial_rollout = (
             self._learn.sharding,
-            self._learn.whole,
+            self._learn.replicated,
             self._collector.first(),
         )
 
@@ -186,7 +186,7 @@ class DeviceDriver:
         self.initial_rollout = sharding.program(start, context.key)(sharding.keys(seed, Stream.EPISODES))
         rollout, step = jax.eval_shape(start, context.key), partial(_collect_and_learn, backend)
         self._step = sharding.program(step, learner, state, replay, rollout, context)
-        self.placement, self.replay_placement = self._step.sharding, self._step.whole
+        self.placement, self.replay_placement = self._step.sharding, self._step.replicated
 
     def run(
         self,

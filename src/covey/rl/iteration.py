@@ -114,8 +114,8 @@ def learn(
         assert replay is not None
         state, metrics = _replay_updates(learner, state, replay, flat, context, key)
     else:
-        state, metrics = updated(learner, learner.update, context, state, segment, key, context.step)
-    metrics = averaged(metrics | {"lr": learner.lr})
+        state, metrics = apply_update(learner, learner.update, context, state, segment, key, context.step)
+    metrics = mean_metrics(metrics | {"lr": learner.lr})
     return UpdateResult(
         state=state,
         weights=learner.actor.weights(state.actor.parameters),
@@ -126,7 +126,7 @@ def learn(
     )
 
 
-def averaged(metrics: Metrics) -> Metrics:
+def mean_metrics(metrics: Metrics) -> Metrics:
     return {name: jnp.mean(jnp.float32(x)) for name, x in metrics.items()}
 
 
@@ -166,7 +166,7 @@ def _replay_updates(
 ) -> tuple[Any, Metrics]:
     def update(state: Any, now: tuple[Array, Array, Array]) -> tuple[Any, Metrics]:
         ages, key, count = now
-        return updated(learner, learner.update, context, state, replay.take(fresh, ages), key, count)
+        return apply_update(learner, learner.update, context, state, replay.take(fresh, ages), key, count)
 
     def all_updates(state: Any) -> tuple[Any, Metrics]:
         picks, keys = jax.random.split(key)
@@ -187,7 +187,7 @@ def first_update(learner: Learner) -> int:
     return max(learner.steps_for(learner.warmup) - 1, 0) if isinstance(learner, ReplayLearner) else 0
 
 
-def updated(
+def apply_update(
     learner: Learner,
     update: Any,
     context: StepContext,

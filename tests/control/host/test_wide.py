@@ -35,5 +35,5 @@ def test_a_wide_policy_plays_a_few_members_at_a_time_and_is_refused_only_if_thos
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-    assert played.whole.all()
+    assert played.succeeded.all()
     assert peak < MEMBERS * policy.weights.nbytes / 3

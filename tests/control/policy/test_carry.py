@@ -66,12 +66,14 @@ def assert_segments_remember(pieces):
 def test_each_episode_of_a_population_keeps_its_own_carry(backend, request):
     _, task, policy = request.getfixturevalue(backend)
     weights = np.float32([[WEIGHT], [-30], [9]])
-    recorded = task.contest(policy, 3, len(SEEDS), False, Greedy())(policy, weights, SEEDS, Greedy())
+    recorded = task.population_evaluator(policy, 3, len(SEEDS), False, Greedy())(
+        policy, weights, SEEDS, Greedy()
+    )
     assert len(set(recorded.length)) > 2
     for steps, weight in zip(recorded.steps, weights.repeat(len(SEEDS)), strict=True):
         assert_remembers(steps, weight)
 
-    plain = task.contest(policy, 3, len(SEEDS), False)(policy, weights, SEEDS)
+    plain = task.population_evaluator(policy, 3, len(SEEDS), False)(policy, weights, SEEDS)
     np.testing.assert_allclose(plain.reward, recorded.reward, rtol=1e-5, atol=1e-5)
     np.testing.assert_allclose(task.play(policy, SEEDS).reward, recorded.reward[: len(SEEDS)], rtol=1e-5)
 
@@ -81,7 +83,7 @@ def test_a_compiled_generation_gives_each_member_its_own_carry(device):
     strategy = recipe.method.fitted(1, None)
     _, episodes, *_ = CompiledSearch(strategy, policy, 0, task.device, 0.0).stepped(policy, SEEDS[:2])
     members = Search(strategy, policy.weights, 0).members(np.arange(4))
-    expected = task.contest(policy, 4, 2, False)(policy, members, SEEDS[:2])
+    expected = task.population_evaluator(policy, 4, 2, False)(policy, members, SEEDS[:2])
     np.testing.assert_allclose(episodes.reward, expected.reward, rtol=1e-5, atol=1e-5)
 
 

@@ -72,13 +72,13 @@ def test_selection_finds_the_one_useful_rate_and_the_baseline_keeps_its_members(
 
 
 def test_selection_never_plays_an_episode_of_the_evaluation(monkeypatch):
-    played, contest = [], WorkerPool.contest
+    played, population_evaluator = [], WorkerPool.population_evaluator
 
     def watched(*arguments):
-        play = contest(*arguments)
+        play = population_evaluator(*arguments)
         return lambda policy, weights, starts: played.extend(starts) or play(policy, weights, starts)
 
-    monkeypatch.setattr(WorkerPool, "contest", watched)
+    monkeypatch.setattr(WorkerPool, "population_evaluator", watched)
     train(tables("Track", "pbt"), "run")
     assert len(set(played)) == 6 and not set(played) & set(seeds.evaluation_seeds(0, 100_000))
 

@@ -69,7 +69,7 @@ class DeviceBackend:
         totals: EpisodeSums = self._programs[kind](*arguments)
         return totals.episodes()
 
-    def contest(
+    def population_evaluator(
         self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
     ) -> PopulationEvaluator:
         spec = PopulationSpec(self.env, self.description, policy, members, episodes, observe)

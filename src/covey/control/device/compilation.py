@@ -36,7 +36,7 @@ class Program:
         mesh, self._advice = Mesh(np.array(devices), (AXIS,)), advice
         given, made = (jax.tree.map(_spec, marks) for marks in (split, bool(split)))
         inputs, self.sharding = jax.tree.map(partial(NamedSharding, mesh), (given, made))
-        self.whole = NamedSharding(mesh, _spec(False))
+        self.replicated = NamedSharding(mesh, _spec(False))
         mapped = jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)
         with signals.immediate():
             jitted = jax.jit(mapped, in_shardings=inputs, out_shardings=self.sharding)

@@ -67,7 +67,7 @@ class _Subtree(NamedTuple):
 
 def _subtrees(first: int, episodes: Episodes) -> tuple[_Subtree, ...]:
     """Pool episodes a level at a time. A node whose sibling is in another result is set aside."""
-    succeeded = episodes.whole[:, None]
+    succeeded = episodes.succeeded[:, None]
     columns = episodes.length[:, None], episodes.mean, episodes.m2
     level = _Groups(*(np.where(succeeded, column, 0) for column in columns))
     subtrees, size = [], 1

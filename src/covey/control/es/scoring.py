@@ -62,12 +62,12 @@ def check_finite(mean: NDArray[np.float32], step: int) -> None:
         raise RunError(f"At step {step + 1} the weights overflowed. Lower method.lr or method.sigma.")
 
 
-def observed(policy: Policy, episodes: Episodes) -> Moments:
+def updated_moments(policy: Policy, episodes: Episodes) -> Moments:
     """Return the policy's moments, updated with the episodes that succeeded."""
     return episodes.merged_into(policy.moments) if policy.architecture.normalize else policy.moments
 
 
-def at_rest(method: MethodSettings, step: int, searched: Mapping[str, Any] | None = None) -> bool:
+def is_frozen(method: MethodSettings, step: int, searched: Mapping[str, Any] | None = None) -> bool:
     """Return whether a rate of 0 freezes the weights in this step. If so, the normaliser must not change.
 
     `searched` overrides the method's own settings, with a value for every member of PBT.

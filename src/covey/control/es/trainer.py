@@ -107,7 +107,7 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
 
         if self._task.device:
             if (size := len(members)) not in self._evaluators:
-                self._evaluators[size] = self._task.contest(policy, size, len(starts), observe)
+                self._evaluators[size] = self._task.population_evaluator(policy, size, len(starts), observe)
             episodes = self._evaluators[size](policy, weights(np.array(members)), starts)
         else:
             ids, starts = np.repeat(members, len(starts)), np.tile(starts, len(members))
@@ -173,7 +173,7 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
             rewards = (episodes.reward - self._shift * episodes.length).reshape(strategy.population, -1)
             if (correlation := agreement(rewards)) is not None:
                 metrics["agreement"] = correlation
-        if self._policy.architecture.normalize and not scoring.at_rest(strategy, self._step):
+        if self._policy.architecture.normalize and not scoring.is_frozen(strategy, self._step):
             moments = with_observations(moments)
         row = {"samples": int(episodes.length.sum())} | {f"train/{key}": x for key, x in metrics.items()}
         return Reduction(ControlUpdate(fitness, moments, sigma), row)

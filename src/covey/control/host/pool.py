@@ -139,7 +139,7 @@ class WorkerPool:
             if isinstance(reply, Failed):
                 raise (UsageError if self._audits == 1 else RunError)(f"The environment {reply.cause}")
 
-    def contest(
+    def population_evaluator(
         self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
     ) -> PopulationEvaluator:
         def play(

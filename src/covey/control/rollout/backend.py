@@ -45,7 +45,7 @@ class RolloutBackend(Protocol):
         observe: bool = False,
     ) -> Episodes: ...
 
-    def contest(
+    def population_evaluator(
         self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None
     ) -> PopulationEvaluator:
         """Return an evaluator for members that are given as weights. A device compiles it in this call."""

@@ -56,22 +56,23 @@ class Episodes:
                 column[rows] = getattr(other, field.name)
 
     @property
-    def whole(self) -> NDArray[np.bool_]:
+    def succeeded(self) -> NDArray[np.bool_]:
         return np.isfinite(self.reward)
 
     def merged_into(self, moments: Moments) -> Moments:
-        whole = self.whole
-        return moments.merged(self.length[whole], self.mean[whole], self.m2[whole])
+        succeeded = self.succeeded
+        return moments.merged(self.length[succeeded], self.mean[succeeded], self.m2[succeeded])
 
     def summary(self, part_names: tuple[str, ...]) -> dict[str, Any]:
         """Return the means over the episodes that succeeded, and the number that failed."""
-        whole = self.whole
+        succeeded = self.succeeded
         columns = {"reward": self.reward, "length": self.length}
         columns |= {f"parts/{name}": self.parts[:, i] for i, name in enumerate(part_names)}
         means = {
-            name: float(values[whole].mean()) if whole.any() else None for name, values in columns.items()
+            name: float(values[succeeded].mean()) if succeeded.any() else None
+            for name, values in columns.items()
         }
-        return means | {"failed": int((~whole).sum())}
+        return means | {"failed": int((~succeeded).sum())}
 
 
 class Transitions(NamedTuple):

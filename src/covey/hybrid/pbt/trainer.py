@@ -56,7 +56,7 @@ class PbtTrainer:
                 inner, self._settings_by_name(), task, policy, sharding, recipe.seed
             )
         self._state, self._weights = self._members.first, np.tile(policy.weights, (method.population, 1))
-        self._score = task.contest(policy, method.population, method.episodes, False)
+        self._score = task.population_evaluator(policy, method.population, method.episodes, False)
 
         steps = steps_in(recipe.budget, method.population * (inner.samples_per_step if learns else 1))
         if learns:
@@ -92,11 +92,11 @@ class PbtTrainer:
             fitness = np.where(result.finite, scoring.by_member(episodes.reward, method.population), np.nan)
             ranked = np.where(np.isnan(fitness), -np.inf, fitness)
             # Once no member learns, chance alone would keep changing which member is the model.
-            if not scoring.at_rest(method.learner, self._step, self._settings_by_name()):
+            if not scoring.is_frozen(method.learner, self._step, self._settings_by_name()):
                 best = best if ranked[best] == ranked.max() else int(ranked.argmax())
                 roster = self._selected(ranked) if method.selection else roster
             samples, columns["fitness"] = samples + int(episodes.length.sum()), fitness
-            metrics["failed"] += int((~episodes.whole).sum())
+            metrics["failed"] += int((~episodes.succeeded).sum())
 
         # A member whose parent has diverged copies the best member instead, including its settings.
         lost = ~result.finite[roster.parents]

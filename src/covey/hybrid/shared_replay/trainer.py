@@ -93,9 +93,13 @@ class SharedReplayTrainer:
         self._store = ReplayStore(fresh, self._learner.buffer, self._rl_updates.sharding)
 
         observe, self._noiseless = policy.architecture.normalize, self._learner.actor.greedy()
-        self._evaluate = task.contest(policy, method.population, strategy.episodes, observe, self._noiseless)
+        self._evaluate = task.population_evaluator(
+            policy, method.population, strategy.episodes, observe, self._noiseless
+        )
         if method.explores:
-            self._explore = task.contest(policy, 1, 1, False, self._train_rl(members, 0).exploration)
+            self._explore = task.population_evaluator(
+                policy, 1, 1, False, self._train_rl(members, 0).exploration
+            )
 
     def step(self) -> Row:
         with self._method.explained():
@@ -119,7 +123,7 @@ class SharedReplayTrainer:
         metrics = scoring.report(episodes, fitness, self._parts, counts.step)
         if method.explores:
             batches.append(self._explore(policy, rl.weights, starts[-1:], rl.exploration))
-            metrics["failed"] += int(not batches[-1].whole[0])
+            metrics["failed"] += int(not batches[-1].succeeded[0])
         search = self._search.told(fitness, members)
         scoring.check_finite(search.mean, counts.step)
 
@@ -132,12 +136,12 @@ class SharedReplayTrainer:
         samples = sum(int(batch.length.sum()) for batch in batches)
         held = policy.moments.seen and self._store.total < self._learner.hold
         held = held or (
-            scoring.at_rest(self._strategy, counts.step) and (search.mean == policy.weights).all()
+            scoring.is_frozen(self._strategy, counts.step) and (search.mean == policy.weights).all()
         )
         metrics |= self._units.row()
         self._store_samples(batches)
         self._policy = policy.trained(
-            search.mean, policy.moments if held else scoring.observed(policy, episodes)
+            search.mean, policy.moments if held else scoring.updated_moments(policy, episodes)
         )
         self._search, self._state = search, rl.state
         self._counts = Counts(
@@ -178,7 +182,7 @@ class SharedReplayTrainer:
 
     def _store_samples(self, batches: list[Episodes]) -> None:
         """Store only episodes that succeeded, since the steps before a failure may have led to it."""
-        valid = [steps for batch in batches for steps in batch.steps[batch.whole] if steps is not None]
+        valid = [steps for batch in batches for steps in batch.steps[batch.succeeded] if steps is not None]
         if valid:
             steps = Transitions(*map(np.concatenate, zip(*valid, strict=True)))
             in_a_row = Transitions(
@@ -228,8 +232,10 @@ def _rl_updates(
         def once(number: Array, state: Any) -> tuple[Any, Metrics]:
             picks, key = jax.random.split(jax.random.fold_in(context.keys()[1], number))
             batch = replay.sample(picks, learner.batch)
-            state, metrics = iteration.updated(learner, update, context, state, batch, key, done + number)
-            return state, iteration.averaged(metrics)
+            state, metrics = iteration.apply_update(
+                learner, update, context, state, batch, key, done + number
+            )
+            return state, iteration.mean_metrics(metrics)
 
         def add(number: Array, carry: tuple[Any, Metrics]) -> tuple[Any, Metrics]:
             state, metrics = once(number, carry[0])
