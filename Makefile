@@ -33,8 +33,9 @@ test-lowest:
 		--editable '.[atari,llm,playground,ray,tensorboard,wandb]' --requirements pyproject.toml
 	.venv-lowest/bin/python -m pytest $(TESTS)
 
-docs: .venv/installed
+docs: .venv/installed-dev
 	$(BIN)/python docs/reference.py
+	$(BIN)/python docs/charts.py
 
 bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evorl/installed
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python

@@ -32,10 +32,23 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
 
 
+def links(page):
+    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+
+
 def commands(block):
     for line in block.replace("\\\n", "").replace("$head", "head").splitlines():
         if (words := shlex.split(line, comments=True))[:1] == ["covey"]:
             yield words[1:]
+
+
+def test_there_is_something_to_check():
+    """The tests of every page pass on a page with nothing in it, as they would if a pattern stopped matching."""
+    assert {"train", "eval", "export", "sweep", "report"} <= {
+        words[0] for page in PAGES for block in blocks(page, "sh") for words in commands(block)
+    }
+    assert any(blocks(page, "toml") for page in PAGES)
+    assert any(anchor for page in PAGES for _, anchor in links(page))
 
 
 @every_page
@@ -61,7 +74,7 @@ def test_its_recipes_are_valid(page):
 
 @every_page
 def test_its_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in links(page):
         target = page.parent / (path or page.name)
         assert target.exists()
         if anchor:
