@@ -20,32 +20,32 @@ def sent(value):
     return pickle.loads(pickle.dumps(value))
 
 
-def assert_copies_keep_up(whole, driver, copy):
+def assert_copies_keep_up(alone, driver, copy):
     for _ in range(2):
-        before, row = driver.checksum(), whole.step()
+        before, row = driver.checksum(), alone.step()
         row.pop("train/inference", None)
         parts = [sent(copy.score(members)) for members in driver.partition(3)]
         reduction = driver.reduce(merge_results(reversed(parts)))
         assert driver.checksum() == before
         assert reduction.metrics | driver.update(reduction.update) == row
         copy.update(sent(driver.last_update))
-        assert whole.checksum() == driver.checksum() == copy.checksum() != before
+        assert alone.checksum() == driver.checksum() == copy.checksum() != before
 
-    whole.step()
-    snapshot = sent(Snapshot.of(whole.model(), whole.state()))
+    alone.step()
+    snapshot = sent(Snapshot.of(alone.model(), alone.state()))
     copy.load_model(snapshot.model())
     copy.restore(snapshot.state)
-    whole.step()
-    copy.update(whole.last_update)
-    assert copy.checksum() == whole.checksum()
-    np.testing.assert_equal(copy.state(), whole.state())
+    alone.step()
+    copy.update(alone.last_update)
+    assert copy.checksum() == alone.checksum()
+    np.testing.assert_equal(copy.state(), alone.state())
 
 
 @pytest.mark.parametrize("method", STRATEGIES)
 def test_control_copies_keep_up(method):
     resolved = validate(loading.read(recipe("Track", method=method)))
-    with assembled(resolved, Path.cwd(), None, None) as (task, whole):
-        assert_copies_keep_up(whole, *(ControlEsTrainer(resolved, task, whole.model()) for _ in range(2)))
+    with assembled(resolved, Path.cwd(), None, None) as (task, alone):
+        assert_copies_keep_up(alone, *(ControlEsTrainer(resolved, task, alone.model()) for _ in range(2)))
 
 
 @pytest.mark.parametrize("method", ["lora-es", "lowrank-es", "full-es", "quantized-es"])

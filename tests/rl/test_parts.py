@@ -99,17 +99,17 @@ def test_a_saved_buffer_comes_back_whole_even_past_two_to_the_31(monkeypatch):
 
 
 @given(st.integers(0, 1000))
-def test_a_mended_segment_holds_only_real_steps_and_no_trace_crosses_a_failure(seed):
+def test_a_masked_segment_holds_only_real_steps_and_no_trace_crosses_a_failure(seed):
     played = segment(seed)
     failed = np.random.default_rng(seed + 1).random(played.reward.shape) < 0.3
     played.reward[failed], played.next_observation[failed | played.terminated] = np.nan, np.nan
-    whole = jax.tree.map(np.asarray, jax.jit(mask_failed)(played))
-    assert all(np.isfinite(x).all() for x in whole)
+    masked = jax.tree.map(np.asarray, jax.jit(mask_failed)(played))
+    assert all(np.isfinite(x).all() for x in masked)
     real = set(zip(played.observation[~failed][:, 0], played.reward[~failed], strict=True))
-    assert set(zip(whole.observation[..., 0].ravel(), whole.reward.ravel(), strict=True)) == real
-    assert whole.truncated[failed].all() and whole.truncated[:-1][failed[1:]].all()
+    assert set(zip(masked.observation[..., 0].ravel(), masked.reward.ravel(), strict=True)) == real
+    assert masked.truncated[failed].all() and masked.truncated[:-1][failed[1:]].all()
     apart = ~failed & ~np.append(failed[1:], failed[-1:], axis=0)
-    np.testing.assert_equal(whole.truncated[apart], played.truncated[apart])
+    np.testing.assert_equal(masked.truncated[apart], played.truncated[apart])
 
 
 @given(st.integers(0, 1000), st.integers(1, 6))
@@ -122,8 +122,8 @@ def test_episode_stats_sum_episodes_across_segments_as_a_plain_loop_does(seed, s
             if played.terminated[t, env]:
                 ended.append(running[env].copy())
                 running[env] = 0
-        whole = [one for one in ended if np.isfinite(one[0])]
-        expected = np.mean(whole, axis=0).tolist() if whole else expected
+        succeeded = [one for one in ended if np.isfinite(one[0])]
+        expected = np.mean(succeeded, axis=0).tolist() if succeeded else expected
         stats, *counts = stats.after(reward, played.terminated, played.action)
-        assert counts == [len(whole), len(ended) - len(whole)]
+        assert counts == [len(succeeded), len(ended) - len(succeeded)]
         assert list(stats.summary(("part",)).values())[:3] == pytest.approx(expected)

@@ -127,11 +127,8 @@ class HostDriver:
         self._like = blank_segment(learner, state, context)
         self._learn = sharding.program(iteration.learn, learner, state, replay, self._like, context)
         self._explore = sharding.program(explore, learner, state, context)
-        self.placement, self.replay_placement, self.initial_rollout = (
-            self._learn.sharding,
-            self._learn.replicated,
-            self._collector.first(),
-        )
+        self.placement, self.replay_placement = self._learn.sharding, self._learn.replicated
+        self.initial_rollout = self._collector.first()
 
     def run(
         self,

@@ -55,7 +55,7 @@ class UpdateResult(NamedTuple):
     state: Any
     weights: Array  # the policy's weights, flat
     metrics: Metrics
-    sound: Array  # whether the state and the metrics are finite
+    finite: Array  # whether the state and the metrics are finite
     fresh: Transitions | None  # the new samples for the replay buffer, if there is one
     # If observations are normalised, these are their origin, their mean from that origin, and their m2.
     moments: Array | None
@@ -120,7 +120,7 @@ def learn(
         state=state,
         weights=learner.actor.weights(state.actor.parameters),
         metrics=metrics,
-        sound=finite((state, metrics)),
+        finite=finite((state, metrics)),
         fresh=None if replay is None else flat,
         moments=_moments(flat.observation) if learner.actor.policy.architecture.normalize else None,
     )

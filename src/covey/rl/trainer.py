@@ -45,7 +45,7 @@ class RlTrainer:
         runner, policy = self._runner, self._policy
         state, update, empty, samples, metrics = runner.step(self._learner, self._state, policy, self._step)
         if not empty:
-            if not update.sound:
+            if not update.finite:
                 raise RunError(
                     f"At step {self._step + 1} the loss or the weights became NaN or infinite, and resuming "
                     "would repeat that. Train a new run with a lower method.lr; "

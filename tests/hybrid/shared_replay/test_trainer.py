@@ -67,7 +67,7 @@ def test_the_buffer_holds_every_step_that_was_played(task):
     assert kept["next_observation"][:, 2] == pytest.approx(following, abs=1e-4)
 
 
-def test_an_actor_that_diverges_spoils_neither_the_critic_nor_the_others(monkeypatch):
+def test_an_actor_that_diverges_harms_neither_the_critic_nor_the_others(monkeypatch):
     trained = CemRl.trained
 
     def one_lost(method, learner, state, members, repeat):

@@ -53,11 +53,11 @@ class RlMembers:
                 lambda old, new: np.where(empty, old.T, new.T).T, (state.learner, weights), (updated, moved)
             )
             updated = jax.device_put(updated, runner.placement)
-        seen, fresh = jax.tree.map(lambda x: x[update.sound & ~empty], (update.moments, update.fresh))
+        seen, fresh = jax.tree.map(lambda x: x[update.finite & ~empty], (update.moments, update.fresh))
         return MembersStep(
             state=after._replace(learner=updated),
             weights=moved,
-            finite=update.sound | empty,
+            finite=update.finite | empty,
             samples=samples,
             moments=runner.observed(policy.moments, step, update._replace(moments=seen), after.units),
             metrics=metrics | after.units.row(),

@@ -26,7 +26,7 @@ class DdpgState(NamedTuple):
 
 
 class Ddpg(ActorCritic):
-    """DDPG: a deterministic policy that climbs a learnt critic of continuous actions."""
+    """DDPG: a deterministic policy trained against a learnt critic of continuous actions."""
 
     critics: ClassVar[int] = 1
 
