@@ -43,7 +43,7 @@ def commands(block):
 
 
 def test_there_is_something_to_check():
-    """The tests of every page pass on a page with nothing in it, as they would if a pattern stopped matching."""
+    """The tests below would pass with nothing to check, as when a pattern has stopped matching."""
     assert {"train", "eval", "export", "sweep", "report"} <= {
         words[0] for page in PAGES for block in blocks(page, "sh") for words in commands(block)
     }
