@@ -6,8 +6,10 @@ import shutil
 from pathlib import Path
 
 FORMAT_1 = Path(__file__).with_name("release") / "format-1"
+FORMAT_2 = FORMAT_1.with_name("format-2")  # its runs name the files of FORMAT_1
 FAMILIES = sorted(path.parent.name for path in FORMAT_1.glob("*/run.json"))
 OTHER_METHODS = sorted(f"methods/{path.name}" for path in FORMAT_1.glob("methods/*"))
+LATER_FORMATS = sorted(f"format-2/{path.parent.name}" for path in FORMAT_2.glob("*/run.json"))
 STORED_AT = "/project"
 
 
@@ -26,5 +28,6 @@ def relocate(project, old, new):
 
 def unpacked(folder):
     project = shutil.copytree(FORMAT_1, folder / "project")
+    shutil.copytree(FORMAT_2, project / FORMAT_2.name)
     relocate(project, STORED_AT, str(project))
     return project

@@ -1,4 +1,4 @@
-"""Optimizers that the first release pickled go on as they did there. Never write these files again."""
+"""Optimizers that a release pickled go on as they did there. Never write these files again."""
 
 import json
 import pickle
@@ -6,10 +6,14 @@ import pickle
 import numpy as np
 import pytest
 
-from projects import FORMAT_1
+from projects import FORMAT_1, FORMAT_2
 
-FOLDER = FORMAT_1 / "optimizers"
-NEXT = json.loads((FOLDER / "next.json").read_text())  # the step that the release took from each
+FOLDERS = [FORMAT_1 / "optimizers", FORMAT_2 / "optimizers"]
+FILES = {path.stem: path for folder in FOLDERS for path in folder.glob("*.pickle")}
+# The step that its release took from each.
+NEXT = {
+    name: json.loads(path.with_name("next.json").read_text())[name] for name, path in sorted(FILES.items())
+}
 
 
 def f(x):
@@ -17,7 +21,7 @@ def f(x):
 
 
 def load(name):
-    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+    return pickle.loads(FILES[name].read_bytes())
 
 
 @pytest.mark.parametrize("name", NEXT)

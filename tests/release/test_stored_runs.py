@@ -1,4 +1,4 @@
-"""Run folders of format 1 open whole. Never write these again: a new format gets a folder of its own."""
+"""Run folders of every format open whole. Never write these again: a new format gets a folder of its own."""
 
 import json
 import shutil
@@ -20,11 +20,15 @@ from covey.run.folder import RunFolder
 from covey.sweeps import runner
 from covey.sweeps.plan import plan
 from covey.system import files
-from projects import FAMILIES, FORMAT_1, OTHER_METHODS
+from projects import FAMILIES, FORMAT_1, FORMAT_2, LATER_FORMATS, OTHER_METHODS
 from runs import rows
 
 # What the release that wrote these runs gave for the step after their last.
-NEXT_STEPS = json.loads((FORMAT_1 / "next-steps.json").read_text())
+NEXT_STEPS = {
+    name: step
+    for folder in (FORMAT_1, FORMAT_2)
+    for name, step in json.loads((folder / "next-steps.json").read_text()).items()
+}
 WITHOUT_SPECIAL_TOKENS = """
 def early(completions, early=early, **columns):
     import re
@@ -43,11 +47,12 @@ def movement(before, after):
     return [np.linalg.norm(change), change @ np.cos(np.arange(change.size))]
 
 
-@pytest.mark.parametrize("family", FAMILIES + OTHER_METHODS)
+@pytest.mark.parametrize("family", FAMILIES + OTHER_METHODS + LATER_FORMATS)
 def test_a_run_keeps_its_state_its_score_and_its_next_step(project, family):
-    # The release dropped special tokens before grading, a fault that would change these numbers.
-    with open(project / "mine.py", "a") as file:
-        file.write(WITHOUT_SPECIAL_TOKENS)
+    if family not in LATER_FORMATS:
+        # 0.1.0 dropped special tokens before grading, a fault that would change these numbers.
+        with open(project / "mine.py", "a") as file:
+            file.write(WITHOUT_SPECIAL_TOKENS)
     run = RunFolder(project / family)
     state = checkpoint.load_state(run.choose())
     with assembled(run.recipe(), project, covey.load(run.path), dict(state)) as (task, trainer):
@@ -70,8 +75,10 @@ def test_a_run_keeps_its_state_its_score_and_its_next_step(project, family):
     assert Path("exported").exists()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES + OTHER_METHODS)
+@pytest.mark.parametrize(
+    "family",
+    FAMILIES + LATER_FORMATS + [pytest.param(name, marks=pytest.mark.slow) for name in OTHER_METHODS],
+)
 def test_a_run_goes_on(project, family):
     before = rows(project / family)
     *kept, new = rows(covey.resume(project / family, {"budget.steps": 3}, progress=False))
