@@ -19,9 +19,11 @@ hypothesis.settings.load_profile("seeded")
 gc.set_threshold(100_000)  # with JAX and torch both loaded, a full collection is slow
 
 # Before JAX starts: several devices to shard over, and a compile cache that is not the user's.
-_CACHE = tempfile.TemporaryDirectory()
-os.environ |= {"JAX_NUM_CPU_DEVICES": "4", "JAX_COMPILATION_CACHE_DIR": _CACHE.name}
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+if "PYTEST_XDIST_WORKER" not in os.environ:  # pytest's workers inherit it, and so share it
+    _CACHE = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _CACHE.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests share the cores
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime before Covey does
 os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # for the tests' clusters, and not the user's

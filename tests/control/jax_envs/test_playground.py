@@ -18,12 +18,12 @@ def task(name, **args):
 
 
 def test_a_step_is_playgrounds_own_repeated():
-    from mujoco_playground import registry
+    from mujoco_playground import registry as playground
 
     env, description, _ = registry.open_environment(
         task("PendulumSwingup", action_repeat=3, episode_length=10, ctrl_dt=0.03)
     )
-    theirs = registry.load("PendulumSwingup", config_overrides={"impl": "jax", "ctrl_dt": 0.03})
+    theirs = playground.load("PendulumSwingup", config_overrides={"impl": "jax", "ctrl_dt": 0.03})
     assert env.max_episode_steps == 4
     assert description.observations.shape == (theirs.observation_size,)
     action = np.array([0.7], np.float32)
@@ -41,7 +41,8 @@ def test_a_step_is_playgrounds_own_repeated():
 
 
 def test_the_policy_sees_only_the_state_and_earns_nothing_past_the_end(monkeypatch):
-    from mujoco_playground import State, registry
+    from mujoco_playground import State
+    from mujoco_playground import registry as playground
 
     class Countdown:
         action_size = 1
@@ -52,7 +53,7 @@ def test_the_policy_sees_only_the_state_and_earns_nothing_past_the_end(monkeypat
         def step(self, state, action):
             return state.replace(data=state.data - 1, reward=state.data, done=1.0 * (state.data == 2))
 
-    monkeypatch.setattr(registry, "load", lambda *_: Countdown())
+    monkeypatch.setattr(playground, "load", lambda *_: Countdown())
     env, description, _ = registry.open_environment(task("CartpoleBalance", action_repeat=3))
     assert description.observations.shape == (2,)
     assert env.step(env.reset(jax.random.key(0)), np.zeros(1))[1:] == (3 + 2, True)
@@ -81,13 +82,13 @@ def test_a_missing_extra_gives_its_command(monkeypatch):
 
 
 def test_a_failed_download_says_what_it_needs(monkeypatch, capsys):
-    from mujoco_playground import registry
+    from mujoco_playground import registry as playground
 
     def load(*_):
         print("Downloading...")
         raise subprocess.CalledProcessError(128, ["git", "clone"])
 
-    monkeypatch.setattr(registry, "load", load)
+    monkeypatch.setattr(playground, "load", load)
     with pytest.raises(UsageError, match="clones the MuJoCo Menagerie"):
         registry.open_environment(task("Go1Getup"))
     assert not capsys.readouterr().out

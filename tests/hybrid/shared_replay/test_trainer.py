@@ -68,12 +68,12 @@ def test_the_buffer_holds_every_step_that_was_played(task):
 
 
 def test_an_actor_that_diverges_harms_neither_the_critic_nor_the_others(monkeypatch):
-    trained = CemRl.trained
+    trained = CemRl.train_actors
 
     def one_lost(method, learner, state, members, repeat):
         return trained(method, learner, state, members.at[0].set(np.nan), repeat)
 
-    monkeypatch.setattr(CemRl, "trained", one_lost)
+    monkeypatch.setattr(CemRl, "train_actors", one_lost)
     run = train(tables("Track", "cem-rl", updates=4, strategy="openes"), "run")
     row = rows(run)[-1]
     assert (row["train/diverged"], row["train/updates"], row["train/failed"]) == (1, 4, 0)
