@@ -15,14 +15,21 @@ import covey
 from covey import catalog
 
 TOYS = Path(__file__).with_name("toys.py")
+SLIDER = f"{TOYS.with_name('robots.py')}:Slider"
 ROOT = TOYS.parents[1]
 COVEY = [sys.executable, "-m", "covey"]
 STRATEGIES = list(catalog.STRATEGIES)
 
 
-def quick_for(*names):
-    """Every strategy, but only these in `make test`."""
-    return [pytest.param(name, marks=() if name in names else pytest.mark.slow) for name in STRATEGIES]
+def slow(*values):
+    """A case of a test that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def quick_for(*names, among=STRATEGIES):
+    """Every case, but only the named ones in `make test`."""
+    assert set(names) <= set(among)
+    return [name if name in names else slow(name) for name in among]
 
 
 def recipe(toy, steps=4, method="ars", **args):

@@ -9,7 +9,7 @@ import pytest
 
 import covey
 from covey import api, catalog
-from runs import assert_same_state, rows, timeless, train
+from runs import assert_same_state, rows, slow, timeless, train
 from scaled import Scaled, converted
 
 TASKS = Path(__file__).with_name("scaled.py")
@@ -69,10 +69,6 @@ def exported(run):
     session = onnxruntime.InferenceSession("policy.onnx")
     dtype = np.float64 if session.get_inputs()[0].type == "tensor(double)" else np.float32
     return lambda given: session.run(["action"], {"observation": given.astype(dtype)})[0]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

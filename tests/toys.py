@@ -13,7 +13,6 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-import covey
 from covey import seeds
 
 CHECKED = seeds.training_seeds(0, 0, 8).tolist()  # the episodes that check an environment before training
@@ -256,38 +255,6 @@ class Shaped(Bandit):
 
 class Texty(Bandit):
     observation_space = spaces.Text(5)
-
-
-class Slider(covey.Robot):
-    """A mass on a rail, pushed by its one motor."""
-
-    xml = "slider.xml"
-    max_episode_steps = 10
-
-    def __init__(self, flaw=None):
-        self.flaw = flaw
-
-    def reset(self, random):
-        if self.flaw == "diverges":
-            return {"qvel": np.where(random.uniform(0, 1, 1) < 0.5, 1e12, 0.0)}
-        if self.flaw == "misnames":
-            return {"body_mas": self.model.body_mass}
-        return {"body_mass": self.model.body_mass * random.uniform(1, 3)[:, None]}
-
-    def observe(self, data):
-        if self.flaw == "undeclared":
-            return data.xpos[:, 1]
-        if self.flaw == "edits":
-            data.qpos[:] = 0
-        if self.flaw == "hangs" and (data.qvel > 0.01).any():
-            time.sleep(600)
-        return data.qvel[:, 0] if self.flaw == "flat" else data.qvel
-
-    def reward(self, before, after, action):
-        return {"speed": after.qvel if self.flaw == "column" else after.qvel[:, 0], "wage": 1.0}
-
-    def done(self, data):
-        return None if self.flaw == "silent" else False
 
 
 gymnasium.register("Track-v0", entry_point=Track)

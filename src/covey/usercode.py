@@ -16,6 +16,8 @@ from typing import Any
 from covey.errors import UsageError, suggest
 
 _NOT_THE_USERS = (Path(__file__).resolve().parent, Path(sysconfig.get_path("stdlib")).resolve())
+# Most names can be ruled out without asking the file system: those folders, and "<frozen os>" and the like.
+_NOT_THE_USERS_NAMES = ("<", *(f"{folder}{os.sep}" for folder in _NOT_THE_USERS))
 _PREFIX = "covey_user_"
 _IMPORTED_WITH: dict[str, set[Path]] = {}
 _OPENED: dict[Path, bool] = {}  # each file that the user's code opened, and whether it was only read
@@ -119,9 +121,10 @@ def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
         return
     # An error here would surface in the `open` call that is being audited.
     with suppress(OSError, ValueError):
-        path = Path(os.path.abspath(os.fsdecode(arguments[0])))
-        if path.suffix in (".py", ".pyc") or not (caller := _caller()):
+        name = os.path.abspath(os.fsdecode(arguments[0]))
+        if name.endswith((".py", ".pyc")) or not _may_be_users(name) or not (caller := _caller()):
             return
+        path = Path(name)
         # Record only the project's files, not system files, caches or the data of installed packages.
         for folder in (caller.parent, Path.cwd()):
             if path.is_relative_to(folder) and not re.search(r"(^|/)[._]", str(path.relative_to(folder))):
@@ -134,7 +137,7 @@ def _caller() -> Path | None:
         file = frame.f_code.co_filename
         if file.startswith(str(_NOT_THE_USERS[0])):
             return None
-        if user_files([file]):
+        if _may_be_users(file) and user_files([file]):
             return Path(file)
     return None
 
@@ -165,6 +168,10 @@ def describe(error: BaseException) -> str:
 
 def user_files(files: Iterable[object]) -> list[Path]:
     """Return those of `files` that exist and do not belong to Covey, Python or an installed package."""
-    paths = {Path(file) for file in files if isinstance(file, str) and "-packages" not in file}
+    paths = {Path(file) for file in files if isinstance(file, str) and _may_be_users(file)}
     real = {path.resolve() for path in paths if path.is_file()}
     return sorted(path for path in real if not any(map(path.is_relative_to, _NOT_THE_USERS)))
+
+
+def _may_be_users(file: str) -> bool:
+    return "-packages" not in file and not file.startswith(_NOT_THE_USERS_NAMES)

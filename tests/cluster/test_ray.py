@@ -32,6 +32,7 @@ from runs import (
     recipe,
     rows,
     saved,
+    slow,
     timeless,
     train,
     wait_for,
@@ -64,7 +65,7 @@ def inside(pool, function):
     return ray.get([worker.actor.__ray_call__.remote(function) for worker in pool._workers if worker.ready])
 
 
-@pytest.mark.parametrize(("method", "workers"), [("ars", 2), pytest.param("ga", 3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("method", "workers"), [("ars", 2), slow("ga", 3)])
 def test_workers_give_the_bits_of_one_process(cluster, method, workers):
     tables = recipe("Track", steps=5, method=method)
     tables["method"]["sigma"] = "auto"

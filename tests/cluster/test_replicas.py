@@ -13,7 +13,7 @@ from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
 from covey.run.protocols import merge_results
-from runs import STRATEGIES, recipe
+from runs import quick_for, recipe
 
 
 def sent(value):
@@ -41,7 +41,7 @@ def assert_copies_keep_up(alone, driver, copy):
     np.testing.assert_equal(copy.state(), alone.state())
 
 
-@pytest.mark.parametrize("method", STRATEGIES)
+@pytest.mark.parametrize("method", quick_for("ars", "openes", "cma-es", "ga"))
 def test_control_copies_keep_up(method):
     resolved = validate(loading.read(recipe("Track", method=method)))
     with assembled(resolved, Path.cwd(), None, None) as (task, alone):

@@ -21,7 +21,7 @@ from covey.sweeps import runner
 from covey.sweeps.plan import plan
 from covey.system import files
 from projects import FAMILIES, FORMAT_1, FORMAT_2, LATER_FORMATS, OTHER_METHODS
-from runs import rows
+from runs import rows, slow
 
 # What the release that wrote these runs gave for the step after their last.
 NEXT_STEPS = {
@@ -36,6 +36,9 @@ def early(completions, early=early, **columns):
 """
 
 
+RUNS = [*FAMILIES, *LATER_FORMATS, *map(slow, OTHER_METHODS)]
+
+
 def movement(before, after):
     """Two numbers for the change between two saved models: its length, and its part in a fixed direction."""
     old, new = (
@@ -47,7 +50,7 @@ def movement(before, after):
     return [np.linalg.norm(change), change @ np.cos(np.arange(change.size))]
 
 
-@pytest.mark.parametrize("family", FAMILIES + OTHER_METHODS + LATER_FORMATS)
+@pytest.mark.parametrize("family", RUNS)
 def test_a_run_keeps_its_state_its_score_and_its_next_step(project, family):
     if family not in LATER_FORMATS:
         # 0.1.0 dropped special tokens before grading, a fault that would change these numbers.
@@ -75,10 +78,7 @@ def test_a_run_keeps_its_state_its_score_and_its_next_step(project, family):
     assert Path("exported").exists()
 
 
-@pytest.mark.parametrize(
-    "family",
-    FAMILIES + LATER_FORMATS + [pytest.param(name, marks=pytest.mark.slow) for name in OTHER_METHODS],
-)
+@pytest.mark.parametrize("family", RUNS)
 def test_a_run_goes_on(project, family):
     before = rows(project / family)
     *kept, new = rows(covey.resume(project / family, {"budget.steps": 3}, progress=False))
@@ -110,8 +110,8 @@ def test_the_command_that_began_a_run_continues_it_though_a_default_has_changed(
     assert runner.run(again, Path("sweep"), jobs=1) == {}
 
 
-def test_every_method_has_a_run():
-    kept = [RunFolder(FORMAT_1 / name).methods().values() for name in FAMILIES + OTHER_METHODS]
+def test_every_method_has_a_run(project):
+    kept = [RunFolder(project / name).methods().values() for name in FAMILIES + OTHER_METHODS + LATER_FORMATS]
     assert not catalog.METHODS.keys() - {name for names in kept for name in names}
 
 

@@ -18,6 +18,7 @@ from covey.rl.learners.ppo import shuffled
 from covey.rl.networks import Actor
 from covey.rl.trainer import RlTrainer
 from jax_toys import Probe
+from runs import quick_for, slow
 
 PROBE = f"{Path(__file__).parents[1]}/jax_toys.py:Probe"
 REPLAY = {"envs": 8, "rollout": 8, "batch": 32, "warmup": 128, "lr": 0.01, "buffer": 2000}
@@ -61,7 +62,13 @@ def samples(learner, *shape):
     return Transitions(seen, action, seen[..., 0] ** 2, *(rng.random((2, *shape)) < 0.3), following)
 
 
-@pytest.mark.parametrize(("name", "discrete"), [*((name, False) for name in catalog.LEARNERS), ("ppo", True)])
+@pytest.mark.parametrize(
+    ("name", "discrete"),
+    [
+        *(slow(name, False) if name in ("a2c", "ddpg") else (name, False) for name in catalog.LEARNERS),
+        ("ppo", True),
+    ],
+)
 def test_it_finds_the_best_action_and_does_not_take_a_time_limit_for_the_end(name, discrete):
     steps = 500 if name == "a2c" else 150
     made = recipe(name, discrete, lr_schedule={"shape": "linear", "steps": steps, "final": 5e-4})
@@ -81,7 +88,7 @@ def test_it_finds_the_best_action_and_does_not_take_a_time_limit_for_the_end(nam
     assert values.tolist() == pytest.approx([1, 10], rel=0.1)
 
 
-@pytest.mark.parametrize("name", catalog.LEARNERS)
+@pytest.mark.parametrize("name", quick_for("ppo", "td3", among=catalog.LEARNERS))
 def test_learners_with_other_settings_and_seeds_vmap_as_one(name):
     first, parameters = fitted(name)
     learners = [first, first.model_copy(update={"lr": 0.003, "discount": 0.5})]

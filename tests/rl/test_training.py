@@ -13,7 +13,7 @@ from covey import RunError, UsageError, api
 from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run import checkpoint
-from runs import ROOT, TOYS, assert_same_state, index, leaves, recipe, rows, timeless, train
+from runs import ROOT, TOYS, assert_same_state, index, leaves, recipe, rows, slow, timeless, train
 
 JAX_TOYS, EXAMPLE = TOYS.with_name("jax_toys.py"), ROOT / "examples/reinforce.py"
 REPLAY = {"batch": 8, "warmup": 30, "buffer": 70, "updates": 3}
@@ -32,7 +32,12 @@ def tables(task, method, steps=6, **args):
 
 @pytest.mark.parametrize(
     ("task", "method"),
-    [("gym:Hopper-v5", "ppo"), ("Track", "sac"), ("jax:CartPole-v1", "dqn"), (f"{JAX_TOYS}:Target", "td3")],
+    [
+        ("gym:Hopper-v5", "ppo"),
+        slow("Track", "sac"),
+        ("jax:CartPole-v1", "dqn"),
+        slow(f"{JAX_TOYS}:Target", "td3"),
+    ],
 )
 def test_a_resumed_run_is_the_same_run_whatever_is_evaluated_and_on_any_workers(task, method):
     whole = train(tables(task, method, 10), "whole")
@@ -63,7 +68,7 @@ def test_ppo_solves_cartpole_and_plain_gymnasium_agrees_on_the_export():
     assert total / 4 == rows(run)[-1]["eval/reward"] > 400
 
 
-@pytest.mark.parametrize(("first", "second"), [("ars", "ppo"), ("ars", "td3"), ("sac", "openes")])
+@pytest.mark.parametrize(("first", "second"), [("ars", "ppo"), slow("ars", "td3"), ("sac", "openes")])
 def test_a_run_starts_from_the_other_familys_model_and_its_score(first, second):
     def made(method, steps):
         return (

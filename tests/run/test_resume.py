@@ -26,6 +26,7 @@ from runs import (
     recipe,
     rows,
     saved,
+    slow,
     timeless,
     train,
     wait_for,
@@ -62,14 +63,14 @@ def assert_same_run(run, other):
 
 
 # tests/evolution restores every strategy. The GA is here because its model is a member, not a mean.
-@pytest.mark.parametrize("method", [pytest.param("ars", marks=pytest.mark.slow), "openes", "ga"])
+@pytest.mark.parametrize("method", [slow("ars"), "openes", "ga"])
 def test_ten_steps_equal_four_then_six(method):
     uninterrupted = train(recipe("Track", steps=10, method=method), "uninterrupted")
     covey.resume(train(recipe("Track", steps=4, method=method), "run"), {"budget.steps": 10}, progress=False)
     assert_same_run("run", uninterrupted)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, slow(signal.SIGUSR1)])
 def test_a_signal_saves_the_last_whole_step(undisturbed, number):
     with training(SLOW, past_step=4) as process:
         for each in [*psutil.Process(process.pid).children(), process]:  # as a scheduler does it

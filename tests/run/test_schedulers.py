@@ -13,7 +13,7 @@ import pytest
 
 from covey import UsageError
 from covey.system import lock, signals
-from runs import COVEY, recipe, rows, saved, train
+from runs import COVEY, recipe, rows, saved, slow, train
 
 SCRIPT = [sys.executable, "-c", "import covey; covey.train('recipe.toml', out='run')"]
 
@@ -22,9 +22,9 @@ SCRIPT = [sys.executable, "-c", "import covey; covey.train('recipe.toml', out='r
     ("words", "redirection"),
     [
         ([*COVEY, "train", "recipe.toml", "--out", "run"], "<&- >&- 2>&-"),
-        pytest.param([*COVEY, "train", "recipe.toml", "--out", "run"], "<&-", marks=pytest.mark.slow),
-        pytest.param([*COVEY, "train", "recipe.toml", "--out", "run"], ">&-", marks=pytest.mark.slow),
-        pytest.param(SCRIPT, "<&- >&-", marks=pytest.mark.slow),
+        slow([*COVEY, "train", "recipe.toml", "--out", "run"], "<&-"),
+        slow([*COVEY, "train", "recipe.toml", "--out", "run"], ">&-"),
+        slow(SCRIPT, "<&- >&-"),
     ],
 )
 def test_a_run_needs_no_standard_streams(words, redirection):

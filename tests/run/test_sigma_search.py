@@ -11,7 +11,7 @@ from covey import UsageError
 from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run import sigma_search
-from runs import assert_same_state, recipe, rows, timeless, train
+from runs import assert_same_state, recipe, rows, slow, timeless, train
 
 AUTO = {"method.sigma": "auto"}
 
@@ -49,7 +49,7 @@ def test_the_probe_is_shown_and_costs_four_steps_that_are_counted(capsys):
 
 
 @pytest.mark.parametrize(
-    ("task", "name"), [("Track", "openes"), ("Track", "snes"), ("jax:Pendulum-v1", "ars")]
+    ("task", "name"), [("Track", "openes"), slow("Track", "snes"), ("jax:Pendulum-v1", "ars")]
 )
 def test_it_resumes_as_a_run_with_the_chosen_settings(task, name):
     train(recipe(task, 2, name), "run", AUTO)

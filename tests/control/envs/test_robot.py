@@ -5,8 +5,8 @@ import pytest
 
 from covey import UsageError
 from covey.control.envs.robot_batch import RobotBatch
-from runs import ROOT, recipe, rows, train
-from toys import Slider
+from robots import Slider
+from runs import ROOT, SLIDER, recipe, rows, train
 
 
 def test_randomised_masses_reach_the_physics():
@@ -42,12 +42,12 @@ def test_slots_keep_their_own_clocks():
 )
 def test_a_flawed_robot_is_refused_before_training(tmp_path, flaw, message):
     with pytest.raises(UsageError, match=message):
-        train(recipe("Slider", flaw=flaw), "run")
+        train(recipe(SLIDER, flaw=flaw), "run")
     assert not (tmp_path / "run").exists()
 
 
 def test_a_simulation_that_diverges_is_a_failure_and_leaves_no_litter(tmp_path):
-    run = train(recipe("Slider", steps=0, flaw="diverges"), "run", {"eval.episodes": 10})
+    run = train(recipe(SLIDER, steps=0, flaw="diverges"), "run", {"eval.episodes": 10})
     diverging = sum(np.random.default_rng(seed).uniform() < 0.5 for seed in range(10))
     assert (rows(run)[0]["eval/failed"], rows(run)[0]["eval/reward"]) == (diverging, 10.0)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
@@ -55,7 +55,7 @@ def test_a_simulation_that_diverges_is_a_failure_and_leaves_no_litter(tmp_path):
 
 def test_a_hang_in_batched_code_fails_only_the_episodes_that_cause_it():
     overrides = {"task.on_error": "rank-last", "task.timeout": 1, "method.population": 2, "method.sigma": 1}
-    assert rows(train(recipe("Slider", steps=1, flaw="hangs"), "run", overrides))[1]["train/failed"] == 1
+    assert rows(train(recipe(SLIDER, steps=1, flaw="hangs"), "run", overrides))[1]["train/failed"] == 1
 
 
 def test_the_example_robot_learns_and_logs_its_parts():

@@ -7,19 +7,31 @@ import pytest
 
 import covey
 from covey import RunError, UsageError, api, seeds
-from runs import ROOT, STRATEGIES, assert_same_state, leaves, quick_for, recipe, rows, timeless, train
+from runs import (
+    ROOT,
+    SLIDER,
+    STRATEGIES,
+    assert_same_state,
+    leaves,
+    quick_for,
+    recipe,
+    rows,
+    slow,
+    timeless,
+    train,
+)
 from toys import ACTIONS, OBSERVATIONS, Bandit, Track
 
 every_method = pytest.mark.parametrize("method", STRATEGIES)
 
 
-@every_method
+@pytest.mark.parametrize("method", quick_for("ars", "openes", "cma-es", "ga"))
 def test_the_action_moves_to_the_best_one(method):
     run = train(recipe("Bandit", steps=80, method=method), "run", {"method.sigma": 0.02})
     assert covey.load(run).act(np.ones(2)) == pytest.approx([0.5], abs=0.05)
 
 
-@pytest.mark.parametrize("method", quick_for("ars", "cma-es"))
+@pytest.mark.parametrize("method", quick_for("ars"))
 def test_the_defaults_solve_cartpole(method):
     tables = {"task.name": "gym:CartPole-v1", "method.name": method, "budget": {"reward": 475, "steps": 50}}
     assert rows(train(tables, "run", {"compute.workers": 1}))[-1]["eval/reward"] >= 475
@@ -57,8 +69,8 @@ def test_every_kind_of_space_trains(observations, actions):
     [
         ("Track", "openes"),
         ("gym:Hopper-v5", "ars"),
-        pytest.param("gym:Ant-v5", "openes", marks=pytest.mark.slow),
-        pytest.param("Slider", "ars", marks=pytest.mark.slow),
+        slow("gym:Ant-v5", "openes"),
+        slow(SLIDER, "ars"),
     ],
 )
 def test_compute_and_evaluation_never_change_training(task, method):

@@ -10,7 +10,7 @@ import covey
 from covey import RunError, UsageError, seeds
 from covey.control.host.pool import WorkerPool
 from hybrids import PPO, TARGET, TD3, tables, trainer_for
-from runs import ROOT, assert_same_state, leaves, rows, timeless, train
+from runs import ROOT, assert_same_state, leaves, rows, slow, timeless, train
 
 ES = {"name": "openes", "population": 4}
 
@@ -22,10 +22,10 @@ def column(row, name):
 @pytest.mark.parametrize(
     ("task", "method", "learner"),
     [
-        ("Track", "pbt", PPO),
-        pytest.param(TARGET, "pbt-cso", TD3 | {"envs": 2, "rollout": 4}, marks=pytest.mark.slow),
+        slow("Track", "pbt", PPO),
+        slow(TARGET, "pbt-cso", TD3 | {"envs": 2, "rollout": 4}),
         ("Track", "pbt-cso", ES),
-        pytest.param(TARGET, "pbt", ES, marks=pytest.mark.slow),
+        slow(TARGET, "pbt", ES),
     ],
 )
 def test_a_resumed_run_is_the_same_run_whatever_is_evaluated(task, method, learner):

@@ -12,10 +12,10 @@ from covey import RunError, api
 from covey.hybrid.shared_replay.cem_rl import CemRl
 from covey.rl.learners.ddpg import Ddpg
 from hybrids import TARGET, TD3, tables, trainer_for
-from runs import assert_same_state, index, leaves, rows, timeless, train
+from runs import assert_same_state, index, leaves, rows, slow, timeless, train
 
 
-@pytest.mark.parametrize(("task", "method"), [("Track", "erl"), (TARGET, "cem-rl")])
+@pytest.mark.parametrize(("task", "method"), [("Track", "erl"), slow(TARGET, "cem-rl")])
 def test_a_resumed_run_is_the_same_run_whatever_is_evaluated_and_on_any_workers(task, method):
     whole = train(tables(task, method, 8), "whole")
     parts = train(tables(task, method, 3), "parts", {"eval.every": 1})

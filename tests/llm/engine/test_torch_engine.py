@@ -17,6 +17,7 @@ from covey.llm.engine.torch_engine import TorchEngine
 from covey.llm.model import hub
 from covey.llm.trainers.prefix_packing import PrefixTree
 from members import answer, merged, population, prompts
+from runs import slow
 
 
 def load(folder, rows=64, memory=2**30, device="cpu"):
@@ -88,7 +89,7 @@ RARER_VARIANTS = [
 
 @pytest.mark.parametrize(
     ("layout", "changes"),
-    [*VARIANTS, ROPE_BY_LAYER, *(pytest.param(*x, marks=pytest.mark.slow) for x in RARER_VARIANTS)],
+    [*VARIANTS, ROPE_BY_LAYER, *(slow(*x) for x in RARER_VARIANTS)],
 )
 def test_generation_scoring_and_the_tree_follow_the_config_as_transformers_does(layout, changes, tmp_path):
     folder = tiny.save(tmp_path, layout, **changes)

@@ -14,7 +14,7 @@ import tiny
 from covey import UsageError, api
 from covey.llm.engine.protocol import Limits
 from covey.llm.engine.torch_engine import TorchEngine
-from runs import command, rows, saved, train
+from runs import command, rows, saved, slow, train
 
 PROMPT, REPLY = [0, 3, 9, 10, 2, 4], list(range(6, 30))
 
@@ -36,7 +36,7 @@ def export(run, out, merge=False):
 
 
 @pytest.mark.parametrize("layout", ["llama", "qwen3", "gemma3_text", "gemma3", "gpt2"])
-@pytest.mark.parametrize("method", ["lora-es", "lowrank-es", "full-es"])
+@pytest.mark.parametrize("method", ["lora-es", slow("lowrank-es"), "full-es"])
 def test_peft_and_transformers_load_an_export_and_give_the_trained_logits(tmp_path, layout, method):
     base = tiny.save(tmp_path / "base", layout)
     changes = {"method.layers": 2, "method.alpha": 12.5} if method == "lora-es" else {}

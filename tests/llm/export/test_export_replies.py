@@ -13,7 +13,7 @@ import covey
 import tiny
 from covey.llm.export import chat_template
 from covey.llm.model.chat import Chat, with_system
-from runs import train
+from runs import slow, train
 
 # What many models ship, and a run ignores. Only the template names the token that ends a turn.
 SAMPLING = {"do_sample": True, "temperature": 3.0, "repetition_penalty": 5.0, "suppress_tokens": [tiny.END]}
@@ -42,11 +42,11 @@ def replies_of(call, questions):
         ("lora-es", TALKATIVE, False),
         ("lora-es", TALKATIVE, True),
         ("lora-es", {"model.chat": False, "task.system": "be brief"}, False),
-        pytest.param("lora-es", TALKATIVE | {"model.quantize": "int8"}, False, marks=pytest.mark.slow),
-        pytest.param("lora-es", {"model.quantize": "int4"}, False, marks=pytest.mark.slow),
-        pytest.param("quantized-es", TALKATIVE, False, marks=pytest.mark.slow),
-        pytest.param("full-es", {"model.chat": False}, False, marks=pytest.mark.slow),
-        pytest.param("full-es", {"model.dtype": "float16"}, False, marks=pytest.mark.slow),
+        slow("lora-es", TALKATIVE | {"model.quantize": "int8"}, False),
+        slow("lora-es", {"model.quantize": "int4"}, False),
+        slow("quantized-es", TALKATIVE, False),
+        slow("full-es", {"model.chat": False}, False),
+        slow("full-es", {"model.dtype": "float16"}, False),
     ],
 )
 def test_the_printed_call_and_a_run_on_the_export_reply_as_the_run_did(tmp_path, method, changes, merge):

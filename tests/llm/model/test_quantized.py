@@ -11,7 +11,7 @@ from covey import UsageError, api
 from covey.llm.engine.protocol import Limits
 from covey.llm.engine.torch_engine import TorchEngine
 from covey.llm.search.noise_table import NoiseTable
-from runs import rows, train
+from runs import rows, slow, train
 
 PROMPT, REPLY = [0, 3, 9, 10, 11, 2, 4], [12, 13, 14, 15]
 NAME = "model.layers.0.mlp.up_proj.weight"
@@ -106,11 +106,11 @@ def test_members_stay_in_range_and_updates_below_a_level_add_up(wide):
     ("first", "second", "exact"),
     [
         ("quantized-es", "full-es", True),
-        ("quantized-es", "dapo", True),
-        ("lowrank-es", "quantized-es", False),
+        slow("quantized-es", "dapo", True),
+        slow("lowrank-es", "quantized-es", False),
         ("dapo", "quantized-es", False),
         ("lora-es", "joint", True),
-        ("joint", "lowrank-es", True),
+        slow("joint", "lowrank-es", True),
     ],
 )
 def test_any_run_starts_from_any_other(wide, first, second, exact):

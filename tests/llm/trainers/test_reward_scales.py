@@ -10,6 +10,7 @@ from covey.llm.rollout.episodes import Episode
 from covey.llm.settings.dapo import Dapo
 from covey.llm.trainers import dapo_loss
 from covey.llm.trainers.fitness_shaping import shaped
+from runs import slow
 
 SCALES = [(1e-15, 0), (1e12, -1), (1e-6, 1e11), (1, -1e9)]  # the unit, and the offset in that unit
 
@@ -37,12 +38,12 @@ def flat(model):
     [
         ("lora-es", {"prompts": 3}),
         ("lowrank-es", {"prompts": 3, "shaping": "ranks"}),
-        ("full-es", {"prompts": 3, "shaping": "per-prompt"}),
-        pytest.param("quantized-es", {"prompts": 3}, marks=pytest.mark.slow),
+        slow("full-es", {"prompts": 3, "shaping": "per-prompt"}),
+        slow("quantized-es", {"prompts": 3}),
         ("dapo", {"overlong": 0.5}),
         ("dapo", {"preset": "grpo"}),
-        ("joint", {}),
-        pytest.param("lora-es", {"sigma": "auto", "population": 8, "prompts": 6}, marks=pytest.mark.slow),
+        slow("joint", {}),
+        slow("lora-es", {"sigma": "auto", "population": 8, "prompts": 6}),
     ],
 )
 def test_the_steps_are_those_on_rewards_of_0_and_1(llama, method, changes):

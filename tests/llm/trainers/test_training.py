@@ -16,7 +16,7 @@ from covey import RunError, UsageError, api
 from covey.llm.engine.protocol import Members
 from covey.llm.engine.torch_engine import TorchEngine
 from covey.llm.model import hardware
-from runs import COVEY, ROOT, index, rows, saved, timeless, train, wait_for
+from runs import COVEY, ROOT, index, rows, saved, slow, timeless, train, wait_for
 
 every_method = pytest.mark.parametrize("method", ["lora-es", "lowrank-es", "full-es"])
 
@@ -32,7 +32,7 @@ def transcripts(run, step):
     ]
 
 
-@every_method
+@pytest.mark.parametrize("method", ["lora-es", "lowrank-es", slow("full-es")])
 def test_it_learns_on_held_out_problems(llama, method):
     changes = {"method.population": 16, "method.prompts": 8, "eval.episodes": 32, "eval.every": 0}
     first, *_, last = rows(train(tiny.recipe(llama, method=method, steps=25), "run", changes))
@@ -44,7 +44,7 @@ def test_it_learns_on_held_out_problems(llama, method):
     ("method", "changes"),
     [
         ("quantized-es", {"method.population": 8, "method.prompts": 16, "budget.steps": 16}),
-        ("lora-es", {"method.population": 16, "method.prompts": 8, "model.quantize": "int8"}),
+        slow("lora-es", {"method.population": 16, "method.prompts": 8, "model.quantize": "int8"}),
         ("dapo", {"method.group": 16}),
         ("dapo", {"method.group": 16, "method.lora": False, "method.lr": 0.01, "method.preset": "grpo"}),
         ("joint", {"method.learner.group": 16}),
@@ -60,9 +60,9 @@ def test_gradients_and_codes_learn_too(llama, method, changes):
 @pytest.mark.parametrize(
     ("method", "changes"),
     [
-        ("quantized-es", {"method.lr": 0.5, "method.sigma_schedule": {"shape": "linear", "steps": 4}}),
+        slow("quantized-es", {"method.lr": 0.5, "method.sigma_schedule": {"shape": "linear", "steps": 4}}),
         ("dapo", {"method.minibatches": 2, "method.temperature": 0.8, "model.quantize": "int8"}),
-        ("dapo", {"method.lora": False, "method.lr": 0.01, "method.kl": 0.1, "model.dtype": "bfloat16"}),
+        slow("dapo", {"method.lora": False, "method.lr": 0.01, "method.kl": 0.1, "model.dtype": "bfloat16"}),
         ("joint", {}),
     ],
 )
@@ -75,7 +75,7 @@ def test_optimisers_and_residuals_resume_too(llama, method, changes, device):
     assert hashes(parts) == hashes(whole) == hashes(train(tables, "quiet", changes | {"eval.every": 0}))
 
 
-@every_method
+@pytest.mark.parametrize("method", ["lora-es", "lowrank-es", slow("full-es")])
 @pytest.mark.parametrize("device", tiny.DEVICES)
 def test_a_resumed_run_is_the_same_run_whatever_was_evaluated(llama, method, device):
     tables = tiny.recipe(llama, method=method, turns=2) | {"compute": {"device": device}}

@@ -8,7 +8,7 @@ import covey
 import tiny
 from covey.fitness import agreement
 from covey.run.diagnostics.shared import no_signal
-from runs import faults, recipe, train
+from runs import faults, recipe, slow, train
 
 TEN = {"budget.steps": 10, "eval.every": 10, "method.population": 16}
 
@@ -31,7 +31,7 @@ def test_a_control_fault_is_named_and_no_other(caplog, toy, changes, fault, way_
     assert caplog.messages == [found[fault]["text"]]
 
 
-@pytest.mark.parametrize("method", ["ars", pytest.param("openes", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["ars", slow("openes")])
 def test_a_healthy_run_is_quiet(caplog, method):
     changes = TEN | {"method.episodes": 4, "budget.steps": 60}
     assert not faults(train(recipe("Track", method=method), "run", changes))

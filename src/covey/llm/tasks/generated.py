@@ -16,6 +16,7 @@ from covey.llm.tasks.twins import Twins, Wording, hash_text, possible_keys
 _PATIENCE = 1000  # the draws in a row without a new problem after which a search gives up
 _SHORT_SURVEY, _LONG_SURVEY = 200, 10_000  # draws
 _CHECKED = 7  # the draws that must repeat; few counters cycle through an odd number
+_JSON = json.JSONEncoder(sort_keys=True, ensure_ascii=False, allow_nan=False)
 
 
 def is_held_out(text: str, one_in: int = 5) -> bool:
@@ -130,7 +131,7 @@ def _stream(seed: str) -> Iterator[Random]:
 
 def _text(data: Any) -> str:
     try:
-        return json.dumps(data, sort_keys=True, ensure_ascii=False, allow_nan=False)
+        return _JSON.encode(data)
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"A problem must be plain data (numbers, strings, lists and dicts), but: {error}."
