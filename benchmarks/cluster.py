@@ -35,7 +35,7 @@ PROJECTED, EPISODES_EACH = 1440, 2
 
 
 class Sleeper(gymnasium.Env):
-    """With Humanoid's spaces."""
+    """An environment with Humanoid's spaces, which sleeps in place of simulating."""
 
     observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (348,))
     action_space = gymnasium.spaces.Box(-1, 1, (17,))
@@ -53,7 +53,7 @@ class Sleeper(gymnasium.Env):
 
 
 def opened(source, workers: int | None, overrides: dict | None = None):
-    """With no workers, in this process."""
+    """Open a task and its trainer on that many Ray workers, or with none in this process."""
     compute = {"compute.ray": "local", "compute.workers": workers} if workers else {}
     recipe = validate(loading.override(loading.read(source), (overrides or {}) | compute))
     return assembler(recipe.compute)(recipe, Path.cwd(), None, None)
@@ -81,7 +81,7 @@ def bits() -> None:
 
 
 def rate(*commands: str) -> float:
-    """Of these runs together."""
+    """Run the commands at the same time, and return the sum of their samples per second."""
     with tempfile.TemporaryDirectory() as scratch:
         runs = {f"{scratch}/{number}": words for number, words in enumerate(commands)}
         train = [sys.executable, "-m", "covey", "train"]

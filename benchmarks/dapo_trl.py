@@ -45,7 +45,7 @@ def opened(overrides: dict) -> tuple:
 
 
 def peer(recipe, task, trainer, steps: int, out: Path, rollouts=None, **options) -> trl.GRPOTrainer:
-    """From the trainer's present adapter, on the problems of its first steps."""
+    """Build TRL's trainer from our trainer's present adapter, on the problems of its first steps."""
     method, limit = recipe.method, recipe.task.max_tokens
     trainer.model().export(out / "start", merge=False)
     base = transformers.AutoModelForCausalLM.from_pretrained(recipe.model.name, dtype=torch.float32)
@@ -92,7 +92,7 @@ def peer(recipe, task, trainer, steps: int, out: Path, rollouts=None, **options)
 
 
 def loss(overrides: dict, out: Path) -> None:
-    """After one update on the batch, so that ratios differ from 1 and some are clipped."""
+    """Compare our loss with TRL's after one update, when the ratios differ from 1 and some are clipped."""
     recipe, task, trainer = opened(overrides)
     groups = trainer.sample()
     turns = [episode.turns[0] for group in groups for episode in group]

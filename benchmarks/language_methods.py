@@ -36,7 +36,7 @@ COLUMNS = ("step", "eval/length", "eval/truncated", "eval/kl", "samples")
 
 
 def trained(words: list[str], out: Path) -> RunFolder:
-    """In a process of its own, whose peak memory is kept beside the run."""
+    """Train in a process of its own, and write its peak memory beside the run."""
     if not out.with_suffix(".peak").exists():
         command = [sys.executable, "-m", "covey", "train", *words, "eval.every=0", "--out", str(out)]
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)

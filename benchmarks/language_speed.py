@@ -155,7 +155,7 @@ def speed(repeats):
 
 
 def peak_memory(members):
-    """Of this process, in MiB, after one step; with no members, after `generate` on 128 rows."""
+    """Return this process's peak in MiB after one step, or with no members after `generate` on 128 rows."""
     if members:
         step(*opened(population=members), frozenset())
     else:

@@ -28,7 +28,7 @@ def merged(base, members, member):
 
 
 def prompts(lengths, seed=0):
-    """Of these lengths, and all with the same first three tokens."""
+    """Random prompts of these lengths, all with the same first three tokens."""
     rng = random.Random(seed)
     return [([tiny.BOS, 7, 8] + [rng.randrange(6, tiny.VOCABULARY) for _ in range(n)])[:n] for n in lengths]
 

@@ -1,15 +1,23 @@
-"""The `>>>` examples in the docstrings of the public names."""
+"""The `>>>` examples in the docstrings."""
 
 import doctest
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 
 import covey
 
+SOURCE = Path(covey.__file__).parent
+MODULES = [
+    ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(SOURCE.rglob("*.py"))
+    if ">>> " in path.read_text()
+]
 EXAMPLES = [
     test
-    for name in covey.__all__
-    for test in doctest.DocTestFinder().find(getattr(covey, name), name, globs={})
+    for name in MODULES
+    for test in doctest.DocTestFinder().find(import_module(name), globs={})
     if test.examples
 ]
 
@@ -21,7 +29,7 @@ def case(test):
 
 
 def test_there_are_examples_to_run():
-    assert "train" in [test.name for test in EXAMPLES]
+    assert "covey.api.train" in [test.name for test in EXAMPLES]
 
 
 @pytest.mark.parametrize("test", [case(test) for test in EXAMPLES])

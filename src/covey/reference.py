@@ -14,6 +14,7 @@ _MJX = "mjx:"
 class Reference:
     """A class or function in one of the user's files. Parsing one reads no file and imports nothing.
 
+    >>> from covey.reference import Reference
     >>> reference = Reference.parse("rewards/brief.py:reward")
     >>> reference.file, reference.name
     ('rewards/brief.py', 'reward')

@@ -88,7 +88,7 @@ def assembled_on_ray(
 
 
 def _with_gpu_dtype(recipe: Recipe) -> Recipe:
-    """The driver makes the model on its CPU, where "auto" would not be what the workers' GPUs want."""
+    """Resolve model.dtype = "auto" for the workers' GPUs. The driver would resolve it for its own CPU."""
     if dict(recipe.model)["dtype"] != "auto":
         return recipe
     return recipe.model_copy(update={"model": recipe.model.model_copy(update={"dtype": "bfloat16"})})

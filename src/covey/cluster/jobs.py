@@ -28,7 +28,7 @@ class GradeJob(NamedTuple):
     group: object
 
     def run(self, task: RemoteTask, trainer: RemoteTrainer) -> object:
-        assert isinstance(trainer, GradesGroups)  # as the driver's trainer is
+        assert isinstance(trainer, GradesGroups)  # the driver sends this job only to such a trainer
         return trainer.grade(self.group)
 
 

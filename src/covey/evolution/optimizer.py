@@ -43,13 +43,25 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    x: Floats  # the best point that was evaluated
-    fitness: float  # the function's value at x
-    mean: Floats  # the centre of the search; with restarts, of the one that found x
+    """What a search has found so far.
+
+    Attributes:
+        x: The best point that was evaluated.
+        fitness: The function's value at `x`.
+        mean: The centre of the search; with restarts, of the one that found `x`.
+        evaluations: The number of points evaluated.
+        steps: The number of populations evaluated.
+        restarts: The number of times that the search began again.
+        stop: Why the search has ended, or None.
+    """
+
+    x: Floats
+    fitness: float
+    mean: Floats
     evaluations: int
     steps: int
     restarts: int
-    stop: str | None  # why the search has ended, or None
+    stop: str | None
 
 
 class _Options(Settings):

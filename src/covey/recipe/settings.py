@@ -364,7 +364,7 @@ class Recipe(Settings):
                 f"compute.ray shares the members of an evolution strategy, and {self.method.name} needs "
                 "gradients or a buffer in one place. Set compute.ray = false."
             )
-        if self.compute.engine == "vllm":
+        if self.compute.engine != "torch":
             self.method.check_engine()
         return self
 

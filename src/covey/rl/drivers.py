@@ -41,7 +41,9 @@ class DriverResult(NamedTuple):
 
 
 class Driver(Protocol):
-    """Episodes in progress are passed in and returned, so a step that raises has changed nothing.
+    """Runs one iteration of RL: it collects a segment, on the host or on a device, and learns from it.
+
+    Episodes in progress are passed in and returned, so a step that raises has changed nothing.
 
     For a population, every argument but the buffer and the policy has a leading axis of members, and so do
     the results. `members` is then their flat weights, which the host workers act with.

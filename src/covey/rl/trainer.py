@@ -18,11 +18,11 @@ from covey.rl.learner import Learner
 from covey.rl.networks import Actor
 from covey.rl.runner import LearnerRunner
 from covey.rl.sharding import PopulationSharding
-from covey.run.protocols import Arrays, Blocks, Row
+from covey.run.protocols import Arrays, Blocks, Row, Trainer
 from covey.seeds import Stream
 
 
-class RlTrainer:
+class RlTrainer(Trainer):
     checks = CHECKS
 
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:

@@ -16,7 +16,7 @@ from covey.control.rollout.types import LARGEST, Transitions
 from covey.rl.learner import Band
 from covey.run.protocols import Arrays, Row
 
-_YOUNG = 2000  # during this many first samples, a change of units costs little
+_EARLY_SAMPLES = 2000  # until then the critic has learned little, so a change of units costs little
 _SLACK = 30  # how much wider the band is after those samples
 _ENOUGH = 1000  # samples to watch before changing the units of a critic that is already trained
 _FAR = 2.0**12  # a feature this many times its range away from zero is stored relative to an origin
@@ -92,7 +92,7 @@ class Units(NamedTuple):
         units = self._replace(lengths=lengths, rewards=self.rewards.after(reward[valid].astype(np.float64)))
         if band is None or (self.late and units.rewards.seen < _ENOUGH):
             return units
-        if not self.late and self.rewards.seen < _YOUNG:
+        if not self.late and self.rewards.seen < _EARLY_SAMPLES:
             return units._chosen(band, (0.0, 1.0), self.conversion)
         return units._chosen(
             Band(band.least / _SLACK, band.most * _SLACK, band.offset * _SLACK), self.conversion

@@ -1,1 +1,1 @@
-"""What every method shares: the loop, the run folder, signals and progress."""
+"""What every method shares: the loop, the run folder, diagnostics and progress."""

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
 
 from covey import catalog
 from covey.recipe.settings import ComputeSettings, Recipe
-from covey.run.protocols import Arrays, Task
+from covey.run.protocols import Arrays, Model, Task, Trainer
 
-Assembler = Callable[[Recipe, Path, Any, Arrays | None], AbstractContextManager[tuple[Any, Any]]]
+Assembler = Callable[
+    [Recipe, Path, Model | None, Arrays | None], AbstractContextManager[tuple[Task, Trainer]]
+]
 
 
 def assembler(compute: ComputeSettings) -> Assembler:
@@ -28,7 +29,9 @@ def open_task(recipe: Recipe, directory: Path) -> Task:
 
 
 @contextmanager
-def assembled(recipe: Recipe, directory: Path, start: Any, state: Arrays | None) -> Iterator[tuple[Any, Any]]:
+def assembled(
+    recipe: Recipe, directory: Path, start: Model | None, state: Arrays | None
+) -> Iterator[tuple[Task, Trainer]]:
     """Open the task and build its trainer from the model `start` and the saved `state`, if there are any."""
     with closing(open_task(recipe, directory)) as task:
         trainer = resolve_name(recipe.method.trainer)(recipe, task, task.first_model(start))

@@ -16,7 +16,7 @@ from covey.recipe.loading import MOVABLE, Tables
 from covey.reference import file_of, with_file
 
 PATH_KEYS = (*MOVABLE, "model.name", "model.init")
-EARLIER = ".earlier-"  # this and a number follow the name of an export that was set aside
+EARLIER = ".earlier-"  # an export that was set aside is renamed to NAME.earlier-1, and so on
 
 
 class Places:

@@ -65,6 +65,7 @@ class Trainer(Protocol):
 
     def blocks(self) -> Blocks:
         """Return the large parts of the state. A name's contents never change, so each is written once."""
+        return {}
 
     def restore(self, state: Arrays) -> None:
         """Continue from `state`, which includes the arrays of the blocks."""

@@ -13,7 +13,7 @@ WIDE = {"lr": [1e-9, 1.0], "discount": [0.01, 1 - 1e-9]}
 
 
 def selected(method, fitness, seed=0, velocity=0.0):
-    """With settings far from the ends of their ranges. The columns are discount and lr."""
+    """Select among members whose discount and lr, the two columns, are far from the ends of their ranges."""
     rng, count = np.random.default_rng(seed), len(fitness)
     settings = np.column_stack([rng.uniform(0.9, 0.99, count), rng.uniform(1e-4, 1e-3, count)])
     roster = Roster(np.arange(count), settings.copy(), np.full(settings.shape, velocity))

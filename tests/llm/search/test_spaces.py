@@ -33,7 +33,7 @@ def searched(model, network):
 
 
 def member_tensors(members, model, network):
-    """Those same tensors of the first member."""
+    """The first member's copies of the trained tensors."""
     if model.adapter:
         return {
             (name, i): pair[i][0].clone() for name, pair in members.adapters.factors.items() for i in (0, 1)

@@ -30,7 +30,7 @@ from covey.recipe.settings import Recipe
 from covey.run import sigma_search
 from covey.run.diagnostics import control_es
 from covey.run.diagnostics.monitor import EARLY_STEPS
-from covey.run.protocols import Arrays, Blocks, Distributable, Reduction, Row, SigmaChoice, divided
+from covey.run.protocols import Arrays, Distributable, Reduction, Row, SigmaChoice, divided
 from covey.system import timing
 
 _REACH = 0.2  # in the sigma search, a member whose actions move further is no longer near the policy
@@ -167,9 +167,8 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
         strategy, moments = self._strategy, self._policy.moments
         metrics = scoring.report(episodes, fitness, self._task.description.parts, self._step)
         metrics["sigma"] = sigma
-        if (
-            self._step < EARLY_STEPS
-        ):  # diagnostics would slow the quickest tasks, so only these steps have them
+        # Diagnostics would slow the quickest tasks, so only the early steps have them.
+        if self._step < EARLY_STEPS:
             rewards = (episodes.reward - self._shift * episodes.length).reshape(strategy.population, -1)
             if (correlation := agreement(rewards)) is not None:
                 metrics["agreement"] = correlation
@@ -223,9 +222,6 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
     def state(self) -> Arrays:
         chosen = {"sigma": np.array(self._strategy.sigma)} if self._strategy is not self._configured else {}
         return {"step": np.array(self._step), **chosen, **self._search.arrays()}
-
-    def blocks(self) -> Blocks:
-        return {}
 
     def restore(self, state: Arrays) -> None:
         if "sigma" in state and self._strategy.probed:

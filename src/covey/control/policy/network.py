@@ -23,7 +23,11 @@ class Forward(Protocol):
 
 
 class Network(ABC):
-    """Maps standardised features to outputs. A network with memory overrides `initial_carry` and `step`."""
+    """Maps standardised features to outputs.
+
+    A network with memory overrides `initial_carry` and `step`. Only ES can train one, because RL's losses
+    call `with_features` on single steps, with no carry.
+    """
 
     size: int  # the number of weights
     matrices: Sequence[tuple[int, int]] | None = None  # the weights' shapes, if low-rank noise can use them

@@ -26,8 +26,9 @@ class Episodes:
     # they were requested.
     mean: NDArray[np.float64]
     m2: NDArray[np.float64]
-    steps: Any = None  # if recorded: an object array with each episode's Transitions
-    residual: Any = None  # if the rewards were summed in float32: the rounding error of each sum
+    steps: NDArray[np.object_] | None = None  # if recorded: each episode's Transitions
+    # If the rewards were summed in float32: the rounding error of each sum.
+    residual: NDArray[np.float64] | None = None
 
     @classmethod
     def failed(cls, n: int, parts: int, features: int) -> Self:

@@ -28,7 +28,10 @@ class MembersStep(NamedTuple):
 
 
 class PbtMembers(Protocol):
-    """The members' training state is passed in and returned, so a step changes nothing until `commit`."""
+    """Trains every member of a PBT population for one step, by RL or by ES.
+
+    The members' training state is passed in and returned, so a step changes nothing until `commit`.
+    """
 
     first: Any
 

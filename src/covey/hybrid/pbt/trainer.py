@@ -23,13 +23,13 @@ from covey.rl.checks import steps_in, warn_if_idle
 from covey.rl.learner import Learner
 from covey.rl.sharding import PopulationSharding
 from covey.run.diagnostics.hybrid import CHECKS
-from covey.run.protocols import Arrays, Blocks, Row
+from covey.run.protocols import Arrays, Blocks, Row, Trainer
 
 log = logging.getLogger(__name__)
 _SAVED = ("settings", "velocity", "weights", "fitness")
 
 
-class PbtTrainer:
+class PbtTrainer(Trainer):
     checks = CHECKS
 
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
@@ -39,9 +39,8 @@ class PbtTrainer:
         self._step, self._best = 0, 0
         self._settings = self._space.drawn(method.population, self._rng(0))
         self._velocity, self._fitness = np.zeros_like(self._settings), np.zeros(method.population)
-        self._selected(
-            np.arange(method.population, dtype=float)
-        )  # a faulty `select` should fail before any training
+        # A faulty `select` should fail before any training.
+        self._selected(np.arange(method.population, dtype=float))
 
         inner: Any = method.learner
         learns = isinstance(inner, Learner)

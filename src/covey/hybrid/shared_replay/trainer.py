@@ -32,7 +32,7 @@ from covey.rl.replay_store import ReplayStore, check_memory
 from covey.rl.sharding import PopulationSharding
 from covey.rl.units import Units
 from covey.run.diagnostics.hybrid import CHECKS
-from covey.run.protocols import Arrays, Blocks, Row
+from covey.run.protocols import Arrays, Blocks, Row, Trainer
 
 _MAX_DIVERGED = 5  # the run stops after this many generations in a row whose updates are discarded
 _ADDED = 1024  # samples that go into the buffer in one call
@@ -44,7 +44,7 @@ class Counts(NamedTuple):
     step: int = 0
     updates: int = 0
     latest: int = 0  # samples of the last generation
-    spoilt: int = 0  # generations in a row whose updates diverged
+    diverged: int = 0  # generations in a row whose updates diverged
     offered: int = 0  # RL actors that have joined the population
     elites: int = 0  # how many of those actors became elites
 
@@ -59,7 +59,11 @@ class RlUpdate(NamedTuple):
     finite: Any
 
 
-class SharedReplayTrainer:
+# Checkpoints store `diverged` as "spoilt".
+_COUNT_KEYS = ["spoilt" if name == "diverged" else name for name in Counts._fields]
+
+
+class SharedReplayTrainer(Trainer):
     checks = CHECKS
 
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
@@ -148,7 +152,7 @@ class SharedReplayTrainer:
             step=counts.step + 1,
             updates=counts.updates + updates,
             latest=samples,
-            spoilt=counts.spoilt + 1 if discarded else 0,
+            diverged=counts.diverged + 1 if discarded else 0,
             offered=offered,
             elites=counts.elites + elites,
         )
@@ -168,7 +172,7 @@ class SharedReplayTrainer:
         return RlUpdate(state, *jax.tree.map(np.asarray, rest))
 
     def _check_diverged(self) -> None:
-        if self._counts.spoilt + 1 >= _MAX_DIVERGED:
+        if self._counts.diverged + 1 >= _MAX_DIVERGED:
             raise RunError(
                 f"For {_MAX_DIVERGED} steps up to step {self._counts.step + 1}, RL's loss or weights "
                 "became NaN or infinite. Train a new run with a lower method.learner.lr; "
@@ -185,9 +189,8 @@ class SharedReplayTrainer:
         valid = [steps for batch in batches for steps in batch.steps[batch.succeeded] if steps is not None]
         if valid:
             steps = Transitions(*map(np.concatenate, zip(*valid, strict=True)))
-            in_a_row = Transitions(
-                *(x[:, None] for x in steps)
-            )  # as if one environment had collected them all
+            # Shape the steps as if one environment had collected them all.
+            in_a_row = Transitions(*(x[:, None] for x in steps))
             self._units = self._units.after_float64(self._learner.ordinary_rewards, in_a_row, self._policy)
             self._store.extend(self._units.to_stored(steps))
 
@@ -198,7 +201,7 @@ class SharedReplayTrainer:
         return self._policy
 
     def state(self) -> Arrays:
-        counts = {name: np.array(count) for name, count in self._counts._asdict().items()}
+        counts = {key: np.array(count) for key, count in zip(_COUNT_KEYS, self._counts, strict=True)}
         own = leaves.named(self._state, "learner") | self._units.arrays()
         return counts | own | self._search.arrays() | self._store.arrays()
 
@@ -206,7 +209,7 @@ class SharedReplayTrainer:
         return self._store.blocks()
 
     def restore(self, state: Arrays) -> None:
-        self._counts = Counts(*(int(state[name]) for name in Counts._fields))
+        self._counts = Counts(*(int(state[key]) for key in _COUNT_KEYS))
         self._state = jax.device_put(leaves.rebuilt(self._state, state, "learner"), self._rl_updates.sharding)
         self._search, self._units = self._search.restored(state), self._units.restored(state)
         self._store.restore(state)

@@ -11,7 +11,7 @@ from covey.llm.model.attention import KVCache, padded
 from covey.llm.model.causal_lm import CausalLM
 
 
-class Generation:
+class ActiveRequest:
     """A request and its completion so far."""
 
     def __init__(self, request: Request, context: int) -> None:
@@ -35,12 +35,12 @@ class Scheduler:
 
     def __init__(self, network: CausalLM, limits: Limits, cache: KVCache) -> None:
         self._network, self._limits, self._cache = network, limits, cache
-        self.waiting: deque[Generation] = deque()
-        self.running: dict[SequenceState, Generation] = {}
+        self.waiting: deque[ActiveRequest] = deque()
+        self.running: dict[SequenceState, ActiveRequest] = {}
         self._prefill_delay = 0  # the passes that prompts have waited for prefill, summed over the prompts
 
     def add(self, requests: Iterable[Request]) -> None:
-        self.waiting += (Generation(request, self._network.context) for request in requests)
+        self.waiting += (ActiveRequest(request, self._network.context) for request in requests)
 
     def is_finished(self) -> bool:
         return not (self.waiting or self.running)
@@ -62,7 +62,7 @@ class Scheduler:
         for sequence in sequences:
             done = self.running[sequence]
             request = done.request.on_complete(done.completion)
-            next_turn = request and Generation(request, self._network.context)
+            next_turn = request and ActiveRequest(request, self._network.context)
             if (
                 next_turn
                 and not done.completion.failed
@@ -96,7 +96,7 @@ class Scheduler:
             sequence = SequenceState(member, prompt, len(prompt) - 1, band, slot=len(self.running))
             self.running[sequence] = generation
 
-    def _continue(self, sequence: SequenceState, next_turn: Generation) -> None:
+    def _continue(self, sequence: SequenceState, next_turn: ActiveRequest) -> None:
         prompt = list(next_turn.request.prompt)
         band = self._network.rope.band(len(prompt))
         # The chat template may have rewritten earlier turns, so only the common prefix stays cached.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covey.llm.engine.model_runner import Logits, ModelRunner, SequenceState
 from covey.llm.engine.protocol import Limits, Members, PromptAndReply, Refill, Request
-from covey.llm.engine.scheduler import Generation, Scheduler, capacity
+from covey.llm.engine.scheduler import ActiveRequest, Scheduler, capacity
 from covey.llm.model.causal_lm import CausalLM
 from covey.system import signals
 
@@ -70,7 +70,7 @@ class TorchEngine:
             scheduler.finish(self._append_tokens(logits, scheduler.running))
 
     def _append_tokens(
-        self, logits: Logits, running: Mapping[SequenceState, Generation]
+        self, logits: Logits, running: Mapping[SequenceState, ActiveRequest]
     ) -> list[SequenceState]:
         """Sample the next token of each sequence that has logits, and return those that have finished."""
         sequences = [sequence for sequence, _ in logits.positions]
@@ -92,7 +92,7 @@ class TorchEngine:
         return finished
 
 
-def _sample(logits: Logits, generations: list[Generation]) -> tuple[Tensor, Tensor]:
+def _sample(logits: Logits, generations: list[ActiveRequest]) -> tuple[Tensor, Tensor]:
     """Return a token for each generation, and its log-probability at the request's temperature.
 
     Each generation has its own random generator, so the rest of the batch cannot change what it draws.

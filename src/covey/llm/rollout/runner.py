@@ -252,9 +252,8 @@ class LanguageTask:
             # Each token covers at least one byte, so most prompts are known to fit without tokenising them.
             max_length = len(str(messages).encode(errors="replace")) + _TEMPLATE_TOKENS
             if prompt.arguments:
-                max_length += len(
-                    json.dumps(prompt.arguments, indent=4)
-                )  # as the most verbose templates print it
+                # The most verbose templates print the arguments indented.
+                max_length += len(json.dumps(prompt.arguments, indent=4))
             if shape not in shapes or max_length >= outline.context:
                 shapes.add(shape)
                 _check_huge_prompt(chat, messages, outline.context, problem.label)

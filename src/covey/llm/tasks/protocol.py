@@ -33,6 +33,7 @@ class Reply(str):
         truncated: Whether task.max_tokens or the model's context cut the reply off.
         after_thinking: The text to grade. It is empty if the model never finished thinking.
 
+    >>> from covey.llm.tasks.protocol import Reply
     >>> reply = Reply("<think>2 + 2</think>4")
     >>> reply.after_thinking
     '4'

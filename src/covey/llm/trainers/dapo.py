@@ -23,13 +23,13 @@ from covey.llm.trainers.fitness_shaping import comparable
 from covey.llm.trainers.optimizer import GradientOptimizer
 from covey.recipe.settings import Recipe
 from covey.run.diagnostics import language
-from covey.run.protocols import Arrays, Blocks, Row
+from covey.run.protocols import Arrays, Row, Trainer
 from covey.system import signals
 
 _STATE_KEYS = ("step", "drawn", "barren")  # checkpoints store `_empty_steps` as "barren"
 
 
-class DapoTrainer:
+class DapoTrainer(Trainer):
     def __init__(
         self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: LoraSpace | None = None
     ) -> None:
@@ -113,9 +113,6 @@ class DapoTrainer:
     def state(self) -> Arrays:
         counts = self._step, self._drawn, self._empty_steps
         return dict(zip(_STATE_KEYS, map(np.array, counts), strict=True)) | self._optimizer.state()
-
-    def blocks(self) -> Blocks:
-        return {}
 
     def restore(self, state: Arrays) -> None:
         self._step, self._drawn, self._empty_steps = (int(state[name]) for name in _STATE_KEYS)

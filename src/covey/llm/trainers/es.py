@@ -26,7 +26,7 @@ from covey.llm.trainers.fitness_shaping import comparable, mean_rewards, shaped
 from covey.recipe.settings import Recipe
 from covey.run import sigma_search
 from covey.run.diagnostics import language
-from covey.run.protocols import Arrays, Blocks, Distributable, Reduction, Row, SigmaChoice
+from covey.run.protocols import Arrays, Distributable, Reduction, Row, SigmaChoice
 
 _PATIENCE = 5  # the run stops after this many steps in a row whose rewards are all None
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -197,9 +197,6 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         chosen = {"sigma": np.array(self._method.sigma)} if self._method is not self._configured else {}
         return {"step": np.array(self._step)} | chosen | self._space.state()
 
-    def blocks(self) -> Blocks:
-        return {}
-
     def restore(self, state: Arrays) -> None:
         if "sigma" in state:
             self.update(SigmaChoice(float(state["sigma"])))
@@ -223,4 +220,4 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
 
 def _rewards(episodes: Sequence[Episode], members: int) -> NDArray[np.float64]:
     rewards = np.array([episode.reward for episode in episodes]).reshape(members, -1)
-    return rewards[:, ~np.isnan(rewards).all(axis=0)]  # a problem that scores no one ranks no one
+    return rewards[:, ~np.isnan(rewards).all(axis=0)]  # without the problems on which every member failed

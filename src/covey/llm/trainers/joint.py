@@ -18,7 +18,7 @@ from covey.llm.trainers.es import LanguageEsTrainer
 from covey.recipe.settings import Recipe
 from covey.run.diagnostics import language
 from covey.run.diagnostics.monitor import lasting
-from covey.run.protocols import Arrays, Blocks, Check, Checks, Row, Trainer
+from covey.run.protocols import Arrays, Check, Checks, Row, Trainer
 
 _ES, _DAPO = _SIDES = "es", "dapo"
 
@@ -39,7 +39,7 @@ def _checks(learner: Checks) -> Checks:
     }
 
 
-class JointTrainer:
+class JointTrainer(Trainer):
     def __init__(self, recipe: Recipe, task: LanguageTask, model: LanguageModel) -> None:
         method = recipe.method
         assert isinstance(method, Joint)  # the catalog pairs them
@@ -104,9 +104,6 @@ class JointTrainer:
             own = trainer.state() | {"moves": self._moves[side].cpu().numpy()}
             state |= {f"{side}.{key}": x for key, x in own.items()}
         return state
-
-    def blocks(self) -> Blocks:
-        return {}
 
     def restore(self, state: Arrays) -> None:
         self._step = int(state["step"])
