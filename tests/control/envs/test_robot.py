@@ -34,7 +34,7 @@ def test_slots_keep_their_own_clocks():
     [
         ("flat", r"observe has shape \[3\]. It must be \[3, features\]"),
         ("column", r'reward "speed" has shape \[3, 1\]. It must be \[3\]'),
-        ("undeclared", r'"xpos" is not among .*\n.*toys.py, line \d+, in observe'),
+        ("undeclared", r'"xpos" is not among .*\n.*robots.py, line \d+, in observe'),
         ("edits", "read-only"),
         ("silent", "done is None"),
         ("misnames", 'Did you mean "body_mass"'),
