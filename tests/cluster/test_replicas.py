@@ -41,7 +41,7 @@ def assert_copies_keep_up(alone, driver, copy):
     np.testing.assert_equal(copy.state(), alone.state())
 
 
-@pytest.mark.parametrize("method", quick_for("ars", "openes", "cma-es", "ga"))
+@pytest.mark.parametrize("method", quick_for("ars", "cma-es"))
 def test_control_copies_keep_up(method):
     resolved = validate(loading.read(recipe("Track", method=method)))
     with assembled(resolved, Path.cwd(), None, None) as (task, alone):

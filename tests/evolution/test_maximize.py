@@ -10,7 +10,7 @@ import covey
 from covey import RunError, UsageError
 from covey.evolution.bounds import Box
 from covey.system import memory
-from runs import STRATEGIES
+from runs import STRATEGIES, quick_for
 
 X0 = np.zeros(4)  # one size and one sigma wherever they will do, so that little is compiled
 
@@ -23,7 +23,7 @@ def rastrigin(x):
     return -(x**2 + 10 - 10 * np.cos(2 * np.pi * x)).sum(axis=-1)
 
 
-@pytest.mark.parametrize("method", STRATEGIES)
+@pytest.mark.parametrize("method", quick_for("openes", "cma-es", "ga"))
 def test_every_method_solves_the_sphere_and_reaches_a_bound(method):
     seen = []
 

@@ -51,7 +51,7 @@ def test_it_climbs_a_sphere_and_stays_there_in_float32(name, size):
     assert spreads[0] == pytest.approx(method.sigma)
 
 
-@pytest.mark.parametrize("name", quick_for("openes", "sep-cma-es"))
+@pytest.mark.parametrize("name", quick_for("openes"))
 def test_it_climbs_a_sphere_of_1000_weights(name):
     steps, share = {"cma-es": (60, 0.8), "ga": (300, 0.6), "pgpe": (400, 0.25)}.get(name, (300, 0.25))
     state, _ = compiled(strategy(name, 1000, population=32), lambda x: -distance(x), 1000, steps)

@@ -36,9 +36,6 @@ def early(completions, early=early, **columns):
 """
 
 
-RUNS = [*FAMILIES, *LATER_FORMATS, *map(slow, OTHER_METHODS)]
-
-
 def movement(before, after):
     """Two numbers for the change between two saved models: its length, and its part in a fixed direction."""
     old, new = (
@@ -50,7 +47,7 @@ def movement(before, after):
     return [np.linalg.norm(change), change @ np.cos(np.arange(change.size))]
 
 
-@pytest.mark.parametrize("family", RUNS)
+@pytest.mark.parametrize("family", [*FAMILIES, *LATER_FORMATS, *map(slow, OTHER_METHODS)])
 def test_a_run_keeps_its_state_its_score_and_its_next_step(project, family):
     if family not in LATER_FORMATS:
         # 0.1.0 dropped special tokens before grading, a fault that would change these numbers.
@@ -78,7 +75,7 @@ def test_a_run_keeps_its_state_its_score_and_its_next_step(project, family):
     assert Path("exported").exists()
 
 
-@pytest.mark.parametrize("family", RUNS)
+@pytest.mark.parametrize("family", [*FAMILIES, *map(slow, OTHER_METHODS + LATER_FORMATS)])
 def test_a_run_goes_on(project, family):
     before = rows(project / family)
     *kept, new = rows(covey.resume(project / family, {"budget.steps": 3}, progress=False))

@@ -7,7 +7,7 @@ from typing import Any
 
 from covey import catalog
 from covey.cluster.connection import connected
-from covey.cluster.jobs import EvaluateJob, GradeJob, RemoteTask, RemoteTrainer, ScoreJob
+from covey.cluster.jobs import EvaluateJob, GradeJob, RemoteTask, RemoteTrainer, ScoreJob, distributable
 from covey.cluster.resources import Resources
 from covey.cluster.transfer import Listing, Snapshot
 from covey.cluster.update_log import UpdateLog
@@ -77,7 +77,8 @@ def assembled_on_ray(
             recipe = _with_gpu_dtype(recipe)
         # The driver only updates, and leaves every GPU to the workers.
         own = _placed(recipe, device="cpu", engine="torch")
-        with assembled(own, directory, start, state) as (task, trainer):
+        with assembled(own, directory, start, state) as parts:
+            task, trainer = distributable(parts)
             tables = _placed(recipe, device="cuda" if resources.gpu else "cpu").tables()
             listing = _listing(recipe, task, trainer, directory)
             population = dict(recipe.method)["population"]

@@ -1,13 +1,27 @@
 """The work that the driver asks of a replica."""
 
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 from covey.cluster.transfer import Snapshot
-from covey.run.protocols import Distributable, DistributableTask, GradesGroups, Model, PartialResult
+from covey.run.protocols import (
+    Distributable,
+    DistributableTask,
+    GradesGroups,
+    Model,
+    PartialResult,
+    Task,
+    Trainer,
+)
 
 # The cluster only carries updates, trials, groups and shards, and never looks inside them.
 RemoteTrainer = Distributable[Model, PartialResult, object, object]
 RemoteTask = DistributableTask[object]
+
+
+def distributable(parts: tuple[Task, Trainer]) -> tuple[RemoteTask, RemoteTrainer]:
+    """Narrow the types of a task and its trainer. Validation admits only such methods to Ray."""
+    return cast(tuple[RemoteTask, RemoteTrainer], parts)
+
 
 AnswerT = TypeVar("AnswerT", covariant=True)
 

@@ -13,7 +13,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import NamedTuple
 
-from covey.cluster.jobs import Job, RemoteTask, RemoteTrainer
+from covey.cluster.jobs import Job, RemoteTask, RemoteTrainer, distributable
 from covey.cluster.transfer import Listing, Snapshot, relocated
 from covey.errors import RunError, UsageError
 from covey.recipe.loading import Tables
@@ -58,7 +58,7 @@ class Replica:
             os.chdir(directory := Path(root + listing.directory))
             recipe = validate(relocated(tables, listing.paths(tables["task"]), root))
             parts = assembled(recipe, directory, start.model(), start.state)
-            self._task, self._trainer = self._stack.enter_context(parts)
+            self._task, self._trainer = distributable(self._stack.enter_context(parts))
             self._notes.flush()  # the driver has logged the same messages
 
         return self._answer(assemble)

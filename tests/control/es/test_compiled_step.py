@@ -22,11 +22,11 @@ from covey.recipe.validation import validate
 from runs import (
     COVEY,
     ROOT,
-    STRATEGIES,
     assert_same_state,
     command,
     index,
     leaves,
+    quick_for,
     recipe,
     rows,
     saved,
@@ -120,7 +120,7 @@ def test_an_own_strategy_may_sum_noise_in_its_members_on_any_devices(monkeypatch
     assert one == pytest.approx(two, rel=1e-5)
 
 
-@pytest.mark.parametrize("method", STRATEGIES)
+@pytest.mark.parametrize("method", quick_for("ars", "cma-es", "ga"))
 def test_every_strategy_learns_and_nothing_is_compiled_twice(method, caplog):
     _, trainer = trainer_for(toy(method=method, length=3) | {"model": {"hidden": []}}, population=32)
     with jax.log_compiles():

@@ -10,6 +10,7 @@ from hypothesis import given
 import tiny
 from covey.llm.search.noise_table import NoiseTable
 from covey.llm.trainers.fitness_shaping import shaped
+from runs import slow
 
 every_method = pytest.mark.parametrize("method", ["lora-es", "lowrank-es", "full-es"])
 
@@ -132,7 +133,7 @@ def test_only_the_chosen_modules_and_layers_change(llama, method, layers, chosen
     }
 
 
-@every_method
+@pytest.mark.parametrize("method", [slow("lora-es"), "lowrank-es", "full-es"])
 def test_a_hundred_steps_at_lr_0_in_bfloat16_change_no_bit(llama, method):
     changes = {"model.dtype": "bfloat16", "method.lr": 0, "method.population": 2, "task.max_tokens": 1}
     task, trainer = tiny.opened(tiny.recipe(llama, method=method), changes)

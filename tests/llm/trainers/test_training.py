@@ -94,7 +94,7 @@ def test_a_resumed_run_is_the_same_run_whatever_was_evaluated(llama, method, dev
     assert rows(whole)[3]["train/lr"] == pytest.approx(rows(whole)[1]["train/lr"] / 2)
 
 
-@every_method
+@pytest.mark.parametrize("method", ["lora-es", slow("lowrank-es"), "full-es"])
 def test_chunks_of_any_size_give_the_same_rewards(llama, method):
     def rewards(chunk):
         changes = {"compute.chunk": chunk, "method.temperature": 0.3}

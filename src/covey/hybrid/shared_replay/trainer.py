@@ -186,7 +186,8 @@ class SharedReplayTrainer(Trainer):
 
     def _store_samples(self, batches: list[Episodes]) -> None:
         """Store only episodes that succeeded, since the steps before a failure may have led to it."""
-        valid = [steps for batch in batches for steps in batch.steps[batch.succeeded] if steps is not None]
+        recorded = [batch.steps[batch.succeeded] for batch in batches if batch.steps is not None]
+        valid = [steps for episodes in recorded for steps in episodes if steps is not None]
         if valid:
             steps = Transitions(*map(np.concatenate, zip(*valid, strict=True)))
             # Shape the steps as if one environment had collected them all.

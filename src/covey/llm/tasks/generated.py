@@ -4,7 +4,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from random import Random
 from typing import Any
 
@@ -44,7 +44,7 @@ class Drawn:
             return self._distinct(random, count, evaluation=True, without=without)
 
     def key(self, problem: Problem) -> int:
-        return self._twins.key(self._wording(_text(problem.data)))
+        return self._twins.key(_wording(_text(problem.data)))
 
     def training_keys(self) -> frozenset[int]:
         return frozenset(self._twins.key(x) for text, x in self._survey.items() if not self._holds_out(text))
@@ -77,7 +77,7 @@ class Drawn:
                 if (text := _text(self._draw(random))) in found:
                     misses += 1
                 else:
-                    found[text], misses = Wording.of(json.loads(text)), 0
+                    found[text], misses = _wording(text), 0
                 if misses == _PATIENCE or drawn == _SHORT_SURVEY == len({x.question for x in found.values()}):
                     break
         return found
@@ -95,10 +95,7 @@ class Drawn:
     def _holds_out(self, text: str) -> bool:
         if self._remainder is None:
             return is_held_out(text)
-        return self._twins.key(self._wording(text)) % 5 == self._remainder
-
-    def _wording(self, text: str) -> Wording:
-        return self._survey.get(text) or Wording.of(json.loads(text))
+        return self._twins.key(_wording(text)) % 5 == self._remainder
 
     def _distinct(
         self, random: Random, count: int, evaluation: bool, without: Set[int] = frozenset()
@@ -110,7 +107,7 @@ class Drawn:
             if (
                 text in found
                 or self._holds_out(text) != evaluation
-                or (without and not without.isdisjoint(possible_keys(self._wording(text))))
+                or (without and not without.isdisjoint(possible_keys(_wording(text))))
             ):
                 misses += 1
             else:
@@ -127,6 +124,11 @@ class Drawn:
 def _stream(seed: str) -> Iterator[Random]:
     with seeded(seed):
         yield Random(seed)
+
+
+@lru_cache(maxsize=2 * _LONG_SURVEY)
+def _wording(text: str) -> Wording:
+    return Wording.of(json.loads(text))
 
 
 def _text(data: Any) -> str:
