@@ -28,7 +28,7 @@ LEARNT = 0.03
 SMALL = {"model.hidden": [32, 32]}
 CRITIC = {"critic": [32, 32], "batch": 64}
 SEGMENTS = {"rollout": 64, "batch": 128}
-BRED = {"method": {"population": 2, "interval": 5, "learner": SEGMENTS}, "budget.steps": 30}
+BRED = {"method": {"population": 2, "learner": SEGMENTS}, "method.interval": 5, "budget.steps": 30}
 SETTINGS = {
     "openes": {"model.hidden": [8], "budget.steps": 100},
     "a2c": {"budget.samples": 40_000},

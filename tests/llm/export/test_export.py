@@ -135,7 +135,8 @@ def test_the_command_reports_and_suggests_an_export_that_works(llama):
     done = command("train", saved(tiny.recipe(llama, steps=1), Path("r.toml")), "--out", "run")
     assert done.returncode == 0
     assert "% exact" in done.stdout
-    assert all(line.startswith(("lora-es on", "step ")) for line in done.stderr.splitlines())
+    (finding,) = (line for line in done.stderr.splitlines() if not line.startswith(("lora-es on", "step ")))
+    assert "replies were truncated" in finding  # a random model never ends a reply
     (line,) = (line for line in done.stdout.splitlines() if "covey export" in line)
     assert command(*shlex.split(line)[1:], "--merge").stdout == "model\n"
     assert Path("model/config.json").exists()
