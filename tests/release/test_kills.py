@@ -21,7 +21,7 @@ def logged():
 @contextmanager
 def killed_afterwards(recipe):
     # It saves at every step, so that many a kill lands inside a save.
-    words = ["train", recipe, "budget.steps=100000", "checkpoint.minutes=0", "--out", "killed"]
+    words = ["train", recipe, "budget.steps=2000", "checkpoint.minutes=0", "--out", "killed"]
     with subprocess.Popen([*COVEY, *words], stderr=subprocess.DEVNULL) as process:
         try:
             yield
