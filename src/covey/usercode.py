@@ -137,7 +137,7 @@ def _caller() -> Path | None:
         file = frame.f_code.co_filename
         if file.startswith(str(_NOT_THE_USERS[0])):
             return None
-        if _may_be_users(file) and user_files([file]):
+        if user_files([file]):
             return Path(file)
     return None
 

@@ -10,7 +10,6 @@ from covey import RunError, UsageError, api, seeds
 from runs import (
     ROOT,
     SLIDER,
-    STRATEGIES,
     assert_same_state,
     leaves,
     quick_for,
@@ -21,8 +20,6 @@ from runs import (
     train,
 )
 from toys import ACTIONS, OBSERVATIONS, Bandit, Track
-
-every_method = pytest.mark.parametrize("method", STRATEGIES)
 
 
 @pytest.mark.parametrize("method", quick_for("ars", "openes", "cma-es", "ga"))

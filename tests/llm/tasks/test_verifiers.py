@@ -14,7 +14,7 @@ import pytest
 import covey
 import tiny
 from covey import RunError, UsageError
-from runs import ROOT, command, rows, saved, slow, train
+from runs import ROOT, command, rows, saved, train
 
 ENVIRONMENTS = ROOT / "tests" / "environments"
 CLASSIC = Path(sys.prefix, "verifiers-classic")  # `make test` puts the last version with that API there
@@ -192,7 +192,7 @@ def classic(model, name="vowels-classic", **task):
     return command("train", tables, "--out", "run", env=os.environ | {"PYTHONPATH": path})
 
 
-@pytest.mark.parametrize(("turns", "test"), [slow(1, True), pytest.param(3, False)])
+@pytest.mark.parametrize(("turns", "test"), [(1, True), (3, False)])
 @pytest.mark.slow
 def test_the_classic_api_is_served_where_the_library_has_it(model, turns, test):
     done = classic(model, args={"turns": turns, "test": test})
