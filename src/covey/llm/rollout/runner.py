@@ -65,12 +65,12 @@ class LanguageTask:
         if recipe.compute.engine == "vllm":
             catalog.require('compute.engine = "vllm" needs', "vllm", "vllm")
         self._device = hardware.find_device(recipe.compute.device)
-        self._guard, self._untimed_guard = Guard(directory, recipe.task.timeout), Guard(directory, None)
+        self.guard, self._untimed_guard = Guard(directory, recipe.task.timeout), Guard(directory, None)
         known = set(usercode.imported_files())
         with ExitStack() as stack:
-            self._source = self._while_opening(self._settings.open)
-            stack.callback(self._source.close)
-            self._problems = self._source.problems
+            self.source = self._while_opening(self._settings.open)
+            stack.callback(self.source.close)
+            self._problems = self.source.problems
             self._held_out = self._while_opening(
                 lambda: self._problems.evaluation(recipe.eval.seed, recipe.eval.episodes)
             )
@@ -82,10 +82,10 @@ class LanguageTask:
             "tokenizers",
             "torch",
             "transformers",
-            *self._source.packages,
+            *self.source.packages,
         )
-        earlier = (path for file in self._source.files for path in usercode.imported_with(str(file)))
-        self.files = sorted({*self._source.files, *earlier, *set(usercode.imported_files()) - known})
+        earlier = (path for file in self.source.files for path in usercode.imported_with(str(file)))
+        self.files = sorted({*self.source.files, *earlier, *set(usercode.imported_files()) - known})
         self.versions = hardware.describe(self._device)
         self.inference_seconds = 0.0
         self.scored = False  # whether an evaluation has given any reward
@@ -98,7 +98,7 @@ class LanguageTask:
         model = replace(model, history=self._while_opening(partial(self._hold_out, model.history)))
         base = model.description
         outline = hub.outline(base.name, base.revision, base.dtype, base.quantize)
-        self._chat = model.load_chat()
+        self.chat = model.load_chat()
         taken = outline.bytes() + sum(weight.nbytes for weight in model.weights.values())
         if method := self._method:
             taken = max(taken, outline.bytes() + resolve_name(method.trainer).bytes(method, outline))
@@ -107,17 +107,17 @@ class LanguageTask:
             hardware.require(taken, self._device, what, way_out)
         if base.quantize:
             self.packages += ("torchao",)
-        self._check_prompts(self._chat, outline)
+        self._check_prompts(self.chat, outline)
 
         rows = self._recipe.compute.chunk or _ROWS[self._device.type]
         if self._recipe.compute.engine == "vllm":
-            engine = vllm_setup.start(self._recipe, model, self._chat, self._device, rows, taken)
+            engine = vllm_setup.start(self._recipe, model, self.chat, self._device, rows, taken)
             self.engine = self._resources.enter_context(closing(engine))
             self.packages += ("vllm",)
         else:
             network = model.load_network(self._device)
             limits = Limits(rows, hardware.spare(self._device, taken))
-            self.engine = TorchEngine(network, self._chat.stops(network.module), limits)
+            self.engine = TorchEngine(network, self.chat.stops(network.module), limits)
         self.spare = self.engine.limits.memory
         self.versions |= {base.name: base.revision} if base.revision else {}
         self.files += model.base_files()
@@ -125,7 +125,7 @@ class LanguageTask:
 
     def training(self, step: int, count: int) -> list[Problem]:
         try:
-            with self._guard():
+            with self.guard():
                 return self._problems.training(self._recipe.seed, step, count)
         except TaskFailed as failure:
             raise RunError(f"The task failed to make a problem.\n{failure}") from None
@@ -202,18 +202,18 @@ class LanguageTask:
         history = (
             past
             if isinstance(past, History)
-            else rebuild_history(past, self._settings, self._source.problems)
+            else rebuild_history(past, self._settings, self.source.problems)
         )
-        self._problems = history.split(self._source.problems)
+        self._problems = history.split(self.source.problems)
         if trains:  # twins of this run's training rows are excluded, like those of earlier runs
             history = history.with_trained(self._problems)
         self._held_out = history.held_out(self._problems, settings, trains)
         return history.with_evaluated(self._problems, self._held_out, settings.seed) if trains else history
 
     def _group_grader(self) -> GroupGrader | None:
-        if (grade := self._source.grade_group) is None:
+        if (grade := self.source.grade_group) is None:
             return None
-        return GroupGrader(grade, self._guard, self._chat, self._settings.on_error == "stop")
+        return GroupGrader(grade, self.guard, self.chat, self._settings.on_error == "stop")
 
     def _group_size(self) -> int:
         """Return the group size for evaluation. It follows training, since a reward may rely on the size."""
@@ -240,7 +240,7 @@ class LanguageTask:
             raise UsageError(f"Cannot open the task {self._settings.name}.\n{failure}") from None
 
     def _check_prompts(self, chat: Chat, outline: CausalLM) -> None:
-        if self._source.background:  # looking at a prompt would start a whole episode
+        if self.source.background:  # looking at a prompt would start a whole episode
             return
         shapes = set()
         for problem in [*self._held_out, *self._problems.listed()]:
@@ -262,8 +262,8 @@ class LanguageTask:
 
     def _first_prompt(self, problem: Problem) -> Conversation | None:
         try:
-            with self._guard():
-                first = next(self._source.play(copy.deepcopy(problem.data)))
+            with self.guard():
+                first = next(self.source.play(copy.deepcopy(problem.data)))
                 return Conversation(
                     as_messages(first), first.arguments if isinstance(first, Conversation) else {}
                 )
@@ -276,20 +276,20 @@ class LanguageTask:
         @lru_cache(4096)  # members share prompts
         def encode(text: str, label: str) -> Encoded:
             messages, arguments = json.loads(text)
-            return self._chat.prompt(messages, label, arguments)
+            return self.chat.prompt(messages, label, arguments)
 
         rollout = Rollout(
-            play=self._source.play,
-            guard=self._guard,
+            play=self.source.play,
+            guard=self.guard,
             encode=lambda messages, label, arguments: encode(json.dumps([messages, arguments]), label),
-            chat=self._chat,
+            chat=self.chat,
             network=self.engine.network,
             system=self._settings.system,
             max_tokens=self._settings.max_tokens,
             temperature=temperature,
             stop_on_error=self._settings.on_error == "stop",
-            grouped=self._source.grade_group is not None,
-            may_draw=self._source.may_draw,
+            grouped=self.source.grade_group is not None,
+            may_draw=self.source.may_draw,
         )
         runners = [
             EpisodeRunner(rollout, problem, member, f"{seed} {index}")
@@ -297,9 +297,9 @@ class LanguageTask:
             for index, problem in enumerate(problems)
         ]
         started = time.perf_counter()
-        refill = partial(next_requests, rollout, deque(runners), self._source.background or len(runners))
+        refill = partial(next_requests, rollout, deque(runners), self.source.background or len(runners))
         # A background episode runs outside the guard, so the directory and stdout are also set here.
-        with chdir(self._guard.directory), redirect_stdout(sys.stderr):
+        with chdir(self.guard.directory), redirect_stdout(sys.stderr):
             self.engine.generate(members, refill(), refill)
         self.inference_seconds += time.perf_counter() - started - rollout.seconds
         return [runner.episode for runner in runners]

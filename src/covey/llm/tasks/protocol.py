@@ -134,6 +134,8 @@ class TaskSource:
     close: Callable[[], None] = lambda: None
     grade_group: GradeGroup | None = None  # if set, `play` must return named parts or an empty dict
     may_draw: bool = False  # whether `play` may use `random` or `np.random`, which each turn then seeds
+    # Given a problem's data, this returns the right reply for each turn. `sft` trains on them.
+    demonstrate: Callable[[Any], Iterable[str]] | None = None
 
 
 class LanguageTaskSettings(TaskSettings):
@@ -142,6 +144,10 @@ class LanguageTaskSettings(TaskSettings):
     system: str | None = None
     """The system message, for prompts that bring none. Unset: the chat template's own, if it has one."""
     max_tokens: MaxTokens = 256
+    choices: tuple[str, ...] | None = None
+    """The only replies that the model may give, in training, in evaluation and in `covey.load`."""
+    stop: tuple[str, ...] | None = None
+    """Strings that end a reply. The reply is cut off before the first of them."""
 
     @abstractmethod
     def open(self) -> TaskSource:
