@@ -112,6 +112,17 @@ def greedy(model, prompt, max_tokens):
     return output[0, len(prompt) :].tolist()
 
 
+def replies_of(call, questions):
+    """The replies of the code that an export prints."""
+    loading, asking = call.split("messages = ")
+    exec(loading, names := {})
+    replies = []
+    for question in questions:
+        exec("messages = " + asking.replace('"Hello"', repr(question)), names)
+        replies.append(names["reply"])
+    return replies
+
+
 def recipe(model, game="Vowels", method="lora-es", steps=4, **args):
     def es(name, sigma):
         return {

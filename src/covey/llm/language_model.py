@@ -16,6 +16,7 @@ from covey.errors import UsageError
 from covey.llm.engine.protocol import Completion, Engine, Limits, Members, Request, check_prompt
 from covey.llm.engine.torch_engine import TorchEngine
 from covey.llm.export import export_folder, model_files
+from covey.llm.export.decoding import Decoding
 from covey.llm.history import History
 from covey.llm.model import hardware, hub, lora, model_folder, quantization
 from covey.llm.model.causal_lm import CausalLM
@@ -23,6 +24,7 @@ from covey.llm.model.chat import Chat, as_messages, with_system
 from covey.llm.model.lora import Lora
 from covey.llm.model.model_folder import Hashes
 from covey.llm.model.quantization import SCALE, Format
+from covey.llm.model.reply_rules import ReplyRules
 from covey.llm.settings.model import LanguageModelSettings
 from covey.run.folder import RunFolder
 from covey.system import files
@@ -39,9 +41,11 @@ class BaseModelInfo(files.Record):
     chat: dict[str, Any] | Literal[False]
     quantize: Format | None = None
     tokenizer: tuple[str, str | None] | None = None  # its name and revision, if not the base model's
-    # These two come from the task, so that `generate` answers as the model did in training.
+    # These four come from the task, so that `generate` answers as the model did in training.
     system: str | None = None
     max_tokens: int = 256
+    choices: tuple[str, ...] | None = None
+    stop: tuple[str, ...] | None = None
     # These are the hashes of the base model and the tokenizer, if they are local folders.
     hashes: Hashes | None = None
     tokenizer_hashes: Hashes | None = None
@@ -238,7 +242,7 @@ class LanguageModel:
         if adapter and not self.weights and base.quantize == hub.saved_format(base.name, base.revision):
             outline = hub.outline(base.name, base.revision, base.dtype)
             hub.read_generation_config(outline, base.name, base.revision)
-            decoding = model_files.decoding(chat, outline, base.max_tokens)
+            decoding = Decoding.of(chat, outline, base.max_tokens, base.choices, base.stop)
             with export_folder.writing(out, base.sources(), base.hashes, self.run) as folder:
                 model_files.write_adapter(adapter, outline, base.name, base.revision, folder)
                 model_files.write_chat(chat, base.system, decoding, [folder])
@@ -250,7 +254,7 @@ class LanguageModel:
         adapter_in = export_folder.ADAPTER if adapter and self.weights else ""
         with export_folder.writing(out, base.sources(), None, self.run) as folder:
             network = self.load_network(torch.device("cpu"))
-            decoding = model_files.decoding(chat, network, base.max_tokens)
+            decoding = Decoding.of(chat, network, base.max_tokens, base.choices, base.stop)
             network.set_weights((self if adapter else self.merged(network)).weights)
             model_files.write_model(network, folder / weights_in)
             if adapter:
@@ -259,12 +263,15 @@ class LanguageModel:
         if adapter:
             return model_files.adapter_snippet(out / adapter_in, base.dtype, decoding)
         precision = base.quantize or base.dtype
-        return model_files.model_snippet(out, precision if self.adapter and precision != "float32" else None)
+        rounded_to = precision if self.adapter and precision != "float32" else None
+        return model_files.model_snippet(out, rounded_to, decoding)
 
     def generate(
         self, prompt: Any, *, max_tokens: int | None = None, temperature: float = 0.0, seed: int = 0
     ) -> str | list[str]:
         """Return the model's reply to a prompt, or a list of replies to a list of prompts.
+
+        The run's task.choices and task.stop apply. With choices, `max_tokens` has no effect.
 
         Args:
             prompt: A string, a list of messages with "role" and "content", or a list of such prompts.
@@ -276,24 +283,28 @@ class LanguageModel:
         if limit < 1 or not temperature >= 0:
             raise UsageError("max_tokens must be 1 or more, and temperature 0 or more.")
         single = isinstance(prompt, str) or any(isinstance(part, Mapping) for part in prompt)
-        engine, chat = self._loaded
-        requests, replies = [], {}
+        engine, chat, rules = self._loaded
+        requests, replies, choices = [], {}, rules.choices({})
         for index, one in enumerate([prompt] if single else prompt):
-            tokens = chat.encode(with_system(as_messages(one), self.description.system))
-            check_prompt(tokens, engine.network, "The prompt")
+            encoded = chat.prompt(with_system(as_messages(one), self.description.system), "a prompt", {})
+            check_prompt(encoded.tokens, engine.network, "The prompt", choices)
 
             def keep(completion: Completion, index: int = index) -> None:
-                replies[index] = chat.decode(completion.content)
+                replies[index] = completion.decoded(chat)
 
-            requests.append(Request(0, tokens, limit, keep, temperature, f"{seed} {index}"))
+            stop = rules.stop_watcher(encoded)
+            requests.append(
+                Request(0, encoded.tokens, limit, keep, temperature, f"{seed} {index}", choices, stop)
+            )
         engine.generate(self.members(engine.network), requests)
         return replies[0] if single else [replies[index] for index in range(len(requests))]
 
     @cached_property
-    def _loaded(self) -> tuple[Engine, Chat]:
+    def _loaded(self) -> tuple[Engine, Chat, ReplyRules]:
         chat, network = self.load_chat(), self.load_network(hardware.find_device("auto"))
         limits = Limits(rows=256, memory=hardware.spare(network.device, network.bytes()))
-        return TorchEngine(network, chat.stops(network.module), limits), chat
+        rules = ReplyRules(chat, network, self.description.choices, self.description.stop)
+        return TorchEngine(network, chat.stops(network.module), limits), chat, rules
 
 
 def _shared_system(run: RunFolder) -> str | None:

@@ -26,16 +26,6 @@ def conversations(run):
     return [json.loads(line)["messages"] for line in file.read_text().splitlines()]
 
 
-def replies_of(call, questions):
-    loading, asking = call.split("messages = ")
-    exec(loading, names := {})
-    replies = []
-    for question in questions:
-        exec("messages = " + asking.replace('"Hello"', repr(question)), names)
-        replies.append(names["reply"])
-    return replies
-
-
 @pytest.mark.parametrize(
     ("method", "changes", "merge"),
     [
@@ -56,7 +46,7 @@ def test_the_printed_call_and_a_run_on_the_export_reply_as_the_run_did(tmp_path,
     *_, questions, replies = zip(*([x["content"] for x in talk] for talk in conversations(run)), strict=True)
     assert len(set(replies)) > 1
     call = covey.load(run).export(Path("out"), merge)
-    assert replies_of(call, questions) == list(replies)
+    assert tiny.replies_of(call, questions) == list(replies)
 
     dtype = {key: x for key, x in changes.items() if key == "model.dtype"}
     again = train(tiny.recipe(tmp_path / "out", steps=0), "again", settings | dtype)
@@ -68,7 +58,7 @@ def test_an_adapter_on_trained_codes_replies_as_the_run_did(llama):
     codes = train(tiny.recipe(llama, method="quantized-es", steps=1), "codes")
     run = train(tiny.recipe("", steps=2) | {"model": {"init": str(codes)}}, "run", TALKATIVE)
     *_, questions, replies = zip(*([x["content"] for x in talk] for talk in conversations(run)), strict=True)
-    assert replies_of(covey.load(run).export(Path("out"), False), questions) == list(replies)
+    assert tiny.replies_of(covey.load(run).export(Path("out"), False), questions) == list(replies)
     again = covey.load(train(tiny.recipe(Path("out").resolve(), steps=0), "again"))
     assert not again.is_base() and again.generate(list(questions)) == list(replies)
 
@@ -84,7 +74,7 @@ def test_a_system_message_that_all_prompts_bring_travels_too(llama, systems):
     talks = [talk for talk in conversations(run) if None not in systems or talk[0]["role"] == "user"]
     *_, questions, replies = zip(*([x["content"] for x in talk] for talk in talks), strict=True)
     model = covey.load(run)
-    assert replies_of(model.export(Path("out"), False), questions) == list(replies)
+    assert tiny.replies_of(model.export(Path("out"), False), questions) == list(replies)
     assert model.generate(list(questions)) == list(replies)
 
 

@@ -1,6 +1,6 @@
 """The `Engine` protocol, and the types that go into an engine and come out of it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -8,7 +8,10 @@ from torch import Tensor
 
 from covey.errors import UsageError
 from covey.llm.model.causal_lm import CausalLM
+from covey.llm.model.chat import Chat
+from covey.llm.model.choices import ChoiceTrie, Tokens
 from covey.llm.model.multi_lora import MultiLora
+from covey.llm.model.stop_strings import StopWatcher
 
 
 class Members(NamedTuple):
@@ -20,18 +23,28 @@ class Members(NamedTuple):
 
 @dataclass
 class Completion:
-    """The tokens that an engine generated for one request."""
+    """The tokens that an engine generated for one request.
+
+    With choices, the model decides only the tokens at the positions in `allowed`, and the rest are forced.
+    Only those tokens then have log-probabilities, which are renormalised over the tokens that were allowed.
+    """
 
     tokens: list[int] = field(default_factory=list)  # including the stop token
     log_probs: list[float] = field(default_factory=list)  # at temperature 1; vLLM may leave them out
     sampled_log_probs: list[float] = field(default_factory=list)  # at the request's temperature
     truncated: bool = False
     failed: bool = False  # the logits were not finite
+    allowed: dict[int, Tokens] = field(default_factory=dict)  # by position in `tokens`; empty without choices
+    text: str | None = None  # the choice, or what came before a stop string; None for any other reply
 
     @property
     def content(self) -> list[int]:
-        """The tokens without the stop token."""
+        """The tokens without the stop token, for a reply that has no `text`."""
         return self.tokens if self.truncated else self.tokens[:-1]
+
+    def decoded(self, chat: Chat) -> str:
+        """Return the reply's text."""
+        return chat.decode(self.content) if self.text is None else self.text
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,9 @@ class Request:
     on_complete: Callable[[Completion], "Request | None"]  # may return the request for the next turn
     temperature: float = 0.0
     seed: str = ""
+    # The only replies allowed, whatever `max_tokens` is. All of a call's requests have choices, or none has.
+    choices: ChoiceTrie | None = None
+    stop: StopWatcher | None = None
 
 
 @dataclass
@@ -54,8 +70,21 @@ class Limits:
     memory: int  # bytes for the KV cache and the logits
 
 
+class TurnToScore(NamedTuple):
+    """A reply whose log-probabilities are wanted. All of a call's turns have `allowed`, or none has."""
+
+    prompt: Sequence[int]
+    reply: Sequence[int]
+    allowed: Mapping[int, Tokens] | None = None  # as in `Completion`
+
+    @property
+    def positions(self) -> Collection[int]:
+        """The positions in `reply` of the tokens to score, in order."""
+        return self.allowed or range(len(self.reply))
+
+
 Refill = Callable[[], Iterable[Request]]
-PromptAndReply = tuple[Sequence[int], Sequence[int]]
+PromptAndReply = tuple[Sequence[int], Sequence[int]] | TurnToScore
 
 
 class Engine(Protocol):
@@ -73,17 +102,25 @@ class Engine(Protocol):
         """
 
     def log_probs(self, members: Members, turns: Sequence[PromptAndReply]) -> list[list[float]]:
-        """Return the log-probability of each token of each reply under member 0, at temperature 1."""
+        """Return the log-probability of each reply's tokens to score, under member 0, at temperature 1."""
 
 
-def check_prompt(prompt: Sequence[int], network: CausalLM, what: str) -> None:
+def leaves_room(prompt: Sequence[int], network: CausalLM, choices: ChoiceTrie | None) -> bool:
+    """Whether the model's context has room for a reply, which must be a whole one if there are choices."""
+    return len(prompt) + (choices.longest if choices else 1) <= network.context
+
+
+def check_prompt(
+    prompt: Sequence[int], network: CausalLM, what: str, choices: ChoiceTrie | None = None
+) -> None:
     """Refuse a prompt that no engine could complete. `what` names the prompt in the error message."""
     if max(prompt) >= network.vocabulary:
         raise UsageError(
             f"{what} has a token that the model lacks. Use the tokenizer that it was trained with."
         )
-    if len(prompt) >= network.context:
+    if not leaves_room(prompt, network, choices):
+        reply = "the longest of task.choices" if choices else "a reply"
         raise UsageError(
-            f"{what} has {len(prompt):,} tokens, which leaves no room for a reply in the model's context of "
+            f"{what} has {len(prompt):,} tokens, which leaves no room for {reply} in the model's context of "
             f"{network.context:,}. Shorten it, or use a model with a longer context."
         )

@@ -15,8 +15,12 @@ class ActiveRequest:
     """A request and its completion so far."""
 
     def __init__(self, request: Request, context: int) -> None:
-        self.request, self.completion = request, Completion()
-        self.max_length = min(len(request.prompt) + request.max_tokens, context)
+        choices = request.choices
+        # The tokens that all choices begin with are read together with the prompt.
+        self.request, self.completion = request, Completion(list(choices.opening) if choices else [])
+        self.max_length = min(
+            len(request.prompt) + (choices.longest if choices else request.max_tokens), context
+        )
         self.random = Random(request.seed) if request.temperature else None
 
 
@@ -91,14 +95,17 @@ class Scheduler:
             if not self._fits(len(self.running) + 1, longest):
                 return
             generation = self.waiting.popleft()
-            member, prompt = generation.request.member, list(generation.request.prompt)
-            band = self._network.rope.band(len(prompt))
+            member, prompt = (
+                generation.request.member,
+                [*generation.request.prompt, *generation.completion.tokens],
+            )
+            band = self._network.rope.band(len(generation.request.prompt))
             sequence = SequenceState(member, prompt, len(prompt) - 1, band, slot=len(self.running))
             self.running[sequence] = generation
 
     def _continue(self, sequence: SequenceState, next_turn: ActiveRequest) -> None:
-        prompt = list(next_turn.request.prompt)
-        band = self._network.rope.band(len(prompt))
+        prompt = [*next_turn.request.prompt, *next_turn.completion.tokens]
+        band = self._network.rope.band(len(next_turn.request.prompt))
         # The chat template may have rewritten earlier turns, so only the common prefix stays cached.
         kept = min(len(sequence.prefix_ids), len(prompt) - 1) if band == sequence.band else 0
         kept = next((at for at in range(kept) if sequence.tokens[at] != prompt[at]), kept)

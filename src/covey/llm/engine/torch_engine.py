@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
 from covey.llm.engine.model_runner import Logits, ModelRunner, SequenceState
-from covey.llm.engine.protocol import Limits, Members, PromptAndReply, Refill, Request
+from covey.llm.engine.protocol import Limits, Members, PromptAndReply, Refill, Request, TurnToScore
 from covey.llm.engine.scheduler import ActiveRequest, Scheduler, capacity
 from covey.llm.model.causal_lm import CausalLM
+from covey.llm.model.choices import restricted, restricted_log_probs
 from covey.system import signals
 
 _PREFILL_TOKENS = 4096  # bounds the activations of a prefill pass
@@ -38,8 +40,8 @@ class TorchEngine:
         self.network.set_weights(members.weights)
         band = self.network.rope.band
         replies = {
-            SequenceState(0, [*prompt, *reply[:-1]], len(prompt) - 1, band(len(prompt))): reply
-            for prompt, reply in turns
+            SequenceState(0, [*x.prompt, *x.reply[:-1]], len(x.prompt) - 1, band(len(x.prompt))): x
+            for x in starmap(TurnToScore, turns)
         }
         found: dict[SequenceState, list[float]] = {sequence: [] for sequence in replies}
         waiting = sorted(replies, key=lambda sequence: -len(sequence.tokens))
@@ -54,12 +56,7 @@ class TorchEngine:
                 runner.cache.reserve(len(batch), length)
                 while batch := [sequence for sequence in batch if sequence.uncached]:
                     signals.check()
-                    logits = runner.prefill(batch, _SCORING_TOKENS)
-                    tokens = [
-                        replies[sequence][at - sequence.logits_from] for sequence, at in logits.positions
-                    ]
-                    log_probs = _log_probs(logits, logits.rows.new_tensor(tokens))
-                    for (sequence, _), log_prob in zip(logits.positions, log_probs, strict=True):
+                    for sequence, log_prob in _score(runner.prefill(batch, _SCORING_TOKENS), replies):
                         found[sequence].append(log_prob)
         return list(found.values())
 
@@ -67,7 +64,9 @@ class TorchEngine:
         sequences, is_prefill = scheduler.schedule()
         logits = runner.prefill(sequences, _PREFILL_TOKENS) if is_prefill else runner.decode(sequences)
         if logits.positions:  # a long prompt takes several passes, and only the last gives logits
-            scheduler.finish(self._append_tokens(logits, scheduler.running))
+            has_choices = scheduler.running[sequences[0]].request.choices
+            append = _append_choice_tokens if has_choices else self._append_tokens
+            scheduler.finish(append(logits, scheduler.running))
 
     def _append_tokens(
         self, logits: Logits, running: Mapping[SequenceState, ActiveRequest]
@@ -86,10 +85,63 @@ class TorchEngine:
             completion.log_probs.append(log_prob)
             completion.sampled_log_probs.append(sampled_log_prob)
             completion.failed = not math.isfinite(log_prob)
-            completion.truncated = token not in self.stops and len(sequence.tokens) >= generation.max_length
-            if token in self.stops or completion.truncated or completion.failed:
+            if (stop := generation.request.stop) and token not in self.stops:
+                completion.text = stop.final_text(completion.tokens)
+            ended = token in self.stops or completion.text is not None
+            completion.truncated = not ended and len(sequence.tokens) >= generation.max_length
+            if ended or completion.truncated or completion.failed:
                 finished.append(sequence)
         return finished
+
+
+def _append_choice_tokens(
+    logits: Logits, running: Mapping[SequenceState, ActiveRequest]
+) -> list[SequenceState]:
+    """Like `_append_tokens`, but sample among the allowed tokens, and append those that must follow."""
+    sequences = [sequence for sequence, _ in logits.positions]
+    generations = [running[sequence] for sequence in sequences]
+    tries = [generation.request.choices for generation in generations if generation.request.choices]
+    allowed = [trie.allowed(one.completion.tokens) for trie, one in zip(tries, generations, strict=True)]
+    rows = torch.arange(len(sequences), device=logits.rows.device)
+    logits = Logits(restricted(logits.distinct, logits.rows, allowed), logits.positions, rows)
+    columns, sampled_log_probs = _sample(logits, generations)
+    draws = zip(columns.tolist(), _log_probs(logits, columns), sampled_log_probs.tolist(), strict=True)
+    finished = []
+    for sequence, trie, among, (column, log_prob, sampled_log_prob) in zip(
+        sequences, tries, allowed, draws, strict=True
+    ):
+        completion = running[sequence].completion
+        completion.failed = not math.isfinite(log_prob)
+        # A draw from logits that are not finite may land on the padding.
+        tokens = trie.continuation(completion.tokens, among[0 if completion.failed else column])
+        completion.allowed[len(completion.tokens)] = among
+        completion.tokens += tokens
+        completion.log_probs.append(log_prob)
+        completion.sampled_log_probs.append(sampled_log_prob)
+        completion.text = trie.replies.get(tuple(completion.tokens))
+        sequence.tokens += tokens
+        sequence.logits_from = len(sequence.tokens) - 1
+        if completion.text is not None or completion.failed:
+            finished.append(sequence)
+    return finished
+
+
+def _score(logits: Logits, turns: Mapping[SequenceState, TurnToScore]) -> list[tuple[SequenceState, float]]:
+    """Return the log-probability of each token to score that this pass predicts, with its sequence."""
+    indices, sequences, tokens, allowed = [], [], [], []
+    for index, (sequence, at) in enumerate(logits.positions):
+        turn, position = turns[sequence], at - sequence.logits_from
+        if position in turn.positions:
+            indices.append(index)
+            sequences.append(sequence)
+            tokens.append(turn.reply[position])
+            allowed += [turn.allowed[position]] if turn.allowed else []
+    rows = logits.rows[indices]
+    if allowed:
+        log_probs = restricted_log_probs(logits.distinct, rows, tokens, allowed).tolist()
+    else:
+        log_probs = _log_probs(logits._replace(rows=rows), rows.new_tensor(tokens))
+    return list(zip(sequences, log_probs, strict=True))
 
 
 def _sample(logits: Logits, generations: list[ActiveRequest]) -> tuple[Tensor, Tensor]:

@@ -80,13 +80,13 @@ class VllmEngine:
         options = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
         sent = [
             Submission(n, 0, [*prompt, *reply], options)
-            for n, (prompt, reply) in zip(numbers, turns, strict=True)
+            for n, (prompt, reply, *_) in zip(numbers, turns, strict=True)
         ]
         with self._loaded(members):
             while len(found) < len(turns):
                 found |= {output.number: output.prompt_log_probs for output in self._advance(sent)}
                 sent = []
-        return [found[number][len(prompt) - 1 :] for number, (prompt, _) in zip(numbers, turns, strict=True)]
+        return [found[number][len(prompt) - 1 :] for number, (prompt, *_) in zip(numbers, turns, strict=True)]
 
     def close(self) -> None:
         self._resources.close()
@@ -102,6 +102,7 @@ class VllmEngine:
             yield
 
     def _sampling(self, request: Request) -> dict[str, object]:
+        assert not request.choices, "checked before the engine starts"
         seed = int.from_bytes(hashlib.sha256(request.seed.encode()).digest()[:7])
         return {
             "max_tokens": min(request.max_tokens, self.network.context - len(request.prompt)),
@@ -113,12 +114,21 @@ class VllmEngine:
         }
 
     def _completion(self, request: Request, tokens: list[int], log_probs: list[float]) -> Completion:
+        text = None
+        if request.stop:  # vLLM has no tokenizer here, so it generates past a stop string
+            so_far = []
+            for token in itertools.takewhile(lambda token: token not in self.stops, tokens):
+                so_far.append(token)
+                if (text := request.stop.final_text(so_far)) is not None:
+                    tokens, log_probs = so_far, log_probs[: len(so_far)]
+                    break
         return Completion(
             tokens,
             log_probs=log_probs if request.temperature in (0, 1) else [],
             sampled_log_probs=log_probs if request.temperature else [0.0] * len(tokens),
-            truncated=tokens[-1] not in self.stops,
+            truncated=text is None and tokens[-1] not in self.stops,
             failed=len(log_probs) < len(tokens) or not all(map(math.isfinite, log_probs)),
+            text=text,
         )
 
     def _advance(self, submissions: list[Submission]) -> list[Output]:

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import transformers
 
 from covey.llm.export import chat_template
+from covey.llm.export.decoding import Decoding
 from covey.llm.model import hub, lora
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Chat
-
-Decoding = dict[str, Any]  # the arguments of transformers' GenerationConfig
 
 _LOAD_MODEL = """\
 # This replies as the run did{unless}.
@@ -32,26 +30,6 @@ model.generation_config = transformers.GenerationConfig(
     {decoding}
 )
 """
-_GENERATE = """\
-tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-messages = [{"role": "user", "content": "Hello"}]
-inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-tokens = model.generate(**inputs)[0, inputs["input_ids"].shape[1] :].tolist()
-tokens = [token for token in tokens if token not in (model.generation_config.eos_token_id or [])]
-reply = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-print(reply)"""
-
-
-def decoding(chat: Chat, network: CausalLM, max_tokens: int) -> Decoding:
-    """Return settings for greedy decoding, which ignore the base model's own sampling settings."""
-    stops, pad = sorted(chat.stops(network.module)), chat.tokenizer.pad_token_id
-    return {
-        "eos_token_id": stops or None,
-        "pad_token_id": next(iter(stops), None) if pad is None else pad,
-        "max_new_tokens": max_tokens,
-        "do_sample": False,
-        "repetition_penalty": 1.0,
-    }
 
 
 def write_adapter(trained: lora.Lora, network: CausalLM, base: str, revision: str | None, out: Path) -> None:
@@ -80,7 +58,7 @@ def write_model(network: CausalLM, out: Path) -> None:
         network.module.save_pretrained(out, save_original_format=not quantized)
 
 
-def write_chat(chat: Chat, system: str | None, settings: Decoding, folders: Iterable[Path]) -> None:
+def write_chat(chat: Chat, system: str | None, decoding: Decoding, folders: Iterable[Path]) -> None:
     """Write everything besides the weights that decides a reply. This modifies the chat's tokenizer."""
     tokenizer = chat.tokenizer
     tokenizer.chat_template = chat_template.templates(chat, system)
@@ -90,14 +68,14 @@ def write_chat(chat: Chat, system: str | None, settings: Decoding, folders: Iter
     with hub.quiet():
         for folder in folders:
             tokenizer.save_pretrained(folder)
-            transformers.GenerationConfig(**settings).save_pretrained(folder)
+            decoding.save(folder)
 
 
-def model_snippet(folder: Path, rounded_to: str | None) -> str:
+def model_snippet(folder: Path, rounded_to: str | None, decoding: Decoding) -> str:
     unless = f", except that merging has rounded the adapter to {rounded_to}" if rounded_to else ""
-    return _LOAD_MODEL.format(folder=str(folder), unless=unless) + _GENERATE
+    return _LOAD_MODEL.format(folder=str(folder), unless=unless) + decoding.snippet()
 
 
-def adapter_snippet(folder: Path, dtype: str, settings: Decoding) -> str:
-    arguments = ", ".join(f"{key}={value!r}" for key, value in settings.items())
-    return _LOAD_ADAPTER.format(folder=str(folder), dtype=dtype, decoding=arguments) + _GENERATE
+def adapter_snippet(folder: Path, dtype: str, decoding: Decoding) -> str:
+    arguments = ", ".join(f"{key}={value!r}" for key, value in decoding.settings.items())
+    return _LOAD_ADAPTER.format(folder=str(folder), dtype=dtype, decoding=arguments) + decoding.snippet()

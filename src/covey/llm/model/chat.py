@@ -4,7 +4,7 @@ import datetime
 import json
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import jinja2
@@ -46,6 +46,17 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
 class Encoded(NamedTuple):
     tokens: list[int]
     thinking: bool  # whether the prompt has opened the model's thinking, so that the reply begins inside it
+
+
+class ReplyStart(NamedTuple):
+    """The text on both sides of the place where a reply begins, which decides the reply's first tokens."""
+
+    prompt_end: str
+    lead: str  # what the model writes before its answer, such as a space or an empty stretch of thinking
+
+
+# Raw text may end in a word or in whitespace, so the model may write its answer with a space or without.
+_RAW_STARTS = (ReplyStart("Hi", " "), ReplyStart("Hi\n", ""))
 
 
 class Chat:
@@ -98,6 +109,31 @@ class Chat:
             raise UsageError(f"There is no text in {label}, so the model has nothing to answer.")
         return Encoded(tokens, self._opens_thinking(text, messages, label, arguments))
 
+    def reply_starts(self, arguments: Arguments) -> tuple[ReplyStart, ...]:
+        """Return the ways in which a reply can start, after a prompt with these template arguments."""
+        if self.raw:
+            return _RAW_STARTS
+        prompt = self._render([_GREETING | {"content": _PLACEHOLDER}], "a greeting", arguments)
+        lead = self._rendered_reply({}, arguments).partition(_PLACEHOLDER)[0]
+        return (ReplyStart("Hi" + prompt.rpartition(_PLACEHOLDER)[2], lead),)
+
+    def encode_replies(self, texts: Sequence[str], start: ReplyStart) -> list[tuple[int, ...]]:
+        """Encode each text as the model would write it at the start of a reply, with no stop token.
+
+        A text is encoded after the prompt's end, because a SentencePiece tokenizer puts a space before a text
+        that stands alone. If a token then spans the border, other text takes the place of the prompt's end.
+        """
+        encode = partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
+        contexts = [(context, encode(context)) for context in (start.prompt_end, "Hi\n", "Hi", "")]
+
+        def after_context(text: str) -> tuple[int, ...]:
+            pairs = ((before, encode(context + text)) for context, before in contexts)
+            return next(
+                tuple(whole[len(before) :]) for before, whole in pairs if whole[: len(before)] == before
+            )
+
+        return [after_context(start.lead + text) for text in texts]
+
     def decode(self, tokens: Sequence[int]) -> str:
         """Decode tokens, keeping special ones, which may be the answer or mark the end of the thinking."""
         return str(
@@ -105,7 +141,7 @@ class Chat:
         )
 
     def after_thinking(self, text: str, prompt: Encoded) -> str:
-        return self._marks.answer(text, prompt.thinking)
+        return self.marks.answer(text, prompt.thinking)
 
     def stops(self, module: Any) -> set[int]:
         """Return every token that ends a turn. A model's files often disagree, or omit the template's."""
@@ -113,17 +149,20 @@ class Chat:
         for source in (module.generation_config, module.config.get_text_config(), self.tokenizer):
             ids = getattr(source, "eos_token_id", None)
             stops.update([ids] if isinstance(ids, int) else ids or [])
-        if not self.raw:
-            turn = [_GREETING, {"role": "assistant", "content": _PLACEHOLDER}]
-            ending = (
-                self._render(turn, "a plain conversation", {}, add_generation_prompt=False)
-                .partition(_PLACEHOLDER)[2]
-                .strip()
-            )
-            added = self.tokenizer.added_tokens_decoder
-            first = self.tokenizer.encode(ending, add_special_tokens=False)[:1]
-            stops.update(token for token in first if token in added and added[token].special)
-        return stops
+        return stops if self.end_of_turn is None else stops | {self.end_of_turn}
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The special token with which the template ends the model's turn, if it has one."""
+        if self.raw:
+            return None
+        turn = [_GREETING, {"role": "assistant", "content": _PLACEHOLDER}]
+        rendered = self._render(turn, "a plain conversation", {}, add_generation_prompt=False)
+        added = self.tokenizer.added_tokens_decoder
+        first = self.tokenizer.encode(rendered.partition(_PLACEHOLDER)[2].strip(), add_special_tokens=False)[
+            :1
+        ]
+        return next((token for token in first if token in added and added[token].special), None)
 
     def _check_used(self, messages: list[Message], label: str, arguments: Arguments) -> None:
         """Refuse fields that the template would ignore, since the model would then see another question."""
@@ -143,12 +182,12 @@ class Chat:
 
     def _opens_thinking(self, text: str, messages: list[Message], label: str, arguments: Arguments) -> bool:
         """Whether the prompt opens thinking. A mention, as in "reason inside <think> tags", does not."""
-        if not self._marks.left_open(text):
+        if not self.marks.left_open(text):
             return False
         if self.raw:
-            return not self._marks.opens.split(text)[-1].partition("\n")[0].strip()
+            return not self.marks.opens.split(text)[-1].partition("\n")[0].strip()
         marked = [*messages[:-1], messages[-1] | {"content": _with_placeholder(messages[-1]["content"])}]
-        return self._marks.left_open(self._render(marked, label, arguments).rpartition(_PLACEHOLDER)[2])
+        return self.marks.left_open(self._render(marked, label, arguments).rpartition(_PLACEHOLDER)[2])
 
     def _without_answer_mark(self, messages: list[Message]) -> list[Message]:
         """Remove the answer mark from the model's earlier replies, because the template adds it again."""
@@ -162,26 +201,28 @@ class Chat:
     @cached_property
     def _answer_mark(self) -> str:
         """The text that the template puts before every answer, such as <|START_RESPONSE|>."""
-        before = self._rendered_reply({}).partition(_PLACEHOLDER)[0]
+        before = self._rendered_reply({}, {}).partition(_PLACEHOLDER)[0]
         return self._if_special(Marks().answer(before))
 
     @cached_property
-    def _marks(self) -> Marks:
+    def marks(self) -> Marks:
         """The thinking marks, inferred from how the template renders a message that has thinking."""
-        written = self._rendered_reply({"reasoning_content": _THOUGHT, "thinking": _THOUGHT})
+        written = self._rendered_reply({"reasoning_content": _THOUGHT, "thinking": _THOUGHT}, {})
         opening, thought, closing = written.partition(_PLACEHOLDER)[0].partition(_THOUGHT)
         if not (thought and closing.strip()):
             return Marks.including([], [self._answer_mark])
         return Marks.including([opening.strip()], [closing.strip(), self._answer_mark])
 
-    def _rendered_reply(self, fields: Mapping[str, str]) -> str:
+    def _rendered_reply(self, fields: Mapping[str, str], arguments: Arguments) -> str:
         """Return the text that the template adds for a reply, or "" if that cannot be determined."""
         if self.raw:
             return ""
         reply = {"role": "assistant", "content": _PLACEHOLDER, **fields}
         try:
-            prompt = self._render([_GREETING], "a greeting", {})
-            conversation = self._render([_GREETING, reply], "a greeting", {}, add_generation_prompt=False)
+            prompt = self._render([_GREETING], "a greeting", arguments)
+            conversation = self._render(
+                [_GREETING, reply], "a greeting", arguments, add_generation_prompt=False
+            )
         except UsageError:  # a real prompt will raise the error, if it matters
             return ""
         return (

@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any
 
 from covey.errors import RunError
-from covey.llm.engine.protocol import Completion, Request, check_prompt
+from covey.llm.engine.protocol import Completion, Request, TurnToScore, check_prompt, leaves_room
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Arguments, Chat, Encoded, as_messages, with_system
+from covey.llm.model.reply_rules import ReplyRules
 from covey.llm.rollout.guard import Guard, TaskFailed
 from covey.llm.tasks.protocol import Alive, Conversation, Later, Message, Problem, Reply, Reward
 from covey.llm.tasks.seeding import seeded
@@ -27,6 +28,11 @@ class Turn:
     prompt: list[int]
     completion: Completion
     reply: Reply
+
+    def to_score(self) -> TurnToScore:
+        """Return the turn without the forced tokens at its end, which need no forward pass."""
+        tokens, allowed = self.completion.tokens, self.completion.allowed
+        return TurnToScore(self.prompt, tokens[: max(allowed) + 1] if allowed else tokens, allowed)
 
 
 @dataclass
@@ -52,10 +58,11 @@ class Episode:
                 self.reward, self.parts = total, given if named else {}
 
     def brief(self) -> "Episode":
-        """Return a copy with only what ES and its metrics need: no text, prompts or log-probabilities."""
+        """Return a copy with only what ES and its metrics need: no messages, prompts or log-probabilities."""
         turns = []
         for turn in self.turns:
-            turns.append(Turn([], replace(turn.completion, log_probs=[], sampled_log_probs=[]), Reply("")))
+            completion = replace(turn.completion, log_probs=[], sampled_log_probs=[], allowed={})
+            turns.append(Turn([], completion, Reply("")))
             turns[-1].reply.figures = turn.reply.figures
         return replace(self, messages=[], turns=turns)
 
@@ -71,6 +78,7 @@ class Rollout:
     network: CausalLM
     system: str | None
     max_tokens: int
+    rules: ReplyRules
     temperature: float
     stop_on_error: bool
     grouped: bool  # whether the rest of a reward comes later, for a group of episodes at once
@@ -114,8 +122,10 @@ class EpisodeRunner:
 
     def _record(self, prompt: Encoded, completion: Completion) -> Reply:
         chat = self._rollout.chat
-        text = chat.decode(completion.content)
-        reply = Reply(text, completion.tokens, completion.truncated, chat.after_thinking(text, prompt))
+        text = completion.decoded(chat)
+        # A choice is the answer, even where the prompt has opened the model's thinking.
+        answer = text if completion.allowed else chat.after_thinking(text, prompt)
+        reply = Reply(text, completion.tokens, completion.truncated, answer)
         self.episode.turns.append(Turn(prompt.tokens, completion, reply))
         self.episode.messages.append({"role": "assistant", "content": str(reply)})
         return reply
@@ -127,9 +137,10 @@ class EpisodeRunner:
             # A prompt that has filled the context can only grow, so it is not encoded again.
             if len(prompt.tokens) < rollout.network.context:
                 prompt = rollout.encode(episode.messages, self._problem.label, self._arguments)
+            choices = rollout.rules.choices(self._arguments)
             if not episode.turns:
-                check_prompt(prompt.tokens, rollout.network, f"The prompt of {self._problem.label}")
-            if len(prompt.tokens) < rollout.network.context:
+                check_prompt(prompt.tokens, rollout.network, f"The prompt of {self._problem.label}", choices)
+            if leaves_room(prompt.tokens, rollout.network, choices):
                 seed = f"{self._seed} {len(episode.turns)}"
                 return Request(
                     self._member,
@@ -138,6 +149,8 @@ class EpisodeRunner:
                     partial(self._on_complete, prompt),
                     rollout.temperature,
                     seed,
+                    choices,
+                    rollout.rules.stop_watcher(prompt),
                 )
             reply = self._record(_NO_PROMPT, Completion(truncated=True))
         return None

@@ -101,8 +101,8 @@ class GroupGrader:
     def _call(self, problem: Problem, group: Sequence[Episode]) -> Sequence[Parts]:
         if not group:
             return []
-        # Rebuild the replies from their tokens, because a Ray worker sends no text.
+        # Rebuild the replies from their completions, because a Ray worker sends no `Reply`.
         completions = [episode.turns[-1].completion for episode in group]
-        replies = [Reply(self.chat.decode(one.content), one.tokens, one.truncated) for one in completions]
+        replies = [Reply(one.decoded(self.chat), one.tokens, one.truncated) for one in completions]
         with self.guard(episodes=len(group)), seeded(ascii([problem.label, replies])):
             return self.grade(problem.data, replies)

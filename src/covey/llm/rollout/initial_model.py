@@ -28,7 +28,12 @@ def model_for(recipe: Recipe, start: LanguageModel | None, device: torch.device)
         )
     if recipe.budget.steps != 0:  # the first checkpoint does this too, but may be minutes away
         model.mark_sources()
-    changes = {"system": task.system, "max_tokens": task.max_tokens}
+    changes = {
+        "system": task.system,
+        "max_tokens": task.max_tokens,
+        "choices": task.choices,
+        "stop": task.stop,
+    }
     changes |= {"dtype": settings.dtype} if settings.dtype != "auto" else {}
     changes |= settings.model_dump(include={"chat"}, exclude_unset=True)
     model = replace(model, description=model.description.model_copy(update=changes))

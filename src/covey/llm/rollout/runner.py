@@ -26,6 +26,7 @@ from covey.llm.language_model import LanguageModel
 from covey.llm.model import hardware, hub
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Chat, Encoded, as_messages, with_system
+from covey.llm.model.reply_rules import ReplyRules
 from covey.llm.rebuilt_history import rebuild_history
 from covey.llm.rollout import vllm_setup
 from covey.llm.rollout.episodes import Episode, EpisodeRunner, Rollout, next_requests
@@ -52,8 +53,9 @@ _LARGEST_GROUP = 16  # in an evaluation; an ES population may be far larger
 
 
 class LanguageTask:
-    # `first_model` sets these two.
+    # `first_model` sets these three.
     engine: Engine
+    _rules: ReplyRules
     spare: int  # bytes for a batch, which a trainer may divide between its members and the engine
 
     def __init__(self, recipe: Recipe, directory: Path) -> None:
@@ -63,6 +65,7 @@ class LanguageTask:
         trains = recipe.budget.steps != 0
         self._method = recipe.method if trains and isinstance(recipe.method, LanguageMethod) else None
         if recipe.compute.engine == "vllm":
+            vllm_setup.check_task(recipe.task)
             catalog.require('compute.engine = "vllm" needs', "vllm", "vllm")
         self._device = hardware.find_device(recipe.compute.device)
         self.guard, self._untimed_guard = Guard(directory, recipe.task.timeout), Guard(directory, None)
@@ -107,6 +110,9 @@ class LanguageTask:
             hardware.require(taken, self._device, what, way_out)
         if base.quantize:
             self.packages += ("torchao",)
+        if base.choices:  # they end in the stop tokens that this file names
+            hub.read_generation_config(outline, base.name, base.revision)
+        self._rules = ReplyRules(self.chat, outline, base.choices, base.stop)
         self._check_prompts(self.chat, outline)
 
         rows = self._recipe.compute.chunk or _ROWS[self._device.type]
@@ -200,9 +206,7 @@ class LanguageTask:
         """Choose the held-out problems for a model with this past, and return the model's new history."""
         settings, trains = self._recipe.eval, self._recipe.budget.steps != 0
         history = (
-            past
-            if isinstance(past, History)
-            else rebuild_history(past, self._settings, self.source.problems)
+            past if isinstance(past, History) else rebuild_history(past, self._settings, self.source.problems)
         )
         self._problems = history.split(self.source.problems)
         if trains:  # twins of this run's training rows are excluded, like those of earlier runs
@@ -240,6 +244,7 @@ class LanguageTask:
             raise UsageError(f"Cannot open the task {self._settings.name}.\n{failure}") from None
 
     def _check_prompts(self, chat: Chat, outline: CausalLM) -> None:
+        choices = self._rules.choices({})  # this refuses a choice that the model cannot write
         if self.source.background:  # looking at a prompt would start a whole episode
             return
         shapes = set()
@@ -251,6 +256,7 @@ class LanguageTask:
             shape = (*((str(message["role"]), *message) for message in messages), *prompt.arguments)
             # Each token covers at least one byte, so most prompts are known to fit without tokenising them.
             max_length = len(str(messages).encode(errors="replace")) + _TEMPLATE_TOKENS
+            max_length += choices.longest if choices else 0
             if prompt.arguments:
                 # The most verbose templates print the arguments indented.
                 max_length += len(json.dumps(prompt.arguments, indent=4))
@@ -258,7 +264,9 @@ class LanguageTask:
                 shapes.add(shape)
                 _check_huge_prompt(chat, messages, outline.context, problem.label)
                 tokens = chat.encode(messages, problem.label, prompt.arguments)
-                check_prompt(tokens, outline, f"The prompt of {problem.label}")
+                check_prompt(
+                    tokens, outline, f"The prompt of {problem.label}", self._rules.choices(prompt.arguments)
+                )
 
     def _first_prompt(self, problem: Problem) -> Conversation | None:
         try:
@@ -286,6 +294,7 @@ class LanguageTask:
             network=self.engine.network,
             system=self._settings.system,
             max_tokens=self._settings.max_tokens,
+            rules=self._rules,
             temperature=temperature,
             stop_on_error=self._settings.on_error == "stop",
             grouped=self.source.grade_group is not None,

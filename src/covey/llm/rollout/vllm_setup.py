@@ -16,6 +16,7 @@ from covey.llm.model.chat import Chat
 from covey.llm.model.multi_lora import MultiLora
 from covey.llm.search.spaces import LoraSpace
 from covey.llm.settings.es import VLLM_RANKS, Adapted, LoraEs
+from covey.llm.tasks.protocol import LanguageTaskSettings
 from covey.recipe.settings import Recipe
 
 _GPU_SHARE = 0.85  # when vLLM has the GPU to itself
@@ -23,6 +24,11 @@ _GPU_SHARE = 0.85  # when vLLM has the GPU to itself
 _PROMPT_TOKENS = 512
 _PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
 _TORCH = 'compute.engine = "torch"'
+
+
+def check_task(task: LanguageTaskSettings) -> None:
+    if task.choices:
+        raise UsageError(f"task.choices needs the PyTorch engine. Set {_TORCH}, or leave task.choices out.")
 
 
 def start(

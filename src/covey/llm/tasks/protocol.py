@@ -4,12 +4,14 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Protocol, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from covey.llm.graders.thinking import Marks
+from covey.llm.tasks.reply_settings import Choices, Stop
 from covey.recipe.settings import TaskSettings, Whole
 
 Message = dict[str, Any]  # {"role": ..., "content": ...}
@@ -29,7 +31,7 @@ class Reply(str):
     """The text of one of the model's turns. It keeps special tokens, except for the stop token.
 
     Attributes:
-        token_ids: The tokens as they were sampled, including the stop token.
+        token_ids: The tokens as they were sampled, including the stop token or the stop string.
         truncated: Whether task.max_tokens or the model's context cut the reply off.
         after_thinking: The text to grade. It is empty if the model never finished thinking.
 
@@ -144,10 +146,24 @@ class LanguageTaskSettings(TaskSettings):
     system: str | None = None
     """The system message, for prompts that bring none. Unset: the chat template's own, if it has one."""
     max_tokens: MaxTokens = 256
-    choices: tuple[str, ...] | None = None
-    """The only replies that the model may give, in training, in evaluation and in `covey.load`."""
-    stop: tuple[str, ...] | None = None
-    """Strings that end a reply. The reply is cut off before the first of them."""
+    choices: Choices = None
+    """The only replies that the model may give, in training, in evaluation and in `covey.load`: a list, or
+    yes,no on the command line. task.max_tokens then has no effect.
+    """
+    stop: Stop = None
+    """A string that ends a reply, or a list of them. The reply is cut off before the first that lies outside
+    the model's thinking.
+    """
+
+    @model_validator(mode="after")
+    def _choices_have_no_stop(self) -> Self:
+        for choice, stop in product(self.choices or (), self.stop or ()):
+            if stop in choice:
+                raise ValueError(
+                    f"{choice!r:.200} of task.choices contains {stop!r:.200} of task.stop, which would cut "
+                    "it short. Remove one of them."
+                )
+        return self
 
     @abstractmethod
     def open(self) -> TaskSource:

@@ -24,7 +24,7 @@ class SampledTurn(NamedTuple):
 
     turn: Turn
     advantage: float
-    weight: float  # the weight of each of the turn's tokens in the loss
+    weight: float  # the weight in the loss of each token that was sampled, and not forced by task.choices
 
 
 def qualifies(group: Group) -> bool:
@@ -53,7 +53,9 @@ def advantages(group: Group, method: Dapo, max_tokens: int, unit: float = 1.0) -
     """Compute equation 9 with the overlong penalty of equation 13. `unit` comes from `reward_unit`."""
     rewards = np.array([episode.reward for episode in group]) / unit
     if method.overlong:
-        longest = np.array([max((len(x.completion.tokens) for x in one.turns), default=0) for one in group])
+        # task.max_tokens does not limit a choice, so a long choice is not overlong.
+        free = ([x.completion for x in one.turns if not x.completion.allowed] for one in group)
+        longest = np.array([max((len(reply.tokens) for reply in replies), default=0) for replies in free])
         rewards = rewards - np.clip(1 - (max_tokens - longest) / (method.overlong * max_tokens), 0, 1)
     if is_flat(rewards):
         return np.zeros(len(group))
@@ -70,7 +72,7 @@ def samples(groups: Sequence[Group], method: Dapo, max_tokens: int, unit: float 
         return bool(reply.tokens) and not (reply.failed or (reply.truncated and method.mask_truncated))
 
     episodes = [
-        (turns, advantage, sum(len(turn.completion.tokens) for turn in turns))
+        (turns, advantage, sum(len(turn.completion.sampled_log_probs) for turn in turns))
         for group in groups
         for episode, advantage in zip(
             group, advantages(group, method, max_tokens, unit).tolist(), strict=True

@@ -6,73 +6,75 @@ A group's prompt is then computed once, as is any prefix that its replies or an 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import takewhile
+from itertools import starmap, takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from covey.llm.engine.protocol import Members
+from covey.llm.engine.protocol import Members, PromptAndReply, TurnToScore
 from covey.llm.model.attention import KERNELS, TreeMask
 from covey.llm.model.causal_lm import CausalLM
-
-Tokens = Sequence[int]
+from covey.llm.model.choices import Tokens, restricted_log_probs
 
 
 class PrefixTree:
     def __init__(self) -> None:
         self.turns: list[int] = []  # the turns' indices, in the order of the results
-        self._pairs: list[tuple[Tokens, Tokens]] = []  # the turns' prompts and replies
+        self._scored: list[TurnToScore] = []  # the turns themselves
         self._tokens: list[int] = []
         self._paths: list[list[int]] = []
-        self._picks: list[int] = []  # for each token of each reply, the node that predicts it
-        self._replies: list[int] = []
+        self._picks: list[int] = []  # for each token to score, the node that predicts it
+        self._replies: list[int] = []  # the tokens to score
+        self._allowed: list[Tokens] = []  # for each of them, with task.choices, the tokens that were allowed
 
     @classmethod
     def forest(
-        cls, turns: Sequence[tuple[Tokens, Tokens]], max_tokens: int, max_turns: int
+        cls, turns: Sequence[PromptAndReply], max_tokens: int, max_turns: int
     ) -> Iterator["PrefixTree"]:
         """Pack (prompt, reply) pairs into trees of up to `max_turns` and `max_tokens`. No turn is split."""
-        sequences = [[*prompt, *reply[:-1]] for prompt, reply in turns]
+        scored = list(starmap(TurnToScore, turns))
+        sequences = [[*turn.prompt, *turn.reply[:-1]] for turn in scored]
         tree = cls()
         for number in sorted(range(len(sequences)), key=sequences.__getitem__):
             sequence = sequences[number]
             if tree.turns and (len(tree.turns) >= max_turns or tree._size_with(sequence) > max_tokens):
                 yield tree
                 tree = cls()
-            tree._add(number, *turns[number])
+            tree._add(number, scored[number])
         if tree.turns:
             yield tree
 
-    def _shared(self, sequence: Tokens) -> list[int]:
+    def _shared(self, sequence: Sequence[int]) -> list[int]:
         """Return the nodes shared with the last sequence. Sequences are sorted, so no other shares more."""
         pairs = zip(self._paths[-1] if self._paths else (), sequence, strict=False)
         return [node for node, _ in takewhile(lambda pair: self._tokens[pair[0]] == pair[1], pairs)]
 
-    def _size_with(self, sequence: Tokens) -> int:
+    def _size_with(self, sequence: Sequence[int]) -> int:
         return len(self._tokens) + len(sequence) - len(self._shared(sequence))
 
-    def _add(self, number: int, prompt: Tokens, reply: Tokens) -> None:
-        sequence = [*prompt, *reply[:-1]]
+    def _add(self, number: int, turn: TurnToScore) -> None:
+        sequence = [*turn.prompt, *turn.reply[:-1]]
         shared, first = self._shared(sequence), len(self._tokens)
         self._tokens += sequence[len(shared) :]
         self._paths.append([*shared, *range(first, len(self._tokens))])
-        self._picks += self._paths[-1][-len(reply) :]
-        self._replies += reply
+        self._picks += (self._paths[-1][len(turn.prompt) - 1 + position] for position in turn.positions)
+        self._replies += (turn.reply[position] for position in turn.positions)
+        self._allowed += turn.allowed.values() if turn.allowed else ()
         self.turns.append(number)
-        self._pairs.append((prompt, reply))
+        self._scored.append(turn)
 
     def log_probs(self, network: CausalLM, model: Members, temperature: float) -> Tensor:
-        """Return the replies' log-probabilities under member 0, concatenated and with gradients."""
-        bands = [network.rope.band(len(prompt)) for prompt, _ in self._pairs]
+        """Return member 0's log-probabilities of the tokens to score, concatenated and with gradients."""
+        bands = [network.rope.band(len(turn.prompt)) for turn in self._scored]
         if len(set(bands)) == 1:
             return self._log_probs(network, model, temperature, bands[0])
         trees, found = {band: PrefixTree() for band in bands}, dict[int, Tensor]()
         for index, band in enumerate(bands):
-            trees[band]._add(index, *self._pairs[index])
+            trees[band]._add(index, self._scored[index])
         for band, tree in trees.items():
-            lengths = [len(reply) for _, reply in tree._pairs]
+            lengths = [len(turn.positions) for turn in tree._scored]
             replies = tree._log_probs(network, model, temperature, band).split(lengths)
             found |= zip(tree.turns, replies, strict=True)
         return torch.cat([found[index] for index in range(len(bands))])
@@ -100,6 +102,8 @@ class PrefixTree:
                 hooks.enter_context(network.linears[name].module.register_forward_hook(hook))
             logits = torch.func.functional_call(network.module, trained, kwargs=arguments).logits[0].float()
         scaled = logits if temperature == 1 else logits / temperature
+        if self._allowed:
+            return restricted_log_probs(scaled, tensor(inverse), self._replies, self._allowed)
         chosen: Tensor = scaled.log_softmax(-1)[tensor(inverse), tensor(self._replies)]
         return chosen
 
