@@ -44,7 +44,7 @@ class GradientOptimizer:
         self, batch: Sequence[SampledTurn], check: Callable[[], None]
     ) -> tuple[Tensors, dict[str, float]]:
         method, network = self._method, self._network
-        turns = [(one.turn.prompt, one.turn.completion.tokens) for one in batch]
+        turns = [one.turn.to_score() for one in batch]
         trees = list(PrefixTree.forest(turns, self._pass_tokens, self._task.engine.limits.rows))
         bases: list[Tensor | None] = []
         for tree in trees:
