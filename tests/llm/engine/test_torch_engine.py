@@ -158,7 +158,7 @@ def test_the_layout_of_the_batch_changes_no_reply(shared, rows, chunk, slots, pa
     engine.limits = Limits(chunk, slots * engine.network.row_bytes(64))
     rows = [(member, prompts([length])[0], limit) for member, length, limit in rows]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch_engine, "_PREFILL_TOKENS", pass_tokens)
+        patch.setattr(torch_engine, "PREFILL_TOKENS", pass_tokens)
         replies = [completion.tokens for completion in answer(engine, members, rows)]
     assert replies == [tiny.greedy(models[member], prompt, limit) for member, prompt, limit in rows]
 

@@ -1,8 +1,11 @@
 """Prefill and decode passes over many members' sequences, with no padding and nothing computed twice.
 
-A pass runs on the *distinct* tokens, packed into one row. Below the first layer with an adapter, two
+A pass runs on the *distinct* tokens, packed into one row. Below the first layer in which members differ, two
 sequences share a token if they have the same prefix up to it. From that layer on, they must also belong to
 the same member. Only attention sees the separate sequences.
+
+A sequence may begin with a *shared prefix*, which another model has read into a KV cache of its own. The
+sequence's slot then holds only the tokens that follow it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,9 +20,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from covey.llm.model.attention import KERNELS, AttentionMetadata, KVCache, Routing
+from covey.llm.model.attention import KERNELS, AttentionMetadata, KVCache, PrefixRouting, Routing
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.multi_lora import Grouping, MultiLora
+
+PREFILL_TOKENS = 4096  # bounds the activations of a prefill pass
 
 Indices = NDArray[np.int64]
 _Args = tuple[Tensor, ...]
@@ -37,10 +42,32 @@ class SequenceState:
     slot: int = 0  # in the KV cache
     # Each cached position has an id. Sequences with the same id have the same tokens up to that position.
     prefix_ids: list[int] = field(default_factory=list)
+    shared_slot: int = 0  # of the shared prefix, in the prefixes' KV cache
+    shared: int = 0  # the length of the shared prefix
 
     @property
     def uncached(self) -> int:
         return len(self.tokens) - len(self.prefix_ids)
+
+    def share(self, slot: int, length: int) -> None:
+        """Start again, with nothing cached but the first `length` tokens of a shared prefix."""
+        first = -((slot + 1) << 32)  # far from the ids of the bands' roots and of a sequence's own tokens
+        self.shared_slot, self.shared, self.prefix_ids = slot, length, list(range(first, first + length))
+
+
+class _NewTokens(NamedTuple):
+    """Has an entry for each position of each sequence in a pass."""
+
+    positions: Indices
+    columns: Indices  # counted from the sequence's first position in this pass
+    lower: Indices  # the packed token, in the layers where all members are the same
+    upper: Indices  # the packed token, in the other layers
+    tokens: Indices
+    slots: Indices
+    members: Indices
+    bands: Indices
+    shared_slots: Indices
+    shared: Indices
 
 
 class Logits(NamedTuple):
@@ -54,10 +81,13 @@ class Logits(NamedTuple):
 class ModelRunner:
     """Runs forward passes for one set of members, and owns their KV cache."""
 
-    def __init__(self, network: CausalLM, adapters: MultiLora | None) -> None:
+    def __init__(
+        self, network: CausalLM, adapters: MultiLora | None, prefixes: KVCache | None = None
+    ) -> None:
         self.cache = KVCache()
-        self._network, self._adapters = network, adapters
-        self._split = min(map(network.layer_of, adapters.factors)) if adapters else len(network.layers)
+        self._network, self._adapters, self._prefixes = network, adapters, prefixes
+        differing = adapters.differing() if adapters else ()
+        self._split = min(map(network.layer_of, differing), default=len(network.layers))
         self._next_prefix_id = 0
         self._grouping: Grouping
         self._upper_to_lower: Tensor  # for each token of the upper layers, its token in the lower ones
@@ -82,7 +112,7 @@ class ModelRunner:
     def prefill(self, sequences: Sequence[SequenceState], budget: int) -> Logits:
         """Read the next chunk of each prompt into the KV cache, about `budget` tokens in all.
 
-        Each member reads its own prompt. A prompt with only one token left to read goes to `decode`.
+        A prompt with only one token left to read goes to `decode`.
         """
         return self._forward(sequences, max(budget // len(sequences), 1))
 
@@ -96,59 +126,76 @@ class ModelRunner:
         lower: dict[tuple[int, int], int] = {}
         upper: dict[tuple[int, int], int] = {}
         entries, outputs, output_tokens = [], [], []
+        differ = self._split < len(self._network.layers)
         for sequence in sorted(sequences, key=lambda sequence: sequence.member):
-            slot, member, band, ids = sequence.slot, sequence.member, sequence.band, sequence.prefix_ids
+            member, band, ids = sequence.member, sequence.band, sequence.prefix_ids
             start, root = len(ids), -1 - band
+            constants = sequence.slot, member, band, sequence.shared_slot, sequence.shared
             for column, token in enumerate(sequence.tokens[start : start + width]):
                 shared = lower.setdefault((ids[-1] if ids else root, token), len(lower))
-                own = upper.setdefault((member, shared), len(upper)) if self._adapters else shared
+                own = upper.setdefault((member, shared), len(upper)) if differ else shared
                 ids.append(self._next_prefix_id + shared)
-                entries.append((slot, start + column, column, shared, own, token, member, band))
+                entries.append((start + column, column, shared, own, token, *constants))
                 if start + column >= sequence.logits_from:
                     outputs.append((sequence, start + column))
                     output_tokens.append(own)
         self._next_prefix_id += len(lower)
 
-        slots, positions, columns, low, high, tokens, owners, bands = np.array(entries).T
-        first = np.unique(high, return_index=True)[1]
-        routings = [self._routing(slots, positions, columns, high)] * len(self._network.layers)
-        if self._adapters:
-            self._grouping = Grouping(owners[first], self._network.device)
-        if 0 < self._split < len(routings):
-            routings[: self._split] = [self._routing(slots, positions, columns, low)] * self._split
-            self._upper_to_lower = self._tensor(low[first])
-            self._lower_to_upper = self._tensor(np.unique(low[first], return_index=True)[1])
+        new = _NewTokens(*np.array(entries).T)
+        first = np.unique(new.upper, return_index=True)[1]
+        routings = [self._routing(new, new.upper)] * len(self._network.layers)
+        if differ:
+            self._grouping = Grouping(new.members[first], self._network.device)
+        if differ and self._split:
+            routings[: self._split] = [self._routing(new, new.lower)] * self._split
+            self._upper_to_lower = self._tensor(new.lower[first])
+            self._lower_to_upper = self._tensor(np.unique(new.lower[first], return_index=True)[1])
         distinct, inverse = np.unique(np.array(output_tokens, np.int64), return_inverse=True)
-        length = int(positions.max()) + 1
-        self._network.rope.prepare(positions[first], bands[first])
+        in_slot = new.positions - new.shared
+        self._network.rope.prepare(new.positions[first], new.bands[first])
         logits = self._network.module(
-            input_ids=self._tensor(tokens[first][None]),
-            position_ids=self._tensor(positions[first][None]),
+            input_ids=self._tensor(new.tokens[first][None]),
+            position_ids=self._tensor(new.positions[first][None]),
             use_cache=False,
             logits_to_keep=self._tensor(distinct),
             packing=AttentionMetadata(
-                self.cache, self._tensor(slots), self._tensor(positions), length, routings
+                self.cache, self._tensor(new.slots), self._tensor(in_slot), int(in_slot.max()) + 1, routings
             ),
         ).logits
         return Logits(logits[0], outputs, self._tensor(inverse))
 
-    def _routing(self, slots: Indices, positions: Indices, columns: Indices, packed: Indices) -> Routing:
+    def _routing(self, new: _NewTokens, packed: Indices) -> Routing:
         _, first = np.unique(packed, return_index=True)  # each packed token attends in one of its sequences
-        readers = np.unique(slots[first])
-        width = int(columns.max()) + 1
-        # A range of slots is read in place. With one query per slot, that is faster than copying even a few.
-        if in_place := width == 1 or len(readers) > readers[-1] - readers[0]:
-            readers = np.arange(readers[0], readers[-1] + 1)
-        outputs = np.searchsorted(readers, slots[first]) * width + columns[first]
-        queries, query_positions = np.zeros((2, len(readers) * width), np.int64)
-        queries[outputs], query_positions[outputs] = packed[first], positions[first]
-        return Routing(
-            written=self._tensor(packed),
-            readers=slice(int(readers[0]), int(readers[-1]) + 1) if in_place else self._tensor(readers),
-            queries=self._tensor(queries.reshape(-1, width)),
-            positions=self._tensor(query_positions.reshape(-1, width)),
-            outputs=self._tensor(outputs),
+        width = int(new.columns.max()) + 1
+        readers, rows = self._slots(new.slots[first], width)
+        outputs = rows * width + new.columns[first]
+        queries, positions = np.zeros((2, rows.max() + 1, width), np.int64)
+        queries.flat[outputs], positions.flat[outputs] = packed[first], (new.positions - new.shared)[first]
+        prefix = self._prefix_routing(new, first) if new.shared.any() else None
+        written = self._tensor(packed)
+        return Routing(written, readers, *map(self._tensor, (queries, positions, outputs)), prefix)
+
+    def _prefix_routing(self, new: _NewTokens, first: Indices) -> PrefixRouting:
+        assert self._prefixes
+        slots, rows = self._slots(new.shared_slots[first], int(new.columns.max()) + 1)
+        order = np.argsort(rows, kind="stable")
+        columns = np.empty_like(rows)
+        columns[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+        arranged = np.zeros((3, rows.max() + 1, columns.max() + 1), np.int64)
+        arranged[:, rows, columns] = np.arange(len(rows)), new.positions[first], new.shared[first]
+        queries, positions, lengths = map(self._tensor, arranged)
+        outputs = self._tensor(rows * arranged.shape[2] + columns)
+        return PrefixRouting(
+            self._prefixes, slots, queries, positions, lengths, int(new.shared.max()), outputs
         )
+
+    def _slots(self, wanted: Indices, width: int) -> tuple[slice | Tensor, Indices]:
+        """Return the slots of a KV cache to read, and the index among them of each of `wanted`."""
+        slots = np.unique(wanted)
+        # A range of slots is read in place. With one token per sequence, that is faster than copying a few.
+        if width == 1 or len(slots) > slots[-1] - slots[0]:
+            return slice(int(slots[0]), int(slots[-1]) + 1), wanted - slots[0]
+        return self._tensor(slots), np.searchsorted(slots, wanted)
 
     def _tensor(self, indices: Indices) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(indices)).to(self._network.device)
@@ -157,7 +204,11 @@ class ModelRunner:
         self, down: Tensor, up: Tensor, _: object, inputs: tuple[Tensor], outputs: Tensor
     ) -> None:
         assert self._adapters
-        self._grouping.add(inputs[0][0], down, up, self._adapters.scale, outputs[0])
+        features = inputs[0][0] @ down[0].T if len(down) == 1 else self._grouping.down(inputs[0][0], down)
+        if len(up) == 1:
+            outputs[0].addmm_(features, up[0], alpha=self._adapters.scale)
+        else:
+            self._grouping.add_up(features, up, self._adapters.scale, outputs[0])
 
     def _select_tokens(self, layer: int, _: object, args: _Args, kwargs: _Kwargs) -> tuple[_Args, _Kwargs]:
         """The model is called on the upper layers' tokens. Give the lower layers only their distinct ones."""

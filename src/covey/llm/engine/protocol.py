@@ -19,6 +19,9 @@ class Members(NamedTuple):
 
     weights: Mapping[str, Tensor]  # replace the base model's tensors of the same names
     adapters: MultiLora | None = None
+    # If set, this model reads each episode's first prompt for all the members, up to its last token. An
+    # engine that cannot share a prompt lets each member read its own.
+    reader: "Members | None" = None
 
 
 @dataclass

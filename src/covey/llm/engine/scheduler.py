@@ -1,27 +1,42 @@
 """Continuous batching: sequences join the batch when there is room, and leave it when they finish."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
 from covey.llm.engine.model_runner import SequenceState
 from covey.llm.engine.protocol import Completion, Limits, Request
+from covey.llm.engine.shared_prefixes import Prefix, SharedPrefixes
 from covey.llm.model.attention import KVCache, padded
 from covey.llm.model.causal_lm import CausalLM
 
 
 class ActiveRequest:
-    """A request and its completion so far."""
+    """A request and its completion so far. `prefix` is its episode's shared prefix, if it has one."""
 
-    def __init__(self, request: Request, context: int) -> None:
-        choices = request.choices
+    def __init__(self, request: Request, network: CausalLM, prefix: Prefix | None) -> None:
+        choices, prompt = request.choices, request.prompt
         # The tokens that all choices begin with are read together with the prompt.
         self.request, self.completion = request, Completion(list(choices.opening) if choices else [])
-        self.max_length = min(
-            len(request.prompt) + (choices.longest if choices else request.max_tokens), context
-        )
+        longest = choices.longest if choices else request.max_tokens
+        self.max_length = min(len(prompt) + longest, network.context)
         self.random = Random(request.seed) if request.temperature else None
+        self.prefix, self.band = prefix, network.rope.band(len(prompt))
+        # The chat template may have rewritten the first prompt by a later turn.
+        self.shared = _common(prefix.tokens, prompt[:-1]) if prefix and prefix.band == self.band else 0
+
+    @property
+    def slot_length(self) -> int:
+        """The most positions that the request can need in its own slot of the KV cache."""
+        return self.max_length - self.shared
+
+
+def _common(one: Sequence[int], other: Sequence[int]) -> int:
+    """Return the length of the longest common prefix."""
+    shorter = min(len(one), len(other))
+    return next((at for at in range(shorter) if one[at] != other[at]), shorter)
 
 
 class Batch(NamedTuple):
@@ -37,14 +52,19 @@ def capacity(network: CausalLM, limits: Limits, length: int) -> int:
 class Scheduler:
     """Chooses the sequences of each forward pass, and gives each running sequence a slot in the KV cache."""
 
-    def __init__(self, network: CausalLM, limits: Limits, cache: KVCache) -> None:
-        self._network, self._limits, self._cache = network, limits, cache
+    def __init__(
+        self, network: CausalLM, limits: Limits, cache: KVCache, shared: SharedPrefixes | None
+    ) -> None:
+        self._network, self._cache, self._shared = network, cache, shared
+        self._limits = replace(limits, memory=limits.memory - shared.bytes) if shared else limits
         self.waiting: deque[ActiveRequest] = deque()
         self.running: dict[SequenceState, ActiveRequest] = {}
         self._prefill_delay = 0  # the passes that prompts have waited for prefill, summed over the prompts
 
     def add(self, requests: Iterable[Request]) -> None:
-        self.waiting += (ActiveRequest(request, self._network.context) for request in requests)
+        for request in requests:
+            prefix = Prefix.of(request, self._network) if self._shared else None
+            self.waiting.append(ActiveRequest(request, self._network, prefix))
 
     def is_finished(self) -> bool:
         return not (self.waiting or self.running)
@@ -52,7 +72,7 @@ class Scheduler:
     def schedule(self) -> Batch:
         """Admit the waiting requests that fit, and choose between a prefill pass and a decode pass."""
         self._admit()
-        self._cache.reserve(len(self.running), max(len(sequence.tokens) for sequence in self.running))
+        self._cache.reserve(len(self.running), max(len(one.tokens) - one.shared for one in self.running))
         prompts = [sequence for sequence in self.running if sequence.uncached > 1]
         # Every pass reads all the weights, so prompts gather until their delay has cost as much as a pass.
         self._prefill_delay = self._prefill_delay + len(prompts) if prompts else 0
@@ -66,13 +86,13 @@ class Scheduler:
         for sequence in sequences:
             done = self.running[sequence]
             request = done.request.on_complete(done.completion)
-            next_turn = request and ActiveRequest(request, self._network.context)
+            next_turn = request and ActiveRequest(request, self._network, done.prefix)
             if (
                 next_turn
                 and not done.completion.failed
-                and self._fits(len(self.running), next_turn.max_length)
+                and self._fits(len(self.running), next_turn.slot_length)
             ):
-                self._continue(sequence, next_turn)
+                self._begin_turn(sequence, next_turn)
                 continue
             if next_turn:
                 self.waiting.appendleft(next_turn)
@@ -89,29 +109,25 @@ class Scheduler:
     def _admit(self) -> None:
         if not self.waiting:
             return
-        longest = max((generation.max_length for generation in self.running.values()), default=0)
+        longest = max((active.slot_length for active in self.running.values()), default=0)
         while self.waiting:
-            longest = max(longest, self.waiting[0].max_length)
+            longest = max(longest, self.waiting[0].slot_length)
             if not self._fits(len(self.running) + 1, longest):
                 return
-            generation = self.waiting.popleft()
-            member, prompt = (
-                generation.request.member,
-                [*generation.request.prompt, *generation.completion.tokens],
-            )
-            band = self._network.rope.band(len(generation.request.prompt))
-            sequence = SequenceState(member, prompt, len(prompt) - 1, band, slot=len(self.running))
-            self.running[sequence] = generation
+            active = self.waiting.popleft()
+            self._begin_turn(SequenceState(active.request.member, [], 0, 0, slot=len(self.running)), active)
 
-    def _continue(self, sequence: SequenceState, next_turn: ActiveRequest) -> None:
-        prompt = [*next_turn.request.prompt, *next_turn.completion.tokens]
-        band = self._network.rope.band(len(next_turn.request.prompt))
-        # The chat template may have rewritten earlier turns, so only the common prefix stays cached.
-        kept = min(len(sequence.prefix_ids), len(prompt) - 1) if band == sequence.band else 0
-        kept = next((at for at in range(kept) if sequence.tokens[at] != prompt[at]), kept)
-        sequence.tokens, sequence.prefix_ids = prompt, sequence.prefix_ids[:kept]
-        sequence.logits_from, sequence.band = len(prompt) - 1, band
-        self.running[sequence] = next_turn
+    def _begin_turn(self, sequence: SequenceState, active: ActiveRequest) -> None:
+        """Give a sequence its next prompt, keeping whatever the KV cache holds of that."""
+        prompt = [*active.request.prompt, *active.completion.tokens]
+        if sequence.tokens and (active.band, active.shared) == (sequence.band, sequence.shared):
+            # The chat template may have rewritten earlier turns, so only the common prefix stays cached.
+            del sequence.prefix_ids[_common(sequence.tokens, prompt[:-1]) :]
+        else:
+            slot = self._shared.slots[active.prefix] if self._shared and active.prefix else 0
+            sequence.share(slot, active.shared)
+        sequence.tokens, sequence.logits_from, sequence.band = prompt, len(prompt) - 1, active.band
+        self.running[sequence] = active
 
     def _compact(self, freed: list[int]) -> None:
         """Move the last sequences into the freed slots, so that the running ones fill the first slots."""

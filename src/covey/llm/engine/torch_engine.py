@@ -7,15 +7,15 @@ from itertools import starmap
 import torch
 from torch import Tensor
 
-from covey.llm.engine.model_runner import Logits, ModelRunner, SequenceState
+from covey.llm.engine.model_runner import PREFILL_TOKENS, Logits, ModelRunner, SequenceState
 from covey.llm.engine.protocol import Limits, Members, PromptAndReply, Refill, Request, TurnToScore
 from covey.llm.engine.scheduler import ActiveRequest, Scheduler, capacity
+from covey.llm.engine.shared_prefixes import Prefix, SharedPrefixes, waves
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.choices import restricted, restricted_log_probs
 from covey.system import signals
 
-_PREFILL_TOKENS = 4096  # bounds the activations of a prefill pass
-_SCORING_TOKENS = 512  # is lower, because a scoring pass may keep the logits of every token
+_SCORING_TOKENS = 512  # fewer than in a prefill pass, because scoring may keep the logits of every token
 
 
 class TorchEngine:
@@ -23,18 +23,20 @@ class TorchEngine:
 
     def __init__(self, network: CausalLM, stops: Iterable[int], limits: Limits) -> None:
         self.network, self.stops, self.limits = network, frozenset(stops), limits
+        # This is kept between calls, because members that cannot share a batch take a call each.
+        self._shared: SharedPrefixes | None = None
 
     def generate(self, members: Members, requests: Iterable[Request], refill: Refill = tuple) -> None:
-        self.network.set_weights(members.weights)
-        runner = ModelRunner(self.network, members.adapters)
-        scheduler = Scheduler(self.network, self.limits, runner.cache)
-        scheduler.add(requests)
-        with runner.attached():
-            while not scheduler.is_finished():
-                signals.check()
-                self._step(scheduler, runner)
-                if scheduler.is_finished():
-                    scheduler.add(refill())
+        requests = list(requests)
+        while requests:
+            if members.reader:
+                for prefixes, wave in waves(requests, self.network, self.limits):
+                    self._read(members.reader, prefixes)
+                    self._complete(members, wave)
+            else:
+                self._shared = None
+                self._complete(members, requests)
+            requests = list(refill())
 
     def log_probs(self, members: Members, turns: Sequence[PromptAndReply]) -> list[list[float]]:
         self.network.set_weights(members.weights)
@@ -60,9 +62,24 @@ class TorchEngine:
                         found[sequence].append(log_prob)
         return list(found.values())
 
+    def _read(self, reader: Members, prefixes: list[Prefix]) -> None:
+        if not (self._shared and self._shared.reader is reader and list(self._shared.slots) == prefixes):
+            self._shared = None  # this frees the old cache before the new one is allocated
+            self._shared = SharedPrefixes.read(self.network, reader, prefixes)
+
+    def _complete(self, members: Members, requests: list[Request]) -> None:
+        self.network.set_weights(members.weights)
+        runner = ModelRunner(self.network, members.adapters, self._shared.cache if self._shared else None)
+        scheduler = Scheduler(self.network, self.limits, runner.cache, self._shared)
+        scheduler.add(requests)
+        with runner.attached():
+            while not scheduler.is_finished():
+                signals.check()
+                self._step(scheduler, runner)
+
     def _step(self, scheduler: Scheduler, runner: ModelRunner) -> None:
         sequences, is_prefill = scheduler.schedule()
-        logits = runner.prefill(sequences, _PREFILL_TOKENS) if is_prefill else runner.decode(sequences)
+        logits = runner.prefill(sequences, PREFILL_TOKENS) if is_prefill else runner.decode(sequences)
         if logits.positions:  # a long prompt takes several passes, and only the last gives logits
             has_choices = scheduler.running[sequences[0]].request.choices
             append = _append_choice_tokens if has_choices else self._append_tokens
@@ -78,17 +95,17 @@ class TorchEngine:
         for sequence, token, log_prob, sampled_log_prob in zip(
             sequences, tokens.tolist(), _log_probs(logits, tokens), sampled_log_probs.tolist(), strict=True
         ):
-            generation = running[sequence]
-            completion = generation.completion
+            active = running[sequence]
+            completion = active.completion
             sequence.tokens.append(token)
             completion.tokens.append(token)
             completion.log_probs.append(log_prob)
             completion.sampled_log_probs.append(sampled_log_prob)
             completion.failed = not math.isfinite(log_prob)
-            if (stop := generation.request.stop) and token not in self.stops:
+            if (stop := active.request.stop) and token not in self.stops:
                 completion.text = stop.final_text(completion.tokens)
             ended = token in self.stops or completion.text is not None
-            completion.truncated = not ended and len(sequence.tokens) >= generation.max_length
+            completion.truncated = not ended and len(sequence.tokens) >= active.max_length
             if ended or completion.truncated or completion.failed:
                 finished.append(sequence)
         return finished
@@ -99,12 +116,12 @@ def _append_choice_tokens(
 ) -> list[SequenceState]:
     """Like `_append_tokens`, but sample among the allowed tokens, and append those that must follow."""
     sequences = [sequence for sequence, _ in logits.positions]
-    generations = [running[sequence] for sequence in sequences]
-    tries = [generation.request.choices for generation in generations if generation.request.choices]
-    allowed = [trie.allowed(one.completion.tokens) for trie, one in zip(tries, generations, strict=True)]
+    actives = [running[sequence] for sequence in sequences]
+    tries = [active.request.choices for active in actives if active.request.choices]
+    allowed = [trie.allowed(one.completion.tokens) for trie, one in zip(tries, actives, strict=True)]
     rows = torch.arange(len(sequences), device=logits.rows.device)
     logits = Logits(restricted(logits.distinct, logits.rows, allowed), logits.positions, rows)
-    columns, sampled_log_probs = _sample(logits, generations)
+    columns, sampled_log_probs = _sample(logits, actives)
     draws = zip(columns.tolist(), _log_probs(logits, columns), sampled_log_probs.tolist(), strict=True)
     finished = []
     for sequence, trie, among, (column, log_prob, sampled_log_prob) in zip(
@@ -144,17 +161,17 @@ def _score(logits: Logits, turns: Mapping[SequenceState, TurnToScore]) -> list[t
     return list(zip(sequences, log_probs, strict=True))
 
 
-def _sample(logits: Logits, generations: list[ActiveRequest]) -> tuple[Tensor, Tensor]:
-    """Return a token for each generation, and its log-probability at the request's temperature.
+def _sample(logits: Logits, actives: list[ActiveRequest]) -> tuple[Tensor, Tensor]:
+    """Return a token for each request, and its log-probability at the request's temperature.
 
-    Each generation has its own random generator, so the rest of the batch cannot change what it draws.
+    Each request has its own random generator, so the rest of the batch cannot change what it draws.
     """
     tokens = logits.distinct.argmax(-1)[logits.rows]
     log_probs = torch.zeros_like(tokens, dtype=torch.float32)
     draws = [
-        (row, generation.request.temperature, generation.random.random())
-        for row, generation in enumerate(generations)
-        if generation.random
+        (row, active.request.temperature, active.random.random())
+        for row, active in enumerate(actives)
+        if active.random
     ]
     if draws:
         rows, temperatures, uniforms = zip(*draws, strict=True)

@@ -17,7 +17,7 @@ _NAME = "covey"
 _TYPED_LAYERS = ("gemma3_text", "qwen2", "qwen3", "smollm3")  # their masks follow `layer_types`
 # cuDNN is left out because it plans again for each shape, and the shape changes with almost every pass.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_GROWTH = 64  # the KV cache grows by this many positions at a time
+_GROWTH = 64  # the KV cache doubles up to this many positions, and then grows by this many at a time
 
 
 def check(config: Any, name: str) -> None:
@@ -68,7 +68,7 @@ def _cached_windows(config: Any) -> list[int | None]:
 
 def padded(length: int) -> int:
     """Round a length up to the number of positions that the KV cache allocates for it."""
-    return -(-length // _GROWTH) * _GROWTH
+    return -(-length // _GROWTH) * _GROWTH if length > _GROWTH else 1 << (length - 1).bit_length()
 
 
 def _additive(masked_out: Tensor, dtype: torch.dtype) -> Tensor:
@@ -117,14 +117,39 @@ class KVCache:
 
 
 @dataclass
+class PrefixRouting:
+    """Arranges packed tokens by the shared prefix that they attend to, so that no prefix is copied."""
+
+    cache: KVCache  # has a slot for each prefix
+    slots: slice | Tensor  # those that are attended to
+    queries: Tensor  # [slots, width]: the packed tokens that attend to each, padded
+    positions: Tensor  # [slots, width], counted from the start of the prefix
+    lengths: Tensor  # [slots, width]: how much of the prefix each token attends to
+    length: int  # the largest of `lengths`
+    outputs: Tensor  # for each packed token, its index in the flattened `queries`
+    _masks: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def mask(self, window: int | None, groups: int) -> Tensor:
+        if window not in self._masks:
+            keys = torch.arange(self.length, device=self.positions.device)
+            masked_out = keys >= self.lengths[..., None]
+            if window:
+                masked_out |= self.positions[..., None] - keys >= window
+            # A token may see none of the prefix. With -inf, its softmax would then be NaN.
+            self._masks[window] = masked_out.repeat(1, groups, 1)[:, None] * -1e30
+        return self._masks[window]
+
+
+@dataclass
 class Routing:
     """Maps some layers' packed tokens to sequences. Sequences with a common prefix share its tokens."""
 
     written: Tensor  # for each new position of each sequence, its packed token
     readers: slice | Tensor  # the slots that attend
     queries: Tensor  # [readers, width]: their packed tokens, padded
-    positions: Tensor  # [readers, width]
+    positions: Tensor  # [readers, width], counted from the end of any shared prefix
     outputs: Tensor  # for each packed token, its index in the flattened `queries`
+    prefix: PrefixRouting | None
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     def mask(self, length: int, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
@@ -143,8 +168,8 @@ class AttentionMetadata:
 
     cache: KVCache
     slots: Tensor  # of each new position of each sequence
-    positions: Tensor
-    length: int  # of the longest sequence
+    positions: Tensor  # in the slot, which holds only what follows a shared prefix
+    length: int  # of the fullest slot
     routings: list[Routing]  # by layer
 
 
@@ -186,15 +211,45 @@ def attend(
         stored[packing.slots, :, packing.positions] = new[0].transpose(0, 1).index_select(0, routing.written)
     keys, values = cache[:, routing.readers, :, : packing.length]
 
-    # The query heads that share a key head are joined into one longer query, so that no key is repeated.
-    (rows, width), heads, kv_heads = routing.queries.shape, query.shape[1], key.shape[1]
-    queries = (
-        query[0].transpose(0, 1)[routing.queries].transpose(1, 2).reshape(rows, kv_heads, -1, key.shape[-1])
-    )
-    mask = routing.mask(packing.length, sliding_window, heads // kv_heads, query.dtype)
-    attended = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
-    attended = attended.reshape(rows, heads, width, -1).transpose(1, 2).reshape(rows * width, heads, -1)
-    return attended.index_select(0, routing.outputs)[None], None
+    tokens, groups = query[0].transpose(0, 1), query.shape[1] // key.shape[1]
+    mask = routing.mask(packing.length, sliding_window, groups, query.dtype)
+    if (prefix := routing.prefix) is None:
+        queries = _by_slot(tokens, routing, key.shape[1])
+        attended = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
+        return _by_token(attended, routing)[None], None
+
+    # A softmax over two sets of keys is the mean of the two softmaxes, weighted by their normalisers.
+    tokens = tokens * (key.shape[-1] ** -0.5 if scaling is None else scaling)
+    own, own_log_sum = _attend_part(tokens, routing, keys, values, mask)
+    keys, values = prefix.cache.layer(module.layer_idx, key)[:, prefix.slots, :, : prefix.length]
+    shared, shared_log_sum = _attend_part(tokens, prefix, keys, values, prefix.mask(sliding_window, groups))
+    return own.lerp_(shared, (shared_log_sum - own_log_sum).sigmoid_().to(own.dtype))[None], None
+
+
+def _attend_part(
+    tokens: Tensor, routing: Routing | PrefixRouting, keys: Tensor, values: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return each token's attention over some of its keys, and the logarithm of the softmax's normaliser."""
+    scores = (_by_slot(tokens, routing, keys.shape[1]) @ keys.mT).float().add_(mask)
+    weights = scores.softmax(-1)
+    log_sum = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
+    return _by_token(weights.to(values.dtype) @ values, routing), _by_token(log_sum, routing)
+
+
+def _by_slot(tokens: Tensor, routing: Routing | PrefixRouting, kv_heads: int) -> Tensor:
+    """Arrange queries of [tokens, heads, width] as [slots, key heads, queries, width].
+
+    The query heads that share a key head are joined into one longer query, so that no key is repeated.
+    """
+    queries = tokens[routing.queries].transpose(1, 2)
+    return queries.reshape(len(queries), kv_heads, -1, tokens.shape[-1])
+
+
+def _by_token(attended: Tensor, routing: Routing | PrefixRouting) -> Tensor:
+    """Undo `_by_slot`."""
+    (slots, queries), width = routing.queries.shape, attended.shape[-1]
+    attended = attended.reshape(slots, -1, queries, width).transpose(1, 2)
+    return attended.reshape(slots * queries, -1, width).index_select(0, routing.outputs)
 
 
 AttentionInterface.register(_NAME, attend)

@@ -11,10 +11,17 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class MultiLora:
-    """Member m adds scale * x @ down[m].T @ up[m] to a module's output."""
+    """Member m adds scale * x @ down[m].T @ up[m] to a module's output.
+
+    A factor that all the members share has a first dimension of 1. If `up` is shared, so is `down`.
+    """
 
     factors: Mapping[str, tuple[Tensor, Tensor]]  # down [members, rank, inputs], up [members, rank, outputs]
     scale: float
+
+    def differing(self) -> list[str]:
+        """Return the modules in which the members differ."""
+        return [name for name, (_, up) in self.factors.items() if len(up) > 1]
 
 
 class Grouping:
@@ -39,12 +46,21 @@ class Grouping:
             tokens[places] = np.arange(len(owners))
             self._ragged = torch.from_numpy(tokens).to(device), torch.from_numpy(places).to(device)
 
-    def add(self, inputs: Tensor, down: Tensor, up: Tensor, scale: float, outputs: Tensor) -> None:
-        """Add the change that each token's member makes to `outputs`, which is [tokens, features]."""
-        down, up = down[self._members].mT, up[self._members]
+    def down(self, inputs: Tensor, down: Tensor) -> Tensor:
+        """Multiply each token's row of `inputs` by its member's down factor."""
+        return self._by_token(self._by_member(inputs) @ down[self._members].mT)
+
+    def add_up(self, features: Tensor, up: Tensor, scale: float, outputs: Tensor) -> None:
+        """Multiply each token's row of `features` by its member's up factor, and add that to `outputs`."""
+        features, up = self._by_member(features), up[self._members]
         if self._ragged is None:
-            outputs.view(self._shape).baddbmm_(inputs.reshape(self._shape) @ down, up, alpha=scale)
+            outputs.view(self._shape).baddbmm_(features, up, alpha=scale)
         else:
-            tokens, places = self._ragged
-            change = inputs.index_select(0, tokens).view(self._shape) @ down @ up
-            outputs.add_(change.flatten(0, 1).index_select(0, places), alpha=scale)
+            outputs.add_(self._by_token(features @ up), alpha=scale)
+
+    def _by_member(self, rows: Tensor) -> Tensor:
+        return (rows if self._ragged is None else rows.index_select(0, self._ragged[0])).reshape(self._shape)
+
+    def _by_token(self, grouped: Tensor) -> Tensor:
+        rows = grouped.flatten(0, 1)
+        return rows if self._ragged is None else rows.index_select(0, self._ragged[1])
