@@ -76,6 +76,10 @@ def gold(solution: str) -> str:
     return marked(solution) or solution.rpartition("####")[2].strip()
 
 
+def boxed(answer: str) -> str:
+    return rf"\boxed{{{answer}}}"
+
+
 def equal(expected: str, answer: str | None) -> bool:
     if answer is None or len(answer) > golds.LONGEST:
         return False

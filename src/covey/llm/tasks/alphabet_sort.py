@@ -1,12 +1,13 @@
 """Keeping a list sorted over several turns, which needs the earlier turns to be remembered."""
 
+from collections.abc import Iterator
 from random import Random
 from statistics import fmean
 from typing import Annotated, Literal, Self, TypedDict
 
 from pydantic import Field, model_validator
 
-from covey.llm.tasks.answers import answer_in, similarity
+from covey.llm.tasks.answers import answer_in, similarity, tagged
 from covey.llm.tasks.generated import Generated
 from covey.llm.tasks.protocol import MaxTokens, Play
 from covey.recipe.settings import AnyCase, Real, Whole
@@ -76,21 +77,30 @@ class AlphabetSort(Generated):
         }
 
     def play(self, problem: Names) -> Play:
-        part = 0 if problem["by"] == "first" else 1
-        names: list[str] = []
         scores: list[float] = []
-        for turn, new in enumerate(problem["turns"]):
-            names = sorted(names + new, key=lambda name: name.split()[part])
-            marked = new if turn and self.tags else []
-            gold = "\n".join(name + _MARK if name in marked else name for name in names)
-            tag = "combined_alphabetical_sorted" if turn else "alphabetical_sorted"
-            reply = yield self._prompt(turn, new, problem["by"], tag)
+        for turn, (gold, tag) in enumerate(self._sorted_lists(problem)):
+            reply = yield self._prompt(turn, problem["turns"][turn], problem["by"], tag)
             answer = answer_in(reply, tag if self.tags else None)
             scores.append(similarity(_tidied(answer), _tidied(gold)))
             reply.note(exact=min(scores) == 1, format=bool(answer))
         if self.power_per_turn:
             return {"similarity": fmean(score**self.similarity_power for score in scores)}
         return {"similarity": fmean(scores) ** self.similarity_power}
+
+    def demonstrate(self, problem: Names) -> list[str]:
+        return [
+            tagged(f"\n{gold}\n", tag) if self.tags else gold for gold, tag in self._sorted_lists(problem)
+        ]
+
+    def _sorted_lists(self, problem: Names) -> Iterator[tuple[str, str]]:
+        """Yield each turn's right list, and the tag that goes around it."""
+        part = 0 if problem["by"] == "first" else 1
+        names: list[str] = []
+        for turn, new in enumerate(problem["turns"]):
+            names = sorted(names + new, key=lambda name: name.split()[part])
+            marked = new if turn and self.tags else []
+            gold = "\n".join(name + _MARK if name in marked else name for name in names)
+            yield gold, "combined_alphabetical_sorted" if turn else "alphabetical_sorted"
 
     def _prompt(self, turn: int, new: list[str], by: str, tag: str) -> str:
         if turn == 0:

@@ -20,6 +20,11 @@ def answer_in(reply: str, tag: str | None) -> str:
     return answers.pop() if len(answers) == 1 and all(opened for _, opened, _ in pieces) else ""
 
 
+def tagged(answer: str, tag: str | None) -> str:
+    """Return a reply in which `answer_in` finds the answer."""
+    return answer if tag is None else f"<{tag}>{answer}</{tag}>"
+
+
 def similarity(answer: str, gold: str) -> float:
     """Return difflib's ratio with its defaults, as published scores use. The ratio is not symmetric."""
     # Matching is slower than linear, so a runaway answer's tail adds to the length but is not matched.

@@ -89,6 +89,9 @@ class Concision(Generated):
             "brevity": -right * self.length_cost * len(reply.token_ids) / self.max_tokens,
         }
 
+    def demonstrate(self, problem: dict[str, str]) -> list[str]:
+        return [problem["answer"]]
+
 
 def _is_right(reply: str, problem: dict[str, str]) -> bool:
     question, answer = problem["question"], problem["answer"].casefold()

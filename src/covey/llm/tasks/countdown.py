@@ -10,7 +10,8 @@ from typing import Self, TypedDict
 from pydantic import Field, model_validator
 
 from covey.llm.graders.spelling import without_markup
-from covey.llm.tasks.answers import answer_in
+from covey.llm.tasks.answers import answer_in, tagged
+from covey.llm.tasks.countdown_solver import solve
 from covey.llm.tasks.generated import Generated
 from covey.llm.tasks.protocol import MaxTokens, Play
 from covey.recipe.settings import Real, Whole
@@ -73,6 +74,10 @@ class Countdown(Generated):
         exact = valid and value == target
         reply.note(exact=exact, format=value is not None, valid=valid)
         return {"correct": float(exact), "partial": self.partial_credit if valid and not exact else 0.0}
+
+    def demonstrate(self, problem: Puzzle) -> list[str]:
+        expression = solve(problem["numbers"], problem["target"], self.max_target)
+        return [tagged(expression, "answer" if self.tags else None)]
 
 
 def calculate(text: str) -> tuple[Fraction, list[int]] | None:

@@ -12,7 +12,7 @@ from covey.reference import Reference
 
 
 class Custom(LanguageTaskSettings):
-    """Your own language task: a class with problem(random) and play(problem)."""
+    """Your own language task: a class with problem(random) and play(problem). sft needs demonstrate too."""
 
     args: dict[str, Any] = Field(default={})
     """Keyword arguments for your class."""
@@ -31,4 +31,5 @@ class Custom(LanguageTaskSettings):
                 )
         problems = Drawn(task.problem)
         problems.check_repeats()
-        return TaskSource(problems, task.play, [Path(reference.file)], may_draw=True)
+        demonstrate = getattr(task, "demonstrate", None)
+        return TaskSource(problems, task.play, [Path(reference.file)], may_draw=True, demonstrate=demonstrate)

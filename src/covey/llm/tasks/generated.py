@@ -141,7 +141,7 @@ def _text(data: Any) -> str:
 
 
 class Generated(LanguageTaskSettings):
-    """A task that generates its problems. A subclass defines its settings, `problem` and `play`."""
+    """A task that generates its problems. A subclass defines its settings and the three methods below."""
 
     @abstractmethod
     def problem(self, random: Random) -> Any:
@@ -150,8 +150,12 @@ class Generated(LanguageTaskSettings):
     @abstractmethod
     def play(self, problem: Any) -> Play: ...
 
+    @abstractmethod
+    def demonstrate(self, problem: Any) -> list[str]:
+        """Return the right reply for each turn of `play`."""
+
     def open(self) -> TaskSource:
-        return TaskSource(Drawn(self.problem), self.play)
+        return TaskSource(Drawn(self.problem), self.play, demonstrate=self.demonstrate)
 
     def _check_order(self, lower: str, upper: str) -> None:
         """In a validator, refuse the setting named `lower` if it is above the one named `upper`."""

@@ -35,6 +35,7 @@ _CHOICE_GAP = re.compile(
 _CONTRAST = re.compile(r"(?<=\d), not \$?[\d.,]{1,30}$")  # "18, not 17"
 _DENIAL = re.compile(r"(?:\bnot|n't|n't be|\bnot be) [$*]*$")
 _DENIED = re.compile(r" is (?:not|wrong|incorrect)\b")
+_CALCULATION = re.compile(r"<<[^<>]*>>")  # the data set's notes for a calculator, as in <<2+2=4>>
 _MAX_NUMBERS = 40  # distinct numbers; the most in any GSM8K solution is 31
 
 
@@ -68,7 +69,7 @@ class Gsm8k(LanguageTaskSettings):
             train = read(self.train, "train")
             test = read(self.test, "test") if self.test or not self.train else None
             problems = divide(train, test, "question")
-        return TaskSource(problems, self._play, tuple(files), maths.PACKAGES)
+        return TaskSource(problems, self._play, tuple(files), maths.PACKAGES, demonstrate=_demonstrate)
 
     def _problems(self, table: data_files.Table) -> list[Problem]:
         for column in _COLUMNS:
@@ -81,7 +82,8 @@ class Gsm8k(LanguageTaskSettings):
             working = solution.rpartition("####")[0]
             lines = sum(bool(line.strip()) for line in working.split("\n"))
             if self.max_lines is None or lines <= self.max_lines:
-                problems.append(Problem(label, {"question": question, "answer": maths.gold(solution)}))
+                data = {"question": question, "answer": maths.gold(solution), "solution": solution}
+                problems.append(Problem(label, data))
         if not problems:
             raise UsageError(f"task.max_lines = {self.max_lines} leaves no row of {table.name}. Raise it.")
         maths.check((label, row["answer"]) for label, row in problems)
@@ -114,6 +116,15 @@ class _Deferred:
 
     def split_by_text(self) -> "_Deferred":
         return _Deferred(self._test, lambda: self._fetch().split_by_text())
+
+
+def _demonstrate(row: Any) -> list[str]:
+    """Return the worked solution, with its answer in a box as the prompt asks."""
+    solution = _CALCULATION.sub("", row["solution"])
+    working = solution.rpartition("####")[0].strip() if "####" in solution else solution
+    if not maths.equal(row["answer"], maths.marked(working)):
+        working = f"{working if working != row['answer'] else ''}\n{maths.boxed(row['answer'])}"
+    return [working.strip()]
 
 
 def _last_number(reply: str) -> str | None:

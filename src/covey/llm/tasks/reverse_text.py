@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from covey.llm.tasks.answers import answer_in, similarity
+from covey.llm.tasks.answers import answer_in, similarity, tagged
 from covey.llm.tasks.generated import Generated
 from covey.llm.tasks.protocol import MaxTokens, Play
 from covey.llm.tasks.words import common_words
@@ -45,3 +45,6 @@ class ReverseText(Generated):
         answer, gold = answer_in(reply, _TAG if self.tags else None), problem[::-1]
         reply.note(exact=answer == gold, format=bool(answer))
         return {"similarity": similarity(answer, gold)}
+
+    def demonstrate(self, problem: str) -> list[str]:
+        return [tagged(problem[::-1], _TAG if self.tags else None)]

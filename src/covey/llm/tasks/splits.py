@@ -116,12 +116,12 @@ def _content(row: Problem, column: str) -> str:
 
 
 def _fault(messages: Any) -> str | None:
-    if messages is not None and not (isinstance(messages, list) and all(map(_is_message, messages))):
+    if messages is not None and not (isinstance(messages, list) and all(map(is_message, messages))):
         return 'is neither text nor a list of messages such as [{"role": "user", "content": "Hello"}].'
     if not messages or not any(message["content"].strip() for message in messages):
         return "is empty. Fill it in, or delete the row."
     if messages[-1]["role"] == "assistant":
-        return "ends with the assistant's message. Remove that one: the model writes it."
+        return "ends with the assistant's message, and the answer is another. Join the two."
     try:
         for message in messages:
             message["content"].encode()
@@ -130,5 +130,5 @@ def _fault(messages: Any) -> str | None:
     return None
 
 
-def _is_message(message: Any) -> bool:
+def is_message(message: Any) -> bool:
     return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Sequence
 from random import Random
 from statistics import fmean
 from typing import Self
 
 from pydantic import Field, model_validator
 
-from covey.llm.tasks.answers import answer_in
+from covey.llm.tasks.answers import answer_in, tagged
 from covey.llm.tasks.generated import Generated
 from covey.llm.tasks.protocol import MaxTokens, Play
 from covey.llm.tasks.words import common_words, dictionary
@@ -20,6 +21,7 @@ _INVALID = {
     "invalid_repeat": "You have tried that word.",
     "invalid_word": "That is not in the dictionary.",
 }
+_GAMES = 20  # the most games that the solver plays in search of one that it wins
 
 
 def feedback(guess: str, secret: str) -> str:
@@ -35,6 +37,16 @@ def feedback(guess: str, secret: str) -> str:
         else:
             marks += "X"
     return marks
+
+
+def solve(words: Sequence[str], mark: Callable[[str], str], guesses: int, random: Random) -> list[str]:
+    """Play a game, always guessing a word that fits all the marks so far. `mark` gives a guess's marks."""
+    tried: list[str] = []
+    while True:
+        tried.append(guess := random.choice(words))
+        if len(tried) == guesses or set(marks := mark(guess)) == {"G"}:
+            return tried
+        words = [word for word in words if feedback(guess, word) == marks]
 
 
 class Wordle(Generated):
@@ -96,6 +108,18 @@ class Wordle(Generated):
             "letters": 0.0 if won else 0.2 * marks.count("G") + 0.1 * marks.count("Y"),
             "format": 0.2 * fmean(formats),
         }
+
+    def demonstrate(self, problem: str) -> list[str]:
+        """Return a game that the solver won, or its last one if task.guesses are too few for a win."""
+        # The solver chooses among all the common words, so it favours neither split's secrets.
+        hint, random = problem[: self.hint], Random(f"demonstration {problem}")
+        words = [word for word in common_words(self.letters, self.letters) if word.startswith(hint)]
+        for _ in range(_GAMES):
+            if problem in (
+                game := solve(words, lambda guess: feedback(guess, problem), self.guesses, random)
+            ):
+                break
+        return [tagged(f"[{guess}]", "guess") for guess in game]
 
     def _rules(self, secret: str) -> str:
         hint = f' It starts with "{secret[: self.hint]}".' if self.hint else ""
