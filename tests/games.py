@@ -29,6 +29,23 @@ class Vowels:
         return {"vowels": total / self.turns, "bonus": 0.25}
 
 
+class Taught(Vowels):
+    """Only "hello" earns anything, and the task demonstrates that."""
+
+    def __init__(self, turns=1, replies=None):
+        super().__init__(turns)
+        self.replies = replies or ["hello"] * turns
+
+    def play(self, problem):
+        right = 0
+        for turn in range(self.turns):
+            right += (yield problem["text"][turn:] + "?") == "hello"
+        return right / self.turns
+
+    def demonstrate(self, problem):
+        return self.replies
+
+
 class Rescaled(Vowels):
     """1 for a reply with a vowel and otherwise 0, in another unit and from another zero."""
 

@@ -137,6 +137,7 @@ def recipe(model, game="Vowels", method="lora-es", steps=4, **args):
     sigmas = {"lora-es": 0.05, "lowrank-es": 0.03, "full-es": 0.03, "quantized-es": 7}
     methods = {name: es(name, sigma) for name, sigma in sigmas.items()}
     methods["dapo"] = {"name": "dapo", "prompts": 2, "group": 4, "lr": 0.01, "overlong": 0}
+    methods["sft"] = {"name": "sft", "prompts": 4, "lr": 0.02}
     methods["joint"] = {
         "name": "joint",
         "ratio": "1:2",

@@ -57,6 +57,7 @@ LANGUAGE_METHODS = {
     "lowrank-es": "covey.llm.settings.es:LowRankEs",
     "full-es": "covey.llm.settings.es:FullEs",
     "quantized-es": "covey.llm.settings.es:QuantizedEs",
+    "sft": "covey.llm.settings.sft:Sft",
     "dapo": "covey.llm.settings.dapo:Dapo",
     "joint": "covey.llm.settings.dapo:Joint",
 }

@@ -93,3 +93,20 @@ def test_the_probe_does_not_fall_back_on_a_sigma_that_lost_the_reward():
         return sigma_search.SigmaTrial(sigma, float(sigma < 0.2), float(sigma < 0.2), 0.0, False, 1)
 
     assert sigma_search.search_sigma(run_trial, 1.0, 8)[1] < 0.2
+
+
+@pytest.mark.parametrize(
+    ("model", "figures", "found"),
+    [
+        (0, {"flat": 1}, True),
+        (0, {"qualified": 0}, True),
+        (0, {"qualified": 1}, False),
+        (0, {"flat": 1, "reward": 0.5}, False),
+        (0, {"flat": 1, "exact": 1}, False),
+        (0.5, {"flat": 1}, False),
+    ],
+)
+def test_sft_is_advised_only_where_neither_the_model_nor_any_reply_earns_anything(model, figures, found):
+    row = {f"train/{key}": x for key, x in ({"reward": 0, "exact": 0} | figures).items()}
+    made = [MODEL | {"eval/reward": model}, *(row | {"step": step} for step in (1, 2, 3))]
+    assert bool(language.no_reward(made, lambda: "Try sft.")) == found

@@ -1,20 +1,18 @@
-"""The settings of the language methods that use gradients: DAPO, alone and jointly with ES."""
+"""The settings of DAPO, alone and jointly with ES."""
 
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from covey.llm.settings.es import Adapted, LanguageMethod, LoraEs
+from covey.llm.settings.es import Adapted, LoraEs
+from covey.llm.settings.gradient import GradientMethod
 from covey.recipe.composite import Hybrid, built, part_class
 from covey.recipe.es import CONSTANT, LrSchedule
 from covey.recipe.loading import Tables
 from covey.recipe.settings import AnyCase, Real, Whole
 
 _GRPO = {"clip_high": 0.2, "dynamic_sampling": False, "loss": "sequence", "overlong": 0.0, "kl": 0.04}
-_WEIGHTS_LR = 1e-5
 _Steps = Annotated[Whole, Field(ge=0, le=1_000_000)]
-_BOOL = TypeAdapter(bool)
 
 
 def _pair(ratio: Any) -> Any:
@@ -24,17 +22,16 @@ def _pair(ratio: Any) -> Any:
     return pair
 
 
-class Dapo(Adapted):
+class Dapo(GradientMethod):
     """DAPO: policy gradients on groups of sampled replies, for a LoRA adapter or the weights themselves."""
 
     trainer: ClassVar[str] = "covey.llm.trainers.dapo:DapoTrainer"
+    weights_lr: ClassVar[float] = 1e-5
     changeable: ClassVar[tuple[str, ...]] = ("patience",)
     dependent_keys: ClassVar[dict[str, tuple[str, ...]]] = {"preset": (*_GRPO,), "lora": ("lr",)}
 
     preset: Annotated[Literal["dapo", "grpo"], AnyCase] = "dapo"
     """With "grpo", clip_high, dynamic_sampling, loss, overlong and kl have the defaults of plain GRPO."""
-    lora: bool = True
-    """False trains the weights themselves: all of them, unless targets or layers narrows that."""
     prompts: Whole = Field(4, ge=1, le=10_000)
     """The number of problems that a step learns from."""
     group: Whole = Field(8, le=1024)
@@ -66,23 +63,11 @@ class Dapo(Adapted):
     """The number of updates that a step's groups are divided among. Clipping acts from the second on."""
     epochs: Whole = Field(1, ge=1, le=1000)
     """The number of times that a step goes through its groups."""
-    max_grad_norm: Real = Field(1.0, gt=0)
-    """A gradient with a larger norm is scaled down to this norm."""
-    pass_tokens: Whole | None = Field(None, ge=1)
-    """Gradients accumulate over passes of this many tokens, or of one turn. Unset: sized to the memory."""
 
     @classmethod
     def completed(cls, table: Tables, model: Tables) -> Tables:
         defaults = _GRPO if str(table.get("preset")).lower() == "grpo" else {}
-        with suppress(ValidationError):  # validating the whole table will report the error
-            defaults = defaults | ({} if _BOOL.validate_python(table.get("lora")) else {"lr": _WEIGHTS_LR})
-        return defaults | table
-
-    @model_validator(mode="after")
-    def _has_an_adapter(self) -> Self:
-        if not self.lora and (self.alpha or self.rank != Adapted.model_fields["rank"].default):
-            raise ValueError("With method.lora = false there is no adapter. Leave method.rank and alpha out.")
-        return self
+        return defaults | super().completed(table, model)
 
     @field_validator("group")
     @classmethod
@@ -97,9 +82,6 @@ class Dapo(Adapted):
         if temperature < 0.01:
             raise ValueError("a group's replies would all be the same, and teach nothing. Use about 1")
         return temperature
-
-    def check_engine(self) -> None:
-        (Adapted if self.lora else LanguageMethod).check_engine(self)
 
     @property
     def episodes_per_step(self) -> int:

@@ -1,1 +1,1 @@
-"""The training steps for language models: ES, DAPO, and both in turn."""
+"""The training steps for language models: ES, DAPO, both in turn, and supervised fine-tuning."""

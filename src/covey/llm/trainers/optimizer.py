@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from covey.llm.engine.protocol import Members
+from covey.llm.engine.protocol import Members, PromptAndReply
 from covey.llm.rollout.runner import LanguageTask
 from covey.llm.search.spaces import FullSpace, LoraSpace
 from covey.llm.settings.dapo import Dapo
+from covey.llm.settings.gradient import GradientMethod
 from covey.llm.trainers import dapo_loss
 from covey.llm.trainers.dapo_loss import SampledTurn
 from covey.llm.trainers.prefix_packing import PrefixTree
@@ -25,38 +26,30 @@ _ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgra
 Tensors = dict[str, Tensor]
 
 
-class GradientOptimizer:
-    def __init__(self, method: Dapo, task: LanguageTask, space: LoraSpace | FullSpace) -> None:
+class AdamOptimizer:
+    def __init__(self, method: GradientMethod, task: LanguageTask, space: LoraSpace | FullSpace) -> None:
         self._method, self._task, self._space, self._network = method, task, space, task.engine.network
         fitting = min(_PASS_TOKENS[self._network.device.type], task.spare // self._network.token_bytes())
         self._pass_tokens = method.pass_tokens or fitting
         self._moments: Tensors = {}  # Adam's two moments for each parameter
         self._updates = 0
 
-    @timing.part("gradients")
-    def gradient(
-        self, batch: Sequence[SampledTurn], check: Callable[[], None]
-    ) -> tuple[Tensors, dict[str, float]]:
-        """Return the loss's gradient and its terms, changing nothing. `check` is called before each pass."""
-        return self._task.within_memory(len(batch), lambda: self._gradient(batch, check))
+    def packed(self, turns: Sequence[PromptAndReply]) -> list[PrefixTree]:
+        """Divide the turns among the passes."""
+        return list(PrefixTree.forest(turns, self._pass_tokens, self._task.engine.limits.rows))
 
-    def _gradient(
-        self, batch: Sequence[SampledTurn], check: Callable[[], None]
+    def accumulate(
+        self,
+        trees: Sequence[PrefixTree],
+        terms_of: Callable[[PrefixTree, Members], Tensors],
+        check: Callable[[], None],
     ) -> tuple[Tensors, dict[str, float]]:
-        method, network = self._method, self._network
-        turns = [one.turn.to_score() for one in batch]
-        trees = list(PrefixTree.forest(turns, self._pass_tokens, self._task.engine.limits.rows))
-        bases: list[Tensor | None] = []
-        for tree in trees:
-            check()
-            bases.append(tree.log_probs(network, Members({}), method.temperature) if method.kl else None)
+        """Sum each pass's terms, and the gradient of the one called "loss". `check` runs before each pass."""
         leaves = {name: x.detach().requires_grad_() for name, x in self._space.parameters().items()}
         totals: Counter[str] = Counter()
-        for tree, base in zip(trees, bases, strict=True):
+        for tree in trees:
             check()
-            model = self._space.model_of(leaves).members(network)
-            log_probs = tree.log_probs(network, model, method.temperature)
-            terms = dapo_loss.terms(log_probs, base, [batch[number] for number in tree.turns], method)
+            terms = terms_of(tree, self._space.model_of(leaves).members(self._network))
             torch.autograd.backward(terms["loss"])
             totals.update({name: x.item() for name, x in terms.items()})
         return {name: x.grad for name, x in leaves.items() if x.grad is not None}, dict(totals)
@@ -87,3 +80,32 @@ class GradientOptimizer:
             for key, x in state.items()
             if key.startswith("adam.")
         }
+
+
+class GradientOptimizer(AdamOptimizer):
+    """Adam on DAPO's loss."""
+
+    _method: Dapo
+
+    @timing.part("gradients")
+    def gradient(
+        self, batch: Sequence[SampledTurn], check: Callable[[], None]
+    ) -> tuple[Tensors, dict[str, float]]:
+        """Return the loss's gradient and its terms, changing nothing. `check` is called before each pass."""
+        return self._task.within_memory(len(batch), lambda: self._gradient(batch, check))
+
+    def _gradient(
+        self, batch: Sequence[SampledTurn], check: Callable[[], None]
+    ) -> tuple[Tensors, dict[str, float]]:
+        method, network = self._method, self._network
+        trees = self.packed([one.turn.to_score() for one in batch])
+        bases: dict[PrefixTree, Tensor | None] = {}
+        for tree in trees:
+            check()
+            bases[tree] = tree.log_probs(network, Members({}), method.temperature) if method.kl else None
+
+        def terms(tree: PrefixTree, model: Members) -> Tensors:
+            log_probs = tree.log_probs(network, model, method.temperature)
+            return dapo_loss.terms(log_probs, bases[tree], [batch[number] for number in tree.turns], method)
+
+        return self.accumulate(trees, terms, check)

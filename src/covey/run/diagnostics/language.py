@@ -1,7 +1,7 @@
 """Checks that find, in a run's metrics, why a method cannot train a language model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from covey.run.protocols import Checks, Row
 
 _TRUNCATED = 0.8
 _COHERENT = 0.4  # below this train/scatter, no model counts as broken
+_UNREWARDED_STEPS = 3
 _LARGE_WEIGHT = 0.3  # the size of a large weight in a trained model
 
 
@@ -23,6 +24,28 @@ def _flat(row: Row) -> str | None:
         f"{row['train/reward']:.6g}), so the weights did not move. If that is not the task's best, the "
         "reward ignores the reply or is out of the model's reach: check it, or try an easier setting, "
         f"or more method.prompts{_or_more_tokens(row)}."
+    )
+
+
+def no_reward(rows: Sequence[Row], advice: Callable[[], str]) -> str | None:
+    """Check whether ES or DAPO starts from a model that earns nothing. `advice` suits the run's task."""
+    early = early_rows(rows)
+    if len(early) <= _UNREWARDED_STEPS or not all(map(_earned_nothing, early[-_UNREWARDED_STEPS:])):
+        return None
+    # If the model itself earns something, then the noise or the temperature has lost that.
+    if (early[0]["eval/reward"] or 0) > 2 * (early[0]["eval/stderr"] or 0):
+        return None
+    return (
+        f"For {_UNREWARDED_STEPS} steps up to step {rows[-1]['step']}, no reply has earned anything, so "
+        f"there is nothing to learn from. {advice()}"
+    )
+
+
+def _earned_nothing(row: Row) -> bool:
+    tied = row["train/flat"] if "train/flat" in row else not row["train/qualified"]
+    # Where the reward is a cost, right replies earn 0.
+    return (
+        bool(tied) and row["train/reward"] is not None and row["train/reward"] <= 0 and not row["train/exact"]
     )
 
 
@@ -230,6 +253,12 @@ def taken_over(row: Row) -> str | None:
         f"At step {row['step']} none of DAPO's {row['train/groups']} groups qualified, so ES took the step. "
         "It will for as long as that lasts, and train/es shows when."
     )
+
+
+def of_sft(float32: bool) -> Checks:
+    """Return the checks of `sft`. It never needs a larger task.max_tokens, since its demonstrations fit."""
+    checks = {fault: check for fault, check in MODEL.items() if check is not _truncated}
+    return checks | {"diverged": DapoAdvice(float32, mask_truncated=False).checks()["diverged"]}
 
 
 MODEL: Checks = {
