@@ -62,6 +62,8 @@ class Progress:
         line = f"step {row['step']:>4}  {row['seconds']:5.0f} s  {row['samples']:>11,} samples"
         if row.get("train/reward") is not None:
             line += f"  train {figure(row['train/reward']):>7}"
+        elif "train/reward" not in row and "train/loss" in row:  # supervised training earns no reward
+            line += f"  loss  {figure(row['train/loss']):>7}"
         self._bar.update(self._task, completed=spent, description=line)
         if "eval/reward" in row:
             self.say(f"{line:<55}  eval {score(row)}")

@@ -29,6 +29,7 @@ from covey.llm.model.chat import Chat, Encoded, as_messages, with_system
 from covey.llm.model.reply_rules import ReplyRules
 from covey.llm.rebuilt_history import rebuild_history
 from covey.llm.rollout import vllm_setup
+from covey.llm.rollout.demonstrations import Demonstrations
 from covey.llm.rollout.episodes import Episode, EpisodeRunner, Rollout, next_requests
 from covey.llm.rollout.groups import GroupGrader
 from covey.llm.rollout.guard import Guard, TaskFailed
@@ -37,6 +38,7 @@ from covey.llm.rollout.kl import kl_to_base
 from covey.llm.rollout.metrics import summarise, transcript
 from covey.llm.settings.dapo import Dapo, Joint
 from covey.llm.settings.es import LanguageEs, LanguageMethod
+from covey.llm.settings.sft import Sft
 from covey.llm.tasks.protocol import Conversation, LanguageTaskSettings, Message, Problem
 from covey.recipe.settings import Recipe
 from covey.run.folder import RunFolder
@@ -114,6 +116,9 @@ class LanguageTask:
             hub.read_generation_config(outline, base.name, base.revision)
         self._rules = ReplyRules(self.chat, outline, base.choices, base.stop)
         self._check_prompts(self.chat, outline)
+        if isinstance(self._method, Sft):
+            demonstrations = Demonstrations(self._settings, self.source, self.guard, self.chat, outline)
+            demonstrations.check(self._problems, partial(self.training, 0))
 
         rows = self._recipe.compute.chunk or _ROWS[self._device.type]
         if self._recipe.compute.engine == "vllm":

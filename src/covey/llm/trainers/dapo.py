@@ -17,10 +17,10 @@ from covey.llm.rollout.runner import LanguageTask
 from covey.llm.search.registry import gradient_space_class
 from covey.llm.search.spaces import LoraSpace
 from covey.llm.settings.dapo import Dapo
-from covey.llm.trainers import dapo_loss
+from covey.llm.trainers import dapo_loss, first_reward
 from covey.llm.trainers.dapo_loss import Group, qualifies
 from covey.llm.trainers.fitness_shaping import comparable
-from covey.llm.trainers.optimizer import GradientOptimizer
+from covey.llm.trainers.optimizer import DapoOptimizer
 from covey.recipe.settings import Recipe
 from covey.run.diagnostics import language
 from covey.run.protocols import Arrays, Row, Trainer
@@ -38,11 +38,11 @@ class DapoTrainer(Trainer):
         self._space = space or gradient_space_class(self._method)(
             self._method, task.engine.network, model, recipe.seed
         )
-        self._optimizer = GradientOptimizer(self._method, task, self._space)
+        self._optimizer = DapoOptimizer(self._method, task, self._space)
         self.advice = language.DapoAdvice(
             task.engine.network.dtype == torch.float32, self._method.mask_truncated
         )
-        self.checks = language.MODEL | self.advice.checks()
+        self.checks = language.MODEL | self.advice.checks() | first_reward.checks(recipe, task)
         self._step = 0
         self._drawn = 0  # the problems drawn so far
         self._empty_steps = 0  # steps in a row without an update

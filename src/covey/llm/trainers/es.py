@@ -22,6 +22,7 @@ from covey.llm.rollout.runner import LanguageTask
 from covey.llm.search.registry import space_class
 from covey.llm.search.spaces import SearchSpace
 from covey.llm.settings.es import LanguageEs
+from covey.llm.trainers import first_reward
 from covey.llm.trainers.fitness_shaping import comparable, mean_rewards, shaped
 from covey.recipe.settings import Recipe
 from covey.run import sigma_search
@@ -54,8 +55,6 @@ class ProblemGroup(NamedTuple):
 
 
 class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpdate, float]):
-    checks = language.MODEL | language.ES
-
     def __init__(
         self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: SearchSpace | None = None
     ) -> None:
@@ -63,6 +62,7 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         self._configured = self._method = recipe.method  # the sigma search replaces only `_method`
         self._seed, self._task = recipe.seed, task
         self._space = space or self._space_of(model)
+        self.checks = language.MODEL | language.ES | first_reward.checks(recipe, task)
         self._step = 0
         self.last_update: LanguageUpdate | SigmaChoice | None = None
         self._unscored = 0

@@ -12,6 +12,7 @@ from covey.llm.model.causal_lm import CausalLM
 from covey.llm.rollout.runner import LanguageTask
 from covey.llm.search.spaces import LoraSpace
 from covey.llm.settings.dapo import Joint
+from covey.llm.trainers import first_reward
 from covey.llm.trainers.dapo import DapoTrainer
 from covey.llm.trainers.dapo_loss import qualifies
 from covey.llm.trainers.es import LanguageEsTrainer
@@ -51,7 +52,7 @@ class JointTrainer(Trainer):
         self._dapo = DapoTrainer(
             recipe.model_copy(update={"method": method.learner}), task, model, self._space
         )
-        self.checks = _checks(self._dapo.advice.checks())
+        self.checks = _checks(self._dapo.advice.checks()) | first_reward.checks(recipe, task)
         self._trainers: dict[str, Trainer] = {_ES: self._es, _DAPO: self._dapo}
         # For each side, this holds the last update and the sum of all updates.
         self._moves = {side: self._vector.new_zeros(2, len(self._vector)) for side in _SIDES}

@@ -82,7 +82,7 @@ class AdamOptimizer:
         }
 
 
-class GradientOptimizer(AdamOptimizer):
+class DapoOptimizer(AdamOptimizer):
     """Adam on DAPO's loss."""
 
     _method: Dapo
