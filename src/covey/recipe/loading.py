@@ -69,9 +69,11 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
     overrides = {}
     for word in words:
         key, equals, text = word.partition("=")
-        if not (equals and key.strip() and text.strip()):
+        # A line break is a usual stop string, or the start of one.
+        text = text.strip(" " if key.strip().lower() == "task.stop" else None)
+        if not (equals and key.strip() and text):
             raise UsageError(f'"{word}" is not an override. Write key=value with no spaces, as in seed=1.')
-        overrides[key.strip()] = _parse_value(text.strip())
+        overrides[key.strip()] = _parse_value(text)
     return overrides
 
 

@@ -17,7 +17,7 @@ from covey.recipe import loading
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import validate
 from covey.reference import Reference
-from covey.run import checkpoint
+from covey.run import checkpoint, migration
 from covey.run.diagnostics.monitor import Finding
 from covey.run.places import Places, first_place
 from covey.run.protocols import Row
@@ -232,7 +232,7 @@ class RunFolder:
         if not self.recipe_file.is_file():
             raise files.damaged(self.recipe_file, "is missing")
         with self._reading_recipe():
-            return places.recipe(loading.read(self.recipe_file))
+            return places.recipe(migration.completed(loading.read(self.recipe_file)))
 
     @contextmanager
     def _reading_recipe(self) -> Iterator[None]:

@@ -11,7 +11,6 @@ from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Chat
 from covey.llm.model.choices import ChoiceTrie, Tokens
 from covey.llm.model.multi_lora import MultiLora
-from covey.llm.model.stop_strings import StopWatcher
 
 
 class Members(NamedTuple):
@@ -38,7 +37,7 @@ class Completion:
     truncated: bool = False
     failed: bool = False  # the logits were not finite
     allowed: dict[int, Tokens] = field(default_factory=dict)  # by position in `tokens`; empty without choices
-    text: str | None = None  # the choice, or what came before a stop string; None for any other reply
+    text: str | None = None  # the choice, or what a `Watcher` returned; None for any other reply
 
     @property
     def content(self) -> list[int]:
@@ -48,6 +47,13 @@ class Completion:
     def decoded(self, chat: Chat) -> str:
         """Return the reply's text."""
         return chat.decode(self.content) if self.text is None else self.text
+
+
+class Watcher(Protocol):
+    """Follows one reply as it grows, and may end it."""
+
+    def final_text(self, tokens: Sequence[int]) -> str | None:
+        """Return the reply's text if its newest token ends it, or else None. Call this for every token."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Request:
     seed: str = ""
     # The only replies allowed, whatever `max_tokens` is. All of a call's requests have choices, or none has.
     choices: ChoiceTrie | None = None
-    stop: StopWatcher | None = None
+    stop: Watcher | None = None
 
 
 @dataclass

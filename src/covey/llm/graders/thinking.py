@@ -28,6 +28,11 @@ class Marks(NamedTuple):
 
         return cls(pattern(opens, _OPENS), pattern(closes, _CLOSES))
 
+    def may_begin(self, text: str) -> bool:
+        """Whether the text could be the beginning of a mark. Most marks begin with a bracket."""
+        has_plain_words = any(marks.pattern[0].isalnum() for marks in self)
+        return has_plain_words or text.lstrip().startswith(("<", "[", "◁"))
+
     def left_open(self, text: str) -> bool:
         """Whether the text ends in the middle of thinking."""
         return bool(self.opens.search(self.closes.split(text)[-1]))

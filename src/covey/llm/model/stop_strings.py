@@ -35,13 +35,12 @@ class StopStrings:
 
 
 class StopWatcher:
-    """Follows one reply as it grows. It decodes only the last few tokens, until these could end the reply."""
+    """An engine's `Watcher`. It decodes only the last few tokens, until these could end the reply."""
 
     def __init__(self, stop: StopStrings) -> None:
         self._stop, self._chat, self._thinking = stop, stop.chat, stop.begins_thinking
 
     def final_text(self, tokens: Sequence[int]) -> str | None:
-        """Return the reply's text if its newest token ends it, or else None. Call this for every token."""
         stop, marks = self._stop, self._chat.marks
         if self._thinking:
             if not marks.closes.search(self._tail(tokens, _MARK_TOKENS)):

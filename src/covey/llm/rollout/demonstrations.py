@@ -7,13 +7,15 @@ those of evaluation, token for token.
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from itertools import chain, dropwhile, islice, zip_longest
+from itertools import chain, islice
 from typing import Any
 
 from covey.errors import UsageError, printable
 from covey.llm.engine.protocol import Completion, PromptAndReply, check_prompt
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Arguments, Chat, Encoded
+from covey.llm.model.choices import ChoiceTrie
+from covey.llm.model.reply_rules import ReplyRules
 from covey.llm.rollout.episodes import EpisodeRunner, Rollout
 from covey.llm.rollout.guard import Guard, TaskFailed
 from covey.llm.tasks.conversations import LastReply
@@ -41,6 +43,7 @@ class Demonstrations:
         self._guard, self._chat, self._network = guard, chat, network
         self._stops = chat.stops(network.module)
         self._end = _end_of_turn(chat, self._stops)
+        self._rules = ReplyRules(chat, network, settings.choices, settings.stop)
 
     def check(self, problems: Problems, draw: Callable[[int], list[Problem]]) -> None:
         """Refuse any training row that cannot be trained on. `draw` samples problems that are not listed."""
@@ -67,6 +70,7 @@ class Demonstrations:
             network=self._network,
             system=self._settings.system,
             max_tokens=self._settings.max_tokens,
+            rules=self._rules,
             temperature=0.0,
             stop_on_error=self._settings.on_error == "stop",
             grouped=self._source.grade_group is not None,
@@ -85,10 +89,13 @@ class Demonstrations:
             for place in reply.earlier if isinstance(reply, LastReply) else ():
                 earlier = self._chat.prompt(messages[:place], problem.label, arguments)
                 turns.append((earlier.tokens, self._tokens(problem, earlier, messages[place]["content"])))
-            tokens = self._tokens(problem, prompt, reply)
-            self._check_reply(problem, prompt, reply, len(tokens))
-            turns.append((prompt.tokens, tokens))
-            request = request.on_complete(Completion(tokens))
+            if request.choices:
+                completion = Completion(_choice_tokens(problem, request.choices, reply), text=reply)
+            else:
+                completion = Completion(self._tokens(problem, prompt, reply))
+                self._check_reply(problem, prompt, reply, len(completion.tokens))
+            turns.append((prompt.tokens, completion.tokens))
+            request = request.on_complete(completion)
         return turns
 
     def _replies(self, problem: Problem, seed: str) -> Sequence[str]:
@@ -127,15 +134,13 @@ class Demonstrations:
 
     def _check_reply(self, problem: Problem, prompt: Encoded, reply: str, length: int) -> None:
         """Refuse a reply that evaluation would not let the model give, or would not read."""
-        settings, shown = self._settings, f'The reply "{printable(reply[:80])}"'
+        settings, shown = self._settings, _shown(reply)
         if length > settings.max_tokens:
             raise _unfit(
                 problem,
                 f"{shown} has {length:,} tokens with the one that ends it, and task.max_tokens = "
                 f"{settings.max_tokens} would cut it off. Raise task.max_tokens, or shorten the reply.",
             )
-        if settings.choices and reply not in settings.choices:
-            raise _unfit(problem, f"{shown} is not one of task.choices. Add it, or leave task.choices out.")
         if stop := next((stop for stop in settings.stop or () if stop in reply), None):
             raise _unfit(problem, f"{shown} would be cut off at {stop!r}. Take that out of task.stop.")
         if prompt.thinking and not self._chat.after_thinking(reply, prompt).strip():
@@ -155,19 +160,25 @@ def how_to_demonstrate(settings: LanguageTaskSettings) -> str:
     return 'Write some conversations to a file, and train on that with task.name = "dataset".'
 
 
+def _choice_tokens(problem: Problem, choices: ChoiceTrie, reply: str) -> list[int]:
+    """Return the tokens with which constrained decoding spells a reply."""
+    for tokens, choice in choices.replies.items():
+        if choice == reply:
+            return list(tokens)
+    raise _unfit(problem, f"{_shown(reply)} is not one of task.choices. Add it, or leave task.choices out.")
+
+
+def _shown(reply: str) -> str:
+    return f'The reply "{printable(reply[:80])}"'
+
+
 def _unfit(problem: Problem, reason: str) -> UsageError:
     return UsageError(f"sft cannot train on {problem.label}.\n{reason}")
 
 
 def _end_of_turn(chat: Chat, stops: set[int]) -> int:
     """Return the stop token that the template puts after a reply, or else the one that ends a text."""
-    after: list[int] = []
-    if not chat.raw:
-        question, answer = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}
-        prompt, whole = chat.encode([question]), chat.encode([question, answer, question])
-        pairs = dropwhile(lambda pair: pair[0] == pair[1], zip_longest(prompt, whole))
-        after = [token for _, token in pairs]
-    for token in [*after, chat.tokenizer.eos_token_id, *sorted(stops)]:
+    for token in [chat.end_of_turn, chat.tokenizer.eos_token_id, *sorted(stops)]:
         if token in stops:
             return int(token)
     raise UsageError(

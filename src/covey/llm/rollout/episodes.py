@@ -11,10 +11,11 @@ from functools import partial
 from typing import Any
 
 from covey.errors import RunError
-from covey.llm.engine.protocol import Completion, Request, TurnToScore, check_prompt, leaves_room
+from covey.llm.engine.protocol import Completion, Request, TurnToScore, Watcher, check_prompt, leaves_room
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Arguments, Chat, Encoded, as_messages, with_system
 from covey.llm.model.reply_rules import ReplyRules
+from covey.llm.rollout.early_stop import EarlyStop
 from covey.llm.rollout.guard import Guard, TaskFailed
 from covey.llm.tasks.protocol import Alive, Conversation, Later, Message, Problem, Reply, Reward
 from covey.llm.tasks.seeding import seeded
@@ -83,6 +84,7 @@ class Rollout:
     stop_on_error: bool
     grouped: bool  # whether the rest of a reward comes later, for a group of episodes at once
     may_draw: bool  # whether `play` may use the global generators
+    hopeless: Callable[[Any, str], bool] | None = None  # `TaskSource.hopeless`, if replies may stop early
     seconds: float = 0.0  # spent in the task and the tokenizer, and so not in inference
     paused: list["EpisodeRunner"] = field(default_factory=list)  # the episodes that yielded `Later`
 
@@ -150,10 +152,16 @@ class EpisodeRunner:
                     rollout.temperature,
                     seed,
                     choices,
-                    rollout.rules.stop_watcher(prompt),
+                    self._watcher(prompt),
                 )
             reply = self._record(_NO_PROMPT, Completion(truncated=True))
         return None
+
+    def _watcher(self, prompt: Encoded) -> Watcher | None:
+        rollout = self._rollout
+        if rollout.hopeless and not prompt.thinking:
+            return EarlyStop(partial(rollout.hopeless, self._problem.data), rollout.chat)
+        return rollout.rules.stop_watcher(prompt)
 
     def _continues(self, reply: Reply | None) -> bool:
         """Send the reply to the task, and return whether the task has another prompt now."""

@@ -112,7 +112,7 @@ class LanguageTask:
             hardware.require(taken, self._device, what, way_out)
         if base.quantize:
             self.packages += ("torchao",)
-        if base.choices:  # they end in the stop tokens that this file names
+        if base.choices or isinstance(self._method, Sft):  # their replies end in this file's stop tokens
             hub.read_generation_config(outline, base.name, base.revision)
         self._rules = ReplyRules(self.chat, outline, base.choices, base.stop)
         self._check_prompts(self.chat, outline)
@@ -143,7 +143,13 @@ class LanguageTask:
 
     @timing.part("generation")
     def play(
-        self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
+        self,
+        members: Members,
+        count: int,
+        problems: Sequence[Problem],
+        temperature: float,
+        seed: str,
+        early_stop: bool = False,
     ) -> list[Episode]:
         """Play each of `count` members on each problem, and return the episodes member by member.
 
@@ -151,7 +157,7 @@ class LanguageTask:
         have gone through `graded` together.
         """
         return self.within_memory(
-            count * len(problems), lambda: self._play(members, count, problems, temperature, seed)
+            count * len(problems), lambda: self._play(members, count, problems, temperature, seed, early_stop)
         )
 
     def graded(self, problem: Problem, group: Sequence[Episode]) -> list[Episode]:
@@ -284,7 +290,13 @@ class LanguageTask:
             return None
 
     def _play(
-        self, members: Members, count: int, problems: Sequence[Problem], temperature: float, seed: str
+        self,
+        members: Members,
+        count: int,
+        problems: Sequence[Problem],
+        temperature: float,
+        seed: str,
+        early_stop: bool,
     ) -> list[Episode]:
         @lru_cache(4096)  # members share prompts
         def encode(text: str, label: str) -> Encoded:
@@ -304,6 +316,7 @@ class LanguageTask:
             stop_on_error=self._settings.on_error == "stop",
             grouped=self.source.grade_group is not None,
             may_draw=self.source.may_draw,
+            hopeless=self.source.hopeless if early_stop else None,
         )
         runners = [
             EpisodeRunner(rollout, problem, member, f"{seed} {index}")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from covey.llm.settings.es import Adapted, LoraEs
+from covey.llm.settings.es import Adapted, EarlyStop, LoraEs
 from covey.llm.settings.gradient import GradientMethod
 from covey.recipe.composite import Hybrid, built, part_class
 from covey.recipe.es import CONSTANT, LrSchedule
@@ -38,6 +38,7 @@ class Dapo(GradientMethod):
     """The number of episodes that are sampled for each problem."""
     temperature: Real = 1.0
     """The temperature at which replies are sampled."""
+    early_stop: EarlyStop = True
     lr: Real = Field(3e-4, ge=0, le=1000)
     """Adam's learning rate. With lora = false the default is 1e-5."""
     lr_schedule: LrSchedule = CONSTANT

@@ -20,6 +20,13 @@ Shaping = Annotated[
     AnyCase,
     Field(description='How rewards become the weights of the update: "z-score", "ranks" or "per-prompt".'),
 ]
+EarlyStop = Annotated[
+    bool,
+    Field(
+        description="End a training reply once it is sure to earn nothing, as a wrong first word is under "
+        'task.reward = "exact".'
+    ),
+]
 _NAMES = BeforeValidator(lambda text: text.replace(",", " ").split() if isinstance(text, str) else text)
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that vLLM accepts for max_lora_rank
 _MAX_EPISODES = 1_000_000
@@ -85,6 +92,7 @@ class LanguageEs(LanguageMethod):
     shaping: Shaping = "z-score"
     temperature: Real = Field(0.0, ge=0)
     """The sampling temperature of the members' replies. 0 is greedy."""
+    early_stop: EarlyStop = True
 
     @property
     def episodes_per_step(self) -> int:

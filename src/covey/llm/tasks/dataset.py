@@ -105,6 +105,8 @@ class Dataset(LanguageTaskSettings):
             packages=maths.PACKAGES if "math" in built_in else (),
             grade_group=partial(self._grade_group, functions, columns) if functions else None,
             demonstrate=demonstrate if has_replies else None,
+            # What follows a right answer may be the beginning of a stop string.
+            hopeless=self._hopeless if built_in == ["exact"] and not (functions or self.stop) else None,
         )
 
     def problems(self) -> Problems:
@@ -123,6 +125,9 @@ class Dataset(LanguageTaskSettings):
     def _play(self, fields: Fields, key: AnswerKey, row: Any) -> Play:
         reply = yield fields.prompt(row[self.prompt], row)
         return key.grade(row.get(self.answer), reply)
+
+    def _hopeless(self, row: Any, start: str) -> bool:
+        return exact.rules_out(row[self.answer], start)
 
     def _demonstrate(self, key: AnswerKey, is_held_out: Callable[[Prompt], bool], row: Any) -> list[str]:
         last, prompt = row.get(LAST_REPLY), row[self.prompt]

@@ -138,6 +138,8 @@ class TaskSource:
     may_draw: bool = False  # whether `play` may use `random` or `np.random`, which each turn then seeds
     # Given a problem's data, this returns the right reply for each turn. `sft` trains on them.
     demonstrate: Callable[[Any], Iterable[str]] | None = None
+    # Given a problem's data and the start of a reply, this says whether the reply is sure to earn nothing.
+    hopeless: Callable[[Any, str], bool] | None = None
 
 
 class LanguageTaskSettings(TaskSettings):

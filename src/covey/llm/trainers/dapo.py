@@ -61,6 +61,7 @@ class DapoTrainer(Trainer):
     def sample(self) -> list[Group]:
         """Sample all of this step's groups, qualified or not, without changing the trainer."""
         method, members = self._method, self._space.model.members(self._task.engine.network)
+        members = members._replace(reader=members)  # so that a group's prompt is cached only once
         groups: list[Group] = []
         for _ in range(method.rounds if method.dynamic_sampling else 1):
             if (found := sum(map(qualifies, groups))) >= method.prompts:
@@ -70,7 +71,9 @@ class DapoTrainer(Trainer):
             first, count = self._drawn + len(groups), min(count, method.prompts)
             problems = [self._task.training(first + number, 1)[0] for number in range(count)]
             seed = f"group {self._seed} {first}"
-            played = self._task.play(members, 1, problems * method.group, method.temperature, seed)
+            played = self._task.play(
+                members, 1, problems * method.group, method.temperature, seed, method.early_stop
+            )
             for number, problem in enumerate(problems):
                 groups.append(comparable(self._task.graded(problem, played[number::count]), 1))
         return groups

@@ -95,7 +95,12 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         for start in range(0, len(members), self._batch_members):
             batch = members[start : start + self._batch_members]
             episodes += self._task.play(
-                self.members(batch, trial), len(batch), problems, self._method.temperature, seed
+                self.members(batch, trial),
+                len(batch),
+                problems,
+                self._method.temperature,
+                seed,
+                self._method.early_stop,
             )
         return LanguageResult(members, [episode.brief() for episode in episodes])
 
