@@ -3,7 +3,9 @@
 import copy
 import random
 
+import pytest
 import torch
+import transformers
 
 import tiny
 from covey.llm.engine.protocol import Members, Request
@@ -42,3 +44,16 @@ def answer(engine, members, rows, **options):
 
     engine.generate(members, [Request(*row, keep(i), **options) for i, row in enumerate(rows)])
     return [done[i] for i in range(len(rows))]
+
+
+@torch.no_grad()
+def handed_over(reader, member, tokens, shared, length):
+    """transformers' greedy reply and its log-probabilities, if `reader` reads the first `shared` tokens."""
+    cache, reply, log_probs = transformers.DynamicCache(config=member.config), [], []
+    if shared:
+        reader(torch.tensor([tokens[:shared]]), past_key_values=cache)
+    for _ in range(length):
+        logits = member(torch.tensor([reply[-1:] or tokens[shared:]]), past_key_values=cache).logits[0, -1]
+        reply.append(int(logits.argmax()))
+        log_probs.append(float(logits.log_softmax(-1).max()))
+    return reply, pytest.approx(log_probs, abs=1e-3)

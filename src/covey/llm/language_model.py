@@ -168,7 +168,7 @@ class LanguageModel:
                 f"The adapter is rounded to {form} codes, which may lose much of what it has learned."
             )
         for linear, (down, up) in self.adapter.factors.items():
-            name, factor = f"{linear}.weight", self.adapter.alpha / self.adapter.rank
+            name, factor = f"{linear}.weight", self.adapter.scale
             change = down.T @ up if network.linears[linear].transposed else up.T @ down
             weight = self.weight(name, network).to(change.device)
             if form:

@@ -191,6 +191,11 @@ class MethodSettings(Settings):
         return cls
 
     @classmethod
+    def implied(cls, table: dict[str, Any], compute: dict[str, Any]) -> dict[str, Any]:
+        """Return the keys that follow from the tables as they were written, with any "auto" still in them."""
+        return {}
+
+    @classmethod
     def completed(cls, table: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
         """Return the method's table, with the defaults that depend on its other keys and on `model`."""
         return cls.tuning_defaults | table if model.get("init") else table

@@ -3,7 +3,6 @@
 import hypothesis.strategies as st
 import pytest
 import torch
-import transformers
 from hypothesis import given, settings
 
 import tiny
@@ -11,11 +10,8 @@ from covey.llm.engine.protocol import Limits, Members, Request
 from covey.llm.engine.torch_engine import TorchEngine
 from covey.llm.model import hub
 from covey.llm.model.multi_lora import MultiLora
-from members import answer, merged, population, prompts
+from members import answer, handed_over, merged, population, prompts
 from runs import quick_for
-
-# The lowest admitted transformers does not know the newer name of this argument.
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
 def load(folder):
@@ -29,19 +25,6 @@ def with_reader(network, count, layers=None):
     everyone = population(network, count + 1, layers)
     reader = {name: (down[-1:], up[-1:]) for name, (down, up) in everyone.adapters.factors.items()}
     return everyone._replace(reader=Members({}, MultiLora(reader, everyone.adapters.scale)))
-
-
-@torch.no_grad()
-def handed_over(reader, member, tokens, shared, length):
-    """transformers' greedy reply and its log-probabilities, if `reader` reads the first `shared` tokens."""
-    cache, reply, log_probs = transformers.DynamicCache(config=member.config), [], []
-    if shared:
-        reader(torch.tensor([tokens[:shared]]), past_key_values=cache)
-    for _ in range(length):
-        logits = member(torch.tensor([reply[-1:] or tokens[shared:]]), past_key_values=cache).logits[0, -1]
-        reply.append(int(logits.argmax()))
-        log_probs.append(float(logits.log_softmax(-1).max()))
-    return reply, pytest.approx(log_probs, abs=1e-3)
 
 
 @pytest.mark.parametrize("layout", quick_for("llama", "gemma3_text", "gpt2", among=hub.LAYOUTS))

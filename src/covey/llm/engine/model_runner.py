@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
+from torch.nn.functional import normalize
 
 from covey.llm.model.attention import KERNELS, AttentionMetadata, KVCache, PrefixRouting, Routing
 from covey.llm.model.causal_lm import CausalLM
@@ -76,6 +77,7 @@ class Logits(NamedTuple):
     distinct: Tensor  # [distinct tokens, vocabulary]
     positions: list[tuple[SequenceState, int]]  # each sequence and position whose logits were needed
     rows: Tensor  # for each of `positions`, its row of `distinct`
+    features: Sequence[Tensor] = ()  # for each of `positions`, as in `Completion`
 
 
 class ModelRunner:
@@ -89,6 +91,7 @@ class ModelRunner:
         differing = adapters.differing() if adapters else ()
         self._split = min(map(network.layer_of, differing), default=len(network.layers))
         self._next_prefix_id = 0
+        self._features: dict[str, Tensor] = {}  # of the current pass, in each module that has noise
         self._grouping: Grouping
         self._upper_to_lower: Tensor  # for each token of the upper layers, its token in the lower ones
         self._lower_to_upper: (
@@ -99,8 +102,8 @@ class ModelRunner:
     def attached(self) -> Iterator[None]:
         """Hook the members' adapters into the model. Every pass must run inside this context."""
         with ExitStack() as hooks, torch.inference_mode(), sdpa_kernel(KERNELS):
-            for name, (down, up) in self._adapters.factors.items() if self._adapters else ():
-                hook = partial(self._add_adapters, down, up)
+            for name in self._adapters.factors if self._adapters else ():
+                hook = partial(self._add_adapters, name)
                 hooks.enter_context(self._network.linears[name].module.register_forward_hook(hook))
             if 0 < self._split < len(self._network.layers):
                 for index, layer in enumerate(self._network.layers[: self._split + 1]):
@@ -162,7 +165,7 @@ class ModelRunner:
                 self.cache, self._tensor(new.slots), self._tensor(in_slot), int(in_slot.max()) + 1, routings
             ),
         ).logits
-        return Logits(logits[0], outputs, self._tensor(inverse))
+        return Logits(logits[0], outputs, self._tensor(inverse), self._take_features(output_tokens))
 
     def _routing(self, new: _NewTokens, packed: Indices) -> Routing:
         _, first = np.unique(packed, return_index=True)  # each packed token attends in one of its sequences
@@ -200,15 +203,25 @@ class ModelRunner:
     def _tensor(self, indices: Indices) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(indices)).to(self._network.device)
 
-    def _add_adapters(
-        self, down: Tensor, up: Tensor, _: object, inputs: tuple[Tensor], outputs: Tensor
-    ) -> None:
+    def _add_adapters(self, name: str, _: object, inputs: tuple[Tensor], outputs: Tensor) -> None:
         assert self._adapters
-        features = inputs[0][0] @ down[0].T if len(down) == 1 else self._grouping.down(inputs[0][0], down)
-        if len(up) == 1:
-            outputs[0].addmm_(features, up[0], alpha=self._adapters.scale)
-        else:
-            self._grouping.add_up(features, up, self._adapters.scale, outputs[0])
+        (down, up), scale = self._adapters.factors[name], self._adapters.scale
+        if len(up) > 1:
+            self._grouping.add(inputs[0][0], down, up, scale, outputs[0])
+            return
+        features = inputs[0][0] @ down[0].T
+        outputs[0].addmm_(features, up[0], alpha=scale)
+        if noise := self._adapters.noise.get(name):
+            white = normalize(features.float() @ noise.whitening).to(features.dtype)
+            outputs[0].addmm_(self._grouping.multiply(white, noise.draws), noise.basis)
+            self._features[name] = features
+
+    def _take_features(self, tokens: list[int]) -> Sequence[Tensor]:
+        """Return the features of these packed tokens of the pass, if the adapters have noise."""
+        if not (self._adapters and self._adapters.noise):
+            return ()
+        features = torch.stack([self._features.pop(name) for name in self._adapters.noise], 1)
+        return features[tokens].to("cpu", torch.bfloat16).unbind()
 
     def _select_tokens(self, layer: int, _: object, args: _Args, kwargs: _Kwargs) -> tuple[_Args, _Kwargs]:
         """The model is called on the upper layers' tokens. Give the lower layers only their distinct ones."""

@@ -21,6 +21,7 @@ class Members(NamedTuple):
     # If set, this model reads each episode's first prompt for all the members, up to its last token. An
     # engine that cannot share a prompt lets each member read its own.
     reader: "Members | None" = None
+    openings: Mapping[int, Tokens] = {}  # by member: the `Request.opening` of each episode's first turn
 
 
 @dataclass
@@ -36,8 +37,13 @@ class Completion:
     sampled_log_probs: list[float] = field(default_factory=list)  # at the request's temperature
     truncated: bool = False
     failed: bool = False  # the logits were not finite
+    overruled: list[int] = field(default_factory=list)  # the indices in `log_probs` that `opening` changed
     allowed: dict[int, Tokens] = field(default_factory=dict)  # by position in `tokens`; empty without choices
     text: str | None = None  # the choice, or what a `Watcher` returned; None for any other reply
+    # If the adapters have noise, these two have an entry for each of `log_probs`: the features
+    # [modules, rank] that led to the token, and the likeliest of the tokens that were not chosen.
+    features: list[Tensor] = field(default_factory=list)
+    rivals: list[int] = field(default_factory=list)
 
     @property
     def content(self) -> list[int]:
@@ -69,6 +75,7 @@ class Request:
     # The only replies allowed, whatever `max_tokens` is. All of a call's requests have choices, or none has.
     choices: ChoiceTrie | None = None
     stop: Watcher | None = None
+    opening: Tokens = ()  # these replace the model's first decisions, wherever `choices` allows them
 
 
 @dataclass

@@ -12,7 +12,7 @@ from covey.llm.engine.protocol import Limits, Members, PromptAndReply, Refill, R
 from covey.llm.engine.scheduler import ActiveRequest, Scheduler, capacity
 from covey.llm.engine.shared_prefixes import Prefix, SharedPrefixes, waves
 from covey.llm.model.causal_lm import CausalLM
-from covey.llm.model.choices import restricted, restricted_log_probs
+from covey.llm.model.choices import Tokens, restricted, restricted_log_probs
 from covey.system import signals
 
 _SCORING_TOKENS = 512  # fewer than in a prefill pass, because scoring may keep the logits of every token
@@ -90,7 +90,10 @@ class TorchEngine:
     ) -> list[SequenceState]:
         """Sample the next token of each sequence that has logits, and return those that have finished."""
         sequences = [sequence for sequence, _ in logits.positions]
-        tokens, sampled_log_probs = _sample(logits, [running[sequence] for sequence in sequences])
+        actives = [running[sequence] for sequence in sequences]
+        tokens, sampled_log_probs = _sample(logits, actives)
+        _overrule(tokens, actives)
+        _keep_features(logits, actives, tokens)
         finished = []
         for sequence, token, log_prob, sampled_log_prob in zip(
             sequences, tokens.tolist(), _log_probs(logits, tokens), sampled_log_probs.tolist(), strict=True
@@ -120,8 +123,10 @@ def _append_choice_tokens(
     tries = [active.request.choices for active in actives if active.request.choices]
     allowed = [trie.allowed(one.completion.tokens) for trie, one in zip(tries, actives, strict=True)]
     rows = torch.arange(len(sequences), device=logits.rows.device)
-    logits = Logits(restricted(logits.distinct, logits.rows, allowed), logits.positions, rows)
+    logits = logits._replace(distinct=restricted(logits.distinct, logits.rows, allowed), rows=rows)
     columns, sampled_log_probs = _sample(logits, actives)
+    _overrule(columns, actives, allowed)
+    _keep_features(logits, actives, columns, allowed)
     draws = zip(columns.tolist(), _log_probs(logits, columns), sampled_log_probs.tolist(), strict=True)
     finished = []
     for sequence, trie, among, (column, log_prob, sampled_log_prob) in zip(
@@ -141,6 +146,32 @@ def _append_choice_tokens(
         if completion.text is not None or completion.failed:
             finished.append(sequence)
     return finished
+
+
+def _overrule(chosen: Tensor, actives: list[ActiveRequest], allowed: Sequence[Tokens] = ()) -> None:
+    """Put the next token of each `Request.opening` into `chosen`. `allowed` names the logits' columns."""
+    for row, active in enumerate(actives):
+        index = len(active.completion.log_probs)
+        for token in active.request.opening[index : index + 1]:
+            if not allowed or token in allowed[row]:
+                column = allowed[row].index(token) if allowed else token
+                active.completion.overruled += [index] if column != int(chosen[row]) else []
+                chosen[row] = column
+
+
+def _keep_features(
+    logits: Logits, actives: list[ActiveRequest], chosen: Tensor, allowed: Sequence[Tokens] = ()
+) -> None:
+    """Record each token's features and rival, if the pass gave any. `allowed` is as in `_overrule`."""
+    if not logits.features:
+        return
+    first, second = logits.distinct.topk(2).indices[logits.rows].T
+    rivals = torch.where(first == chosen, second, first).tolist()
+    if allowed:  # logits that are not finite may put the padding first
+        rivals = [among[column % len(among)] for among, column in zip(allowed, rivals, strict=True)]
+    for active, features, rival in zip(actives, logits.features, rivals, strict=True):
+        active.completion.features.append(features)
+        active.completion.rivals.append(rival)
 
 
 def _score(logits: Logits, turns: Mapping[SequenceState, TurnToScore]) -> list[tuple[SequenceState, float]]:

@@ -12,6 +12,8 @@ from covey.errors import UsageError, suggest
 from covey.llm.model import cpu_matmul, quantization
 from covey.llm.model.rope import Rope
 
+_WRITERS = ("o_proj", "down_proj", "c_proj")
+
 
 class Linear(NamedTuple):
     module: torch.nn.Module
@@ -32,6 +34,7 @@ class CausalLM:
         self.vocabulary: int = self._config.vocab_size
         decoder = module.get_decoder()
         self.layers: torch.nn.ModuleList = decoder.h if hasattr(decoder, "h") else decoder.layers
+        self._final_norm = decoder.ln_f if hasattr(decoder, "ln_f") else decoder.norm
         self.rope = Rope(decoder, self._config)
         self._prefix = next(f"{name}." for name, part in module.named_modules() if part is self.layers)
         self.linears: dict[str, Linear] = {}
@@ -64,6 +67,18 @@ class CausalLM:
     def layer_of(self, name: str) -> int:
         """Return the layer of a module or a weight, or -1 if it lies outside the layers."""
         return int(name.removeprefix(self._prefix).partition(".")[0]) if name.startswith(self._prefix) else -1
+
+    @staticmethod
+    def writes(name: str) -> bool:
+        """Whether a linear module ends an attention or an MLP, and so adds to the residual stream."""
+        return name.rpartition(".")[2] in _WRITERS
+
+    def token_directions(self, tokens: Sequence[int]) -> Tensor:
+        """Return, for each token, the gradient of its logit in the residual stream, up to a common factor."""
+        rows = self.module.get_output_embeddings().weight[list(tokens)]
+        # The norm applies its own weight, whichever way it stores that. Its division by the size is undone.
+        directions: Tensor = self._final_norm(rows).float() * rows.float().norm(dim=1, keepdim=True)
+        return directions.cpu().nan_to_num(0, 0, 0)
 
     def choose_layers(self, layers: int | Sequence[int] | None) -> set[int]:
         count = len(self.layers)

@@ -3,7 +3,7 @@
 import datetime
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import cache, cached_property, partial
 from typing import Any, Literal, NamedTuple
 
@@ -163,6 +163,12 @@ class Chat:
             :1
         ]
         return next((token for token in first if token in added and added[token].special), None)
+
+    def reply_end(self, stops: Set[int]) -> int | None:
+        """Return the one of `stops` that the template puts after a reply, or else that ends a text."""
+        return next(
+            (x for x in (self.end_of_turn, self.tokenizer.eos_token_id, *sorted(stops)) if x in stops), None
+        )
 
     def _check_used(self, messages: list[Message], label: str, arguments: Arguments) -> None:
         """Refuse fields that the template would ignore, since the model would then see another question."""

@@ -32,12 +32,16 @@ class Lora:
     def rank(self) -> int:
         return len(next(iter(self.factors.values()))[0])
 
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
     def adapters(self, network: CausalLM) -> MultiLora:
         def placed(factor: Tensor) -> Tensor:
             return factor.to(network.device, network.dtype)[None]
 
         factors = {name: (placed(down), placed(up)) for name, (down, up) in self.factors.items()}
-        return MultiLora(factors, self.alpha / self.rank)
+        return MultiLora(factors, self.scale)
 
     def check_fit(self, network: CausalLM, origin: str) -> None:
         for name, (down, up) in self.factors.items():

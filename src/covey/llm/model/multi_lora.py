@@ -1,7 +1,8 @@
 """Many members' low-rank changes to the linear modules, applied to one batch of packed tokens."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,19 +10,31 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
+class Noise(NamedTuple):
+    """Member m adds unit(features @ whitening) @ draws[m] @ basis to a module's output.
+
+    Scaling the whitened features to a length of 1 gives every token the same amount of noise.
+    """
+
+    whitening: Tensor  # [rank, rank], in float32
+    draws: Tensor  # [members, rank, directions]
+    basis: Tensor  # [directions, outputs]
+
+
 @dataclass(frozen=True)
 class MultiLora:
     """Member m adds scale * x @ down[m].T @ up[m] to a module's output.
 
-    A factor that all the members share has a first dimension of 1. If `up` is shared, so is `down`.
+    Factors that all the members share have a first dimension of 1. x @ down.T is a token's *features*.
     """
 
     factors: Mapping[str, tuple[Tensor, Tensor]]  # down [members, rank, inputs], up [members, rank, outputs]
     scale: float
+    noise: Mapping[str, Noise] = field(default_factory=dict)  # only on shared factors, in the model's order
 
     def differing(self) -> list[str]:
         """Return the modules in which the members differ."""
-        return [name for name, (_, up) in self.factors.items() if len(up) > 1]
+        return [name for name, (_, up) in self.factors.items() if len(up) > 1 or name in self.noise]
 
 
 class Grouping:
@@ -46,13 +59,13 @@ class Grouping:
             tokens[places] = np.arange(len(owners))
             self._ragged = torch.from_numpy(tokens).to(device), torch.from_numpy(places).to(device)
 
-    def down(self, inputs: Tensor, down: Tensor) -> Tensor:
-        """Multiply each token's row of `inputs` by its member's down factor."""
-        return self._by_token(self._by_member(inputs) @ down[self._members].mT)
+    def multiply(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """Multiply each token's row by its member's matrix."""
+        return self._by_token(self._by_member(rows) @ matrices[self._members])
 
-    def add_up(self, features: Tensor, up: Tensor, scale: float, outputs: Tensor) -> None:
-        """Multiply each token's row of `features` by its member's up factor, and add that to `outputs`."""
-        features, up = self._by_member(features), up[self._members]
+    def add(self, inputs: Tensor, down: Tensor, up: Tensor, scale: float, outputs: Tensor) -> None:
+        """Add the change that each token's member makes to `outputs`, which is [tokens, features]."""
+        features, up = self._by_member(inputs) @ down[self._members].mT, up[self._members]
         if self._ragged is None:
             outputs.view(self._shape).baddbmm_(features, up, alpha=scale)
         else:

@@ -42,7 +42,12 @@ class Demonstrations:
         self._demonstrate, self._settings, self._source = source.demonstrate, settings, source
         self._guard, self._chat, self._network = guard, chat, network
         self._stops = chat.stops(network.module)
-        self._end = _end_of_turn(chat, self._stops)
+        if (end := chat.reply_end(self._stops)) is None:
+            raise UsageError(
+                "The model has no token that ends a reply, so sft cannot teach it to stop. Give its "
+                "tokenizer an eos_token."
+            )
+        self._end = end
         self._rules = ReplyRules(chat, network, settings.choices, settings.stop)
 
     def check(self, problems: Problems, draw: Callable[[int], list[Problem]]) -> None:
@@ -174,14 +179,3 @@ def _shown(reply: str) -> str:
 
 def _unfit(problem: Problem, reason: str) -> UsageError:
     return UsageError(f"sft cannot train on {problem.label}.\n{reason}")
-
-
-def _end_of_turn(chat: Chat, stops: set[int]) -> int:
-    """Return the stop token that the template puts after a reply, or else the one that ends a text."""
-    for token in [chat.end_of_turn, chat.tokenizer.eos_token_id, *sorted(stops)]:
-        if token in stops:
-            return int(token)
-    raise UsageError(
-        "The model has no token that ends a reply, so sft cannot teach it to stop. Give its tokenizer an "
-        "eos_token."
-    )

@@ -17,6 +17,7 @@ from covey.llm.model.chat import Arguments, Chat, Encoded, as_messages, with_sys
 from covey.llm.model.reply_rules import ReplyRules
 from covey.llm.rollout.early_stop import EarlyStop
 from covey.llm.rollout.guard import Guard, TaskFailed
+from covey.llm.search.credit import Decisions
 from covey.llm.tasks.protocol import Alive, Conversation, Later, Message, Problem, Reply, Reward
 from covey.llm.tasks.seeding import seeded
 
@@ -45,6 +46,7 @@ class Episode:
     omitted: frozenset[str] = frozenset()  # the parts that were None
     # The parts so far, while the group's rewards are still to come.
     pending: Mapping[str, float | None] | None = None
+    decisions: Decisions | None = None  # in a `brief` episode whose completions had features
 
     @property
     def length(self) -> int:
@@ -62,10 +64,13 @@ class Episode:
         """Return a copy with only what ES and its metrics need: no messages, prompts or log-probabilities."""
         turns = []
         for turn in self.turns:
-            completion = replace(turn.completion, log_probs=[], sampled_log_probs=[], allowed={})
+            completion = replace(
+                turn.completion, log_probs=[], sampled_log_probs=[], allowed={}, features=[], rivals=[]
+            )
             turns.append(Turn([], completion, Reply("")))
             turns[-1].reply.figures = turn.reply.figures
-        return replace(self, messages=[], turns=turns)
+        decisions = Decisions.of([turn.completion for turn in self.turns])
+        return replace(self, messages=[], turns=turns, decisions=decisions)
 
 
 @dataclass
@@ -85,6 +90,7 @@ class Rollout:
     grouped: bool  # whether the rest of a reward comes later, for a group of episodes at once
     may_draw: bool  # whether `play` may use the global generators
     hopeless: Callable[[Any, str], bool] | None = None  # `TaskSource.hopeless`, if replies may stop early
+    openings: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # as in `Members`
     seconds: float = 0.0  # spent in the task and the tokenizer, and so not in inference
     paused: list["EpisodeRunner"] = field(default_factory=list)  # the episodes that yielded `Later`
 
@@ -153,6 +159,7 @@ class EpisodeRunner:
                     seed,
                     choices,
                     self._watcher(prompt),
+                    () if episode.turns else rollout.openings.get(self._member, ()),
                 )
             reply = self._record(_NO_PROMPT, Completion(truncated=True))
         return None

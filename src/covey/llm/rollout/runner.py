@@ -317,6 +317,7 @@ class LanguageTask:
             grouped=self.source.grade_group is not None,
             may_draw=self.source.may_draw,
             hopeless=self.source.hopeless if early_stop else None,
+            openings=members.openings,
         )
         runners = [
             EpisodeRunner(rollout, problem, member, f"{seed} {index}")

@@ -14,7 +14,7 @@ from covey.llm.model import hardware, hub
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Chat
 from covey.llm.model.multi_lora import MultiLora
-from covey.llm.search.spaces import LoraSpace
+from covey.llm.search.adapter_shape import AdapterShape
 from covey.llm.settings.es import VLLM_RANKS, Adapted, LoraEs
 from covey.llm.tasks.protocol import LanguageTaskSettings
 from covey.recipe.settings import Recipe
@@ -97,7 +97,7 @@ def _check(method: Adapted, model: LanguageModel, outline: CausalLM, device: tor
             f"The model's own weights have been trained, and vLLM loads only the base model's. Set {_TORCH}, "
             "or `covey export` the model and give that folder as model.name."
         )
-    if (old := model.adapter) and not LoraSpace.continues(method, outline, old):
+    if (old := model.adapter) and not AdapterShape.asked(method, outline).equals(old):
         raise UsageError(
             f"The adapter to start from has rank {old.rank} and alpha {old.alpha:g} on {len(old.factors)} "
             "modules, and vLLM cannot merge it to serve another. Match method.rank, method.alpha, "

@@ -8,7 +8,7 @@ import itertools
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal
@@ -23,6 +23,7 @@ from covey.llm.language_model import LanguageModel
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.lora import Lora
 from covey.llm.model.multi_lora import MultiLora
+from covey.llm.search.adapter_shape import AdapterShape
 from covey.llm.search.noise_table import NoiseTable
 from covey.llm.settings.es import Adapted, LanguageMethod, LowRankEs
 from covey.run.protocols import Arrays, Row
@@ -65,9 +66,8 @@ class SearchSpace(ABC):
 class _Factors:
     """The layout of some linear modules' low-rank factors in one vector: all the downs, then all the ups."""
 
-    def __init__(self, settings: LanguageMethod, network: CausalLM) -> None:
-        assert isinstance(settings, Adapted | LowRankEs)
-        self.names, self.rank = network.choose_linears(settings.targets, settings.layers), settings.rank
+    def __init__(self, names: list[str], rank: int, network: CausalLM) -> None:
+        self.names, self.rank = names, rank
         linears = [network.linears[name] for name in self.names]
         self._sizes = [self.rank * one.inputs for one in linears] + [
             self.rank * one.outputs for one in linears
@@ -92,11 +92,11 @@ class LoraSpace(SearchSpace):
 
     def __init__(self, settings: Adapted, network: CausalLM, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
-        self._factors = _Factors(settings, network)
+        old, asked = model.adapter, AdapterShape.asked(settings, network)
+        shape = AdapterShape.chosen(settings, network, old)
+        self._factors, self._alpha = _Factors(shape.modules, shape.rank, network), shape.alpha
         self.member_bytes = self._factors.member_bytes
-        self._alpha = settings.full_alpha
-        old = model.adapter
-        if old and not self.continues(settings, network, old):
+        if old and not shape.holds(old):
             log.warning(
                 f"The adapter to start from has rank {old.rank} and alpha {old.alpha:g} on "
                 f"{len(old.factors)} modules, and the recipe searches another. It is merged into the "
@@ -107,10 +107,12 @@ class LoraSpace(SearchSpace):
         vector = torch.zeros(self._factors.size)
         random = np.random.default_rng(seeds.entropy(seed, seeds.Stream.WEIGHTS))
         for name, (down, up) in self._factors.split(vector).items():
-            if old:
-                down[:], up[:] = old.factors[name]
-            else:  # Kaiming-uniform, as in PEFT
-                down[:] = torch.from_numpy(random.uniform(-1, 1, down.shape) / math.sqrt(down.shape[1]))
+            if old and name in old.factors:
+                down[: old.rank], up[: old.rank] = old.factors[name]
+            if name in asked.modules:  # Kaiming-uniform, as in PEFT
+                new = ~(down.any(1) | up.any(1))
+                drawn = random.uniform(-1, 1, (int(new.sum()), down.shape[1])) / math.sqrt(down.shape[1])
+                down[new] = torch.from_numpy(drawn).float()
         self._set_vector(vector.to(network.device))
 
     @classmethod
@@ -119,13 +121,16 @@ class LoraSpace(SearchSpace):
 
     @staticmethod
     def size(settings: LanguageMethod, network: CausalLM) -> int:
-        return _Factors(settings, network).size
+        assert isinstance(settings, Adapted)
+        shape = AdapterShape.asked(settings, network)
+        return _Factors(shape.modules, shape.rank, network).size
 
-    @staticmethod
-    def continues(settings: Adapted, network: CausalLM, old: Lora) -> bool:
-        """Whether the recipe's adapter has the same rank, alpha and modules as `old`."""
-        names = set(network.choose_linears(settings.targets, settings.layers))
-        return (old.rank, old.alpha, set(old.factors)) == (settings.rank, settings.full_alpha, names)
+    def add_to_ups(self, changes: Mapping[str, Tensor]) -> None:
+        vector = self._vector.clone()
+        factors = self._factors.split(vector)
+        for name, change in changes.items():
+            factors[name][1].add_(change.to(vector.device))
+        self._set_vector(vector)
 
     def parameters(self) -> dict[str, Tensor]:
         """Return the tensors that a gradient optimizer updates in place."""
@@ -185,14 +190,18 @@ class LowRankSpace(WeightSpace):
 
     def __init__(self, settings: LowRankEs, network: CausalLM, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
-        self._factors = _Factors(settings, network)
+        self._factors = self._layout(settings, network)
         self.member_bytes = self._factors.member_bytes
 
     @classmethod
     def bytes(cls, settings: LanguageMethod, network: CausalLM) -> int:
         assert isinstance(settings, LowRankEs)
         weights = sum(network.parameters[name].numel() for name in cls._matrices(settings, network))
-        return 4 * (weights + min(cls._CHUNK, settings.population) * _Factors(settings, network).size)
+        return 4 * (weights + min(cls._CHUNK, settings.population) * cls._layout(settings, network).size)
+
+    @staticmethod
+    def _layout(settings: LowRankEs, network: CausalLM) -> _Factors:
+        return _Factors(network.choose_linears(settings.targets, settings.layers), settings.rank, network)
 
     def members(self, step: int, draws: Draws, sigma: float) -> Members:
         factors = self._draw(step, draws, self._factors.batch(len(draws)))

@@ -108,7 +108,8 @@ class Joint(Hybrid, Adapted):
         sides: dict[str, Any] = {}
         for role, name, kind, taken in ("learner", "dapo", Dapo, alone), ("strategy", "lora-es", LoraEs, {}):
             _, given = part_class(table, role, name, [kind].__contains__, f'"{name}"')
-            sides[role] = built(kind, role, given, kind.completed(given, model), shared | taken)
+            defaults = kind.completed(kind.implied(given, {}) | given, model)
+            sides[role] = built(kind, role, given, defaults, shared | taken)
         return table | sides
 
     @model_validator(mode="after")

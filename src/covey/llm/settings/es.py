@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
+from covey.errors import UsageError
 from covey.recipe.es import CONSTANT, SIGMA, LrSchedule, Population, Schedule, SigmaSchedule, unpaired
 from covey.recipe.settings import AnyCase, MethodSettings, Real, Whole
 
@@ -30,6 +31,15 @@ EarlyStop = Annotated[
 _NAMES = BeforeValidator(lambda text: text.replace(",", " ").split() if isinstance(text, str) else text)
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that vLLM accepts for max_lora_rank
 _MAX_EPISODES = 1_000_000
+_PLAIN_KEYS, _RELATIVE_KEYS = ("sigma", "lr", "shaping"), ("relative_sigma", "relative_lr")
+_RELATIVE: dict[str, Any] = {
+    "population": 16,
+    "prompts": 4,
+    "rank": 96,
+    "relative_sigma": 0.35,
+    "relative_lr": 4.0,
+    "lr_schedule": {"shape": "harmonic", "steps": 600},
+}
 _INT4 = {"sigma": 0.005, "lr": 0.015}
 
 
@@ -118,12 +128,73 @@ class LanguageEs(LanguageMethod):
 
 
 class LoraEs(LanguageEs, Adapted):
-    """ES on a language model's LoRA adapter, with the whole population in one batch."""
+    """ES on a language model's LoRA adapter, with the whole population in one batch.
 
+    By default the noise is made from the model's own activations, and needs no tuning. Setting sigma, lr or
+    shaping, or using vLLM, chooses plain noise on both of the adapter's factors instead. The defaults are
+    then population = 16, prompts = 4, rank = 8, all linear modules, and a harmonic lr_schedule of 60 steps.
+    """
+
+    dependent_keys: ClassVar[dict[str, tuple[str, ...]]] = dict.fromkeys(_PLAIN_KEYS, _RELATIVE_KEYS)
+
+    targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
+    """The linear modules to search, or "all-linear". Unset: the last of each attention and each MLP."""
+    layers: Annotated[Whole, Field(ge=1)] | tuple[Whole, ...] | None = None
+    """A number searches that many layers from the top; a list names them from 0. Unset: the top third."""
     population: Population = 16
     prompts: Prompts = 4
+    relative_sigma: Real | None = Field(None, gt=0, le=1000)
+    """The size of the noise on each module's output, as a share of that output's own size."""
+    relative_lr: Real | None = Field(None, ge=0, le=1000)
+    """The longest update, as a share of the distance from the model to a member."""
     sigma: Sigma = 0.022
+    """For plain noise: its standard deviation on each weight. Outside a hybrid, "auto" tries several."""
     lr: LearningRate = 0.035
+    """For plain noise: the update is lr times the mean of shaped fitness times noise."""
+    shaping: Shaping = "z-score"
+    """For plain noise: how rewards become the update's weights: "z-score", "ranks" or "per-prompt"."""
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether the noise is made from the model's activations."""
+        return self.relative_sigma is not None
+
+    @property
+    def trainer(self) -> str:  # type: ignore[override]
+        return (
+            "covey.llm.trainers.activation_es:ActivationEsTrainer" if self.is_relative else LanguageEs.trainer
+        )
+
+    @classmethod
+    def implied(cls, table: dict[str, Any], compute: dict[str, Any]) -> dict[str, Any]:
+        plain, relative = ([key for key in keys if key in table] for keys in (_PLAIN_KEYS, _RELATIVE_KEYS))
+        if plain and relative:
+            raise UsageError(
+                f"{plain[0]} sets plain noise on the weights, and {relative[0]} sets noise that is made from "
+                "the activations. lora-es uses only one kind, so leave one of them out."
+            )
+        uses_vllm = str(compute.get("engine")).lower() == "vllm"
+        return dict.fromkeys(_RELATIVE_KEYS) if plain or (uses_vllm and not relative) else {}
+
+    @classmethod
+    def completed(cls, table: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+        if table.get("relative_sigma", True) is None:
+            return table
+        if isinstance(schedule := table.get("lr_schedule"), dict) and "shape" not in schedule:
+            table = table | {"lr_schedule": _RELATIVE["lr_schedule"] | schedule}
+        return _RELATIVE | table
+
+    def check_engine(self) -> None:
+        if self.is_relative:
+            raise ValueError(
+                "method.relative_sigma needs the model's activations, which vLLM does not give. Set "
+                'compute.engine = "torch", or start a run with method.sigma instead.'
+            )
+        super().check_engine()
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: x for key, x in dump(self).items() if not (self.is_relative and key in _PLAIN_KEYS)}
 
 
 class LowRankEs(LanguageEs):

@@ -22,7 +22,7 @@ MaxTokens = Annotated[Whole, Field(ge=1, le=1_000_000, description="The most tok
 # Evaluations and trainers log these metrics themselves, so a task's figures cannot use the names.
 _RESERVED = {"reward", "stderr", "episodes", "failed", "length", "truncated", "turns", "kl"}
 _RESERVED |= {"max", "std", "flat", "lr", "inference", "variety", "scatter", "sigma", "moved"}
-_RESERVED |= {"agreement", "stride"}
+_RESERVED |= {"agreement", "stride", "scouts"}
 _RESERVED |= {"groups", "qualified", "entropy", "loss", "clipped", "grad_norm", "updates", "diverged"}
 _RESERVED |= {"es", "update_norm", "es_distance", "dapo_distance", "cosine", "total_cosine"}
 

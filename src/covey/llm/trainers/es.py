@@ -38,15 +38,17 @@ class LanguageResult(NamedTuple):
 
     members: range
     episodes: list[Episode]  # member by member
+    extra: object = None  # for a subclass; that of the first member's part is kept
 
     def merge(self, following: Self) -> Self:
         members = range(self.members.start, following.members.stop)
-        return type(self)(members, self.episodes + following.episodes)
+        return type(self)(members, self.episodes + following.episodes, self.extra)
 
 
 class LanguageUpdate(NamedTuple):
     fitness: NDArray[np.float64]  # after shaping
     unscored: int  # how many steps in a row have had no reward, including this one
+    extra: object = None  # for a subclass
 
 
 class ProblemGroup(NamedTuple):
@@ -55,6 +57,8 @@ class ProblemGroup(NamedTuple):
 
 
 class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpdate, float]):
+    own_checks = language.MODEL | language.ES
+
     def __init__(
         self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: SearchSpace | None = None
     ) -> None:
@@ -62,15 +66,12 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         self._configured = self._method = recipe.method  # the sigma search replaces only `_method`
         self._seed, self._task = recipe.seed, task
         self._space = space or self._space_of(model)
-        self.checks = language.MODEL | language.ES | first_reward.checks(recipe, task)
+        self.checks = self.own_checks | first_reward.checks(recipe, task)
         self._step = 0
         self.last_update: LanguageUpdate | SigmaChoice | None = None
         self._unscored = 0
-        self._batch_members = 1
-        if size := self._space.member_bytes:
-            limits = task.engine.limits
-            self._batch_members = max(min(self._method.population, limits.rows, task.spare // 2 // size), 1)
-            limits.memory = task.spare - self._batch_members * size
+        self._last_reader: tuple[int, Members] | None = None
+        self._share_memory(self._space.member_bytes)
 
     @staticmethod
     def bytes(method: LanguageEs, outline: CausalLM) -> int:
@@ -174,18 +175,12 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         if isinstance(update, SigmaChoice):
             self._method, self.last_update = self._configured.at_sigma(update.sigma), update
             return {}
-        method, sigma, fitness = self._method, self._sigma(), update.fitness
-        by_direction = fitness[::2] - fitness[1::2] if method.mirrored else fitness
-        factors = self._lr() / method.population * by_direction
-        draws = [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]
-        metrics = {"stride": math.hypot(*factors) / sigma if draws and sigma else None}
-        if draws:
-            metrics |= self._space.move(self._step, draws, sigma) or {}
+        metrics = self._move(update)
         self._step, self._unscored, self.last_update = self._step + 1, update.unscored, update
         return {f"train/{key}": x for key, x in metrics.items()}
 
     def load_model(self, model: LanguageModel) -> None:
-        self._space = self._space_of(model)
+        self._space, self._last_reader = self._space_of(model), None
 
     def checksum(self) -> int:
         """Sum each tensor's bits on its own device, so that no weights are copied from a GPU."""
@@ -210,8 +205,39 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
 
     def members(self, numbers: Sequence[int], sigma: float | None = None) -> Members:
         """Build members of this step that fit in one batch. They stay valid until the next call."""
-        draws = [(n // 2, (-1.0) ** n) if self._method.mirrored else (n, 1.0) for n in numbers]
-        return self._space.members(self._step, draws, sigma or self._sigma())
+        return self._space.members(self._step, [*map(self._direction, numbers)], sigma or self._sigma())
+
+    def _reader(self) -> Members:
+        """Return the model. It is one object for a whole step, so that the engine reads each prompt once."""
+        if not self._last_reader or self._last_reader[0] != self._step:
+            self._last_reader = self._step, self._build_reader()
+        return self._last_reader[1]
+
+    def _build_reader(self) -> Members:
+        return self._space.model.members(self._task.engine.network)
+
+    def _direction(self, member: int) -> tuple[int, float]:
+        """Return the index of a member's noise, and its sign."""
+        return (member // 2, (-1.0) ** member) if self._method.mirrored else (member, 1.0)
+
+    def _move(self, update: LanguageUpdate) -> Row:
+        method, sigma, fitness = self._method, self._sigma(), update.fitness
+        by_direction = fitness[::2] - fitness[1::2] if method.mirrored else fitness
+        factors = self._lr() / method.population * by_direction
+        draws = [(direction, factor) for direction, factor in enumerate(factors.tolist()) if factor]
+        metrics = {"stride": math.hypot(*factors) / sigma if draws and sigma else None}
+        if draws:
+            metrics |= self._space.move(self._step, draws, sigma) or {}
+        return metrics
+
+    def _share_memory(self, member_bytes: int | None) -> None:
+        """Choose how many members play in one batch, and leave the rest of the memory to the engine."""
+        self._batch_members, limits, spare = 1, self._task.engine.limits, self._task.spare
+        if member_bytes:
+            self._batch_members = max(
+                min(self._method.population, limits.rows, spare // 2 // member_bytes), 1
+            )
+            limits.memory = spare - self._batch_members * member_bytes
 
     def _space_of(self, model: LanguageModel) -> SearchSpace:
         return space_class(self._method)(self._method, self._task.engine.network, model, self._seed)

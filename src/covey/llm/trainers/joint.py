@@ -13,6 +13,7 @@ from covey.llm.rollout.runner import LanguageTask
 from covey.llm.search.spaces import LoraSpace
 from covey.llm.settings.dapo import Joint
 from covey.llm.trainers import first_reward
+from covey.llm.trainers.activation_es import ActivationEsTrainer
 from covey.llm.trainers.dapo import DapoTrainer
 from covey.llm.trainers.dapo_loss import qualifies
 from covey.llm.trainers.es import LanguageEsTrainer
@@ -31,10 +32,10 @@ def _check_side(role: str, check: Check, rows: Sequence[Row]) -> str | None:
     return finding and finding.replace("method.", f"method.{role}.").replace(', or "auto"', "")
 
 
-def _checks(learner: Checks) -> Checks:
+def _checks(strategy: Checks, learner: Checks) -> Checks:
     return {
+        **{fault: partial(_check_side, "strategy", check) for fault, check in strategy.items()},
         **language.MODEL,
-        **{fault: partial(_check_side, "strategy", check) for fault, check in language.ES.items()},
         **{fault: partial(_check_side, "learner", check) for fault, check in learner.items()},
         "ES took over": lasting(language.taken_over),
     }
@@ -46,13 +47,18 @@ class JointTrainer(Trainer):
         assert isinstance(method, Joint)  # the catalog pairs them
         self._method, self._step = method, 0
         self._space = LoraSpace(method, task.engine.network, model, recipe.seed)
-        self._es = LanguageEsTrainer(
-            recipe.model_copy(update={"method": method.strategy}), task, model, self._space
+        strategy = recipe.model_copy(update={"method": method.strategy})
+        self._es = (
+            ActivationEsTrainer(strategy, task, model, self._space, method)
+            if method.strategy.is_relative
+            else LanguageEsTrainer(strategy, task, model, self._space)
         )
         self._dapo = DapoTrainer(
             recipe.model_copy(update={"method": method.learner}), task, model, self._space
         )
-        self.checks = _checks(self._dapo.advice.checks()) | first_reward.checks(recipe, task)
+        self.checks = _checks(self._es.own_checks, self._dapo.advice.checks()) | first_reward.checks(
+            recipe, task
+        )
         self._trainers: dict[str, Trainer] = {_ES: self._es, _DAPO: self._dapo}
         # For each side, this holds the last update and the sum of all updates.
         self._moves = {side: self._vector.new_zeros(2, len(self._vector)) for side in _SIDES}

@@ -1,6 +1,7 @@
 """Checks that find, in a run's metrics, why a method cannot train a language model."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from covey.run.diagnostics import shared
 from covey.run.diagnostics.monitor import early_rows, lasting
-from covey.run.protocols import Checks, Row
+from covey.run.protocols import Check, Checks, Row
 
 _TRUNCATED = 0.8
 _COHERENT = 0.4  # below this train/scatter, no model counts as broken
@@ -136,14 +137,19 @@ def _reward_fell(rows: Sequence[Row]) -> str | None:
     )
 
 
-def is_scattered(scatter: float, sigma: float, in_levels: bool) -> bool:
+def is_scattered(scatter: float, sigma: float, other_unit: bool) -> bool:
+    """`other_unit` says that sigma is not a distance in weight space."""
     # A broken model may repeat a few tokens, so the threshold is lower when the noise is as large as a
     # weight.
-    return scatter >= (_COHERENT if sigma > _LARGE_WEIGHT and not in_levels else 0.9)
+    return scatter >= (_COHERENT if sigma > _LARGE_WEIGHT and not other_unit else 0.9)
 
 
 def _scattered(row: Row) -> str | None:
-    if not is_scattered(row["train/scatter"], row["train/sigma"], "train/moved" in row):
+    if row.get("train/scouts"):  # each begins with another word
+        return None
+    if not is_scattered(
+        row["train/scatter"], row["train/sigma"], "train/moved" in row or "train/scouts" in row
+    ):
         return None
     return (
         f"At step {row['step']} the members' replies scattered from the first token on (train/scatter is "
@@ -276,4 +282,21 @@ ES: Checks = {
     "no signal": partial(shared.no_signal, unit="prompts", too_large=_too_large),
     "flat rewards": lasting(_flat, 3),
     "no code moved": lasting(_unmoved, 3),
+}
+
+
+def _relative(check: Check, rows: Sequence[Row]) -> str | None:
+    """Run a check, and name the settings of lora-es's own noise in its finding."""
+    finding = check(rows)
+    return finding and re.sub(r"method\.(sigma|lr)\b", r"method.relative_\1", finding).replace(
+        ', or "auto"', ""
+    )
+
+
+# With noise that is made from activations, members need not agree across prompts. And the scouts that can
+# end a flat start only begin at step 2.
+RELATIVE_ES: Checks = {
+    fault: partial(_relative, check)
+    for fault, check in (MODEL | ES | {"flat rewards": lasting(_flat, 3, at_least=3)}).items()
+    if fault != "no signal"
 }

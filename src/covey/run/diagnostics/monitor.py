@@ -49,12 +49,15 @@ class Diagnostics:
         return bool(found)
 
 
-def lasting(check: Callable[[Row], str | None], steps: int = 1) -> Check:
-    """Return a check that fires when `check` holds for `steps` steps in a row, or for all steps so far."""
+def lasting(check: Callable[[Row], str | None], steps: int = 1, at_least: int = 1) -> Check:
+    """Return a check that fires when `check` holds for `steps` steps in a row, or for all steps so far.
+
+    It never fires before step `at_least`.
+    """
 
     def check_recent(rows: Sequence[Row]) -> str | None:
         recent = (row for row in islice(reversed(rows), steps) if row["step"])
-        return check(rows[-1]) if rows[-1]["step"] and all(map(check, recent)) else None
+        return check(rows[-1]) if rows[-1]["step"] >= at_least and all(map(check, recent)) else None
 
     return check_recent
 

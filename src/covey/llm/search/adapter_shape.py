@@ -1,0 +1,65 @@
+"""Chooses the adapter that a run trains, from its recipe and from any adapter that it starts with."""
+
+import math
+from typing import NamedTuple, Self
+
+from covey.llm.model.causal_lm import CausalLM
+from covey.llm.model.lora import Lora
+from covey.llm.settings.dapo import Joint
+from covey.llm.settings.es import Adapted, LanguageEs, LoraEs
+
+
+class AdapterShape(NamedTuple):
+    modules: list[str]  # in the model's order
+    rank: int
+    alpha: float
+
+    @classmethod
+    def asked(cls, settings: Adapted, network: CausalLM) -> Self:
+        """Return the adapter that the recipe describes."""
+        relative = isinstance(settings, LoraEs) and settings.is_relative
+        modules = (noisy_modules if relative else _named_modules)(settings, network)
+        return cls(modules, settings.rank, settings.full_alpha)
+
+    @classmethod
+    def chosen(cls, settings: Adapted, network: CausalLM, old: Lora | None) -> Self:
+        """Return the adapter to train. If that does not `hold` the old one, the old one must be merged."""
+        asked = cls.asked(settings, network)
+        if old is None:
+            return asked
+        if isinstance(settings, LoraEs) and settings.is_relative:  # such noise suits any rank and alpha
+            modules, rank = {*asked.modules, *old.factors}, max(asked.rank, old.rank)
+            return cls([x for x in network.linears if x in modules], rank, old.alpha * (rank / old.rank))
+        is_default = (settings.rank, settings.alpha, settings.targets, settings.layers) == _DEFAULT
+        plain_noise = isinstance(settings, LanguageEs) or (
+            isinstance(settings, Joint) and not settings.strategy.is_relative
+        )
+        if is_default and not plain_noise:
+            return cls([x for x in network.linears if x in old.factors], old.rank, old.alpha)
+        return asked
+
+    def holds(self, old: Lora) -> bool:
+        """Whether the old adapter, padded with zeros, is one of this shape."""
+        same_scale = math.isclose(self.alpha / self.rank, old.scale)
+        return same_scale and old.rank <= self.rank and old.factors.keys() <= set(self.modules)
+
+    def equals(self, old: Lora) -> bool:
+        return (old.rank, old.alpha, set(old.factors)) == (self.rank, self.alpha, set(self.modules))
+
+
+_DEFAULT = tuple(Adapted.model_fields[key].default for key in ("rank", "alpha", "targets", "layers"))
+
+
+def noisy_modules(settings: Adapted, network: CausalLM) -> list[str]:
+    """Return the modules that get noise made from activations.
+
+    Below the lowest of them, members that write the same tokens share their work.
+    """
+    layers = settings.layers or math.ceil(len(network.layers) / 3)
+    return [
+        x for x in network.choose_linears(settings.targets, layers) if settings.targets or network.writes(x)
+    ]
+
+
+def _named_modules(settings: Adapted, network: CausalLM) -> list[str]:
+    return network.choose_linears(settings.targets, settings.layers)

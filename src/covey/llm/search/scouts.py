@@ -1,0 +1,69 @@
+"""Scouts: members that each try one of the prompts' words, in a run where many problems defeat every member.
+
+Random noise seldom finds a reply that the model thinks unlikely, so such problems would never give a signal.
+A scout's replies begin with a word that it is given. Most scouts then end the reply, and the others go on
+under their own noise, since the word may be the first token of several.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey import seeds
+from covey.fitness import is_flat
+from covey.llm.engine.protocol import Completion
+from covey.llm.model.chat import Chat, as_messages
+
+_MOST = 0.7  # the scouts' share of the population when no problem is solved
+_ENDING = 0.7  # the share of the scouts that reply with their word alone
+_MOST_WORDS = 256
+_MEMORY = 10  # in steps
+
+
+class Unsolved(NamedTuple):
+    """Tracks the share of recent problems on which every member earned the lowest reward of the run."""
+
+    lowest: float = np.inf
+    highest: float = -np.inf
+    share: float = 0.0
+
+    def after(self, rewards: NDArray[np.float64], step: int) -> Self:
+        """Count a step's rewards, which are [members, problems] with NaN where an episode failed."""
+        lowest = float(np.nanmin(rewards, initial=self.lowest))
+        highest = float(np.nanmax(rewards, initial=self.highest))
+        share = float((rewards == lowest).all(axis=0).mean())
+        return type(self)(lowest, highest, self.share + (share - self.share) / (_MEMORY if step else 1))
+
+    def all_bad(self, rewards: NDArray[np.float64]) -> bool:
+        """Whether each of these rewards is the run's lowest, and the run has seen a higher one."""
+        return bool((rewards == self.lowest).all() and not is_flat(np.array([self.lowest, self.highest])))
+
+
+def words_to_try(turns: Sequence[tuple[Sequence[int], Completion]], chat: Chat) -> list[int]:
+    """Return the tokens that scouts begin with, given the prompt and the reply of some first turns.
+
+    With task.choices, those tell the choices apart. Otherwise they are the words that most of the prompts
+    have, apart from the chat template's own: the labels of a classification task are among them.
+    """
+    if allowed := turns[0][1].allowed:
+        return list(allowed[min(allowed)])
+    template = set(chat.encode(as_messages("?")))
+    counts = Counter(token for prompt, _ in turns for token in dict.fromkeys(reversed(prompt)))
+    common = (token for token, count in counts.most_common() if 2 * count > len(turns))
+    return [x for x in common if x not in template and any(map(str.isalnum, chat.decode([x])))][:_MOST_WORDS]
+
+
+def scouts(
+    unsolved: Unsolved, population: int, words: Sequence[int], end: int | None, seed: int, step: int
+) -> dict[int, tuple[int, ...]]:
+    """Return the opening of each of this step's scouts, which are the last members. `end` ends a reply."""
+    count = min(round(_MOST * unsolved.share * population), len(words))
+    random = np.random.default_rng(seeds.entropy(seed, seeds.Stream.NOISE, step, 0, 1))
+    openings = [
+        (word, end) if end is not None and random.random() < _ENDING else (word,)
+        for word in random.permutation(words)[:count].tolist()
+    ]
+    return dict(enumerate(openings, population - count))
