@@ -29,7 +29,7 @@ from covey.run.provenance import cpu_name
 
 EFFICIENCY = {
     "humanoid": "humanoid-ars method.population=256 budget.steps=12",
-    "language": "concision-lora-es method.population=32 budget.steps=3",
+    "language": "concision-lora-es method.sigma=0.022 method.population=32 budget.steps=3",
 }
 PROJECTED, EPISODES_EACH = 1440, 2
 

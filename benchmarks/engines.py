@@ -19,8 +19,10 @@ from covey.run.assembly import assembled
 
 def measure(engine: str, words: list[str], steps: int) -> float:
     name = next((word for word in words if "=" not in word), "concision-lora-es")
-    overrides = loading.parse_overrides([word for word in words if "=" in word]) | {"compute.engine": engine}
-    recipe, started = validate(loading.override(loading.read(name), overrides)), time.perf_counter()
+    overrides = loading.parse_overrides([word for word in words if "=" in word]) | {"compute.engine": "vllm"}
+    # Both engines get the defaults that vLLM can serve.
+    tables = validate(loading.override(loading.read(name), overrides)).tables()
+    recipe, started = validate(loading.override(tables, {"compute.engine": engine})), time.perf_counter()
     with assembled(recipe, Path.cwd(), None, None) as (task, trainer):
         start_up, first = time.perf_counter() - started, trainer.step()
         task.engine.adapter_seconds, started = 0.0, time.perf_counter()

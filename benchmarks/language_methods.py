@@ -1,4 +1,4 @@
-"""ES, DAPO and both together on concision, by the clock; and ES on a quantized model.
+"""ES with plain noise, DAPO and both together on concision, by the clock; and ES on a quantized model.
 
     python benchmarks/language_methods.py [CASE ...] [key=value ...] [--seeds N] [--out DIR]
 
@@ -25,10 +25,10 @@ from covey.run.provenance import cpu_name
 
 CLOCK = "budget.minutes=5 budget.steps=1000000"
 CASES = {
-    "lora-es": f"concision-lora-es {CLOCK}",
+    "lora-es": f"concision-lora-es method.sigma=0.022 {CLOCK}",
     "lowrank-es": f"concision-lora-es method.name=lowrank-es method.lr=0.024 {CLOCK}",
     "dapo": f"concision-dapo {CLOCK}",
-    "joint": f"concision-joint {CLOCK}",
+    "joint": f"concision-joint method.strategy.sigma=0.022 {CLOCK}",
     "int8": "concision-quantized-es budget.steps=8 budget.minutes=60",
     "int4": "concision-quantized-es model.quantize=int4 budget.steps=6 budget.minutes=60",
 }

@@ -1,4 +1,4 @@
-"""What ES teaches SmolLM2-135M on held-out problems, from the first step to the last.
+"""What ES with plain noise teaches SmolLM2-135M on held-out problems, from the first step to the last.
 
     python benchmarks/language_scores.py [CASE ...] [key=value ...] [--out DIR]
 
@@ -21,7 +21,7 @@ from covey.run.provenance import cpu_name
 
 # Overrides of concision-lora-es.
 CASES = {
-    **{f"seed-{seed}": f"seed={seed}" for seed in range(3)},
+    **{f"seed-{seed}": f"method.sigma=0.022 seed={seed}" for seed in range(3)},
     "lowrank-es": "method.name=lowrank-es budget.steps=16 eval.every=0",
     "full-es": "method.name=full-es budget.steps=8 eval.every=0",
     "alphabet-sort": "task.name=alphabet-sort task.tags=false task.max_turns=2 task.max_names=1 "

@@ -1,4 +1,4 @@
-"""A lora-es step of 32 members and 4 prompts, against transformers' `generate` and a loop with PEFT.
+"""A plain-noise lora-es step of 32 members, against transformers' `generate` and a loop with PEFT.
 
     python benchmarks/language_speed.py [--repeats N]
 
@@ -32,7 +32,7 @@ def opened(**method):
     tables = {
         "task": {"name": "concision", "max_tokens": TOKENS},
         "model": {"name": MODEL},
-        "method": {"population": MEMBERS, "prompts": PROMPTS, **method},
+        "method": {"population": MEMBERS, "prompts": PROMPTS, "sigma": 0.022, **method},
         "compute": {"device": "cpu"},
     }
     recipe = validate(tables)

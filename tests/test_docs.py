@@ -87,9 +87,10 @@ def test_the_reference_is_current():
     assert written == (ROOT / "docs/reference.md").read_text(), "run `make docs`"
 
 
-def follow(title, changes=()):
-    """Do what a section of Getting started says. It returns the names that its code leaves."""
-    text = (ROOT / "docs/getting-started.md").read_text().partition(f"## {title}")[2].partition("\n## ")[0]
+def follow(title, changes=(), page="getting-started.md"):
+    """Do what a section of a page says, or the whole page. It returns the names that its code leaves."""
+    text = (ROOT / "docs" / page).read_text()
+    text = text.partition(f"## {title}")[2].partition("\n## ")[0] if title else text
     for old, new in dict(changes).items():
         assert old in text
         text = text.replace(old, str(new))
@@ -126,6 +127,13 @@ def test_getting_started_with_a_comparison():
 def test_getting_started_with_data(llama):
     names = follow("Your own data", {MODEL: llama, "budget.minutes=5": "budget.steps=1"})
     assert any(weight.any() for name, weight in names["model"].named_parameters() if "lora_B" in name)
+
+
+def test_the_guide_from_a_labelled_file_to_an_adapter(llama):
+    Path("examples").symlink_to(ROOT / "examples")
+    names = follow(None, {MODEL: llama, "budget.minutes=3": "budget.steps=1"}, "own-labels.md")
+    assert names["team"] in ("delivery", "billing", "account")
+    assert Path("adapter/adapter_config.json").is_file()
 
 
 def test_the_python_api():

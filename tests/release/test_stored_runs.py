@@ -107,6 +107,14 @@ def test_the_command_that_began_a_run_continues_it_though_a_default_has_changed(
     assert runner.run(again, Path("sweep"), jobs=1) == {}
 
 
+def test_the_command_that_began_a_language_run_keeps_its_plain_noise(project):
+    run = RunFolder(project / "lora-es")
+    before, tables = run.recipe().method, run.tables() | {"method": {"name": "lora-es"}}
+    assert validate(tables).method.is_relative and not (before.is_relative or before.early_stop)
+    covey.train(tables, {"budget.steps": 3}, out=run.path, progress=False)
+    assert (rows(run.path)[-1]["step"], run.recipe().method) == (3, before)
+
+
 def test_every_method_has_a_run(project):
     kept = [RunFolder(project / name).methods().values() for name in FAMILIES + OTHER_METHODS + LATER_FORMATS]
     assert not catalog.METHODS.keys() - {name for names in kept for name in names}

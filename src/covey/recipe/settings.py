@@ -192,8 +192,8 @@ class MethodSettings(Settings):
 
     @classmethod
     def implied(cls, table: dict[str, Any], compute: dict[str, Any]) -> dict[str, Any]:
-        """Return the keys that follow from the tables as they were written, with any "auto" still in them."""
-        return {}
+        """Return the method's table with what follows from how it was written, such as from any "auto"."""
+        return table
 
     @classmethod
     def completed(cls, table: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:

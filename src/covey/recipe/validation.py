@@ -38,8 +38,8 @@ def validate(tables: Tables) -> Recipe:
         classes["task"] = catalog.task_settings(task, field)
     raw = {name: tables.get(name, {}) for name in TABLES}
     auto = automatic(method_class, raw["method"])
-    given = {key: x for key, x in raw["method"].items() if key not in auto}
-    given = method_class.implied(raw["method"], raw["compute"]) | given
+    written = method_class.implied(raw["method"], raw["compute"])
+    given = {key: x for key, x in written.items() if key not in auto}
     raw["method"] = method_class.completed(given | {"name": method}, raw["model"])
     if not raw["model"].get("init"):
         raw["model"] = method_class.suited_model(raw["method"]) | raw["model"]

@@ -7,7 +7,7 @@ from collections.abc import Set
 from importlib.metadata import version
 
 from covey.errors import UsageError
-from covey.recipe.loading import MOVABLE, method_names, moved, override
+from covey.recipe.loading import MOVABLE, flatten, method_names, moved, override
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import differences, spell, validate
 from covey.run.folder import RunFolder
@@ -66,16 +66,21 @@ def with_earlier_defaults(run: RunFolder, recipe: Recipe, named: Set[str]) -> Re
     methods = method_names(recipe.tables())
     if not run.index() or _other_methods(run, methods):
         return recipe
-    kept = {
+    changed = {
         key: old
         for key, (old, new) in differences(run.recipe(methods), recipe).items()
-        if key.startswith(("model.", "method.")) and key not in named and None not in (old, new)
+        # A method's default can also be to leave a key unset, and to use others in its place.
+        if key not in named
+        and (key.startswith("method.") or (key.startswith("model.") and None not in (old, new)))
     }
-    if not kept:
+    if not changed:
         return recipe
-    settings = ", ".join(f"{key} = {spell(value)}" for key, value in kept.items())
-    log.warning(f"Another release of Covey began {run.path}, which goes on with its own {settings}.")
-    earlier = validate(override(recipe.tables() | {"compute": {}}, kept))
+    settings = ", ".join(f"{key} = {spell(value)}" for key, value in changed.items() if value is not None)
+    log.warning(
+        f"Another release of Covey began {run.path}, which goes on with its own {settings or 'defaults'}."
+    )
+    values = flatten(recipe.tables() | {"compute": {}}) | changed
+    earlier = validate(override({}, {key: value for key, value in values.items() if value is not None}))
     return recipe.model_copy(update={"model": earlier.model, "method": earlier.method})
 
 

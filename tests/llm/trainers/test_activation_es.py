@@ -88,22 +88,20 @@ def test_the_regression_finds_a_linear_rewards_gradient_where_plain_es_finds_mos
     torch.manual_seed(0)
     rank, directions = 64, 32
     moments = Moments(torch.zeros(1, rank), torch.eye(rank)[None])
-    shape = NoiseShape(Calibration([], torch.zeros(1, rank, rank)), moments)
-    features, margin = torch.randn(1, 1, rank), torch.randn(1, 1, directions)
-    gradient = (features[0] @ shape.whitening[0]).T @ margin[0]
+    calibration = Calibration([torch.eye(directions)], torch.zeros(1, rank, rank), torch.zeros(1, directions))
+    shape = NoiseShape(calibration, moments)
+    features, margin = torch.randn(1, 1, rank), torch.randn(1, directions)
+    gradient = (features[0] @ shape.whitening[0]).T @ margin
     draws = torch.randn(16, 1, rank, directions)
     rewards, chosen = (draws * gradient).sum((1, 2, 3)), torch.tensor([False])
-
-    def cosine(estimate):
-        return torch.cosine_similarity(estimate.flatten(), gradient.flatten(), 0)
-
-    def found(margin):
-        trials = (
-            Trial(features, x[None], margin, chosen, draw) for x, draw in zip(rewards, draws, strict=True)
-        )
-        return cosine(fitted(shape, trials, directions))
-
-    assert found(margin) > 0.97 > found(0 * margin) > 0.4 > 0.2 > cosine(torch.tensordot(rewards, draws, 1))
+    trials = [Trial(features, x[None], margin, chosen, draw) for x, draw in zip(rewards, draws, strict=True)]
+    estimates = (
+        *fitted(shape, trials, [True]),
+        *fitted(shape, trials, [False]),
+        torch.tensordot(rewards, draws, 1),
+    )
+    direct, indirect, plain = (torch.cosine_similarity(x.flatten(), gradient.flatten(), 0) for x in estimates)
+    assert direct > 0.97 > indirect > 0.4 > 0.2 > plain
 
 
 @pytest.mark.parametrize("choices", [False, True])

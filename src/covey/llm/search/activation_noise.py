@@ -6,6 +6,7 @@ The whitening spreads the features over all directions, so that what is learned 
 on a different one. The basis holds the output's usual directions, at the output's usual size.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -22,7 +23,7 @@ _CONTEXT_WEIGHT = 0.2
 _DAMPING = 0.03  # as a share of the mean variance
 # The direction that all tokens have in common keeps at least this share of the noise, since it carries what
 # is to be learned on all problems alike.
-_COMMON_SHARE = 0.1
+_COMMON_SHARE = 0.15
 _MEMORY = 20  # the moments are averaged over about this many steps
 
 
@@ -64,14 +65,18 @@ class NoiseShape:
         stretch = (_COMMON_SHARE * (1 - share) / (share * (1 - _COMMON_SHARE))).sqrt()
         return _normalised(whitening + (stretch - 1) * along @ common, second).float()
 
-    def length(self, draw: Tensor) -> float:
-        """Return how far a draw moves a typical token's outputs. A standard normal draw gives about 1."""
-        mix = self.whitening @ draw
-        return float(((self.moments.second @ mix) * mix).sum(1).mean().clamp(min=0).sqrt())
+    def length(self, ups: Sequence[Tensor]) -> float:
+        """Return how far a change of the up factors moves a typical token's outputs, over their sizes."""
+        moved = sum(
+            float(((second @ up) * up).sum()) for second, up in zip(self.moments.second, ups, strict=True)
+        )
+        return math.sqrt(
+            max(moved, 0) / max(sum(float(x.square().sum()) for x in self.calibration.bases), 1e-30)
+        )
 
     def arrays(self) -> Arrays:
-        bases, context = self.calibration
-        tensors = {"context": context, **self.moments._asdict()}
+        bases, context, crowded = self.calibration
+        tensors = {"context": context, "crowded": crowded, **self.moments._asdict()}
         tensors |= {f"basis.{number}": basis for number, basis in enumerate(bases)}
         return {f"noise.{key}": x.contiguous().numpy() for key, x in tensors.items()}
 
@@ -83,7 +88,7 @@ class NoiseShape:
             return None
         bases = [own[f"basis.{number}"] for number in range(len(own["context"]))]
         moments = Moments(*(own[key] for key in Moments._fields))
-        return cls(Calibration(bases, own["context"]), moments)
+        return cls(Calibration(bases, own["context"], own["crowded"]), moments)
 
 
 def _normalised(whitening: Tensor, second: Tensor) -> Tensor:

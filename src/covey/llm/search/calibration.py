@@ -23,6 +23,8 @@ _OUTLIER = 3  # an attention sink's features dwarf all others, and are cut to th
 class Calibration(NamedTuple):
     bases: list[Tensor]  # for each module, [directions, outputs]; their squared lengths sum to an output's
     context: Tensor  # [modules, rank, rank]: the second moment of the features of prompts and replies
+    # [directions, width]: x - x @ crowded.T @ crowded damps the directions that move many logits at once.
+    crowded: Tensor
 
 
 def direction_count(network: CausalLM, modules: Sequence[str]) -> int:
@@ -50,7 +52,9 @@ class Recorder:
         network, count = self._network, direction_count(self._network, list(self._downs))
         stride = math.ceil(network.vocabulary / _VOCABULARY_SAMPLE)
         tokens = network.token_directions(range(0, network.vocabulary, stride))
-        loud, bases = _principal(tokens - tokens.mean(0), _LOUD), []
+        axes, bases = _principal(tokens := tokens - tokens.mean(0), min(2 * count, tokens.shape[1] // 2)), []
+        loud, variances = axes[:_LOUD], (tokens @ axes.T).square().mean(0)
+        crowded = axes * (1 - variances[-1] / variances).nan_to_num().clamp(min=0).sqrt()[:, None]
         for name, recorded in self._outputs.items():
             outputs = torch.cat(recorded).nan_to_num(0, 0, 0)
             size = (outputs - outputs.median(0).values).norm(dim=1).median()
@@ -58,9 +62,8 @@ class Recorder:
             if network.writes(name):
                 rows = rows - rows @ loud.T @ loud
             bases.append(_principal(rows - rows.mean(0), count) * (size / math.sqrt(count)))
-        return Calibration(
-            bases, torch.stack([_second_moment(torch.cat(x)) for x in self._features.values()])
-        )
+        context = torch.stack([_second_moment(torch.cat(x)) for x in self._features.values()])
+        return Calibration(bases, context, crowded)
 
     def _record(self, name: str, _: object, inputs: tuple[Tensor], outputs: Tensor) -> None:
         if sum(map(len, self._outputs[name])) < _ROWS:

@@ -5,7 +5,8 @@ no bearing on any reward, and it piles up in the weights. This estimate leaves t
 
 - A token felt a draw only through its own features. So the update is fitted to move each token's outputs by
   its advantage times the noise that the token had, and to leave other features alone.
-- Of that noise, what mostly decided the token was the part that raised its logit over its rival's.
+- Of that noise, what mostly decided the token was how far it raised the token's logit over its rival's. So the
+  update makes that change in the way that disturbs the other logits least, and keeps only a little of the rest.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,12 +15,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from covey.llm.model.causal_lm import CausalLM
 from covey.llm.search.activation_noise import NoiseShape
 
 _RIDGE = 0.5  # a token that all the members share weighs 1
 _INDIRECT = 0.1  # the share that is kept of the noise which can have acted only through later layers
-_OVERRULED = 6.0  # a token that a scout was given counts as won by this many standard deviations of noise
+_OVERRULED = 15.0  # a token that a scout was given counts as won by this many standard deviations of noise
 
 
 class Trial(NamedTuple):
@@ -27,51 +27,55 @@ class Trial(NamedTuple):
 
     features: Tensor  # [tokens, modules, rank]
     advantages: Tensor  # [tokens]
-    margins: Tensor  # [tokens, modules, directions], from `margins`
+    margins: (
+        Tensor  # [tokens, width]: the gradient, in the residual stream, of a token's logit less its rival's
+    )
     overruled: Tensor  # [tokens]: true for a token that a scout was given
     draw: Tensor  # [modules, rank, directions]
 
 
-def margins(network: CausalLM, modules: Sequence[str], shape: NoiseShape, pairs: Tensor) -> Tensor:
-    """Return how far each direction of each module raises a pair's first token over its second.
+def fitted(shape: NoiseShape, trials: Iterable[Trial], writers: Sequence[bool]) -> list[Tensor]:
+    """Return the change of each module's up factor, for a sigma of 1.
 
-    Only the direct path to the logits counts, so a module outside the residual stream has zeros.
+    This is a ridge regression in which all the members together weigh 1. `writers` says which modules add to
+    the residual stream. The others have no direct path to the logits, so all of their noise is kept.
     """
-    chosen, rivals = (network.token_directions(tokens) for tokens in pairs.T.tolist())
-    difference, bases = chosen - rivals, shape.calibration.bases
-    zeros = torch.zeros(len(pairs), len(bases[0]))
-    return torch.stack(
-        [difference @ x.T if network.writes(name) else zeros for name, x in zip(modules, bases, strict=True)],
-        1,
+    bases, _, crowded = shape.calibration
+    direct = [index for index, writes in enumerate(writers) if writes]
+    gram, count = torch.zeros_like(shape.whitening), 0
+    whole, decisive = (
+        gram.new_zeros(*gram.shape[:2], len(bases[0])),
+        gram.new_zeros(len(direct), gram.shape[1], crowded.shape[1]),
     )
-
-
-def fitted(shape: NoiseShape, trials: Iterable[Trial], directions: int) -> Tensor:
-    """Return the update as a draw, by a ridge regression in which all the members together weigh 1."""
-    gram = torch.zeros_like(shape.whitening)
-    moment, count = gram.new_zeros(*gram.shape[:2], directions), 0
     for trial in trials:
         white = trial.features.float().transpose(0, 1) @ shape.whitening
         lengths = white.norm(dim=2, keepdim=True).clamp(min=1e-6)
-        unit = white / lengths
+        unit, count = white / lengths, count + 1
         gram.baddbmm_(unit.mT, unit)
-        if trial.advantages.any():
-            noise = _decisive(unit @ trial.draw, trial.margins.transpose(0, 1), trial.overruled)
-            # A word that failed a scout needs no lowering, since the model would not have chosen it.
-            advantages = trial.advantages.where(~trial.overruled, trial.advantages.clamp(min=0))
-            moment.baddbmm_(unit.mT, advantages[:, None] / lengths * noise)
-        count += 1
+        # A word that failed a scout needs no lowering, since the model would not have chosen it.
+        advantages = trial.advantages.where(~trial.overruled, trial.advantages.clamp(min=0))
+        if (used := advantages != 0).any():
+            noise, weighted = unit[:, used] @ trial.draw, (advantages[:, None] / lengths * unit)[:, used].mT
+            whole.baddbmm_(weighted, noise)
+            if direct:
+                slopes = torch.stack([trial.margins[used] @ bases[index].T for index in direct])
+                moves = _decisive(noise[direct], slopes, trial.margins[used], trial.overruled[used], crowded)
+                decisive += weighted[direct] @ moves
     gram.diagonal(dim1=1, dim2=2).add_(_RIDGE * max(count, 1))
-    solution: Tensor = torch.linalg.solve(gram, moment)
-    return solution
+    moments = [part @ basis for part, basis in zip(whole, bases, strict=True)]
+    sizes = torch.tensor([bases[index].norm() for index in direct])
+    for index, part, share in zip(direct, decisive, sizes / sizes.sum().clamp(min=1e-30), strict=True):
+        moments[index].lerp_(share * part, 1 - _INDIRECT)
+    return [*map(torch.matmul, torch.linalg.solve(gram, shape.whitening, left=False), moments)]
 
 
-def _decisive(noise: Tensor, margins: Tensor, overruled: Tensor) -> Tensor:
-    """Keep the part of each token's noise that moved it against its rival, and a little of the rest.
+def _decisive(noise: Tensor, slopes: Tensor, margins: Tensor, overruled: Tensor, crowded: Tensor) -> Tensor:
+    """Return a move in the residual stream that changes each token's margin as much as its noise did.
 
-    Both tensors are [modules, tokens, directions]. A module with no direct path to the logits keeps all.
+    Of all such moves, it is about the one that changes the other tokens' logits least. `noise` and `slopes`
+    are [modules, tokens, directions], and `slopes` says how far each direction changes a margin.
     """
-    unit = margins / torch.linalg.vector_norm(margins, dim=(0, 2), keepdim=True).clamp(min=1e-30)
-    along = (noise * unit).sum((0, 2), keepdim=True)
-    along[:, overruled] = _OVERRULED
-    return torch.where(margins.any(2, keepdim=True), noise.lerp(along * unit, 1 - _INDIRECT), noise)
+    deviations = torch.linalg.vector_norm(slopes, dim=(0, 2))
+    changes = torch.where(overruled, _OVERRULED * deviations, (noise * slopes).sum((0, 2)))
+    moves = margins - margins @ crowded.T @ crowded
+    return moves * (changes / (moves * margins).sum(1).clamp(min=1e-30))[:, None]

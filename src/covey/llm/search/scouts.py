@@ -60,7 +60,7 @@ def scouts(
     unsolved: Unsolved, population: int, words: Sequence[int], end: int | None, seed: int, step: int
 ) -> dict[int, tuple[int, ...]]:
     """Return the opening of each of this step's scouts, which are the last members. `end` ends a reply."""
-    count = min(round(_MOST * unsolved.share * population), len(words))
+    count = min(round(_MOST * unsolved.share**0.5 * population), len(words))
     random = np.random.default_rng(seeds.entropy(seed, seeds.Stream.NOISE, step, 0, 1))
     openings = [
         (word, end) if end is not None and random.random() < _ENDING else (word,)

@@ -102,14 +102,25 @@ class Joint(Hybrid, Adapted):
     """The ES side: "lora-es"."""
 
     @classmethod
+    def implied(cls, table: Tables, compute: Tables) -> Tables:
+        strategy = table.get("strategy", {})
+        return (
+            table | {"strategy": LoraEs.implied(strategy, compute)} if isinstance(strategy, dict) else table
+        )
+
+    def check_engine(self) -> None:
+        super().check_engine()
+        if self.strategy.is_relative:
+            self.strategy.check_engine()
+
+    @classmethod
     def completed(cls, table: Tables, model: Tables) -> Tables:
         shared = {key: f"both sides follow method.{key}" for key in Adapted.model_fields if key != "name"}
         alone = {"lora": "joint trains an adapter", "patience": "ES steps in"}
         sides: dict[str, Any] = {}
         for role, name, kind, taken in ("learner", "dapo", Dapo, alone), ("strategy", "lora-es", LoraEs, {}):
             _, given = part_class(table, role, name, [kind].__contains__, f'"{name}"')
-            defaults = kind.completed(kind.implied(given, {}) | given, model)
-            sides[role] = built(kind, role, given, defaults, shared | taken)
+            sides[role] = built(kind, role, given, kind.completed(given, model), shared | taken)
         return table | sides
 
     @model_validator(mode="after")

@@ -146,7 +146,7 @@ class LoraEs(LanguageEs, Adapted):
     relative_sigma: Real | None = Field(None, gt=0, le=1000)
     """The size of the noise on each module's output, as a share of that output's own size."""
     relative_lr: Real | None = Field(None, ge=0, le=1000)
-    """The longest update, as a share of the distance from the model to a member."""
+    """How far an update moves a token's outputs, in multiples of its advantage times its noise."""
     sigma: Sigma = 0.022
     """For plain noise: its standard deviation on each weight. Outside a hybrid, "auto" tries several."""
     lr: LearningRate = 0.035
@@ -170,11 +170,11 @@ class LoraEs(LanguageEs, Adapted):
         plain, relative = ([key for key in keys if key in table] for keys in (_PLAIN_KEYS, _RELATIVE_KEYS))
         if plain and relative:
             raise UsageError(
-                f"{plain[0]} sets plain noise on the weights, and {relative[0]} sets noise that is made from "
+                f"{plain[0]} is for plain noise, and {relative[0]} for noise that is made from "
                 "the activations. lora-es uses only one kind, so leave one of them out."
             )
         uses_vllm = str(compute.get("engine")).lower() == "vllm"
-        return dict.fromkeys(_RELATIVE_KEYS) if plain or (uses_vllm and not relative) else {}
+        return table | dict.fromkeys(_RELATIVE_KEYS) if plain or (uses_vllm and not relative) else table
 
     @classmethod
     def completed(cls, table: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:

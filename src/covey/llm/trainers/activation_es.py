@@ -28,7 +28,7 @@ from covey.llm.search.adapter_shape import noisy_modules
 from covey.llm.search.calibration import Recorder, direction_count
 from covey.llm.search.credit import episode_advantages, token_advantages
 from covey.llm.search.noise_table import NoiseTable
-from covey.llm.search.regression import Trial, fitted, margins
+from covey.llm.search.regression import Trial, fitted
 from covey.llm.search.scouts import Unsolved, scouts, words_to_try
 from covey.llm.search.spaces import LoraSpace
 from covey.llm.settings.es import Adapted, LanguageEs, LoraEs
@@ -109,8 +109,8 @@ class ActivationEsTrainer(LanguageEsTrainer):
         episodes = comparable(result.episodes, prompts)
         rewards = np.array([episode.reward for episode in episodes]).reshape(-1, prompts)
         unsolved = self._unsolved.after(rewards, self._step)
-        trials = self._trials(shape, episodes, rewards, unsolved)
-        ups, stride = self._ups(shape, fitted(shape, trials, self._size[2]))
+        trials = self._trials(episodes, rewards, unsolved)
+        ups, stride = self._ups(shape, fitted(shape, trials, [*map(self._network.writes, self._modules)]))
         seen = [episode.decisions.features for episode in episodes if episode.decisions]
         moments = shape.moments.toward(Moments.of(seen), self._step) if seen else shape.moments
         change = ActivationChange(ups, stride, measured, moments, unsolved)
@@ -198,7 +198,7 @@ class ActivationEsTrainer(LanguageEsTrainer):
         self._table.add(None, sign * scale, (self._step, direction, 0), out=out)
 
     def _trials(
-        self, shape: NoiseShape, episodes: list[Episode], rewards: NDArray[np.float64], unsolved: Unsolved
+        self, episodes: list[Episode], rewards: NDArray[np.float64], unsolved: Unsolved
     ) -> Iterator[Trial]:
         """Yield each member's trial, valid until the next. `rewards` is [members, problems]."""
         population, prompts = rewards.shape
@@ -211,23 +211,22 @@ class ActivationEsTrainer(LanguageEsTrainer):
         for member in range(population):
             if played := [decisions for group in groups if (decisions := group[member])]:
                 self._draw(member, 1.0, out=draw)
-                pairs = torch.cat([one.pairs for one in played])
+                chosen, rivals = torch.cat([one.pairs for one in played]).T.tolist()
                 yield Trial(
                     torch.cat([one.features for one in played]),
                     torch.from_numpy(np.concatenate([own[member] for own in advantages])).float(),
-                    margins(self._network, self._modules, shape, pairs),
+                    self._network.token_directions(chosen) - self._network.token_directions(rivals),
                     torch.cat([one.overruled for one in played]),
                     draw,
                 )
 
-    def _ups(self, shape: NoiseShape, estimate: Tensor) -> tuple[dict[str, Tensor], float | None]:
+    def _ups(self, shape: NoiseShape, estimate: list[Tensor]) -> tuple[dict[str, Tensor], float | None]:
         """Return the change to the up factors, and its length as a share of the noise's."""
         if not 0 < (length := shape.length(estimate)) < math.inf:
             return {}, None
         stride = self._lr() * min(length, _LONGEST)
-        mixes = shape.whitening @ estimate * (self._sigma() * stride / length / self._adapter.scale)
-        changes = zip(self._modules, mixes, shape.calibration.bases, strict=True)
-        return {name: mix @ basis for name, mix, basis in changes}, stride
+        factor = self._sigma() * stride / length / self._adapter.scale
+        return {name: factor * up for name, up in zip(self._modules, estimate, strict=True)}, stride
 
     def _sigma(self) -> float:
         return float(self._method.sigma_schedule.at(self._method.relative_sigma, np.float64(self._step)))
