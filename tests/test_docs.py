@@ -54,6 +54,8 @@ def test_there_is_something_to_check():
 @every_page
 def test_its_commands_are_understood(page):
     Path("examples").symlink_to(ROOT / "examples")
+    for file, block in re.findall(r"Save .* as `(.+?)`.*\s+```toml\n((?s:.*?))^```", page.read_text(), re.M):
+        Path(file).write_text(block)
     for name, *words in (words for block in blocks(page, "sh") for words in commands(block)):
         given = typer.main.get_command(cli.app).commands[name].make_context(name, words).params
         first, *rest = given.get("words") or [""]

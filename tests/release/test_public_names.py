@@ -10,6 +10,7 @@ import typer.main
 
 import covey
 from covey import catalog, cli
+from covey.llm.tasks import answer_key
 from covey.recipe import es, loading
 from covey.recipe.settings import TABLES, Recipe
 
@@ -83,7 +84,7 @@ def recipes():
     yield from (f"recipe {name}" for name in loading.shipped())
     yield from (f"task {name}" for name in catalog.TASK_FORMS)
     yield from (f"task jax:{name}" for name in resolve_name("covey.control.jax_envs.classic:CLASSIC"))
-    yield from (f"task dataset: reward = {x}" for x in resolve_name("covey.llm.tasks.dataset:_BUILT_IN"))
+    yield from (f"task dataset: reward = {x}" for x in answer_key.BUILT_IN)
     owners = TABLES | {
         "model (language)": resolve_name(catalog.LANGUAGE.model_settings),
         "top": Recipe,

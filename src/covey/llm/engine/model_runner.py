@@ -175,8 +175,8 @@ class ModelRunner:
         queries, positions = np.zeros((2, rows.max() + 1, width), np.int64)
         queries.flat[outputs], positions.flat[outputs] = packed[first], (new.positions - new.shared)[first]
         prefix = self._prefix_routing(new, first) if new.shared.any() else None
-        written = self._tensor(packed)
-        return Routing(written, readers, *map(self._tensor, (queries, positions, outputs)), prefix)
+        tensor = self._tensor
+        return Routing(tensor(packed), readers, tensor(queries), tensor(positions), tensor(outputs), prefix)
 
     def _prefix_routing(self, new: _NewTokens, first: Indices) -> PrefixRouting:
         assert self._prefixes

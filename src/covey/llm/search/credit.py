@@ -58,13 +58,13 @@ def episode_advantages(
         replies = [tuple(one.tokens if one else ()) for one in group]
         counts = Counter(replies)
         rarity = -_NOVELTY / len(group) * np.array([counts[reply] for reply in replies], dtype=float)
-        return rarity - float(rarity.mean())
+        return np.asarray(rarity - rarity.mean())
     if is_flat(rewards):
         return np.zeros(len(group))
     rewards = failures_last(rewards)
     rewards = rewards - rewards.mean()
     # Unlike the standard deviation, this scale lets one success among many failures make a full step.
-    return rewards / float(abs(rewards).mean())
+    return np.asarray(rewards / abs(rewards).mean())
 
 
 def token_advantages(

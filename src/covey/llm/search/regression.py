@@ -5,8 +5,8 @@ no bearing on any reward, and it piles up in the weights. This estimate leaves t
 
 - A token felt a draw only through its own features. So the update is fitted to move each token's outputs by
   its advantage times the noise that the token had, and to leave other features alone.
-- Of that noise, what mostly decided the token was how far it raised the token's logit over its rival's. So the
-  update makes that change in the way that disturbs the other logits least, and keeps only a little of the rest.
+- Of that noise, what mostly decided the token was how far it raised the token's logit over its rival's. So
+  the update makes that change in the way that disturbs other logits least, and keeps a little of the rest.
 """
 
 from collections.abc import Iterable, Sequence

@@ -40,7 +40,7 @@ class SftTrainer(Trainer):
 
     def step(self) -> Row:
         method, turns = self._method, self._turns()
-        tokens = sum(len(reply) for _, reply in turns)
+        tokens = sum(len(turn[1]) for turn in turns)
         with timing.part("gradients"):
             gradient, terms = self._task.within_memory(len(turns), lambda: self._gradient(turns, tokens))
         lr = float(method.lr_schedule.at(method.lr, np.float64(self._step)))
