@@ -1,4 +1,4 @@
-"""lora-es with its default noise, which is made from the model's activations."""
+"""ES with its default noise, which is made from the model's activations."""
 
 import math
 import pickle
@@ -16,11 +16,12 @@ from covey.llm.search.activation_noise import Moments, NoiseShape
 from covey.llm.search.calibration import Calibration
 from covey.llm.search.credit import Decisions, episode_advantages, token_advantages
 from covey.llm.search.regression import Trial, fitted
+from covey.llm.search.scouts import Unsolved
 from covey.recipe import loading
 from covey.recipe.validation import to_toml, validate
 from covey.run.protocols import merge_results
 from members import handed_over
-from runs import rows
+from runs import assert_same_state, rows
 
 
 def relative(model, game="Vowels", steps=4, **method):
@@ -44,7 +45,7 @@ def test_it_learns_with_its_defaults_whatever_the_size_of_the_activations(llama,
     for model in (llama, tmp_path / "scaled"):
         task, trainer = tiny.opened(tiny.recipe(model) | {"method": {}}, {"eval.episodes": 32})
         before = task.evaluate(trainer.model())
-        for _ in range(12):
+        for _ in range(24):
             trainer.step()
         assert task.evaluate(trainer.model()).reward > before.reward + 3 * before.stderr
 
@@ -111,10 +112,16 @@ def test_scouts_find_labels_that_the_noise_never_gives(llama, tmp_path, choices)
     task = {"name": "dataset", "train": str(file), "max_tokens": 6} | (
         {"choices": [*"abcdxq"]} if choices else {}
     )
-    recipe = relative(llama, steps=8, population=16, relative_sigma=0.02, relative_lr=60) | {"task": task}
+    recipe = relative(llama, steps=16, population=16, relative_sigma=0.02, relative_lr=60) | {"task": task}
     first, second, third, *_, last = rows(covey.train(recipe, out=tmp_path / "run", progress=False))
     assert (first["eval/reward"], second["train/reward"], second["train/scouts"]) == (0, 0, 0)
     assert third["train/scouts"] >= 5 and last["eval/reward"] == 1
+
+
+def test_a_scouts_word_earns_only_with_a_reward_near_the_best():
+    unsolved, advantages = Unsolved(lowest=-1.0, highest=3.0), np.array([2.0, -1.0])
+    assert unsolved.credit(advantages, 2.5).tolist() == [2, 0]
+    assert not any(unsolved.credit(advantages, reward).any() for reward in (1.0, math.nan))
 
 
 def test_a_token_earns_the_lead_of_its_branch_and_a_lone_tail_earns_by_its_doubt():
@@ -166,6 +173,41 @@ def test_it_and_the_gradient_methods_go_on_training_each_others_adapters(llama, 
         assert first == pytest.approx({key: rows(last)[-1][key] for key in first}, rel=1e-3)
         model, last = covey.load(run), run
         assert (model.weights, model.adapter.rank, len(model.adapter.factors)) == ({}, 16, 21)
+
+
+@pytest.mark.parametrize("name", ["quantized-es", "joint"])
+def test_the_other_methods_that_use_it_learn_and_resume_with_their_defaults(llama, tmp_path, name):
+    recipe = tiny.recipe(llama, steps=16) | {"method": {"name": name}}
+    whole = covey.train(recipe, {"eval.episodes": 32}, out=tmp_path / "whole", progress=False)
+    first, *_, last = rows(whole)
+    assert last["eval/reward"] > first["eval/reward"] + 3 * first["eval/stderr"]
+    assert any("train/scouts" in row for row in rows(whole))
+    parts = covey.train(recipe, {"budget.steps": 13}, out=tmp_path / "parts", progress=False)
+    assert_same_state(covey.resume(parts, {"budget.steps": 16}, progress=False), whole)
+
+
+def test_int8_codes_move_as_the_adapter_would_to_within_half_a_level(llama):
+    recipe = tiny.recipe(llama) | {"method": {"name": "lora-es"}}
+    (task, floats), (_, codes) = (
+        tiny.opened(recipe, {"model.quantize": "int8", "method.name": name})
+        for name in ("lora-es", "quantized-es")
+    )
+    floats.step()
+    assert codes.step()["train/moved"] > 0.05
+    adapter, model = floats.model().adapter, codes.model()
+    assert model.adapter is None and len(model.weights) == 2 * len(adapter.factors)
+    for name, (down, up) in adapter.factors.items():
+        before, after = task.engine.network.base(f"{name}.weight"), model.weights[f"{name}.weight"]
+        levels = adapter.scale * up.T @ down / model.weights[f"{name}.weight_scale"]
+        in_range = (before + levels).abs() < 127
+        assert after.dtype == torch.int8
+        assert (after.float() - before - levels)[in_range].abs().max() < 0.51
+
+
+def test_int4_keeps_plain_noise_unless_the_recipe_asks():
+    tables = loading.override(loading.read("concision-quantized-es"), {"model.quantize": "int4"})
+    assert (validate(tables).method.is_relative, validate(tables).method.sigma) == (False, 0.005)
+    assert validate(loading.override(tables, {"method.relative_lr": 30})).method.is_relative
 
 
 @pytest.mark.parametrize(

@@ -80,13 +80,14 @@ def encoded(name: str, weight: Tensor, form: Format, dtype: torch.dtype) -> dict
 
 def decoded(codes: Tensor, scale: Tensor) -> Tensor:
     """Dequantize codes. Both formats are symmetric, so there is no zero point."""
-    return codes * _levels(codes, scale)
+    return codes * levels(codes, scale)
 
 
 def added(codes: Tensor, scale: Tensor, change: Tensor, form: Format) -> Tensor:
     """Return the nearest codes to the weights plus `change`, on the same scales."""
-    return (change / _levels(codes, scale)).round_().add_(codes).clamp_(*RANGES[form]).to(codes.dtype)
+    return (change / levels(codes, scale)).round_().add_(codes).clamp_(*RANGES[form]).to(codes.dtype)
 
 
-def _levels(codes: Tensor, scale: Tensor) -> Tensor:
+def levels(codes: Tensor, scale: Tensor) -> Tensor:
+    """Return the change in each weight that one level of its code makes."""
     return scale.float().repeat_interleave(codes.shape[1] // scale.shape[1], dim=1)

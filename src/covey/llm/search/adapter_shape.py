@@ -3,10 +3,14 @@
 import math
 from typing import NamedTuple, Self
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.lora import Lora
-from covey.llm.settings.dapo import Joint
-from covey.llm.settings.es import Adapted, LanguageEs, LoraEs
+from covey.llm.settings.es import Adapted, LanguageMethod
+from covey.llm.settings.gradient import GradientMethod
 
 
 class AdapterShape(NamedTuple):
@@ -17,9 +21,7 @@ class AdapterShape(NamedTuple):
     @classmethod
     def asked(cls, settings: Adapted, network: CausalLM) -> Self:
         """Return the adapter that the recipe describes."""
-        relative = isinstance(settings, LoraEs) and settings.is_relative
-        modules = (noisy_modules if relative else _named_modules)(settings, network)
-        return cls(modules, settings.rank, settings.full_alpha)
+        return cls(searched_modules(settings, network), settings.rank, settings.full_alpha)
 
     @classmethod
     def chosen(cls, settings: Adapted, network: CausalLM, old: Lora | None) -> Self:
@@ -27,14 +29,11 @@ class AdapterShape(NamedTuple):
         asked = cls.asked(settings, network)
         if old is None:
             return asked
-        if isinstance(settings, LoraEs) and settings.is_relative:  # such noise suits any rank and alpha
+        if settings.is_relative:  # such noise suits any rank and alpha
             modules, rank = {*asked.modules, *old.factors}, max(asked.rank, old.rank)
             return cls([x for x in network.linears if x in modules], rank, old.alpha * (rank / old.rank))
         is_default = (settings.rank, settings.alpha, settings.targets, settings.layers) == _DEFAULT
-        plain_noise = isinstance(settings, LanguageEs) or (
-            isinstance(settings, Joint) and not settings.strategy.is_relative
-        )
-        if is_default and not plain_noise:
+        if is_default and isinstance(settings, GradientMethod):
             return cls([x for x in network.linears if x in old.factors], old.rank, old.alpha)
         return asked
 
@@ -50,16 +49,17 @@ class AdapterShape(NamedTuple):
 _DEFAULT = tuple(Adapted.model_fields[key].default for key in ("rank", "alpha", "targets", "layers"))
 
 
-def noisy_modules(settings: Adapted, network: CausalLM) -> list[str]:
-    """Return the modules that get noise made from activations.
+def searched_modules(settings: LanguageMethod, network: CausalLM) -> list[str]:
+    """Return the linear modules that a method trains.
 
     Below the lowest of them, members that write the same tokens share their work.
     """
-    layers = settings.layers or math.ceil(len(network.layers) / 3)
-    return [
-        x for x in network.choose_linears(settings.targets, layers) if settings.targets or network.writes(x)
-    ]
+    if not settings.is_relative:
+        return network.choose_linears(settings.targets, settings.layers)
+    names = network.choose_linears(settings.targets, settings.layers or math.ceil(len(network.layers) / 3))
+    return [name for name in names if settings.targets or network.writes(name)]
 
 
-def _named_modules(settings: Adapted, network: CausalLM) -> list[str]:
-    return network.choose_linears(settings.targets, settings.layers)
+def kaiming_uniform(rows: int, inputs: int, random: np.random.Generator) -> Tensor:
+    """Draw rows of a down factor, as PEFT does."""
+    return torch.from_numpy(random.uniform(-1, 1, (rows, inputs)) / math.sqrt(inputs)).float()

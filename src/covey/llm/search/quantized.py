@@ -1,7 +1,8 @@
 """Searches a quantized model's integer codes (QES, arXiv 2602.03120). Sizes are in quantization levels."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from covey.llm.engine.protocol import Members
 from covey.llm.language_model import LanguageModel
 from covey.llm.model.causal_lm import CausalLM
-from covey.llm.model.quantization import RANGES, SCALE
+from covey.llm.model.quantization import RANGES, SCALE, levels
 from covey.llm.search.spaces import Draws, WeightSpace
 from covey.llm.settings.es import LanguageMethod, QuantizedEs
 from covey.run.protocols import Arrays, Row
@@ -22,8 +23,7 @@ class CodeSpace(WeightSpace):
 
     def __init__(self, settings: QuantizedEs, network: CausalLM, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, network, model, seed)
-        self._decay = settings.residual_decay
-        self._member = {x: torch.empty_like(network.base(x)) for x in self._matrices(settings, network)}
+        self._decay, self._names = settings.residual_decay, self._matrices(settings, network)
         self._residuals: dict[str, Tensor] = {}
         self._rounded = lru_cache(1)(self._noise.rounded)
 
@@ -31,6 +31,10 @@ class CodeSpace(WeightSpace):
     def bytes(cls, settings: LanguageMethod, network: CausalLM) -> int:
         """Count the model's codes, one member's codes, and the residual in float16."""
         return 4 * sum(network.parameters[name].numel() for name in cls._matrices(settings, network))
+
+    @cached_property
+    def _member(self) -> dict[str, Tensor]:
+        return {name: torch.empty_like(self._network.base(name)) for name in self._names}
 
     def members(self, step: int, draws: Draws, sigma: float) -> Members:
         ((direction, sign),) = draws
@@ -42,14 +46,32 @@ class CodeSpace(WeightSpace):
         return Members({**self.model.weights, **self._member})
 
     def move(self, step: int, draws: Draws, sigma: float) -> Row:
-        weights, changed = dict(self.model.weights), 0
-        for tensor, name in enumerate(self._member):
+        def push(name: str, residual: Tensor) -> None:
+            for direction, factor in draws if sigma else ():
+                key = step, direction, self._names.index(name)
+                self._rounded(sigma).add(residual, factor / sigma, key, out=residual)
+
+        return self._step(push)
+
+    def add_products(self, factors: Mapping[str, tuple[Tensor, Tensor]]) -> Row:
+        """Add up.T @ down to each searched module's weight, as nearly as its codes can hold it."""
+
+        def push(name: str, residual: Tensor) -> None:
+            down, up = (x.to(residual.device) for x in factors[name.removesuffix(".weight")])
+            sizes = levels(residual, self.model.weight(name + SCALE, self._network))
+            residual += (up.T @ down / sizes).nan_to_num_(0, 0, 0)
+
+        return self._step(push)
+
+    def _step(self, push: Callable[[str, Tensor], None]) -> Row:
+        """Let `push` add to each weight's residual, and move the whole levels of that into the codes."""
+        weights, changed, total = dict(self.model.weights), 0, 0
+        for name in self._names:
             codes = self.model.weight(name, self._network)
             residual = self._residuals.get(name, torch.zeros_like(codes)).float().mul_(self._decay)
-            for direction, factor in draws if sigma else ():
-                self._rounded(sigma).add(residual, factor / sigma, (step, direction, tensor), out=residual)
+            push(name, residual)
             moved = self._gated(residual.round().add_(codes), codes)
-            changed += int((moved != codes).sum())
+            changed, total = changed + int((moved != codes).sum()), total + codes.numel()
             self._residuals[name] = (
                 residual.sub_(moved - codes).clamp_(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL).half()
             )
@@ -59,7 +81,7 @@ class CodeSpace(WeightSpace):
                 name + SCALE: self.model.weight(name + SCALE, self._network),
             }
         self.model = replace(self.model, weights=weights)
-        return {"moved": changed / sum(x.numel() for x in self._member.values())}
+        return {"moved": changed / total}
 
     def _gated(self, proposed: Tensor, codes: Tensor) -> Tensor:
         """Keep the old code wherever the proposed one is out of range."""
@@ -71,6 +93,6 @@ class CodeSpace(WeightSpace):
         return {f"residual.{name}": x.cpu().numpy() for name, x in self._residuals.items()}
 
     def restore(self, state: Arrays) -> None:
-        saved = {name: state.get(f"residual.{name}") for name in self._member}
+        saved = {name: state.get(f"residual.{name}") for name in self._names}
         device = self._network.device
         self._residuals = {name: torch.tensor(x, device=device) for name, x in saved.items() if x is not None}

@@ -52,10 +52,9 @@ def fitted(shape: NoiseShape, trials: Iterable[Trial], writers: Sequence[bool]) 
         lengths = white.norm(dim=2, keepdim=True).clamp(min=1e-6)
         unit, count = white / lengths, count + 1
         gram.baddbmm_(unit.mT, unit)
-        # A word that failed a scout needs no lowering, since the model would not have chosen it.
-        advantages = trial.advantages.where(~trial.overruled, trial.advantages.clamp(min=0))
-        if (used := advantages != 0).any():
-            noise, weighted = unit[:, used] @ trial.draw, (advantages[:, None] / lengths * unit)[:, used].mT
+        if (used := trial.advantages != 0).any():
+            noise = unit[:, used] @ trial.draw
+            weighted = (trial.advantages[:, None] / lengths * unit)[:, used].mT
             whole.baddbmm_(weighted, noise)
             if direct:
                 slopes = torch.stack([trial.margins[used] @ bases[index].T for index in direct])

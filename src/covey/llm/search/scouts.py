@@ -19,6 +19,7 @@ from covey.llm.model.chat import Chat, as_messages
 
 _MOST = 0.7  # the scouts' share of the population when no problem is solved
 _ENDING = 0.7  # the share of the scouts that reply with their word alone
+_GOOD = 0.75  # how far up the run's range of rewards a scout must come
 _MOST_WORDS = 256
 _MEMORY = 10  # in steps
 
@@ -36,6 +37,15 @@ class Unsolved(NamedTuple):
         highest = float(np.nanmax(rewards, initial=self.highest))
         share = float((rewards == lowest).all(axis=0).mean())
         return type(self)(lowest, highest, self.share + (share - self.share) / (_MEMORY if step else 1))
+
+    def credit(self, advantages: NDArray[np.float64], reward: float) -> NDArray[np.float64]:
+        """Return what the tokens that a scout was given earn, from their advantages and its reward.
+
+        A word that failed needs no lowering, since the model would not have chosen it. Then a word that led
+        by luck would only ever rise, so it must also have earned nearly the run's best reward.
+        """
+        is_good = reward >= _GOOD * self.highest + (1 - _GOOD) * self.lowest
+        return advantages.clip(min=0) if is_good else np.zeros_like(advantages)
 
     def all_bad(self, rewards: NDArray[np.float64]) -> bool:
         """Whether each of these rewards is the run's lowest, and the run has seen a higher one."""

@@ -23,7 +23,7 @@ from covey.llm.language_model import LanguageModel
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.lora import Lora
 from covey.llm.model.multi_lora import MultiLora
-from covey.llm.search.adapter_shape import AdapterShape
+from covey.llm.search.adapter_shape import AdapterShape, kaiming_uniform, searched_modules
 from covey.llm.search.noise_table import NoiseTable
 from covey.llm.settings.es import Adapted, LanguageMethod, LowRankEs
 from covey.run.protocols import Arrays, Row
@@ -109,10 +109,9 @@ class LoraSpace(SearchSpace):
         for name, (down, up) in self._factors.split(vector).items():
             if old and name in old.factors:
                 down[: old.rank], up[: old.rank] = old.factors[name]
-            if name in asked.modules:  # Kaiming-uniform, as in PEFT
+            if name in asked.modules:
                 new = ~(down.any(1) | up.any(1))
-                drawn = random.uniform(-1, 1, (int(new.sum()), down.shape[1])) / math.sqrt(down.shape[1])
-                down[new] = torch.from_numpy(drawn).float()
+                down[new] = kaiming_uniform(int(new.sum()), down.shape[1], random)
         self._set_vector(vector.to(network.device))
 
     @classmethod
@@ -170,7 +169,7 @@ class WeightSpace(SearchSpace):
     @staticmethod
     def _matrices(settings: LanguageMethod, network: CausalLM) -> list[str]:
         """Return the weight names of the linear modules that the recipe chooses."""
-        return [f"{name}.weight" for name in network.choose_linears(settings.targets, settings.layers)]
+        return [f"{name}.weight" for name in searched_modules(settings, network)]
 
     def _writable(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Make these weights safe to change in place. Copying waits for an update, so step 0 saves none."""

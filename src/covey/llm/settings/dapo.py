@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from covey.llm.settings.es import Adapted, EarlyStop, LoraEs
+from covey.llm.settings.es import FEATURES, Adapted, EarlyStop, LoraEs
 from covey.llm.settings.gradient import GradientMethod
 from covey.recipe.composite import Hybrid, built, part_class
 from covey.recipe.es import CONSTANT, LrSchedule
@@ -90,7 +90,10 @@ class Dapo(GradientMethod):
 
 
 class Joint(Hybrid, Adapted):
-    """ES and DAPO in turn on one LoRA adapter. ES steps in whenever DAPO finds nothing to learn from."""
+    """ES and DAPO in turn on one LoRA adapter. ES steps in whenever DAPO finds nothing to learn from.
+
+    The adapter's defaults are those of lora-es with the strategy's kind of noise.
+    """
 
     trainer: ClassVar[str] = "covey.llm.trainers.joint:JointTrainer"
 
@@ -110,7 +113,7 @@ class Joint(Hybrid, Adapted):
 
     def check_engine(self) -> None:
         super().check_engine()
-        if self.strategy.is_relative:
+        if self.is_relative:
             self.strategy.check_engine()
 
     @classmethod
@@ -121,7 +124,7 @@ class Joint(Hybrid, Adapted):
         for role, name, kind, taken in ("learner", "dapo", Dapo, alone), ("strategy", "lora-es", LoraEs, {}):
             _, given = part_class(table, role, name, [kind].__contains__, f'"{name}"')
             sides[role] = built(kind, role, given, kind.completed(given, model), shared | taken)
-        return table | sides
+        return ({"rank": FEATURES} if sides["strategy"].is_relative else {}) | table | sides
 
     @model_validator(mode="after")
     def _has_steps(self) -> Self:
@@ -132,6 +135,10 @@ class Joint(Hybrid, Adapted):
     @property
     def episodes_per_step(self) -> int:
         return max(self.learner.episodes_per_step, self.strategy.episodes_per_step)
+
+    @property
+    def is_relative(self) -> bool:
+        return self.strategy.is_relative
 
     @property
     def members(self) -> int:

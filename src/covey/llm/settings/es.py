@@ -30,14 +30,14 @@ EarlyStop = Annotated[
 ]
 _NAMES = BeforeValidator(lambda text: text.replace(",", " ").split() if isinstance(text, str) else text)
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that vLLM accepts for max_lora_rank
+FEATURES = 96  # the rank of the noise that is made from activations
 _MAX_EPISODES = 1_000_000
 _PLAIN_KEYS, _RELATIVE_KEYS = ("sigma", "lr", "shaping"), ("relative_sigma", "relative_lr")
 _RELATIVE: dict[str, Any] = {
     "population": 16,
     "prompts": 4,
-    "rank": 96,
-    "relative_sigma": 0.35,
-    "relative_lr": 4.0,
+    "relative_sigma": 0.22,
+    "relative_lr": 14.0,
     "lr_schedule": {"shape": "harmonic", "steps": 600},
 }
 _INT4 = {"sigma": 0.005, "lr": 0.015}
@@ -54,6 +54,11 @@ class LanguageMethod(MethodSettings):
             f"{self.name} changes the base weights here, and vLLM serves only LoRA adapters, so it needs the "
             'PyTorch engine. Set compute.engine = "torch", or train an adapter.'
         )
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether the method uses noise that is made from the model's activations."""
+        return False
 
     @property
     def members(self) -> int:
@@ -127,43 +132,31 @@ class LanguageEs(LanguageMethod):
         return self
 
 
-class LoraEs(LanguageEs, Adapted):
-    """ES on a language model's LoRA adapter, with the whole population in one batch.
+class RelativeEs(LanguageEs):
+    """ES whose noise is made from the model's own activations, unless the recipe asks for plain noise."""
 
-    By default the noise is made from the model's own activations, and needs no tuning. Setting sigma, lr or
-    shaping, or using vLLM, chooses plain noise on both of the adapter's factors instead. The defaults are
-    then population = 16, prompts = 4, rank = 8, all linear modules, and a harmonic lr_schedule of 60 steps.
-    """
-
+    relative_trainer: ClassVar[str]
+    relative_defaults: ClassVar[dict[str, Any]] = _RELATIVE
     dependent_keys: ClassVar[dict[str, tuple[str, ...]]] = dict.fromkeys(_PLAIN_KEYS, _RELATIVE_KEYS)
 
     targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
     """The linear modules to search, or "all-linear". Unset: the last of each attention and each MLP."""
     layers: Annotated[Whole, Field(ge=1)] | tuple[Whole, ...] | None = None
     """A number searches that many layers from the top; a list names them from 0. Unset: the top third."""
-    population: Population = 16
-    prompts: Prompts = 4
     relative_sigma: Real | None = Field(None, gt=0, le=1000)
     """The size of the noise on each module's output, as a share of that output's own size."""
     relative_lr: Real | None = Field(None, ge=0, le=1000)
     """How far an update moves a token's outputs, in multiples of its advantage times its noise."""
-    sigma: Sigma = 0.022
-    """For plain noise: its standard deviation on each weight. Outside a hybrid, "auto" tries several."""
-    lr: LearningRate = 0.035
-    """For plain noise: the update is lr times the mean of shaped fitness times noise."""
     shaping: Shaping = "z-score"
     """For plain noise: how rewards become the update's weights: "z-score", "ranks" or "per-prompt"."""
 
     @property
     def is_relative(self) -> bool:
-        """Whether the noise is made from the model's activations."""
         return self.relative_sigma is not None
 
     @property
     def trainer(self) -> str:  # type: ignore[override]
-        return (
-            "covey.llm.trainers.activation_es:ActivationEsTrainer" if self.is_relative else LanguageEs.trainer
-        )
+        return self.relative_trainer if self.is_relative else LanguageEs.trainer
 
     @classmethod
     def implied(cls, table: dict[str, Any], compute: dict[str, Any]) -> dict[str, Any]:
@@ -171,7 +164,7 @@ class LoraEs(LanguageEs, Adapted):
         if plain and relative:
             raise UsageError(
                 f"{plain[0]} is for plain noise, and {relative[0]} for noise that is made from "
-                "the activations. lora-es uses only one kind, so leave one of them out."
+                "the activations. A run uses only one kind, so leave one of them out."
             )
         uses_vllm = str(compute.get("engine")).lower() == "vllm"
         return table | dict.fromkeys(_RELATIVE_KEYS) if plain or (uses_vllm and not relative) else table
@@ -182,7 +175,30 @@ class LoraEs(LanguageEs, Adapted):
             return table
         if isinstance(schedule := table.get("lr_schedule"), dict) and "shape" not in schedule:
             table = table | {"lr_schedule": _RELATIVE["lr_schedule"] | schedule}
-        return _RELATIVE | table
+        return cls.relative_defaults | table
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: x for key, x in dump(self).items() if not (self.is_relative and key in _PLAIN_KEYS)}
+
+
+class LoraEs(RelativeEs, Adapted):
+    """ES on a language model's LoRA adapter, with the whole population in one batch.
+
+    By default the noise is made from the model's own activations, and needs no tuning. Setting sigma, lr or
+    shaping, or using vLLM, chooses plain noise on both of the adapter's factors instead. The defaults are
+    then population = 16, prompts = 4, rank = 8, all linear modules, and a harmonic lr_schedule of 60 steps.
+    """
+
+    relative_trainer: ClassVar[str] = "covey.llm.trainers.activation_spaces:AdapterEsTrainer"
+    relative_defaults: ClassVar[dict[str, Any]] = _RELATIVE | {"rank": FEATURES}
+
+    population: Population = 16
+    prompts: Prompts = 4
+    sigma: Sigma = 0.022
+    """For plain noise: its standard deviation on each weight. Outside a hybrid, "auto" tries several."""
+    lr: LearningRate = 0.035
+    """For plain noise: the update is lr times the mean of shaped fitness times noise."""
 
     def check_engine(self) -> None:
         if self.is_relative:
@@ -191,10 +207,6 @@ class LoraEs(LanguageEs, Adapted):
                 'compute.engine = "torch", or start a run with method.sigma instead.'
             )
         super().check_engine()
-
-    @model_serializer(mode="wrap")
-    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: x for key, x in dump(self).items() if not (self.is_relative and key in _PLAIN_KEYS)}
 
 
 class LowRankEs(LanguageEs):
@@ -220,18 +232,27 @@ class FullEs(LanguageEs):
     """The linear modules to search. Unset: every weight of method.layers, or else of the whole model."""
 
 
-class QuantizedEs(LanguageEs):
-    """ES on a quantized language model's int8 or int4 codes, a member at a time (arXiv 2602.03120)."""
+class QuantizedEs(RelativeEs):
+    """ES on a quantized language model's int8 or int4 codes.
+
+    In int8 the default noise is that of lora-es. Setting sigma, lr or shaping, or using int4, chooses plain
+    noise on the codes, a member at a time (arXiv 2602.03120). The defaults are then population = 8,
+    prompts = 8, all linear modules, and a harmonic lr_schedule of 60 steps.
+    """
+
+    relative_trainer: ClassVar[str] = "covey.llm.trainers.activation_spaces:CodeEsTrainer"
 
     population: Population = 8
     prompts: Prompts = 8
     sigma: Sigma = 0.7
-    """The size of the noise on each code, in levels, before stochastic rounding. int4's default is 0.005."""
+    """For plain noise: its size on each code, in levels, before rounding. int4's default is 0.005."""
     lr: LearningRate = 1.2
-    """The update, in levels, is lr times the mean of shaped fitness times rounded noise, over sigma."""
+    """For plain noise: the update, in levels, is lr times the mean of shaped fitness times noise / sigma."""
     residual_decay: Real = Field(0.9, ge=0, le=1)
     """The share of the residual that a step keeps. The residual is what rounding left of earlier updates."""
 
     @classmethod
     def completed(cls, table: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
-        return _INT4 | table if str(model.get("quantize")).lower() == "int4" else table
+        if str(model.get("quantize")).lower() == "int4" and all(table.get(x) is None for x in _RELATIVE_KEYS):
+            return _INT4 | table
+        return super().completed(table, model)

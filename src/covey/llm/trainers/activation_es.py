@@ -1,4 +1,4 @@
-"""lora-es with noise that is made from the model's activations.
+"""ES with noise that is made from the model's activations.
 
 The model itself reads each prompt once, and the members differ from its last token on. In `search/`,
 `calibration` and `activation_noise` shape the noise, `scouts` try unlikely words, `credit` gives each token
@@ -6,6 +6,7 @@ its advantage, and `regression` turns those into the update. Nothing computes a 
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -18,20 +19,19 @@ from torch import Tensor
 from covey.errors import RunError
 from covey.llm.engine.protocol import Members
 from covey.llm.language_model import LanguageModel
-from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.lora import Lora
-from covey.llm.model.multi_lora import MultiLora, Noise
+from covey.llm.model.multi_lora import Noise
 from covey.llm.rollout.episodes import Episode
 from covey.llm.rollout.runner import LanguageTask
 from covey.llm.search.activation_noise import Moments, NoiseShape
-from covey.llm.search.adapter_shape import noisy_modules
+from covey.llm.search.adapter_shape import searched_modules
 from covey.llm.search.calibration import Recorder, direction_count
 from covey.llm.search.credit import episode_advantages, token_advantages
 from covey.llm.search.noise_table import NoiseTable
 from covey.llm.search.regression import Trial, fitted
 from covey.llm.search.scouts import Unsolved, scouts, words_to_try
-from covey.llm.search.spaces import LoraSpace
-from covey.llm.settings.es import Adapted, LanguageEs, LoraEs
+from covey.llm.search.spaces import SearchSpace
+from covey.llm.settings.es import RelativeEs
 from covey.llm.trainers.es import LanguageEsTrainer, LanguageResult, LanguageUpdate
 from covey.llm.trainers.fitness_shaping import comparable
 from covey.recipe.settings import Recipe
@@ -60,33 +60,23 @@ class ActivationChange(NamedTuple):
 
 
 class ActivationEsTrainer(LanguageEsTrainer):
-    _method: LoraEs
-    _space: LoraSpace
+    """A subclass says where the features come from, and where the update goes."""
+
+    _method: RelativeEs
     own_checks = language.RELATIVE_ES
 
     def __init__(
-        self,
-        recipe: Recipe,
-        task: LanguageTask,
-        model: LanguageModel,
-        space: LoraSpace | None = None,
-        adapter: Adapted | None = None,
+        self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: SearchSpace | None = None
     ) -> None:
-        """A hybrid gives the `space` that it shares, and the settings that chose its `adapter`."""
         super().__init__(recipe, task, model, space)
         self._network = task.engine.network
-        noisy = noisy_modules(adapter or self._method, self._network)
-        self._modules = [name for name in noisy if name in self._adapter.factors] or [*self._adapter.factors]
+        self._modules = searched_modules(self._method, self._network)
         self._size = len(self._modules), self._adapter.rank, direction_count(self._network, self._modules)
         self._share_memory(4 * math.prod(self._size))
         self._table = NoiseTable(recipe.seed, torch.device("cpu"))
         self._shape: NoiseShape | None = None  # None until the first update
         self._unsolved, self._words = Unsolved(), list[int]()
         self._measured: Measured | None = None
-
-    @staticmethod
-    def bytes(method: LanguageEs, outline: CausalLM) -> int:
-        return 2 * LoraSpace.bytes(method, outline)
 
     def members(self, numbers: Sequence[int], sigma: float | None = None) -> Members:
         draws, openings = torch.empty(len(numbers), *self._size), self._scouts()
@@ -136,25 +126,17 @@ class ActivationEsTrainer(LanguageEsTrainer):
         if change.measured:
             self._shape, self._words, _ = change.measured
         assert self._shape
-        self._space.add_to_ups(change.ups)
         self._shape, self._unsolved = NoiseShape(self._shape.calibration, change.moments), change.unsolved
-        return {"stride": change.stride}
+        return {"stride": change.stride} | (self._add(change.ups) if change.ups else {})
 
     @property
+    @abstractmethod
     def _adapter(self) -> Lora:
-        assert self._space.model.adapter
-        return self._space.model.adapter
+        """The adapter whose down factors give the features. The reader must have it."""
 
-    def _build_reader(self) -> Members:
-        """Leave out the rows of zeros that pad an inherited adapter."""
-        model = super()._build_reader()
-        assert model.adapters
-        factors = dict(model.adapters.factors)
-        for name in factors.keys() - set(self._modules):
-            down, up = factors[name]
-            used = int(down[0].any(1).nonzero().max()) + 1 if down.any() else 1
-            factors[name] = down[:, :used], up[:, :used]
-        return model._replace(adapters=MultiLora(factors, model.adapters.scale))
+    @abstractmethod
+    def _add(self, ups: dict[str, Tensor]) -> Row:
+        """Change the model as adding these to the adapter's up factors would, and return any metrics."""
 
     def _with_noise(self, noises: Iterable[Noise]) -> Members:
         reader, device, dtype = self._reader(), self._network.device, self._network.dtype
@@ -207,6 +189,10 @@ class ActivationEsTrainer(LanguageEsTrainer):
             token_advantages(group, episode_advantages(group, own, unsolved.all_bad(own)))
             for group, own in zip(groups, rewards.T, strict=True)
         ]
+        for (member, number), reward in np.ndenumerate(rewards):
+            if decisions := groups[number][member]:
+                own, given = advantages[number][member], decisions.overruled.numpy()
+                own[given] = unsolved.credit(own[given], reward)
         draw = torch.empty(self._size)
         for member in range(population):
             if played := [decisions for group in groups if (decisions := group[member])]:

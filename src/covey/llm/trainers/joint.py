@@ -13,7 +13,7 @@ from covey.llm.rollout.runner import LanguageTask
 from covey.llm.search.spaces import LoraSpace
 from covey.llm.settings.dapo import Joint
 from covey.llm.trainers import first_reward
-from covey.llm.trainers.activation_es import ActivationEsTrainer
+from covey.llm.trainers.activation_spaces import AdapterEsTrainer
 from covey.llm.trainers.dapo import DapoTrainer
 from covey.llm.trainers.dapo_loss import qualifies
 from covey.llm.trainers.es import LanguageEsTrainer
@@ -47,11 +47,9 @@ class JointTrainer(Trainer):
         assert isinstance(method, Joint)  # the catalog pairs them
         self._method, self._step = method, 0
         self._space = LoraSpace(method, task.engine.network, model, recipe.seed)
-        strategy = recipe.model_copy(update={"method": method.strategy})
-        self._es = (
-            ActivationEsTrainer(strategy, task, model, self._space, method)
-            if method.strategy.is_relative
-            else LanguageEsTrainer(strategy, task, model, self._space)
+        strategy = method.strategy.model_copy(update={"targets": method.targets, "layers": method.layers})
+        self._es = (AdapterEsTrainer if method.is_relative else LanguageEsTrainer)(
+            recipe.model_copy(update={"method": strategy}), task, model, self._space
         )
         self._dapo = DapoTrainer(
             recipe.model_copy(update={"method": method.learner}), task, model, self._space
