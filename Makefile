@@ -57,7 +57,7 @@ scores: .venv/installed-dev .venv-peers/installed
 	$(BIN)/python benchmarks/properties.py
 	$(BIN)/python benchmarks/rl_scores.py
 	$(BIN)/python benchmarks/hybrid_scores.py
-	$(BIN)/python benchmarks/language_scores.py
+	$(BIN)/python benchmarks/language_scores.py --out runs/language-scores
 	$(BIN)/python benchmarks/language_methods.py
 	$(BIN)/python benchmarks/auto_sigma.py
 	$(BIN)/python benchmarks/diagnostics.py

@@ -1,67 +1,75 @@
-"""What ES with plain noise teaches SmolLM2-135M on held-out problems, from the first step to the last.
+"""What training gains on held-out problems, problem by problem, from the first step to the last.
 
-    python benchmarks/language_scores.py [CASE ...] [key=value ...] [--out DIR]
+    python benchmarks/language_scores.py [CASE ...] [key=value ...] --out DIR
 
-The gsm8k case reads the hub, unless task.train and task.test name files. With --out, runs that are there
-already are continued, not repeated.
+A case named TASK:METHOD starts from a run of the recipe TASK-sft. Two runs train at a time, on one core each,
+and runs that are in --out are continued, not repeated. The gsm8k case reads the hub, unless task.train and
+task.test name files.
 """
 
 import argparse
-import json
 import math
+import re
 import statistics
-import tempfile
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import covey
-from covey.recipe.loading import parse_overrides
+from language_tasks import train
+
 from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
 
-# Overrides of concision-lora-es.
+LARGER = "model.name=HuggingFaceTB/SmolLM2-360M-Instruct"
+AFTER_SFT = [
+    *(f"{task}:{x}" for task in ("reverse-text", "alphabet-sort", "wordle") for x in ("lora-es", "dapo")),
+    "wordle:joint",
+]
 CASES = {
-    **{f"seed-{seed}": f"method.sigma=0.022 seed={seed}" for seed in range(3)},
-    "lowrank-es": "method.name=lowrank-es budget.steps=16 eval.every=0",
-    "full-es": "method.name=full-es budget.steps=8 eval.every=0",
-    "alphabet-sort": "task.name=alphabet-sort task.tags=false task.max_turns=2 task.max_names=1 "
-    "task.sort_by=first task.max_tokens=14 method.sigma=0.032 method.lr=0.045 budget.steps=18 eval.every=0",
-    "gsm8k": "task.name=gsm8k task.max_lines=2 task.marked=false task.max_tokens=128 method.population=12 "
-    "method.sigma=0.015 method.lr=0.015 budget.steps=12 eval.every=0 eval.episodes=128",
+    "long": "concision-lora-es budget.steps=240 budget.minutes=60 eval.every=24",
+    "360M": f"concision-lora-es {LARGER} budget.steps=12 eval.every=0",
+    "lowrank-es": "concision-lora-es method.name=lowrank-es budget.steps=16 eval.every=0",
+    "full-es": "concision-lora-es method.name=full-es budget.steps=8 eval.every=0",
+    "quantized-es": "concision-quantized-es eval.every=0",
+    "gsm8k": f"task.name=gsm8k task.marked=false task.max_tokens=192 {LARGER} budget.minutes=60 eval.every=0 "
+    "eval.episodes=96",
 }
+SHOWN = re.compile(r"eval/(reward|exact|length|invalid_.*|turn-\d/valid)")
 
 
-def rewards(run: RunFolder, step: int) -> list[float]:
-    return [json.loads(line)["reward"] for line in run.transcript(step).read_text().splitlines()]
+def words_of(case, out):
+    if case in CASES:
+        return CASES[case].split()
+    task, method = case.split(":")
+    train([f"{task}-sft", "compute.workers=1"], start := out.resolve() / f"{task}-sft")
+    return [f"{task}-after-sft", f"model.init={start}", f"method.name={method}"]
 
 
-def measure(case: str, overrides: dict, out: Path) -> None:
-    started = time.monotonic()
-    overrides = parse_overrides(CASES[case].split()) | overrides
-    run = RunFolder(covey.train("concision-lora-es", overrides, out=out / case, progress=False))
-    first, *_, last = run.rows()
-    gains = [new - old for old, new in zip(rewards(run, 0), rewards(run, last["step"]), strict=True)]
-    keys = ("eval/reward", "eval/exact", "eval/length")
-    changes = (f"{key} {first[key]:.3g} to {last[key]:.3g}" for key in keys)
-    print(
-        f"{case}: {', '.join(changes)}; paired gain {statistics.mean(gains):.3f} "
-        f"± {statistics.stdev(gains) / math.sqrt(len(gains)):.3f} on {len(gains)} problems; "
-        f"{last['step']} steps, {last['seconds']:.0f} s of training, "
-        f"{time.monotonic() - started:.0f} s in all",
-        flush=True,
+def measure(case, words, out):
+    first, last = train([*words, "compute.workers=1"], folder := out / case.replace(":", "-"))
+    pairs = zip(*(RunFolder(folder).episodes(row["step"]) for row in (first, last)), strict=True)
+    gains = [new["reward"] - old["reward"] for old, new in pairs]
+    keys = filter(SHOWN.fullmatch, first | last)
+    changes = (f"{x[5:]} {first.get(x, math.nan):.3f} to {last.get(x, math.nan):.3f}" for x in keys)
+    return (
+        f"{case}: paired gain {statistics.mean(gains):.3f} ± "
+        f"{statistics.stdev(gains) / math.sqrt(len(gains)):.3f} on {len(gains)} problems, "
+        f"in {last['step']} steps and {last['seconds']:.0f} s; {', '.join(changes)}"
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--out", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
-    overrides = parse_overrides(word for word in options.words if "=" in word)
+    options.out.mkdir(parents=True, exist_ok=True)
+    overrides = [word for word in options.words if "=" in word]
+    cases = [word for word in options.words if "=" not in word] or [*AFTER_SFT, *CASES]
+    commands = {case: [*words_of(case, options.out), *overrides] for case in cases}
     print(cpu_name())
-    with tempfile.TemporaryDirectory() as scratch:
-        for case in [word for word in options.words if "=" not in word] or CASES:
-            measure(case, overrides, options.out or Path(scratch))
+    with ThreadPoolExecutor(2) as pool:
+        for line in pool.map(lambda case: measure(case, commands[case], options.out), cases):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

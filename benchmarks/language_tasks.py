@@ -1,6 +1,6 @@
 """ES, DAPO and supervised training with their defaults, by the clock, on one core each.
 
-    python benchmarks/language_tasks.py [TASK:METHOD ...] [key=value ...] --out DIR [--seeds N]
+    python benchmarks/language_tasks.py [TASK:METHOD ...] [key=value ...] --out DIR [--seeds N ...]
         [--banking77 FOLDER] [--xquad FILE]
 
 Two runs train at a time, so run nothing beside it on two cores. Runs that are in --out are continued, not
@@ -21,11 +21,12 @@ from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
 
 COMMON = "model.name=HuggingFaceTB/SmolLM2-135M-Instruct compute.workers=1 eval.every=0 budget.minutes=4"
+LETTER = Path(__file__).with_name("letter_task.py")
 TASKS = {
     "routing": "task.name=dataset task.max_tokens=8 eval.episodes=160",
     "xquad": "task.name=dataset task.reward=f1 task.max_tokens=16 eval.episodes=64",
     "concision": "task.name=concision eval.episodes=64",
-    "letter": f"task.name={Path(__file__).with_name('letter_task.py')}:Letter task.max_tokens=32",
+    "letter": f"task.name={LETTER}:Letter task.max_tokens=32 eval.episodes=32",
 }
 CASES = [
     *(
@@ -75,9 +76,9 @@ def data_words(task, options):
     words = []
     for split in ("train", "test") if rows else ():
         file = options.out.resolve() / f"{task}-{split}.jsonl"
-        file.write_text(
-            "".join(json.dumps({"prompt": x, "answer": y}) + "\n" for x, y in rows(source, split))
-        )
+        if not file.exists():
+            lines = (json.dumps({"prompt": x, "answer": y}) + "\n" for x, y in rows(source, split))
+            file.write_text("".join(lines))
         words.append(f"task.{split}={file}")
     return words
 
@@ -97,7 +98,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--banking77", type=Path)
     parser.add_argument("--xquad", type=Path)
     options = parser.parse_args()
@@ -118,11 +119,11 @@ def main():
             (case, seed): pool.submit(
                 train, [*words, f"seed={seed}", *overrides], options.out / f"{case.replace(':', '-')}-{seed}"
             )
-            for seed in range(options.seeds)
+            for seed in options.seeds
             for case, words in commands.items()
         }
         for case in commands:
-            firsts, lasts = zip(*(runs[case, seed].result() for seed in range(options.seeds)), strict=True)
+            firsts, lasts = zip(*(runs[case, seed].result() for seed in options.seeds), strict=True)
             rewards = [row["eval/reward"] for row in lasts]
             seeds = ", ".join(
                 f"{x['eval/reward']:.3f} ({x['step']} steps, {x['seconds']:.0f} s)" for x in lasts
