@@ -1,6 +1,7 @@
 """Reads recipes from files, shipped names and dicts, and applies overrides to them."""
 
 import datetime
+import itertools
 import os
 import re
 import tomllib
@@ -119,6 +120,8 @@ def _without_outdated(name: str, table: Tables, changes: Tables) -> Tables:
     for key in cls.dependent_keys.keys() & new.keys():
         if new[key] != old.get(key, str(cls.model_fields[key].default).lower()):
             outdated.update(cls.dependent_keys[key])
+    for chosen, other in itertools.permutations(cls.alternative_keys, 2):
+        outdated.update(other if new.keys() & chosen else ())
     return {key: x for key, x in table.items() if key not in outdated}
 
 

@@ -162,6 +162,8 @@ class MethodSettings(Settings):
     lr_follows_sigma: ClassVar[bool] = False  # whether lr is a distance in weight space, as sigma is
     # For each key that selects the defaults of other keys, those other keys.
     dependent_keys: ClassVar[dict[str, tuple[str, ...]]] = {}
+    # Groups of keys that exclude each other. An override from one drops a recipe's keys of the others.
+    alternative_keys: ClassVar[tuple[tuple[str, ...], ...]] = ()
 
     name: str = catalog.CONTROL.default_method
     """The name of the method. `covey list` shows the choices. The default for a language task is lora-es."""

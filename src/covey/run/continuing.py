@@ -4,11 +4,13 @@ import logging
 import os
 import shlex
 from collections.abc import Set
+from functools import reduce
 from importlib.metadata import version
+from typing import cast
 
 from covey.errors import UsageError
 from covey.recipe.loading import MOVABLE, flatten, method_names, moved, override
-from covey.recipe.settings import Recipe
+from covey.recipe.settings import Recipe, Settings
 from covey.recipe.validation import differences, spell, validate
 from covey.run.folder import RunFolder
 from covey.run.loop import spent
@@ -70,7 +72,7 @@ def with_earlier_defaults(run: RunFolder, recipe: Recipe, named: Set[str]) -> Re
         key: old
         for key, (old, new) in differences(run.recipe(methods), recipe).items()
         # A method's default can also be to leave a key unset, and to use others in its place.
-        if key not in named
+        if (key not in named or _same_where_given(recipe, key, old))
         and (key.startswith("method.") or (key.startswith("model.") and None not in (old, new)))
     }
     if not changed:
@@ -82,6 +84,14 @@ def with_earlier_defaults(run: RunFolder, recipe: Recipe, named: Set[str]) -> Re
     values = flatten(recipe.tables() | {"compute": {}}) | changed
     earlier = validate(override({}, {key: value for key, value in values.items() if value is not None}))
     return recipe.model_copy(update={"model": earlier.model, "method": earlier.method})
+
+
+def _same_where_given(recipe: Recipe, key: str, old: object) -> bool:
+    """Whether a setting with parts, such as a schedule, differs from `old` only in parts left to default."""
+    new = reduce(lambda table, name: getattr(table, name, None), key.split("."), cast(object, recipe))
+    if not (isinstance(new, Settings) and isinstance(old, dict)):
+        return False
+    return new.model_dump(exclude_unset=True).items() <= old.items()
 
 
 def _other_methods(run: RunFolder, methods: dict[str, str]) -> dict[str, tuple[str | None, str]]:

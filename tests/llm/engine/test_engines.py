@@ -195,6 +195,15 @@ def test_it_learns_and_the_other_engine_agrees_on_the_score(model, name, method,
 
 
 @pytest.mark.parametrize("name", tiny.ENGINES[1:])
+def test_it_scores_and_goes_on_training_an_adapter_of_the_default_noise(model, name):
+    run = train(tiny.recipe(model, steps=2) | {"method": {"name": "lora-es"}}, "run")
+    reward = pytest.approx(rows(run)[-1]["eval/reward"], 0.02)
+    assert covey.api.evaluate("run", {"compute.engine": name}, False, None, None).reward == reward
+    then = tiny.recipe(model, method="dapo", steps=1) | {"model": {"init": str(run)}}
+    assert rows(train(then, "then", {"compute.engine": name}))[0]["eval/reward"] == reward
+
+
+@pytest.mark.parametrize("name", tiny.ENGINES[1:])
 def test_an_engine_that_hangs_is_ended_and_the_run_goes_on_later(model, name, monkeypatch):
     generate, engines = VllmEngine.generate, []
 

@@ -118,10 +118,18 @@ def test_scouts_find_labels_that_the_noise_never_gives(llama, tmp_path, choices)
     assert third["train/scouts"] >= 5 and last["eval/reward"] == 1
 
 
-def test_a_scouts_word_earns_only_with_a_reward_near_the_best():
+def test_a_scouts_word_earns_only_in_a_short_reply_with_a_reward_near_the_best():
     unsolved, advantages = Unsolved(lowest=-1.0, highest=3.0), np.array([2.0, -1.0])
-    assert unsolved.credit(advantages, 2.5).tolist() == [2, 0]
-    assert not any(unsolved.credit(advantages, reward).any() for reward in (1.0, math.nan))
+    assert unsolved.credit(advantages, 2.5, length=2).tolist() == [2, 0]
+    assert not any(
+        unsolved.credit(advantages, *reply).any() for reply in ((1.0, 2), (math.nan, 2), (3.0, 20))
+    )
+
+
+def test_scouts_stop_once_they_show_that_equal_rewards_were_good_ones():
+    unsolved = Unsolved().after(np.ones((4, 2)))
+    assert unsolved.share == 1
+    assert unsolved.after(np.array([[1.0, 1.0]] * 2 + [[0.0, 0.0]] * 2)).share == 0
 
 
 def test_a_token_earns_the_lead_of_its_branch_and_a_lone_tail_earns_by_its_doubt():
@@ -129,13 +137,13 @@ def test_a_token_earns_the_lead_of_its_branch_and_a_lone_tail_earns_by_its_doubt
         return Decisions([*tokens], np.full(len(tokens), 0.25), np.arange(len(tokens)), None, None, None)
 
     group = [reply(1, 2, 3), reply(1, 2, 4, 9), reply(5, 6), reply(7)]
-    got = token_advantages(group, episode_advantages(group, np.array([3.0, 1.0, 0.0, 0.0]), known_bad=False))
+    got = token_advantages(group, episode_advantages(group, np.array([3.0, 1.0, 0.0, 0.0]), novelty=0))
     assert [own.tolist() for own in got] == [[1, 0, 1], [1, 0, -1, -0.25], [-1, -0.25], [-1]]
-    failed = episode_advantages(group, np.array([1.0, math.nan, math.nan, 1.0]), known_bad=False)
+    failed = episode_advantages(group, np.array([1.0, math.nan, math.nan, 1.0]), novelty=0)
     assert failed[0] == failed[3] > 0 > failed[2]
     tied = [reply(1), reply(1), reply(2)]
-    assert not episode_advantages(tied, np.ones(3), known_bad=False).any()
-    assert np.sign(episode_advantages(tied, np.zeros(3), known_bad=True)).tolist() == [-1, -1, 1]
+    assert not episode_advantages(tied, np.ones(3), novelty=0).any()
+    assert np.sign(episode_advantages(tied, np.zeros(3), novelty=1)).tolist() == [-1, -1, 1]
 
 
 def test_parts_of_the_population_and_a_replica_make_the_same_step(llama):
@@ -177,13 +185,16 @@ def test_it_and_the_gradient_methods_go_on_training_each_others_adapters(llama, 
 
 @pytest.mark.parametrize("name", ["quantized-es", "joint"])
 def test_the_other_methods_that_use_it_learn_and_resume_with_their_defaults(llama, tmp_path, name):
-    recipe = tiny.recipe(llama, steps=16) | {"method": {"name": name}}
+    recipe = tiny.recipe(llama, steps=28) | {"method": {"name": name}}
     whole = covey.train(recipe, {"eval.episodes": 32}, out=tmp_path / "whole", progress=False)
     first, *_, last = rows(whole)
     assert last["eval/reward"] > first["eval/reward"] + 3 * first["eval/stderr"]
     assert any("train/scouts" in row for row in rows(whole))
-    parts = covey.train(recipe, {"budget.steps": 13}, out=tmp_path / "parts", progress=False)
-    assert_same_state(covey.resume(parts, {"budget.steps": 16}, progress=False), whole)
+    parts, short = (
+        covey.train(recipe, {"budget.steps": steps}, out=tmp_path / str(steps), progress=False)
+        for steps in (3, 5)
+    )
+    assert_same_state(covey.resume(parts, {"budget.steps": 5}, progress=False), short)
 
 
 def test_int8_codes_move_as_the_adapter_would_to_within_half_a_level(llama):
@@ -218,6 +229,7 @@ def test_int4_keeps_plain_noise_unless_the_recipe_asks():
         "method.sigma=auto",
         "method.shaping=ranks",
         "compute.engine=vllm",
+        "method.lr_schedule.final=0.001",
     ],
 )
 def test_a_setting_of_plain_noise_keeps_its_meaning_and_the_defaults_that_go_with_it(words):
@@ -234,12 +246,14 @@ def test_a_setting_of_plain_noise_keeps_its_meaning_and_the_defaults_that_go_wit
         )
 
 
-def test_the_two_kinds_of_noise_are_not_mixed():
-    for changes, cause in (
-        ({"method.lr": 0.1}, "only one kind"),
-        ({"compute.engine": "vllm"}, "vLLM does not give"),
-    ):
-        with pytest.raises(UsageError, match=cause):
-            validate(
-                loading.override(loading.read("concision-lora-es"), {"method.relative_lr": 0.1} | changes)
-            )
+def test_the_two_kinds_of_noise_are_not_mixed(llama):
+    with pytest.raises(UsageError, match="only one kind"):
+        validate(relative(llama, relative_lr=0.1, lr=0.1))
+    with pytest.raises(UsageError, match="vLLM does not give"):
+        tiny.opened(relative(llama, relative_lr=0.1), {"compute.engine": "vllm"})
+
+
+def test_an_override_of_one_kind_of_noise_replaces_a_recipes_settings_of_the_other(llama):
+    stored = tomllib.loads(to_toml(validate(relative(llama))))
+    assert not validate(loading.override(stored, {"method.sigma": 0.022})).method.is_relative
+    assert validate(loading.override(tiny.recipe(llama), {"method.relative_lr": 3})).method.is_relative

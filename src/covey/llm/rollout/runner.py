@@ -36,8 +36,9 @@ from covey.llm.rollout.guard import Guard, TaskFailed
 from covey.llm.rollout.initial_model import model_for
 from covey.llm.rollout.kl import kl_to_base
 from covey.llm.rollout.metrics import summarise, transcript
+from covey.llm.search.adapter_shape import AdapterShape
 from covey.llm.settings.dapo import Dapo, Joint
-from covey.llm.settings.es import LanguageEs, LanguageMethod
+from covey.llm.settings.es import Adapted, LanguageEs, LanguageMethod
 from covey.llm.settings.sft import Sft
 from covey.llm.tasks.protocol import Conversation, LanguageTaskSettings, Message, Problem
 from covey.recipe.settings import Recipe
@@ -67,7 +68,7 @@ class LanguageTask:
         trains = recipe.budget.steps != 0
         self._method = recipe.method if trains and isinstance(recipe.method, LanguageMethod) else None
         if recipe.compute.engine == "vllm":
-            vllm_setup.check_task(recipe.task)
+            vllm_setup.check_settings(recipe.task, self._method)
             catalog.require('compute.engine = "vllm" needs', "vllm", "vllm")
         self._device = hardware.find_device(recipe.compute.device)
         self.guard, self._untimed_guard = Guard(directory, recipe.task.timeout), Guard(directory, None)
@@ -106,6 +107,8 @@ class LanguageTask:
         self.chat = model.load_chat()
         taken = outline.bytes() + sum(weight.nbytes for weight in model.weights.values())
         if method := self._method:
+            if isinstance(method, Adapted) and model.adapter and getattr(method, "lora", True):
+                method = AdapterShape.chosen(method, outline, model.adapter).as_settings(method, outline)
             taken = max(taken, outline.bytes() + resolve_name(method.trainer).bytes(method, outline))
             way_out = 'Use a smaller model, model.dtype = "bfloat16", fewer method.layers, or lora-es.'
             what = f"{method.name} on {base.name} in {base.quantize or base.dtype}"

@@ -15,7 +15,7 @@ from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Chat
 from covey.llm.model.multi_lora import MultiLora
 from covey.llm.search.adapter_shape import AdapterShape
-from covey.llm.settings.es import VLLM_RANKS, Adapted, LoraEs
+from covey.llm.settings.es import VLLM_RANKS, Adapted, LanguageMethod, LoraEs
 from covey.llm.tasks.protocol import LanguageTaskSettings
 from covey.recipe.settings import Recipe
 
@@ -26,7 +26,13 @@ _PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
 _TORCH = 'compute.engine = "torch"'
 
 
-def check_task(task: LanguageTaskSettings) -> None:
+def check_settings(task: LanguageTaskSettings, method: LanguageMethod | None) -> None:
+    """Refuse what needs the PyTorch engine. `method` is None if nothing is trained."""
+    if method and method.is_relative:
+        raise UsageError(
+            f"This run's noise needs the model's activations, which vLLM does not give. Set {_TORCH}, or "
+            "start a run without relative_sigma and relative_lr."
+        )
     if task.choices:
         raise UsageError(f"task.choices needs the PyTorch engine. Set {_TORCH}, or leave task.choices out.")
 
@@ -38,7 +44,8 @@ def start(
     method, base = recipe.method, model.description
     assert isinstance(method, Adapted)  # recipe validation has checked this
     outline = hub.outline(base.name, base.revision, base.dtype)
-    _check(method, model, outline, device)
+    shape = AdapterShape.chosen(method, outline, model.adapter)
+    _check(shape, model, outline, device)
     rows = min(rows, max(method.episodes_per_step, recipe.eval.episodes))
     if isinstance(method, LoraEs):  # ES needs no gradients, so only vLLM loads the weights
         network, outline.device = outline, torch.device("cpu")
@@ -50,7 +57,7 @@ def start(
         network, spare = model.load_network(device), hardware.spare(device, both) // 2
         share = (outline.bytes() + spare) / hardware.capacity(device)
 
-    rank = min(rank for rank in VLLM_RANKS if rank >= method.rank)
+    rank = min(rank for rank in VLLM_RANKS if rank >= shape.rank)
     slot_bytes = rank * outline.dtype.itemsize * sum(x.inputs + x.outputs for x in outline.linears.values())
     room = int(share * hardware.capacity(device)) - outline.bytes()
     members = min(method.members, rows)
@@ -58,8 +65,7 @@ def start(
     arguments |= {"max_num_seqs": rows, "max_lora_rank": rank, "max_cpu_loras": members}
     arguments["max_num_batched_tokens"] = max(rows, _PASS_TOKENS[device.type])
     # By default vLLM also wraps the output layer, and then fails to score a text on a CPU.
-    names = outline.choose_linears(method.targets, method.layers)
-    arguments["lora_target_modules"] = sorted({name.rpartition(".")[2] for name in names})
+    arguments["lora_target_modules"] = sorted({name.rpartition(".")[2] for name in shape.modules})
     arguments["max_loras"] = max(min(members, room // 4 // slot_bytes), 1)
     variables = {"OMP_NUM_THREADS": str(recipe.compute.workers)} if recipe.compute.workers else {}
     if device.type == "cpu":
@@ -78,14 +84,14 @@ def start(
     engine = VllmEngine(network, chat.stops(network.module), Limits(rows, spare), recipe.compute.timeout)
     try:
         engine.start(device.type, arguments, variables)
-        check_adapters(engine, names)
+        check_adapters(engine, shape.modules)
     except BaseException as error:
         engine.close()
         raise (UsageError(str(error)) if isinstance(error, RunError) else error) from None
     return engine
 
 
-def _check(method: Adapted, model: LanguageModel, outline: CausalLM, device: torch.device) -> None:
+def _check(shape: AdapterShape, model: LanguageModel, outline: CausalLM, device: torch.device) -> None:
     if device.type == "mps":
         raise UsageError(f"vLLM does not run on an Apple GPU. Set {_TORCH}.")
     if model.description.quantize:
@@ -97,7 +103,7 @@ def _check(method: Adapted, model: LanguageModel, outline: CausalLM, device: tor
             f"The model's own weights have been trained, and vLLM loads only the base model's. Set {_TORCH}, "
             "or `covey export` the model and give that folder as model.name."
         )
-    if (old := model.adapter) and not AdapterShape.asked(method, outline).equals(old):
+    if (old := model.adapter) and not (shape.holds(old) and shape.rank <= VLLM_RANKS[-1]):
         raise UsageError(
             f"The adapter to start from has rank {old.rank} and alpha {old.alpha:g} on {len(old.factors)} "
             "modules, and vLLM cannot merge it to serve another. Match method.rank, method.alpha, "

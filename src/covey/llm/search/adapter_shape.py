@@ -42,8 +42,11 @@ class AdapterShape(NamedTuple):
         same_scale = math.isclose(self.alpha / self.rank, old.scale)
         return same_scale and old.rank <= self.rank and old.factors.keys() <= set(self.modules)
 
-    def equals(self, old: Lora) -> bool:
-        return (old.rank, old.alpha, set(old.factors)) == (self.rank, self.alpha, set(self.modules))
+    def as_settings(self, settings: Adapted, network: CausalLM) -> Adapted:
+        """Return settings that ask for an adapter of this size."""
+        return settings.model_copy(
+            update={"rank": self.rank, "targets": tuple(self.modules), "layers": len(network.layers)}
+        )
 
 
 _DEFAULT = tuple(Adapted.model_fields[key].default for key in ("rank", "alpha", "targets", "layers"))

@@ -48,16 +48,16 @@ class Decisions(NamedTuple):
 
 
 def episode_advantages(
-    group: Sequence[Decisions | None], rewards: NDArray[np.float64], known_bad: bool
+    group: Sequence[Decisions | None], rewards: NDArray[np.float64], novelty: float
 ) -> NDArray[np.float64]:
     """Return each member's advantage on one problem. A failed episode's reward is NaN.
 
-    If all the replies are `known_bad`, the rarer ones count as better, which moves the model to try others.
+    With any `novelty`, the rarer replies count as better instead, which moves the model to try others.
     """
-    if known_bad:
+    if novelty:
         replies = [tuple(one.tokens if one else ()) for one in group]
         counts = Counter(replies)
-        rarity = -_NOVELTY / len(group) * np.array([counts[reply] for reply in replies], dtype=float)
+        rarity = -novelty * _NOVELTY / len(group) * np.array([counts[reply] for reply in replies])
         return np.asarray(rarity - rarity.mean())
     if is_flat(rewards):
         return np.zeros(len(group))

@@ -20,6 +20,7 @@ from covey.llm.model.chat import Chat, as_messages
 _MOST = 0.7  # the scouts' share of the population when no problem is solved
 _ENDING = 0.7  # the share of the scouts that reply with their word alone
 _GOOD = 0.75  # how far up the run's range of rewards a scout must come
+_LONGEST_LABEL = 6  # in tokens
 _MOST_WORDS = 256
 _MEMORY = 10  # in steps
 
@@ -31,25 +32,31 @@ class Unsolved(NamedTuple):
     highest: float = -np.inf
     share: float = 0.0
 
-    def after(self, rewards: NDArray[np.float64], step: int) -> Self:
+    def after(self, rewards: NDArray[np.float64]) -> Self:
         """Count a step's rewards, which are [members, problems] with NaN where an episode failed."""
         lowest = float(np.nanmin(rewards, initial=self.lowest))
         highest = float(np.nanmax(rewards, initial=self.highest))
         share = float((rewards == lowest).all(axis=0).mean())
-        return type(self)(lowest, highest, self.share + (share - self.share) / (_MEMORY if step else 1))
+        memory = _MEMORY if lowest == self.lowest else 1  # a lower reward shows the earlier ones were not bad
+        return type(self)(lowest, highest, self.share + (share - self.share) / memory)
 
-    def credit(self, advantages: NDArray[np.float64], reward: float) -> NDArray[np.float64]:
-        """Return what the tokens that a scout was given earn, from their advantages and its reward.
+    def credit(self, advantages: NDArray[np.float64], reward: float, length: int) -> NDArray[np.float64]:
+        """Return what the tokens that a scout was given earn, from their advantages and its whole reply.
 
         A word that failed needs no lowering, since the model would not have chosen it. Then a word that led
-        by luck would only ever rise, so it must also have earned nearly the run's best reward.
+        by luck would only ever rise, so the reply must be as short as a label, and nearly the run's best.
         """
         is_good = reward >= _GOOD * self.highest + (1 - _GOOD) * self.lowest
-        return advantages.clip(min=0) if is_good else np.zeros_like(advantages)
+        return advantages.clip(min=0) if is_good and length <= _LONGEST_LABEL else np.zeros_like(advantages)
 
-    def all_bad(self, rewards: NDArray[np.float64]) -> bool:
-        """Whether each of these rewards is the run's lowest, and the run has seen a higher one."""
-        return bool((rewards == self.lowest).all() and not is_flat(np.array([self.lowest, self.highest])))
+    def novelty(self, rewards: NDArray[np.float64]) -> float:
+        """Return how strongly to favour rare replies to a problem, from 0 to 1, given its rewards.
+
+        It is 0 unless each is the run's lowest, and the run has seen a higher one. Where few problems are
+        unsolved it is small, since pushing a model off its reply to those would unsettle the rest.
+        """
+        all_bad = (rewards == self.lowest).all() and not is_flat(np.array([self.lowest, self.highest]))
+        return self.share if all_bad else 0.0
 
 
 def words_to_try(turns: Sequence[tuple[Sequence[int], Completion]], chat: Chat) -> list[int]:

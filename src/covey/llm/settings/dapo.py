@@ -111,11 +111,6 @@ class Joint(Hybrid, Adapted):
             table | {"strategy": LoraEs.implied(strategy, compute)} if isinstance(strategy, dict) else table
         )
 
-    def check_engine(self) -> None:
-        super().check_engine()
-        if self.is_relative:
-            self.strategy.check_engine()
-
     @classmethod
     def completed(cls, table: Tables, model: Tables) -> Tables:
         shared = {key: f"both sides follow method.{key}" for key in Adapted.model_fields if key != "name"}

@@ -40,6 +40,7 @@ _RELATIVE: dict[str, Any] = {
     "relative_lr": 14.0,
     "lr_schedule": {"shape": "harmonic", "steps": 600},
 }
+_PLAIN_LR: dict[str, Any] = {"shape": "harmonic", "steps": 60}
 _INT4 = {"sigma": 0.005, "lr": 0.015}
 
 
@@ -101,7 +102,7 @@ class LanguageEs(LanguageMethod):
     lr: LearningRate
     sigma_schedule: SigmaSchedule = CONSTANT
     # A falling lr bounds the noise that accumulates in the weights.
-    lr_schedule: LrSchedule = Schedule.model_construct(shape="harmonic", steps=60)
+    lr_schedule: LrSchedule = Schedule.model_construct(**_PLAIN_LR)
     mirrored: bool = True
     """Whether members come in pairs, with opposite noise."""
     shaping: Shaping = "z-score"
@@ -137,7 +138,7 @@ class RelativeEs(LanguageEs):
 
     relative_trainer: ClassVar[str]
     relative_defaults: ClassVar[dict[str, Any]] = _RELATIVE
-    dependent_keys: ClassVar[dict[str, tuple[str, ...]]] = dict.fromkeys(_PLAIN_KEYS, _RELATIVE_KEYS)
+    alternative_keys: ClassVar[tuple[tuple[str, ...], ...]] = (_PLAIN_KEYS, _RELATIVE_KEYS)
 
     targets: Annotated[tuple[str, ...] | None, _NAMES] = Field(None, min_length=1)
     """The linear modules to search, or "all-linear". Unset: the last of each attention and each MLP."""
@@ -166,16 +167,19 @@ class RelativeEs(LanguageEs):
                 f"{plain[0]} is for plain noise, and {relative[0]} for noise that is made from "
                 "the activations. A run uses only one kind, so leave one of them out."
             )
-        uses_vllm = str(compute.get("engine")).lower() == "vllm"
-        return table | dict.fromkeys(_RELATIVE_KEYS) if plain or (uses_vllm and not relative) else table
+        # A schedule's final value is in the units of its setting, which are sigma's and lr's unless others
+        # are named.
+        schedules = [table.get(key) for key in ("sigma_schedule", "lr_schedule")]
+        has_final = any(isinstance(x, dict) and "final" in x for x in schedules)
+        needs_plain = has_final or str(compute.get("engine")).lower() == "vllm"
+        return table | dict.fromkeys(_RELATIVE_KEYS) if plain or (needs_plain and not relative) else table
 
     @classmethod
     def completed(cls, table: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
-        if table.get("relative_sigma", True) is None:
-            return table
+        is_plain = table.get("relative_sigma", True) is None
         if isinstance(schedule := table.get("lr_schedule"), dict) and "shape" not in schedule:
-            table = table | {"lr_schedule": _RELATIVE["lr_schedule"] | schedule}
-        return cls.relative_defaults | table
+            table = table | {"lr_schedule": (_PLAIN_LR if is_plain else _RELATIVE["lr_schedule"]) | schedule}
+        return table if is_plain else cls.relative_defaults | table
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -199,14 +203,6 @@ class LoraEs(RelativeEs, Adapted):
     """For plain noise: its standard deviation on each weight. Outside a hybrid, "auto" tries several."""
     lr: LearningRate = 0.035
     """For plain noise: the update is lr times the mean of shaped fitness times noise."""
-
-    def check_engine(self) -> None:
-        if self.is_relative:
-            raise ValueError(
-                "method.relative_sigma needs the model's activations, which vLLM does not give. Set "
-                'compute.engine = "torch", or start a run with method.sigma instead.'
-            )
-        super().check_engine()
 
 
 class LowRankEs(LanguageEs):

@@ -77,6 +77,7 @@ class ActivationEsTrainer(LanguageEsTrainer):
         self._shape: NoiseShape | None = None  # None until the first update
         self._unsolved, self._words = Unsolved(), list[int]()
         self._measured: Measured | None = None
+        self._last_reader: tuple[int, Members] | None = None
 
     def members(self, numbers: Sequence[int], sigma: float | None = None) -> Members:
         draws, openings = torch.empty(len(numbers), *self._size), self._scouts()
@@ -98,7 +99,7 @@ class ActivationEsTrainer(LanguageEsTrainer):
         assert shape
         episodes = comparable(result.episodes, prompts)
         rewards = np.array([episode.reward for episode in episodes]).reshape(-1, prompts)
-        unsolved = self._unsolved.after(rewards, self._step)
+        unsolved = self._unsolved.after(rewards)
         trials = self._trials(episodes, rewards, unsolved)
         ups, stride = self._ups(shape, fitted(shape, trials, [*map(self._network.writes, self._modules)]))
         seen = [episode.decisions.features for episode in episodes if episode.decisions]
@@ -110,6 +111,10 @@ class ActivationEsTrainer(LanguageEsTrainer):
             "train/scouts": len(self._scouts()),
         }
         return Reduction(reduction.update._replace(extra=change), metrics)
+
+    def load_model(self, model: LanguageModel) -> None:
+        super().load_model(model)
+        self._last_reader = None
 
     def state(self) -> Arrays:
         shape = self._shape.arrays() if self._shape else {}
@@ -137,6 +142,16 @@ class ActivationEsTrainer(LanguageEsTrainer):
     @abstractmethod
     def _add(self, ups: dict[str, Tensor]) -> Row:
         """Change the model as adding these to the adapter's up factors would, and return any metrics."""
+
+    @abstractmethod
+    def _build_reader(self) -> Members:
+        """Return the model without noise."""
+
+    def _reader(self) -> Members:
+        """Return the model. It is one object for a whole step, so that the engine reads each prompt once."""
+        if not self._last_reader or self._last_reader[0] != self._step:
+            self._last_reader = self._step, self._build_reader()
+        return self._last_reader[1]
 
     def _with_noise(self, noises: Iterable[Noise]) -> Members:
         reader, device, dtype = self._reader(), self._network.device, self._network.dtype
@@ -186,13 +201,13 @@ class ActivationEsTrainer(LanguageEsTrainer):
         population, prompts = rewards.shape
         groups = [[episode.decisions for episode in episodes[number::prompts]] for number in range(prompts)]
         advantages = [
-            token_advantages(group, episode_advantages(group, own, unsolved.all_bad(own)))
+            token_advantages(group, episode_advantages(group, own, unsolved.novelty(own)))
             for group, own in zip(groups, rewards.T, strict=True)
         ]
         for (member, number), reward in np.ndenumerate(rewards):
             if decisions := groups[number][member]:
                 own, given = advantages[number][member], decisions.overruled.numpy()
-                own[given] = unsolved.credit(own[given], reward)
+                own[given] = unsolved.credit(own[given], reward, len(decisions.tokens))
         draw = torch.empty(self._size)
         for member in range(population):
             if played := [decisions for group in groups if (decisions := group[member])]:

@@ -37,7 +37,7 @@ class AdapterEsTrainer(ActivationEsTrainer):
 
     def _build_reader(self) -> Members:
         """Leave out the rows of zeros that pad an inherited adapter."""
-        model = super()._build_reader()
+        model = self._space.model.members(self._network)
         assert model.adapters
         factors = dict(model.adapters.factors)
         for name in factors.keys() - set(self._modules):

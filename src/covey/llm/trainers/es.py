@@ -70,7 +70,6 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         self._step = 0
         self.last_update: LanguageUpdate | SigmaChoice | None = None
         self._unscored = 0
-        self._last_reader: tuple[int, Members] | None = None
         self._share_memory(self._space.member_bytes)
 
     @staticmethod
@@ -154,7 +153,8 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         if unscored >= (_PATIENCE if patient else 1):
             raise RunError(
                 f"At step {self._step + 1} every member failed, or earned None or NaN. Check the reward; if "
-                'the model\'s own output is NaN, lower method.sigma or use model.dtype = "float32".'
+                f"the model's own output is NaN, lower method.{'relative_' * method.is_relative}sigma or use "
+                'model.dtype = "float32".'
             )
         fitness = shaped(rewards, method.shaping) if rewards.size else np.zeros(method.population)
         means = [float(np.nanmean(own)) for own in rewards if not np.isnan(own).all()]
@@ -180,7 +180,7 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         return {f"train/{key}": x for key, x in metrics.items()}
 
     def load_model(self, model: LanguageModel) -> None:
-        self._space, self._last_reader = self._space_of(model), None
+        self._space = self._space_of(model)
 
     def checksum(self) -> int:
         """Sum each tensor's bits on its own device, so that no weights are copied from a GPU."""
@@ -206,15 +206,6 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
     def members(self, numbers: Sequence[int], sigma: float | None = None) -> Members:
         """Build members of this step that fit in one batch. They stay valid until the next call."""
         return self._space.members(self._step, [*map(self._direction, numbers)], sigma or self._sigma())
-
-    def _reader(self) -> Members:
-        """Return the model. It is one object for a whole step, so that the engine reads each prompt once."""
-        if not self._last_reader or self._last_reader[0] != self._step:
-            self._last_reader = self._step, self._build_reader()
-        return self._last_reader[1]
-
-    def _build_reader(self) -> Members:
-        return self._space.model.members(self._task.engine.network)
 
     def _direction(self, member: int) -> tuple[int, float]:
         """Return the index of a member's noise, and its sign."""

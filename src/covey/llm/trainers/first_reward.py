@@ -1,9 +1,11 @@
 """Advises a run whose model earns nothing on how to reach a first reward, by what its task allows."""
 
 import json
+import os
 import shlex
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import chain, count, filterfalse
 from typing import Any
 
 from covey.errors import UsageError
@@ -35,9 +37,10 @@ def _advice(recipe: Recipe, source: TaskSource) -> str:
         "model": recipe.model.model_dump(exclude_defaults=True),
         "method": {"name": "sft"},
     }
+    out = next(filterfalse(os.path.exists, chain(["runs/sft"], map("runs/sft-{}".format, count(2)))))
     advice = (
-        "Show the model right replies first, and then add model.init=runs/sft to this run's command:\n"
-        f"  {shlex.join(['covey', 'train', *_overrides(tables), '--out', 'runs/sft'])}"
+        f"Show the model right replies first, and then add model.init={out} to this run's command:\n"
+        f"  {shlex.join(['covey', 'train', *_overrides(tables), '--out', out])}"
     )
     if isinstance(settings, Dataset) and not settings.choices and (labels := _labels(source)):
         choices = shlex.join(_overrides({"task.choices": labels}))

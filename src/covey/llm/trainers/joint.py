@@ -35,7 +35,7 @@ def _check_side(role: str, check: Check, rows: Sequence[Row]) -> str | None:
 def _checks(strategy: Checks, learner: Checks) -> Checks:
     return {
         **{fault: partial(_check_side, "strategy", check) for fault, check in strategy.items()},
-        **language.MODEL,
+        **{fault: strategy[fault] for fault in language.MODEL},  # these look at every step
         **{fault: partial(_check_side, "learner", check) for fault, check in learner.items()},
         "ES took over": lasting(language.taken_over),
     }

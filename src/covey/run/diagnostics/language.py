@@ -286,9 +286,9 @@ ES: Checks = {
 
 
 def _relative(check: Check, rows: Sequence[Row]) -> str | None:
-    """Run a check, and name the settings of lora-es's own noise in its finding."""
+    """Run a check, and name the settings of the noise that is made from activations in its finding."""
     finding = check(rows)
-    return finding and re.sub(r"method\.(sigma|lr)\b", r"method.relative_\1", finding).replace(
+    return finding and re.sub(r"(method\.(?:strategy\.)?)(sigma|lr)\b", r"\1relative_\2", finding).replace(
         ', or "auto"', ""
     )
 
