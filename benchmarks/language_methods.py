@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from language_scores import rewards
+from language_scores import paired_gains
 
 import covey
 from covey.run import checkpoint
@@ -29,7 +29,7 @@ CASES = {
     "lowrank-es": f"concision-lora-es method.name=lowrank-es method.lr=0.024 {CLOCK}",
     "dapo": f"concision-dapo {CLOCK}",
     "joint": f"concision-joint method.strategy.sigma=0.022 {CLOCK}",
-    "int8": "concision-quantized-es budget.steps=8 budget.minutes=60",
+    "int8": "concision-quantized-es method.sigma=0.7 budget.steps=8 budget.minutes=60",
     "int4": "concision-quantized-es model.quantize=int4 budget.steps=6 budget.minutes=60",
 }
 COLUMNS = ("step", "eval/length", "eval/truncated", "eval/kl", "samples")
@@ -70,7 +70,7 @@ def measure(case: str, words: list[str], seeds: int, out: Path) -> None:
     score = with_error([row["eval/reward"] for row in lasts])
     print(f"{case}: {firsts[0]['eval/reward']:.3f} to {score}; {means}; peak {peak:,.0f} MiB")
     for run, last in zip(runs, lasts, strict=True):
-        gains = [new - old for old, new in zip(rewards(run, 0), rewards(run, last["step"]), strict=True)]
+        gains = paired_gains(run)
         print(f"  {run.path.name}: {last['eval/reward']:.3f}, paired gain {with_error(gains)}", flush=True)
     if case.startswith("int"):
         print(f"  {memory(runs[0])}", flush=True)

@@ -44,10 +44,14 @@ def words_of(case, out):
     return [f"{task}-after-sft", f"model.init={start}", f"method.name={method}"]
 
 
+def paired_gains(run):
+    pairs = zip(run.episodes(0), run.episodes(run.index().latest), strict=True)
+    return [new["reward"] - old["reward"] for old, new in pairs]
+
+
 def measure(case, words, out):
     first, last = train([*words, "compute.workers=1"], folder := out / case.replace(":", "-"))
-    pairs = zip(*(RunFolder(folder).episodes(row["step"]) for row in (first, last)), strict=True)
-    gains = [new["reward"] - old["reward"] for old, new in pairs]
+    gains = paired_gains(RunFolder(folder))
     keys = filter(SHOWN.fullmatch, first | last)
     changes = (f"{x[5:]} {first.get(x, math.nan):.3f} to {last.get(x, math.nan):.3f}" for x in keys)
     return (

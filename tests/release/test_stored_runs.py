@@ -97,9 +97,7 @@ def test_the_command_that_began_a_run_continues_it_though_a_default_has_changed(
     with pytest.raises(covey.UsageError, match=r"its model\.normalize is false, not true"):
         covey.train(tables, {"model.normalize": True}, out=run.path)
     before = run.recipe().model
-    # The command names only the schedule's shape, since its length came from the shipped recipe.
-    changes = {"budget.steps": 3, "method.lr_schedule": before.lr_schedule.shape}
-    covey.train(tables, changes, out=run.path, progress=False)
+    covey.train(tables, {"budget.steps": 3}, out=run.path, progress=False)
     assert (rows(run.path)[-1]["step"], run.recipe().model) == (3, before)
 
     Path("sac.toml").write_text(tomli_w.dumps(tables))
@@ -114,7 +112,9 @@ def test_the_command_that_began_a_language_run_keeps_its_plain_noise(project):
     run.recipe_file.write_text(run.recipe_file.read_text().replace("steps = 200", "steps = 60"))
     before, tables = run.recipe().method, run.tables() | {"method": {"name": "lora-es"}}
     assert validate(tables).method.is_relative and not (before.is_relative or before.early_stop)
-    covey.train(tables, {"budget.steps": 3}, out=run.path, progress=False)
+    # The command names only the schedule's shape, since its length came from the shipped recipe.
+    changes = {"budget.steps": 3, "method.lr_schedule": before.lr_schedule.shape}
+    covey.train(tables, changes, out=run.path, progress=False)
     assert (rows(run.path)[-1]["step"], run.recipe().method) == (3, before)
 
 
