@@ -7,7 +7,6 @@ With --out, runs that are there already are not repeated.
 """
 
 import argparse
-import math
 import os
 import statistics
 import subprocess
@@ -16,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from language_scores import paired_gains
+from language_scores import paired_gains, with_error
 
 import covey
 from covey.run import checkpoint
@@ -44,11 +43,6 @@ def trained(words: list[str], out: Path) -> RunFolder:
             sys.exit(f"{' '.join(command)} failed")
         out.with_suffix(".peak").write_text(str(usage.ru_maxrss / 1024))
     return RunFolder(out)
-
-
-def with_error(values: list[float]) -> str:
-    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
-    return f"{statistics.fmean(values):.3f} ± {error:.3f}"
 
 
 def memory(run: RunFolder) -> str:

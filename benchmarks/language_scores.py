@@ -49,14 +49,18 @@ def paired_gains(run):
     return [new["reward"] - old["reward"] for old, new in pairs]
 
 
+def with_error(values):
+    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    return f"{statistics.fmean(values):.3f} ± {error:.3f}"
+
+
 def measure(case, words, out):
     first, last = train([*words, "compute.workers=1"], folder := out / case.replace(":", "-"))
     gains = paired_gains(RunFolder(folder))
     keys = filter(SHOWN.fullmatch, first | last)
     changes = (f"{x[5:]} {first.get(x, math.nan):.3f} to {last.get(x, math.nan):.3f}" for x in keys)
     return (
-        f"{case}: paired gain {statistics.mean(gains):.3f} ± "
-        f"{statistics.stdev(gains) / math.sqrt(len(gains)):.3f} on {len(gains)} problems, "
+        f"{case}: paired gain {with_error(gains)} on {len(gains)} problems, "
         f"in {last['step']} steps and {last['seconds']:.0f} s; {', '.join(changes)}"
     )
 

@@ -107,7 +107,7 @@ class LanguageTask:
         self.chat = model.load_chat()
         taken = outline.bytes() + sum(weight.nbytes for weight in model.weights.values())
         if method := self._method:
-            if isinstance(method, Adapted) and model.adapter and getattr(method, "lora", True):
+            if isinstance(method, Adapted) and method.has_adapter and model.adapter:
                 method = AdapterShape.chosen(method, outline, model.adapter).as_settings(method, outline)
             taken = max(taken, outline.bytes() + resolve_name(method.trainer).bytes(method, outline))
             way_out = 'Use a smaller model, model.dtype = "bfloat16", fewer method.layers, or lora-es.'

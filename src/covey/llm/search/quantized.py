@@ -46,30 +46,30 @@ class CodeSpace(WeightSpace):
         return Members({**self.model.weights, **self._member})
 
     def move(self, step: int, draws: Draws, sigma: float) -> Row:
-        def push(name: str, residual: Tensor) -> None:
+        def push(tensor: int, residual: Tensor) -> None:
             for direction, factor in draws if sigma else ():
-                key = step, direction, self._names.index(name)
-                self._rounded(sigma).add(residual, factor / sigma, key, out=residual)
+                self._rounded(sigma).add(residual, factor / sigma, (step, direction, tensor), out=residual)
 
         return self._step(push)
 
     def add_products(self, factors: Mapping[str, tuple[Tensor, Tensor]]) -> Row:
         """Add up.T @ down to each searched module's weight, as nearly as its codes can hold it."""
 
-        def push(name: str, residual: Tensor) -> None:
+        def push(tensor: int, residual: Tensor) -> None:
+            name = self._names[tensor]
             down, up = (x.to(residual.device) for x in factors[name.removesuffix(".weight")])
             sizes = levels(residual, self.model.weight(name + SCALE, self._network))
             residual += (up.T @ down / sizes).nan_to_num_(0, 0, 0)
 
         return self._step(push)
 
-    def _step(self, push: Callable[[str, Tensor], None]) -> Row:
+    def _step(self, push: Callable[[int, Tensor], None]) -> Row:
         """Let `push` add to each weight's residual, and move the whole levels of that into the codes."""
         weights, changed, total = dict(self.model.weights), 0, 0
-        for name in self._names:
+        for tensor, name in enumerate(self._names):
             codes = self.model.weight(name, self._network)
             residual = self._residuals.get(name, torch.zeros_like(codes)).float().mul_(self._decay)
-            push(name, residual)
+            push(tensor, residual)
             moved = self._gated(residual.round().add_(codes), codes)
             changed, total = changed + int((moved != codes).sum()), total + codes.numel()
             self._residuals[name] = (

@@ -200,7 +200,7 @@ class LowRankSpace(WeightSpace):
 
     @staticmethod
     def _layout(settings: LowRankEs, network: CausalLM) -> _Factors:
-        return _Factors(network.choose_linears(settings.targets, settings.layers), settings.rank, network)
+        return _Factors(searched_modules(settings, network), settings.rank, network)
 
     def members(self, step: int, draws: Draws, sigma: float) -> Members:
         factors = self._draw(step, draws, self._factors.batch(len(draws)))

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from covey.llm.settings.es import FEATURES, Adapted, EarlyStop, LoraEs
+from covey.llm.settings.es import Adapted, EarlyStop, LoraEs
 from covey.llm.settings.gradient import GradientMethod
 from covey.recipe.composite import Hybrid, built, part_class
 from covey.recipe.es import CONSTANT, LrSchedule
@@ -119,7 +119,7 @@ class Joint(Hybrid, Adapted):
         for role, name, kind, taken in ("learner", "dapo", Dapo, alone), ("strategy", "lora-es", LoraEs, {}):
             _, given = part_class(table, role, name, [kind].__contains__, f'"{name}"')
             sides[role] = built(kind, role, given, kind.completed(given, model), shared | taken)
-        return ({"rank": FEATURES} if sides["strategy"].is_relative else {}) | table | sides
+        return {"rank": sides["strategy"].rank} | table | sides
 
     @model_validator(mode="after")
     def _has_steps(self) -> Self:

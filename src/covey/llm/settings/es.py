@@ -80,6 +80,10 @@ class Adapted(LanguageMethod):
     """The adapter's product is scaled by alpha / rank. Unset: twice the rank."""
 
     @property
+    def has_adapter(self) -> bool:
+        return True
+
+    @property
     def full_alpha(self) -> float:
         return self.alpha or 2.0 * self.rank
 

@@ -32,6 +32,10 @@ class GradientMethod(Adapted):
                 return {"lr": cls.weights_lr} | table
         return table
 
+    @property
+    def has_adapter(self) -> bool:
+        return self.lora
+
     @model_validator(mode="after")
     def _has_an_adapter(self) -> Self:
         if not self.lora and (self.alpha or self.rank != Adapted.model_fields["rank"].default):

@@ -9,6 +9,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -68,11 +69,8 @@ class ActivationEsTrainer(LanguageEsTrainer):
     def __init__(
         self, recipe: Recipe, task: LanguageTask, model: LanguageModel, space: SearchSpace | None = None
     ) -> None:
-        super().__init__(recipe, task, model, space)
         self._network = task.engine.network
-        self._modules = searched_modules(self._method, self._network)
-        self._size = len(self._modules), self._adapter.rank, direction_count(self._network, self._modules)
-        self._share_memory(4 * math.prod(self._size))
+        super().__init__(recipe, task, model, space)
         self._table = NoiseTable(recipe.seed, torch.device("cpu"))
         self._shape: NoiseShape | None = None  # None until the first update
         self._unsolved, self._words = Unsolved(), list[int]()
@@ -146,6 +144,18 @@ class ActivationEsTrainer(LanguageEsTrainer):
     @abstractmethod
     def _build_reader(self) -> Members:
         """Return the model without noise."""
+
+    @cached_property
+    def _modules(self) -> list[str]:
+        return searched_modules(self._method, self._network)
+
+    @cached_property
+    def _size(self) -> tuple[int, int, int]:
+        """The shape of a member's draw."""
+        return len(self._modules), self._adapter.rank, direction_count(self._network, self._modules)
+
+    def _member_bytes(self) -> int:
+        return 4 * math.prod(self._size)
 
     def _reader(self) -> Members:
         """Return the model. It is one object for a whole step, so that the engine reads each prompt once."""

@@ -70,7 +70,7 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         self._step = 0
         self.last_update: LanguageUpdate | SigmaChoice | None = None
         self._unscored = 0
-        self._share_memory(self._space.member_bytes)
+        self._share_memory(self._member_bytes())
 
     @staticmethod
     def bytes(method: LanguageEs, outline: CausalLM) -> int:
@@ -220,6 +220,9 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         if draws:
             metrics |= self._space.move(self._step, draws, sigma) or {}
         return metrics
+
+    def _member_bytes(self) -> int | None:
+        return self._space.member_bytes
 
     def _share_memory(self, member_bytes: int | None) -> None:
         """Choose how many members play in one batch, and leave the rest of the memory to the engine."""

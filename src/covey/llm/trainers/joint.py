@@ -29,7 +29,7 @@ def _check_side(role: str, check: Check, rows: Sequence[Row]) -> str | None:
     """Run one side's diagnostic check over only the steps that this side took."""
     own = [row for row in rows if row.get("train/es", role == "strategy") == (role == "strategy")]
     finding = check(own) if own and own[-1] is rows[-1] else None
-    return finding and finding.replace("method.", f"method.{role}.").replace(', or "auto"', "")
+    return language.reworded(finding, r"method\.", f"method.{role}.")
 
 
 def _checks(strategy: Checks, learner: Checks) -> Checks:

@@ -285,12 +285,14 @@ ES: Checks = {
 }
 
 
+def reworded(finding: str | None, pattern: str, setting: str) -> str | None:
+    """Rename the settings in a finding, for a method that has no probe to advise."""
+    return finding and re.sub(pattern, setting, finding).replace(', or "auto"', "")
+
+
 def _relative(check: Check, rows: Sequence[Row]) -> str | None:
     """Run a check, and name the settings of the noise that is made from activations in its finding."""
-    finding = check(rows)
-    return finding and re.sub(r"(method\.(?:strategy\.)?)(sigma|lr)\b", r"\1relative_\2", finding).replace(
-        ', or "auto"', ""
-    )
+    return reworded(check(rows), r"(method\.(?:strategy\.)?)(sigma|lr)\b", r"\1relative_\2")
 
 
 # With noise that is made from activations, members need not agree across prompts. And the scouts that can
