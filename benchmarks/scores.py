@@ -1,9 +1,10 @@
-"""What the shipped recipes reach, scored by plain Gymnasium and onnxruntime on the exported policy.
+"""What recipes and the defaults reach, scored by plain Gymnasium and onnxruntime on the exported policy.
 
-    python benchmarks/scores.py [RECIPE ...] [key=value ...] [--seeds N] [--out DIR]
+    python benchmarks/scores.py [RECIPE | gym:ID | defaults ...] [key=value ...] [--seeds N ...] [--out DIR]
 
-The scoring episodes are neither trained on nor those of the run's own evaluations. With --out, runs that
-are there already are continued, not repeated.
+A gym:ID trains with only that name, on one core, and `defaults` stands for seven of those. The scoring
+episodes are neither trained on nor those of the run's own evaluations. With --out, runs that are there
+already are continued, not repeated.
 """
 
 import argparse
@@ -24,31 +25,45 @@ from covey.run.provenance import cpu_name
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
-TARGETS = {"hopper-ars": 3000, "halfcheetah-ars": 3500}  # on at least two of three seeds
-SEEDS = range(5_000_000, 5_000_020)
+RECIPES = {"hopper-ars": 3000, "halfcheetah-ars": 3500, "ant-es": 4000, "humanoid-es": 6000}
+DEFAULTS = {
+    "gym:Pendulum-v1": -200,
+    "gym:MountainCar-v0": -120,
+    "gym:MountainCarContinuous-v0": 90,
+    "gym:Acrobot-v1": -90,
+    "gym:LunarLander-v3": 200,
+    "gym:Reacher-v5": -6,
+    "gym:BipedalWalker-v3": 250,
+}
+MINUTES = dict.fromkeys(DEFAULTS, 2) | {"gym:BipedalWalker-v3": 10}
+FIRST_SEED = 5_000_000
 
 
-def score(task: str, onnx: bytes) -> float:
+def exported_score(run: Path, episodes: int = 20) -> float:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    policy, env, totals = onnxruntime.InferenceSession(onnx, options), gymnasium.make(task), []
-    for seed in SEEDS:
+    policy = onnxruntime.InferenceSession(to_onnx(covey.load(run)), options)
+    env, totals = gymnasium.make(RunFolder(run).recipe().task.name.removeprefix("gym:")), []
+    for seed in range(FIRST_SEED, FIRST_SEED + episodes):
         (observation, _), total, over = env.reset(seed=seed), 0.0, False
         while not over:
             (actions,) = policy.run(["action"], {"observation": observation[None].astype(np.float32)})
             observation, reward, terminated, truncated, _ = env.step(actions[0])
             total, over = total + reward, terminated or truncated
-        totals.append(total)
+        totals.append(float(total))
     return statistics.mean(totals)
 
 
 def measure(name: str, overrides: dict, out: Path) -> float:
-    run = RunFolder(covey.train(name, overrides, out=out, progress=False))
-    first, *_, last = run.rows()
-    reward = score(run.recipe().task.name.removeprefix("gym:"), to_onnx(covey.load(out)))
+    alone = {"task.name": name, "budget.minutes": MINUTES.get(name, 2), "compute.workers": 1}
+    is_task = name.startswith("gym:")
+    first, *_, last = RunFolder(
+        covey.train(alone if is_task else name, overrides, out=out, progress=False)
+    ).rows()
+    reward = exported_score(out, 100 if is_task else 20)
     print(
-        f"{name}, seed {overrides['seed']}: {reward:,.0f} in Gymnasium "
-        f"(own evaluation {first['eval/reward']:,.0f} to {last['eval/reward']:,.0f}), "
+        f"{name}, seed {overrides['seed']}: {reward:,.1f} in Gymnasium "
+        f"(own evaluation {first['eval/reward']:,.1f} to {last['eval/reward']:,.1f}), "
         f"{last['samples'] / 1e6:.2f}M samples, {last['seconds']:.0f} s",
         flush=True,
     )
@@ -56,22 +71,25 @@ def measure(name: str, overrides: dict, out: Path) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
     overrides = parse_overrides(word for word in options.words if "=" in word)
+    words = [word for word in options.words if "=" not in word] or [
+        "hopper-ars",
+        "halfcheetah-ars",
+        "defaults",
+    ]
     print(cpu_name(), flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for name in [word for word in options.words if "=" not in word] or TARGETS:
-            rewards = [
-                measure(name, overrides | {"seed": seed}, Path(options.out or scratch, f"{name}-{seed}"))
-                for seed in range(options.seeds)
-            ]
-            if name in TARGETS:
-                passed = sum(reward > TARGETS[name] for reward in rewards)
-                print(f"{name}: {passed} of {len(rewards)} seeds pass {TARGETS[name]:,}")
+        for name in [name for word in words for name in (DEFAULTS if word == "defaults" else [word])]:
+            folder = Path(options.out or scratch, name.removeprefix("gym:"))
+            rewards = [measure(name, overrides | {"seed": x}, Path(f"{folder}-{x}")) for x in options.seeds]
+            if (target := (RECIPES | DEFAULTS).get(name)) is not None:
+                passed = sum(reward > target for reward in rewards)
+                print(f"{name}: {passed} of {len(rewards)} seeds pass {target:,}")
 
 
 if __name__ == "__main__":

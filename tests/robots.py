@@ -1,7 +1,9 @@
 """A small robot. It is apart from the other toys, whose workers then start without MuJoCo."""
 
 import time
+from functools import cached_property
 
+import mujoco
 import numpy as np
 
 import covey
@@ -37,3 +39,20 @@ class Slider(covey.Robot):
 
     def done(self, data):
         return None if self.flaw == "silent" else False
+
+
+class Stiff(Slider):
+    """A spring so stiff that the physics diverges at four times the model's timestep."""
+
+    frame_skip = 8
+    max_episode_steps = 100
+
+    @cached_property
+    def model(self):
+        model = super().model
+        model.opt.integrator, model.opt.timestep = mujoco.mjtIntegrator.mjINT_RK4, 0.001
+        model.jnt_stiffness[:] = 5e5 * model.body_mass[1]
+        return model
+
+    def reset(self, random):
+        return {"qpos": random.uniform(-1e-3, 1e-3, 1)}

@@ -15,13 +15,17 @@ class Field(NamedTuple):
     task: str  # the import path of the class that opens a task
     model_settings: str
     default_method: str
+    unnamed_method: str  # the method of a recipe that gives a method's settings, but not its name
 
 
-CONTROL = Field("control", "covey.control.task:ControlTask", "covey.recipe.settings:PolicySettings", "ars")
+CONTROL = Field(
+    "control", "covey.control.task:ControlTask", "covey.recipe.settings:PolicySettings", "auto-es", "ars"
+)
 LANGUAGE = Field(
     "language",
     "covey.llm.rollout.runner:LanguageTask",
     "covey.llm.settings.model:LanguageModelSettings",
+    "lora-es",
     "lora-es",
 )
 
@@ -61,7 +65,9 @@ LANGUAGE_METHODS = {
     "dapo": "covey.llm.settings.dapo:Dapo",
     "joint": "covey.llm.settings.dapo:Joint",
 }
-METHODS = STRATEGIES | LEARNERS | HYBRIDS | LANGUAGE_METHODS
+METHODS = (
+    {"auto-es": "covey.control.auto.settings:AutoEs"} | STRATEGIES | LEARNERS | HYBRIDS | LANGUAGE_METHODS
+)
 
 LANGUAGE_TASKS = {
     "alphabet-sort": "covey.llm.tasks.alphabet_sort:AlphabetSort",

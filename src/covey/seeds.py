@@ -21,6 +21,7 @@ class Stream(IntEnum):
     ACTIONS = 3
     SELECTION = 4
     SETTINGS = 5
+    DRAFT = 6
 
 
 def entropy(seed: int, stream: Stream, *counters: int) -> np.random.SeedSequence:

@@ -16,7 +16,7 @@ from covey.control.host.pool import WorkerPool
 from covey.control.initial_policy import checked_policy, new_policy
 from covey.control.policy.policy import Policy
 from covey.control.rollout.backend import RolloutBackend, Weights
-from covey.control.rollout.types import Episodes
+from covey.control.rollout.types import Cutoff, Episodes
 from covey.errors import UsageError
 from covey.recipe.settings import HOST_ONLY, EnvironmentSettings, Recipe
 from covey.reference import DEVICE_PREFIXES
@@ -37,6 +37,13 @@ class ControlTask:
         self.device: DeviceBackend | None = None  # None on the host
         self._backend = self._open(recipe.task, directory)
         self.description, self.files = self._backend.description, self._backend.files
+        if recipe.task.draft and recipe.budget.steps != 0 and not self.description.drafts:
+            self.close()
+            raise UsageError(
+                f"{recipe.task.name} has no draft physics. Those are for MuJoCo tasks on the CPU that "
+                "integrate with RK4, and for robots whose timestep is shorter than their contacts need. "
+                "Leave task.draft out."
+            )
         self.survival_bonus, self.population_evaluator = (
             self._backend.survival_bonus,
             self._backend.population_evaluator,
@@ -83,8 +90,10 @@ class ControlTask:
         starts: NDArray[np.int64],
         weights: Weights | None = None,
         observe: bool = False,
+        cutoff: Cutoff | None = None,
+        draft: int | None = None,
     ) -> Episodes:
-        episodes = self._backend.play(policy, starts, weights, observe)
+        episodes = self._backend.play(policy, starts, weights, observe, cutoff, draft)
         if episodes.length.max() == self._imposed_limit:
             log.warning(
                 f"The environment has no time limit, so an episode was cut at {self._imposed_limit:,} steps. "
@@ -101,7 +110,7 @@ class ControlTask:
 
     def evaluate_shard(self, model: Policy, episodes: range) -> Episodes:
         starts = seeds.evaluation_seeds(self._recipe.eval.seed, episodes.stop)[episodes.start :]
-        played = self.play(model, starts)
+        played = self.play(model, starts, draft=0)
         if isinstance(self._backend, WorkerPool):
             # The best episode is the likeliest to have reached a state that random actions do not.
             best = int(starts[played.reward.argmax()])

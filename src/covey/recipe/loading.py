@@ -154,7 +154,8 @@ def moved(old: Any, new: Any, or_copied: bool = False) -> bool:
 def method_name(tables: Tables) -> str:
     """Return the name of the recipe's method, or else the default for its task."""
     guess = catalog.LANGUAGE if _name(tables, "model") else catalog.CONTROL
-    return _name(tables, "method") or (catalog.task_field(_name(tables, "task")) or guess).default_method
+    field = catalog.task_field(_name(tables, "task")) or guess
+    return _name(tables, "method") or (field.unnamed_method if tables.get("method") else field.default_method)
 
 
 def method_names(tables: Tables) -> dict[str, str]:

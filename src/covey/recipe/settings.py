@@ -72,12 +72,25 @@ class TaskSettings(Settings):
     failure and ranks the member last.
     """
 
+    @property
+    def supervisor(self) -> str | None:
+        """The import path of a class that wraps the method's trainer, if these settings need one."""
+        return None
+
 
 class EnvironmentSettings(TaskSettings):
     """The settings of a control task. `covey show TASK` lists those of a language task."""
 
     args: dict[str, Any] = Field(default={})
     """Keyword arguments for gymnasium.make or for your class. max_episode_steps sets the time limit."""
+    draft: bool = False
+    """Train a MuJoCo robot on cheaper physics for as long as that transfers. Evaluation uses the true
+    physics.
+    """
+
+    @property
+    def supervisor(self) -> str | None:
+        return "covey.control.drafting:DraftTrainer" if self.draft else None
 
 
 class ModelSettings(Settings):
@@ -106,6 +119,8 @@ class PolicySettings(ModelSettings):
     """
     activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
     """The activation of the dense hidden layers: "tanh" or "relu". Convolutions always use "relu"."""
+    skip: bool = False
+    """Whether an MLP with hidden layers also adds a linear map of its inputs to its outputs."""
     bias: bool = True
     """Whether the layers have biases."""
     squash: bool = False
@@ -165,8 +180,10 @@ class MethodSettings(Settings):
     # Groups of keys that exclude each other. An override from one drops a recipe's keys of the others.
     alternative_keys: ClassVar[tuple[tuple[str, ...], ...]] = ()
 
-    name: str = catalog.CONTROL.default_method
-    """The name of the method. `covey list` shows the choices. The default for a language task is lora-es."""
+    name: str = catalog.CONTROL.unnamed_method
+    """The name of the method. `covey list` shows the choices. The default for a language task is lora-es,
+    and a recipe that gives a control method's settings without its name means ars.
+    """
 
     _probed: tuple[str, ...] = ()
 
@@ -227,7 +244,7 @@ class MethodSettings(Settings):
 
 
 class BudgetSettings(Settings):
-    """Training stops at the first limit reached. The default is 200 steps, and RL has its own."""
+    """Training stops at the first limit reached. The default is 200 steps; auto-es and RL have their own."""
 
     steps: Whole | None = Field(None, ge=0)
     """The number of steps: generations for ES, and rounds of collecting and updating for RL."""
@@ -250,8 +267,8 @@ class EvalSettings(Settings):
     """Evaluation uses episodes that training never sees. The first and last steps are always evaluated."""
 
     every: Whole = Field(10, ge=0)
-    """The number of steps between evaluations. RL has its own default. 0 evaluates only the first and last
-    steps.
+    """The number of steps between evaluations; auto-es and RL have their own default. 0 evaluates only the
+    first and last steps.
     """
     episodes: Whole = Field(32, ge=1, le=100_000)
     """The number of episodes in each evaluation."""

@@ -17,7 +17,7 @@ from covey.run.provenance import Dependencies
 Reward = dict[str, str]
 
 # These keys change how a model acts or what happens when the task fails, but not what an episode earns.
-_NOT_THE_REWARD = ("task.name", "task.system", "task.timeout", "task.on_error")
+_NOT_THE_REWARD = ("task.name", "task.system", "task.timeout", "task.on_error", "task.draft")
 _VERSION = "Covey"
 SCORING = "scoring"  # this key is present only if a run's reward changed without any change in its files
 _MODEL_FILES = (".json", ".jinja", ".safetensors", ".txt", ".model")  # the files of a local base model

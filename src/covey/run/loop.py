@@ -11,7 +11,7 @@ from covey.run.diagnostics.monitor import Diagnostics
 from covey.run.folder import Best, EvalConditions
 from covey.run.loggers import Output
 from covey.run.progress import Progress
-from covey.run.protocols import Distributable, Model, PartialResult, Row, Task, Trainer
+from covey.run.protocols import NEWS, Distributable, Model, PartialResult, Row, Task, Trainer
 from covey.run.writer import RunWriter
 from covey.system import signals
 from covey.system.timing import Stopwatch
@@ -83,6 +83,7 @@ class Loop:
             progress.show_probe(probe)
         with self._stopwatch.timing("training"):
             metrics = self.trainer.step()
+        news = metrics.pop(NEWS, ())
         self.row = {
             "step": self.row["step"] + 1,
             "seconds": self.row["seconds"] + time.perf_counter() - started,
@@ -90,6 +91,8 @@ class Loop:
             **metrics,
             **probe,
         }
+        for sentence in news:
+            progress.say(sentence)
 
     def _record(self) -> None:
         step = self.row["step"]

@@ -28,6 +28,10 @@ Blocks = Mapping[str, Callable[[], Arrays]]
 Check = Callable[[Sequence[Row]], str | None]  # describes a fault that the latest rows show, or returns None
 Checks = dict[str, Check]  # by the fault's name
 
+# Keys of a step's metrics. The first holds sentences for the user, which are shown and not logged. The second
+# counts the samples, among all of the step's, that only scored the model on the true task.
+NEWS, CHECK_SAMPLES = "news", "train/check_samples"
+
 ModelT = TypeVar("ModelT", bound="Model", contravariant=True)
 ResultT = TypeVar("ResultT", bound="PartialResult")
 UpdateT = TypeVar("UpdateT")

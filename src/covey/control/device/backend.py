@@ -18,7 +18,7 @@ from covey.control.jax_envs.registry import open_environment
 from covey.control.policy.distributions import Exploration
 from covey.control.policy.policy import Architecture, Params, Policy, Standardizer
 from covey.control.rollout.backend import PopulationEvaluator, Weights
-from covey.control.rollout.types import Episodes
+from covey.control.rollout.types import Cutoff, Episodes
 from covey.recipe.settings import ComputeSettings, EnvironmentSettings
 from covey.system import signals
 
@@ -38,7 +38,7 @@ class DeviceBackend:
         self.versions = {"device": f"{len(self.devices)} x {self.devices[0].device_kind}"}
         self.at_once = 1  # a program checks its own memory, which the compiler knows exactly
         self._chunk = compute.chunk
-        self._programs: dict[tuple[Architecture, int], Program] = {}
+        self._programs: dict[tuple[Architecture, int, bool, bool], Program] = {}
 
     def chunk(self, episodes: int, numbers: int, least: int = 0) -> int:
         """Return how many members to play at once, if each has `episodes` and holds `numbers` values."""
@@ -51,20 +51,28 @@ class DeviceBackend:
         )
 
     def play(
-        self, policy: Policy, seeds: NDArray[np.int64], weights: Weights | None = None, observe: bool = False
+        self,
+        policy: Policy,
+        seeds: NDArray[np.int64],
+        weights: Weights | None = None,
+        observe: bool = False,
+        cutoff: Cutoff | None = None,
+        draft: int | None = None,
     ) -> Episodes:
-        assert not (weights or observe), "members play in a PopulationEvaluator or a CompiledSearch"
+        spec = PopulationSpec(self.env, self.description, policy, len(seeds), 1, observe)
+        chunk = self.chunk(1, policy.weights.size) if weights else self.chunk(1, 1, SHARED_BATCH)
 
-        def episodes(weights: Array, standardizer: Standardizer, seeds: Array) -> EpisodeSums:
-            params, chunk = policy.params(weights[None], standardizer), self.chunk(1, 1, SHARED_BATCH)
+        def episodes(own: Array, standardizer: Standardizer, seeds: Array) -> EpisodeSums:
+            shared = None if weights else policy.params(own[None], standardizer)
 
             def make_members(rows: Array) -> tuple[Params, Any]:
-                return params, start(self.env, seeds[rows])
+                return shared or spec.params(own[rows], standardizer), start(self.env, seeds[rows])
 
-            return evaluate(self.env, self.description, policy, make_members, len(seeds), chunk)
+            return evaluate(self.env, self.description, policy, make_members, len(seeds), chunk, observe)
 
-        arguments = policy.weights, policy.standardizer, seeds.astype(np.uint32)
-        if (kind := (policy.architecture, len(seeds))) not in self._programs:
+        own = weights(np.arange(len(seeds))) if weights else policy.weights
+        arguments = own, policy.standardizer, seeds.astype(np.uint32)
+        if (kind := (policy.architecture, len(seeds), bool(weights), observe)) not in self._programs:
             self._programs[kind] = Program(episodes, self.devices[: len(seeds)], *arguments)
         totals: EpisodeSums = self._programs[kind](*arguments)
         return totals.episodes()

@@ -54,6 +54,7 @@ class EnvInfo:
     double: bool = False  # whether float32 may lose digits of an observation
     accepted_actions: Space | None = None  # wider than `actions` if the environment clips them itself
     nondeterministic: bool = False  # whether the environment says that its episodes cannot be repeated
+    drafts: tuple[float, ...] = ()  # the speedup of each level of draft physics, from level 1 on
 
 
 class BatchedEnv(Protocol):

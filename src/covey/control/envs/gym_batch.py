@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Tuple
 from numpy.typing import NDArray
 
 from covey import usercode
-from covey.control.envs import randomness, spaces, wrappers
+from covey.control.envs import draft, randomness, spaces, wrappers
 from covey.control.envs.batched import EnvInfo, Heartbeat, Ids, RewardBatch, StepResult
 from covey.control.envs.wrappers import Env
 from covey.errors import UsageError
@@ -48,6 +48,7 @@ class GymBatch:
             double=any(_is_double(getattr(x, "observation_space", None)) for x in wrappers.layers(first)),
             accepted_actions=spaces.action_space(first.action_space),
             nondeterministic=_is_nondeterministic(first),
+            drafts=draft.speedups(first),
         )
         self._features = self.description.observations.features
         self._dtype = np.uint8 if self.description.observations.pixels else None

@@ -19,7 +19,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from covey import catalog, usercode
-from covey.control.envs import arguments, atari
+from covey.control.envs import arguments, atari, draft
 from covey.control.envs.batched import BatchedEnv, Heartbeat, IsJaxEnv
 from covey.control.envs.importing import SeededImport
 from covey.control.envs.jax_env import JaxEnv
@@ -61,8 +61,10 @@ class EnvSource:
             return bool(self.robot) or (shipped and not self.args and None not in spec.kwargs.values())
         return self.name.startswith(atari.PREFIX)
 
-    def open(self, size: int, threads: int, heartbeat: Heartbeat) -> tuple[BatchedEnv, list[Path]]:
-        """Return a batch of `size` environments, and the user's files that they come from."""
+    def open(
+        self, size: int, threads: int, heartbeat: Heartbeat, level: int = 0
+    ) -> tuple[BatchedEnv, list[Path]]:
+        """Return a batch of `size` environments on this `level` of draft physics, and the user's files."""
         from covey.control.envs.gym_batch import GymBatch
 
         if not self.stock:
@@ -74,6 +76,8 @@ class EnvSource:
         first, files = fresh(), usercode.imported_files()
         if isinstance(first, gymnasium.Env):
             xml = getattr(first.unwrapped, "fullpath", None)  # of Gymnasium's MuJoCo environments
+            if level:
+                first, fresh = draft.Drafted(first), partial(_drafted, fresh)
             return GymBatch(first, fresh, limit, heartbeat, self.stock), files + model_files(
                 xml, files, self.args
             )
@@ -90,7 +94,7 @@ class EnvSource:
             )
         if limit and limit != first.max_episode_steps:
             first.max_episode_steps = limit
-        return RobotBatch(first, size, threads, heartbeat), files + model_files(
+        return RobotBatch(first, size, threads, heartbeat, level), files + model_files(
             xml_path(first), files, self.args
         )
 
@@ -111,6 +115,10 @@ class EnvSource:
             import_module(spec.entry_point.partition(":")[0])
         args: dict[str, Any] = {"disable_env_checker": True, "max_episode_steps": self.limit} | self.args
         return partial(gymnasium.make, spec, **args), None
+
+
+def _drafted(make: partial[Any]) -> draft.Drafted:
+    return draft.Drafted(make())
 
 
 def _with_own_arguments(make: partial[Any]) -> Any:

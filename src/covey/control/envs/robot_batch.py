@@ -10,6 +10,7 @@ import numpy as np
 from mujoco import batch
 from numpy.typing import NDArray
 
+from covey.control.envs import draft
 from covey.control.envs.batched import WHOLE_BATCH, EnvInfo, Heartbeat, Ids, RewardBatch, StepResult
 from covey.control.envs.robot import Random, Robot
 from covey.control.envs.spaces import Space
@@ -43,12 +44,17 @@ class _Group:
 
 
 class RobotBatch:
-    def __init__(self, robot: Robot, size: int, threads: int, heartbeat: Heartbeat) -> None:
+    def __init__(self, robot: Robot, size: int, threads: int, heartbeat: Heartbeat, level: int = 0) -> None:
+        """`level` chooses draft physics. The robot's own functions always see the true model."""
         self.robot, self._heartbeat = robot, heartbeat
         self._limit = robot.max_episode_steps
         _silence_mujoco()
         _check(robot)
-        model = robot.model
+        model, self._substeps = robot.model, robot.frame_skip
+        self._drafts = draft.of_robot(model, robot.frame_skip)
+        if level:
+            chosen = self._drafts[level - 1]
+            model, self._substeps = chosen.applied(model, robot.frame_skip), chosen.substeps
         self._post_fields = POST_CONSTRAINT.intersection(robot.fields)
         sleeps = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         self._batch = batch.Batch(
@@ -90,7 +96,7 @@ class RobotBatch:
             group = self._regroup(ids)
         self._state.put(group.controls, actions)
         try:
-            self._batch.step(None if len(ids) == len(self._state) else ids, robot.frame_skip)
+            self._batch.step(None if len(ids) == len(self._state) else ids, self._substeps)
         except batch.SimulationError as error:
             errors = {
                 env_id: f"failed in MuJoCo: {self._batch.error(env_id)}" for env_id in error.ids.tolist()
@@ -253,6 +259,7 @@ class RobotBatch:
             double=True,
             parts=tuple(parts),
             survival_bonus=float(self.robot.survival_bonus),
+            drafts=tuple(level.speedup for level in self._drafts),
         )
 
 

@@ -1,8 +1,6 @@
 """Trains a policy with any evolution strategy: score the members, reduce their results, and update."""
 
-import itertools
 import math
-import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +10,7 @@ from numpy.typing import NDArray
 from covey import seeds
 from covey.control.es import scoring
 from covey.control.es.compiled_step import CompiledSearch
+from covey.control.es.replicas import checksum, partition
 from covey.control.es.results import ControlResult
 from covey.control.policy.heads import Continuous
 from covey.control.policy.mlp import Mlp
@@ -30,12 +29,10 @@ from covey.recipe.settings import Recipe
 from covey.run import sigma_search
 from covey.run.diagnostics import control_es
 from covey.run.diagnostics.monitor import EARLY_STEPS
-from covey.run.protocols import Arrays, Distributable, Reduction, Row, SigmaChoice, divided
+from covey.run.protocols import Arrays, Distributable, Reduction, Row, SigmaChoice
 from covey.system import timing
 
 _REACH = 0.2  # in the sigma search, a member whose actions move further is no longer near the policy
-_ROUNDS = 4  # each worker gets up to this many parts, so that one with long episodes can take fewer
-_ROBOT_BATCH = 16  # in a smaller batch, the Python between two physics steps would take a noticeable share
 _OPEN_GROWTH = 5000  # sigma may grow this much where raw observations or unbounded actions need large weights
 _LIMITED = (Cma, Separable)  # the strategies that adapt sigma, and keep it under `most_sigma` themselves
 
@@ -82,18 +79,7 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
         return reduction.metrics | self.update(reduction.update)
 
     def partition(self, workers: int) -> list[range]:
-        strategy, task = self._strategy, self._task
-        if task.device:  # each size of part is compiled, and a device is fastest with a large one
-            return divided(strategy.population, workers)
-        smallest = workers * (_ROBOT_BATCH if task.description.threaded else 1)
-        rounds = min(max(strategy.episodes_per_step // smallest, 1).bit_length(), _ROUNDS)
-        # Each round has half of what is left, so that the workers finish together.
-        ends = [strategy.population - (strategy.population >> done) for done in range(rounds)]
-        parts = []
-        for members in itertools.starmap(range, itertools.pairwise([*ends, strategy.population])):
-            batches = math.ceil(len(members) * strategy.episodes / workers / task.pool.at_once)
-            parts += [members[some.start : some.stop] for some in divided(len(members), workers * batches)]
-        return parts
+        return partition(self._task, self._strategy.population, self._strategy.episodes, workers)
 
     @timing.part("episodes")
     def score(self, members: range, trial: ControlTrial | None = None) -> ControlResult:
@@ -152,10 +138,7 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
         self._policy = self._policy.trained(model.weights, model.moments)
 
     def checksum(self) -> int:
-        total = 0
-        for array in (self._policy.weights, *self._policy.moments, *self.state().values()):
-            total = zlib.crc32(np.ascontiguousarray(array).tobytes(), total)
-        return total
+        return checksum(self._policy, self.state())
 
     def _reduce(
         self,

@@ -30,10 +30,12 @@ class HostRolloutState(NamedTuple):
     positions: Positions
     history: tuple[NDArray[Any], ...]  # recent segments' actions, back to the oldest episode's start
     carry: Carry[NDArray[Any]] = ()  # empty before the first segment
+    draft: int = 0  # the level of draft physics that they are on
 
     def arrays(self) -> Arrays:
         named = {**self.positions._asdict(), "actions": np.concatenate(self.history)}
         named |= {f"carry.{i}": array for i, array in enumerate(self.carry)}
+        named |= {"draft": np.array(self.draft)} if self.draft else {}
         return {f"episodes.{name}": array for name, array in named.items()}
 
     @classmethod
@@ -41,7 +43,7 @@ class HostRolloutState(NamedTuple):
         positions = Positions(*(arrays[f"episodes.{name}"] for name in Positions._fields))
         count = sum(name.startswith("episodes.carry.") for name in arrays)
         carry = tuple(arrays[f"episodes.carry.{i}"] for i in range(count))
-        return cls(positions, (arrays["episodes.actions"],), carry)
+        return cls(positions, (arrays["episodes.actions"],), carry, int(arrays.get("episodes.draft", 0)))
 
 
 class Collector:
@@ -68,13 +70,18 @@ class Collector:
         step: int,
         members: Any = None,
     ) -> tuple[HostRolloutState, Segment, NDArray[np.bool_]]:
-        """Return the next state, the segment, and which episodes were abandoned because a worker was lost.
+        """Return the next state, the segment, and which episodes were abandoned.
+
+        An episode is abandoned when its worker is lost, or when the physics changes.
 
         `members` are rows of weights that share the environments equally. If they are given, `exploration`
         has a row for each member too.
         """
         noise, reached, self._reached = self._noise(step, policy.head.outputs), self._reached, {}
         abandoned, used = np.zeros(self._shape[1], bool), {}
+        if (draft := self._pool.draft) != before.draft:
+            episode, age, features = before.positions
+            before, abandoned = before._replace(positions=Positions(episode + 1, 0 * age, features)), age > 0
         carry = before.carry or policy.initial_carry(self._shape[1])
 
         def job(share: int, worker: WorkerHandle, tries: int) -> SegmentJob:
@@ -91,7 +98,7 @@ class Collector:
             if members is not None:
                 acting, weights = _select_rows((exploration, members), rows * len(members) // self._shape[1])
             start = positions, tuple(x[rows] for x in carry), history
-            return SegmentJob(policy, acting, own, self._seed, rows, ids, *start, tolerant, weights)
+            return SegmentJob(policy, acting, own, self._seed, rows, ids, *start, tolerant, weights, draft)
 
         replies: list[SegmentResult] = self._pool.dispatch(len(self._shares), job)
         if any(reply.mismatched for reply in replies):
@@ -104,7 +111,7 @@ class Collector:
         played, parts, *fields = (x[0] if len(x) == 1 else np.concatenate(x, axis=1) for x in columns)
         carry = tuple(map(np.concatenate, zip(*(reply.carry for reply in replies), strict=True)))
         history = _latest((*before.history, played), int(positions.age.max()))
-        after = HostRolloutState(positions, history, carry)
+        after = HostRolloutState(positions, history, carry, draft)
         self._reached = dict.fromkeys(used.values(), after)
         return after, Segment(Transitions(*fields), parts), abandoned
 

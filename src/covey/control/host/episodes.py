@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from covey.control.envs.batched import BatchedEnv, EpisodeError, Ids, RewardBatc
 from covey.control.policy.distributions import Exploration
 from covey.control.policy.network import Carry, Rowwise
 from covey.control.policy.policy import Params, Policy, PolicyStep
-from covey.control.rollout.types import HUGE, Episodes
+from covey.control.rollout.types import HUGE, MARKS, Cutoff, Episodes
 
 
 @dataclass
@@ -23,6 +23,8 @@ class EpisodeJob:
     observe: bool  # whether to gather the observations' moments
     tolerant: bool  # whether an error fails only its episode
     record: Exploration | None = None  # if set, actions are sampled from this and every step is kept
+    cutoff: Cutoff | None = None
+    draft: int = 0  # the level of draft physics; 0 is the true task
 
 
 # `Policy.step`, but given the ids of the live episodes first.
@@ -42,7 +44,8 @@ def play(envs: BatchedEnv, job: EpisodeJob, act: Act | None = None) -> tuple[Epi
     features, terminated, truncated, errors = envs.reset(live, job.seeds)
     totals = _RunningSums(features[:, : None if job.observe else 0], len(envs.description.parts))
     acted_on: list[NDArray[np.float64]] = []
-    pending, first_error = 0, None
+    pending, first_error, elapsed = 0, None, 0
+    curves = _Curves(n, job.cutoff) if job.cutoff else None
     while True:
         if errors:
             first_error = first_error or next(iter(errors.values()))
@@ -53,6 +56,10 @@ def play(envs: BatchedEnv, job: EpisodeJob, act: Act | None = None) -> tuple[Epi
         if not math.isfinite(np.vdot(features, features)):
             non_finite = ~((abs(features) < HUGE).all(axis=1) | terminated | truncated)
             totals.reward[live[non_finite]], terminated = np.nan, terminated | non_finite
+        if curves and elapsed == curves.next_mark:
+            totals.add(envs.rewards(), acted_on)
+            acted_on, pending = [], 0
+            truncated = truncated | curves.stops(totals.reward, live, ~(terminated | truncated))
         if np.count_nonzero(terminated) or np.count_nonzero(truncated):
             (remaining,) = (~(terminated | truncated)).nonzero()
             live, features = live[remaining], features.take(remaining, axis=0)
@@ -67,13 +74,37 @@ def play(envs: BatchedEnv, job: EpisodeJob, act: Act | None = None) -> tuple[Epi
             totals.add(envs.rewards(), acted_on)
             acted_on, pending = [], 0
         if over:
-            return totals.episodes(), first_error
+            return curves.added_to(totals.episodes()) if curves else totals.episodes(), first_error
         acted_on.append(features)
-        pending += features.size
+        pending, elapsed = pending + features.size, elapsed + 1
         actions, carry, _ = (
             act(live, params, carry, features) if act else policy.step(params, carry, features)
         )
         features, terminated, truncated, errors = envs.step(live, actions)
+
+
+class _Curves:
+    """Records each episode's reward at the marks, and applies a cutoff there."""
+
+    def __init__(self, n: int, cutoff: Cutoff) -> None:
+        self._cutoff, self._stopped = cutoff, np.zeros(n, bool)
+        self._columns: list[NDArray[np.float64]] = []
+        self.next_mark = int(MARKS[0])
+
+    def stops(self, reward: NDArray[np.float64], live: Ids, running: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Return which of the live episodes stop at this mark."""
+        horizon, bar = self._cutoff
+        if self.next_mark != horizon:
+            running = running & (bar is not None and reward[live] < bar[len(self._columns)])
+        self._stopped[live[running]] = True
+        self._columns.append(reward.copy())
+        self.next_mark = int(MARKS[len(self._columns)])
+        return running
+
+    def added_to(self, episodes: Episodes) -> Episodes:
+        curve = np.stack(self._columns + [episodes.reward] * (len(MARKS) - len(self._columns)), axis=1)
+        curve[~episodes.succeeded] = np.nan
+        return replace(episodes, curve=curve, stopped=self._stopped)
 
 
 class _RunningSums:

@@ -23,7 +23,7 @@ from covey.control.policy.distributions import Exploration
 from covey.control.policy.policy import Policy
 from covey.control.repeatability import Audit, Check, RecordedEpisode
 from covey.control.rollout.backend import PopulationEvaluator, Weights
-from covey.control.rollout.types import Episodes
+from covey.control.rollout.types import MARKS, Cutoff, Episodes
 from covey.errors import RunError, UsageError
 from covey.recipe.settings import ComputeSettings, TaskSettings
 from covey.system import signals
@@ -61,6 +61,7 @@ class WorkerPool:
         self._source, self._task, self._directory = source, task, directory
         self._size = min(compute.chunk or _ROBOT_CHUNK, max_episodes)
         self.persistent_ids = self._size + np.arange(persistent, dtype=np.int32)
+        self.draft = 0  # the level of draft physics on which training plays
         self.tolerant, self._warned = task.on_error == "rank-last", False
         cores = min(compute.workers or loky.cpu_count(), max_episodes)
         shares = [
@@ -95,13 +96,17 @@ class WorkerPool:
         seeds: NDArray[np.int64],
         weights: Weights | None = None,
         observe: bool = False,
+        cutoff: Cutoff | None = None,
+        draft: int | None = None,
         record: Exploration | None = None,
     ) -> Episodes:
         """Play one episode for each seed. `weights` is called for each job's episodes as they are needed."""
-        n, tolerant = len(seeds), self.tolerant
+        n, tolerant, draft = len(seeds), self.tolerant, self.draft if draft is None else draft
         features = self.description.observations.features if observe else 0
         results = Episodes.failed(n, len(self.description.parts), features)
         results.steps = None if record is None else np.full(n, None)
+        if cutoff:
+            results.curve, results.stopped = np.full((n, len(MARKS)), np.nan), np.zeros(n, bool)
         chunk = self.batch(policy.weights.size if weights else 0, features)
         rounds = math.ceil(n / (self.processes * chunk))
         waiting = deque(np.array_split(np.arange(n), min(n, self.processes * rounds)))
@@ -110,7 +115,9 @@ class WorkerPool:
                 if waiting and worker.ready and worker not in self._jobs:
                     rows = self._jobs[worker] = waiting.popleft()
                     own = weights(rows) if weights else None
-                    worker.send(EpisodeJob(policy, seeds[rows], own, observe, tolerant, record))
+                    worker.send(
+                        EpisodeJob(policy, seeds[rows], own, observe, tolerant, record, cutoff, draft)
+                    )
                     del own  # free these weights before the next job's are made
             for worker, reply in self._replies():
                 if isinstance(reply, Played):
@@ -146,7 +153,11 @@ class WorkerPool:
             policy: Policy, weights: NDArray[np.float32], starts: Rows, record: Exploration | None = None
         ) -> Episodes:
             return self.play(
-                policy, np.tile(starts, members), lambda rows: weights[rows // episodes], observe, record
+                policy,
+                np.tile(starts, members),
+                lambda rows: weights[rows // episodes],
+                observe,
+                record=record,
             )
 
         return play

@@ -39,6 +39,7 @@ class SegmentJob:
     history: NDArray[Any] | None  # the actions to replay, if the environments are not at `positions` yet
     tolerant: bool
     weights: NDArray[np.float32] | None = None  # a row for each environment, in place of the policy's own
+    draft: int = 0  # the level of draft physics; 0 is the true task
 
 
 @dataclass

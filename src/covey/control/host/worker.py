@@ -5,7 +5,7 @@ Environments live only here, so one that hangs or crashes cannot take the run do
 
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -91,20 +91,31 @@ def serve(connection: Connection, heartbeat_file: int) -> None:
     except Exception as error:
         messages.send(connection, Failed(usercode.describe(error)))
         return
+    batches = {0: envs}  # by their level of draft physics
+
+    def batch(level: int) -> BatchedEnv:
+        if level not in batches:
+            batches[level] = source.open(size, threads, heartbeat.beat, level)[0]
+        return batches[level]
+
     try:
         messages.send(connection, Ready(envs.description, files))
         while True:
-            reply = _reply(source, envs, messages.receive(connection), heartbeat.beat)
+            reply = _reply(source, batch, messages.receive(connection), heartbeat.beat)
             heartbeat.beat(WHOLE_BATCH)
             messages.send(connection, reply)
             del reply  # free the reply before the next one is made
     finally:
-        envs.close()
+        for opened in batches.values():
+            opened.close()
         heartbeat.beat(WHOLE_BATCH)
 
 
-def _reply(source: EnvSource, envs: BatchedEnv, job: Request, heartbeat: Heartbeat) -> Reply:
+def _reply(
+    source: EnvSource, batch: Callable[[int], BatchedEnv], job: Request, heartbeat: Heartbeat
+) -> Reply:
     try:
+        envs = batch(job.draft if isinstance(job, EpisodeJob | SegmentJob) else 0)
         if isinstance(job, SegmentJob):
             return collect(envs, job)
         if isinstance(job, ReferenceJob):

@@ -21,13 +21,20 @@ def fill(matrix: NDArray[np.float32], rng: np.random.Generator, last: bool) -> N
 
 
 class Mlp(Network):
-    """The weights are stored layer by layer: the [inputs, outputs] matrix, then the bias as one more row."""
+    """The weights are stored layer by layer: the [inputs, outputs] matrix, then the bias as one more row.
+
+    With `skip`, a linear map of the inputs is added to the outputs. It is stored as the last columns of the
+    first layer, so that one product computes both.
+    """
 
     matrices: list[tuple[int, int]]
 
-    def __init__(self, widths: Sequence[int], activation: str, bias: bool) -> None:
+    def __init__(self, widths: Sequence[int], activation: str, bias: bool, skip: bool = False) -> None:
         self.activation, self._bias = activation, bias
         self.matrices = [(inputs + bias, outputs) for inputs, outputs in pairwise(widths)]
+        self.skip_from = widths[1] if skip and len(widths) > 2 else None  # the first column of the linear map
+        if self.skip_from:
+            self.matrices[0] = self.matrices[0][0], self.skip_from + widths[-1]
         self.size = sum(rows * columns for rows, columns in self.matrices)
 
     def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
@@ -36,6 +43,8 @@ class Mlp(Network):
         layers = self.layers(weights) if len(self.matrices) > 1 else []
         for depth, (matrix, _) in enumerate(layers, start=1):
             fill(matrix, rng, last=depth == len(layers))
+        if self.skip_from:
+            layers[0][0][:, self.skip_from :] = 0
         return weights
 
     def layers(self, weights: Any) -> list[Layer]:
@@ -54,7 +63,9 @@ class Mlp(Network):
             x = xp.vecmat(hidden, matrix)
             if bias is not None:
                 x += bias
-        return x, hidden
+            if self.skip_from and not depth:
+                x, direct = x[..., : self.skip_from], x[..., self.skip_from :]
+        return x + direct if self.skip_from else x, hidden
 
     def perturbed(self, layers: list[Layer], factors: list[tuple[Any, Any]], x: Any) -> Any:
         """Return the outputs under `layers` plus a low-rank change, which is applied as two thin products."""
@@ -67,7 +78,9 @@ class Mlp(Network):
             if bias is not None:  # the bias is a row whose input is always 1
                 x, thin = x + bias, thin + left[:, -1]
             x += (thin[:, :, None] * right).sum(axis=1)
-        return x
+            if self.skip_from and not depth:
+                x, direct = x[..., : self.skip_from], x[..., self.skip_from :]
+        return x + direct if self.skip_from else x
 
     def _activated(self, xp: Any, x: Any) -> Any:
         return xp.tanh(x) if self.activation == "tanh" else xp.maximum(x, 0)

@@ -14,6 +14,7 @@ A = TypeVar("A")  # a NumPy array on the host, or a JAX array on a device
 Carry = tuple[A, ...]
 # Weights as `Network.layers` has unpacked them. Only the network knows what the entries are.
 Layers = Sequence[object]
+_TYPICAL_FAN_IN = 100
 
 
 class Forward(Protocol):
@@ -47,6 +48,11 @@ class Network(ABC):
         `layers` holds one set of weights, or in NumPy it may hold one for each row. In NumPy, the bits of a
         row's result must not depend on the rest of the batch.
         """
+
+    def fan_in(self) -> NDArray[np.float32]:
+        """Return the number of inputs of each weight's unit, or a typical one if the layers are unknown."""
+        shapes = self.matrices or [(_TYPICAL_FAN_IN, self.size / _TYPICAL_FAN_IN)]
+        return np.concatenate([np.full(round(rows * columns), rows, np.float32) for rows, columns in shapes])
 
     def __call__(self, layers: Any, x: Any) -> Any:
         return self.with_features(layers, x)[0]

@@ -17,6 +17,7 @@ from covey.control.envs.spaces import Space
 from covey.control.policy.conv import Conv
 from covey.control.policy.custom import FEATURES, OUTPUTS, WEIGHTS, CustomNetwork
 from covey.control.policy.heads import Binary, Choice, Head
+from covey.control.policy.mlp import Mlp
 from covey.control.policy.policy import FAR, Policy
 
 log = logging.getLogger(__name__)
@@ -117,13 +118,20 @@ def _network(graph: _Graph, policy: Policy, x: str) -> str:
         x, layers = _convolutions(graph, network, layers, x), layers[len(network.convolutions) :]
     else:
         layers = network.layers(policy.weights)
+    direct = None
+    if isinstance(network, Mlp) and (cut := network.skip_from):
+        direct = _dense(graph, x, *(None if part is None else part[..., cut:] for part in layers[0]))
+        layers[0] = tuple(None if part is None else part[..., :cut] for part in layers[0])
     for depth, (matrix, bias) in enumerate(layers):
-        if depth:
-            x = graph.add(policy.architecture.activation.capitalize(), x)
-        x = graph.add("MatMul", x, matrix)
-        if bias is not None:
-            x = graph.add("Add", x, bias)
-    return x
+        x = _dense(
+            graph, graph.add(policy.architecture.activation.capitalize(), x) if depth else x, matrix, bias
+        )
+    return graph.add("Add", x, direct) if direct else x
+
+
+def _dense(graph: _Graph, x: str, matrix: Any, bias: Any) -> str:
+    x = graph.add("MatMul", x, matrix)
+    return x if bias is None else graph.add("Add", x, bias)
 
 
 def _convolutions(graph: _Graph, network: Conv, layers: Sequence[Any], x: str) -> str:

@@ -74,6 +74,7 @@ class Architecture(Record):
     std_floor: float
     obs_clip: float
     network: str = "mlp"
+    skip: bool = False
     conv: Filters | None = None
     reference: int = 128
     double: bool = False  # whether the environment declares observations that float32 cannot hold
@@ -111,7 +112,7 @@ class Architecture(Record):
         widths = [*self.hidden, self.head().outputs]
         if self.conv and (image := self.observations.image):
             return Conv(image, self.conv, widths, self.activation, self.bias, frozen.get("reference"))
-        return Mlp([self.observations.features, *widths], self.activation, self.bias)
+        return Mlp([self.observations.features, *widths], self.activation, self.bias, self.skip)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -301,4 +302,5 @@ class Policy:
             middle = Path(code.name).name
         else:
             middle = f"{'conv -> ' if architecture.conv else ''}{list(architecture.hidden)}"
+            middle += " and a skip" if isinstance(self.network, Mlp) and self.network.skip_from else ""
         return f"Policy({architecture.observations} -> {middle} -> {architecture.actions})"

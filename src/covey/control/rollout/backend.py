@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from covey.control.envs.batched import EnvInfo
 from covey.control.policy.distributions import Exploration
 from covey.control.policy.policy import Policy
-from covey.control.rollout.types import Episodes
+from covey.control.rollout.types import Cutoff, Episodes
 
 Weights = Callable[[NDArray[np.int64]], NDArray[np.float32]]  # from episode indices to their weights
 
@@ -43,7 +43,13 @@ class RolloutBackend(Protocol):
         seeds: NDArray[np.int64],
         weights: Weights | None = None,
         observe: bool = False,
-    ) -> Episodes: ...
+        cutoff: Cutoff | None = None,
+        draft: int | None = None,
+    ) -> Episodes:
+        """Play one episode for each seed. The level of `draft` physics defaults to that of training.
+
+        A device has only the true physics, and plays whole episodes whatever the `cutoff`.
+        """
 
     def population_evaluator(
         self, policy: Policy, members: int, episodes: int, observe: bool, record: Exploration | None = None

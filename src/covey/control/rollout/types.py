@@ -13,6 +13,16 @@ from covey.control.policy.normalizer import Moments
 HUGE = 1e100
 # The same limit for float32: the square of a larger observation or reward would overflow.
 LARGEST = 1e18
+# The episode lengths at which a `Cutoff` records the reward so far. They grow by √2, and the last is never
+# reached.
+MARKS = np.append(np.unique(np.rint(2 ** (np.arange(35) / 2)).astype(np.int64)), 2**40)
+
+
+class Cutoff(NamedTuple):
+    """When to stop a training episode that has not ended by itself."""
+
+    horizon: int | None = None  # at this length, which is one of MARKS
+    bar: NDArray[np.float64] | None = None  # [marks]: at any mark where its reward so far is below this
 
 
 @dataclass
@@ -29,6 +39,9 @@ class Episodes:
     steps: NDArray[np.object_] | None = None  # if recorded: each episode's Transitions
     # If the rewards were summed in float32: the rounding error of each sum.
     residual: NDArray[np.float64] | None = None
+    # Under a `Cutoff`: the reward so far at each of MARKS, and whether the cutoff stopped the episode.
+    curve: NDArray[np.float64] | None = None
+    stopped: NDArray[np.bool_] | None = None
 
     @classmethod
     def failed(cls, n: int, parts: int, features: int) -> Self:

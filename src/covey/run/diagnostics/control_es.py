@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from covey.run.diagnostics import shared
-from covey.run.diagnostics.monitor import early_rows
+from covey.run.diagnostics.monitor import EARLY_STEPS, early_rows
 from covey.run.protocols import Check, Checks, Row
 
 _SATURATED = 0.9  # a value of train/reach; the shipped recipes have 0.05 to 0.7
@@ -123,6 +123,22 @@ def _ran_away(rows: Sequence[Row], most_sigma: Callable[[], float]) -> str | Non
         "their limits or rewards are mostly noise. If the score has stopped rising, try more "
         'method.episodes, or a method with a fixed sigma, such as "ars".'
     )
+
+
+def _always_flat(rows: Sequence[Row]) -> str | None:
+    flat = shared.values(rows, "train/flat")
+    if rows[-1]["step"] != EARLY_STEPS or not all(flat):
+        return None
+    return (
+        f"Up to step {EARLY_STEPS} all members had the same fitness (mean reward "
+        f"{rows[-1]['train/reward']:.6g}), at every size of noise, so the weights have not moved. If that is "
+        "not the task's ceiling, the reward does not tell what they do apart: try a denser reward, or more "
+        "members by method.name=auto-es method.population=256."
+    )
+
+
+# auto-es mends its own settings, so only faults of the task are left.
+AUTO: Checks = {"flat rewards": _always_flat, **shared.FAILURES}
 
 
 def of_es(blank: bool, scaleless: bool, shift: float, most_sigma: Callable[[], float] | None) -> Checks:

@@ -1,0 +1,91 @@
+"""Decides how much of each training episode to play: a horizon for all, and an early end for laggards.
+
+Both shortcuts are learnt from *audits*: steps that take neither, and so show what the shortcuts would miss.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.control.auto.ranking import Scores, centred
+from covey.control.rollout.types import MARKS, Cutoff
+
+WHOLE = len(MARKS) - 1  # the mark that stands for no horizon
+_AUDIT_SPACING = 4  # the steps between two audits take this many times an audit's samples
+_LEAST_CORRELATION = 0.5  # between the members' rewards up to the horizon and their whole rewards
+_LEAST_SAVING = 1 / 3  # a horizon that saves less of the samples is not worth its bias
+_LATE = 0.05  # a reward is late if its first half has less than this share of its spread
+_MEMORY = 16  # the number of steps whose better members set the bar
+_MARGIN = 0.5  # the bar lies below the least of their rewards by this share of their range
+
+
+class Horizon(NamedTuple):
+    mark: int  # the index of the horizon in MARKS
+    cuts: bool  # whether episodes end at the horizon, which they do not if that would save little
+    until_audit: float  # in samples; at 0 or less, the next step is an audit
+    lows: NDArray[np.float64]  # [recent steps, marks]: the least that a better member had earned by then
+
+    @classmethod
+    def first(cls, steps: int | None) -> Self:
+        mark = WHOLE if steps is None else int(np.searchsorted(MARKS, steps))
+        return cls(mark, False, 0.0, np.full((_MEMORY, len(MARKS)), np.nan))
+
+    @property
+    def audits(self) -> bool:
+        return self.until_audit <= 0
+
+    @property
+    def steps(self) -> int | None:
+        """The length at which the steps between audits end their episodes."""
+        return int(MARKS[self.mark]) if self.cuts and self.mark < WHOLE else None
+
+    def cutoff(self, shift: float, early_stop: bool) -> Cutoff:
+        if self.audits:
+            return Cutoff()
+        if not early_stop or self.mark == WHOLE:
+            return Cutoff(self.steps)
+        # Where the start state matters, the lows differ much, and the margin then spares the hard starts.
+        least, most = np.fmin.reduce(self.lows), np.fmax.reduce(self.lows)
+        known = np.isfinite(self.lows).sum(axis=0) >= _MEMORY // 4
+        return Cutoff(self.steps, np.where(known, least - _MARGIN * (most - least) + shift * MARKS, -np.inf))
+
+    def lengthened(self, marks: int) -> Self:
+        return self._replace(mark=min(self.mark + marks, WHOLE - 1)) if self.mark < WHOLE else self
+
+    def after(self, scores: Scores) -> Self:
+        lows = np.fmin.reduce(scores.curve[scores.weights > 0], initial=np.nan)
+        horizon = self._replace(lows=np.vstack([self.lows[1:], lows]))
+        if self._is_late(scores):
+            return horizon._replace(mark=WHOLE)
+        if scores.is_flat:  # perhaps the members differ only later
+            return horizon._replace(until_audit=0.0)
+        samples = float(scores.length.sum())
+        if not self.audits:
+            return horizon._replace(until_audit=self.until_audit - samples)
+        mark = self._predictive_mark(scores)
+        cuts = np.minimum(scores.length, MARKS[mark]).sum() <= (1 - _LEAST_SAVING) * samples
+        return horizon._replace(mark=mark, cuts=bool(cuts), until_audit=_AUDIT_SPACING * samples)
+
+    def _predictive_mark(self, scores: Scores) -> int:
+        """Return the first mark, from the present one on, by which the members' order is mostly settled."""
+        whole = centred(scores.curve[:, WHOLE])
+        for mark in range(self.mark, WHOLE):
+            early = centred(scores.curve[:, mark])
+            size = math.sqrt(float(early @ early) * float(whole @ whole))
+            if not size < math.inf or (size and float(early @ whole) >= _LEAST_CORRELATION * size):
+                return mark
+        return WHOLE
+
+    def _is_late(self, scores: Scores) -> bool:
+        """Return whether episodes that end within the horizon are paid only at their end.
+
+        Cutting the longer ones would then leave them unpaid, and teach the policy to end its episodes.
+        """
+        ended = ~scores.stopped & (scores.length <= MARKS[self.mark]) & np.isfinite(scores.reward)
+        if ended.sum() < 4:
+            return False
+        halfway = np.searchsorted(MARKS, scores.length[ended] / 2, side="right") - 1
+        early = np.where(halfway < 0, 0, scores.unshifted[ended.nonzero()[0], halfway])
+        return bool(early.std() < _LATE * scores.reward[ended].std())

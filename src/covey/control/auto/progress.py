@@ -1,0 +1,39 @@
+"""Notices when training has stalled.
+
+Steps come in *rounds*. The second half of a round replays the start states of the first, so the two halves
+can be compared even where the start state decides most of the reward.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+HALF = 20  # the number of steps in half a round
+
+
+class Round(NamedTuple):
+    mark: int  # the members' rewards are compared up to this mark, which every step of the round reaches
+    levels: NDArray[np.float64]  # one for each step so far
+
+    @classmethod
+    def first(cls, mark: int) -> Self:
+        return cls(mark, np.zeros(0))
+
+    def after(self, level: float) -> Self:
+        return self._replace(levels=np.append(self.levels, level))
+
+    def seed_step(self, step: int) -> int:
+        """Return the step whose start states this one plays."""
+        return step - HALF if len(self.levels) >= HALF else step
+
+    @property
+    def is_over(self) -> bool:
+        return len(self.levels) == 2 * HALF
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether the second half gained less than a standard error over the first."""
+        gains = self.levels[HALF:] - self.levels[:HALF]
+        return bool(gains.mean() <= gains.std(ddof=1) / math.sqrt(HALF))

@@ -1,0 +1,220 @@
+"""Trains a policy with `auto-es`.
+
+The update moves toward a weighted mean of the better half of the members, as in CMA-ES but with no
+covariance. `course` chooses each step's settings. The model is a moving average of the search's mean or,
+after a restart, the best policy of an earlier attempt until the new one has caught up.
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey import seeds
+from covey.control.auto import noise
+from covey.control.auto.course import Course
+from covey.control.auto.ranking import Scores
+from covey.control.auto.settings import GROUP, AutoEs
+from covey.control.es import scoring
+from covey.control.es.replicas import checksum, partition
+from covey.control.es.results import ControlResult
+from covey.control.policy.normalizer import Moments
+from covey.control.policy.policy import Policy
+from covey.control.rollout.types import MARKS, Cutoff
+from covey.control.task import ControlTask
+from covey.recipe.settings import Recipe
+from covey.run.diagnostics import control_es
+from covey.run.progress import figure
+from covey.run.protocols import CHECK_SAMPLES, NEWS, Arrays, Distributable, Reduction, Row, SigmaChoice
+from covey.system import timing
+
+_AVERAGED = 0.02  # the model averages the mean over about this share of the attempt's steps
+_CHECK_EPISODES = 16  # the whole episodes that score a model at the end of a round
+
+
+class AutoUpdate(NamedTuple):
+    weights: NDArray[np.float64]  # of the members
+    moments: Moments  # the normaliser after the step
+    course: Course
+    to_beat: float | None  # the score of an earlier policy that stays the model; None if there is none
+    keeps_current: bool  # whether that policy is the one that this step's attempt has reached
+
+
+class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
+    checks = control_es.AUTO
+
+    def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
+        assert isinstance(recipe.method, AutoEs)  # the catalog pairs them
+        self._method, self._seed, self._task = recipe.method, recipe.seed, task
+        self._is_trained = bool(recipe.model.init)
+        self._shift = task.survival_bonus if self._method.shift == "auto" else self._method.shift
+        self._scale = 1 / np.sqrt(policy.network.fan_in())
+        self._model = self._averaged = policy
+        self._mean, self._step = policy.weights, 0
+        self._course = Course.first(self._method, 0, can_cut=not task.device)
+        self._to_beat: float | None = None
+        self._noise = lru_cache(max(1, 2**24 // (GROUP * policy.weights.size)))(noise.of_group)
+        self.last_update: AutoUpdate | SigmaChoice | None = None
+
+    def step(self) -> Row:
+        reduction = self.reduce(self.score(range(self._course.attempt.population)))
+        return reduction.metrics | self.update(reduction.update)
+
+    def partition(self, workers: int) -> list[range]:
+        return partition(self._task, self._course.attempt.population, 1, workers)
+
+    @timing.part("episodes")
+    def score(self, members: range, trial: None = None) -> ControlResult:
+        course, ids = self._course, np.array(members)
+        groups = course.attempt.population // GROUP
+        starts = seeds.training_seeds(self._seed, course.round.seed_step(self._step), groups)
+
+        def weights(rows: NDArray[np.int64]) -> NDArray[np.float32]:
+            drawn = np.stack([self._noise_of(x // GROUP)[x % GROUP] for x in ids[rows].tolist()])
+            return self._mean + np.float32(course.noise.size) * self._scale * drawn
+
+        policy, observe = self._averaged, self._averaged.architecture.normalize
+        episodes = self._task.play(policy, starts[ids // GROUP], weights, observe, self._cutoff())
+        return ControlResult.of(members, episodes)
+
+    def reduce(self, result: ControlResult) -> Reduction[AutoUpdate]:
+        episodes, policy, before, cutoff = result.episodes, self._averaged, self._course, self._cutoff()
+        metrics = scoring.report(episodes, episodes.reward, self._task.description.parts, self._step)
+        scores = Scores.of(episodes, self._shift, cutoff.horizon)
+        moments = result.merged_into(policy.moments) if policy.architecture.normalize else policy.moments
+        update = AutoUpdate(scores.weights, moments, before, self._to_beat, False)
+        samples, news = 0, [] if self._step else [self._introduction()]
+        if self._warms_up:
+            update = update._replace(weights=0 * scores.weights)
+        else:
+            update = update._replace(course=before.after(scores, self._method))
+        if self._is_trained and not self._step:
+            score, samples = self._check(policy)
+            update = update._replace(to_beat=score, keeps_current=True)
+        elif update.course.round.is_over:
+            update, samples, news = self._end_round(update)
+        if (steps := update.course.horizon.steps) != before.horizon.steps and not news:
+            news = [f"From now on, training episodes {_lasting(steps)}."] * (self._has_grown(update.course))
+        metrics |= {
+            "flat": int(scores.is_flat),
+            "noise": before.noise.size,
+            "population": before.attempt.population,
+            "horizon": cutoff.horizon,
+            "ended_early": int((scores.stopped & (scores.length != cutoff.horizon)).sum()),
+            "restarts": before.attempt.number,
+        }
+        row = {"samples": int(episodes.length.sum()) + samples, CHECK_SAMPLES: samples, NEWS: news}
+        return Reduction(update, row | {f"train/{key}": x for key, x in metrics.items()})
+
+    def update(self, update: AutoUpdate | SigmaChoice) -> Row:
+        assert isinstance(update, AutoUpdate)  # this method has no sigma to probe
+        attempt, old = update.course.attempt, self._averaged
+        if attempt.number == self._course.attempt.number:
+            mean = self._mean + self._change(update.weights)
+            scoring.check_finite(mean, self._step)
+            averaged = old.weights + (mean - old.weights) / np.float32(1 + _AVERAGED * attempt.steps)
+        else:
+            rng = np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.WEIGHTS, 2, attempt.number))
+            mean = averaged = old.network.init(rng)
+        self._mean, self._averaged = mean, old.trained(averaged, update.moments)
+        if update.to_beat is None:
+            self._model = self._averaged
+        elif update.keeps_current:
+            self._model = old
+        self._course, self._to_beat = update.course, update.to_beat
+        self._step, self.last_update = self._step + 1, update
+        return {}
+
+    def probe(self, score: Callable[[range, None], ControlResult] | None = None) -> NoReturn:
+        raise AssertionError("auto-es has no sigma to probe")
+
+    def load_model(self, model: Policy) -> None:
+        self._model = self._model.trained(model.weights, model.moments)
+
+    def checksum(self) -> int:
+        return checksum(self._model, self.state())
+
+    def model(self) -> Policy:
+        return self._model
+
+    def state(self) -> Arrays:
+        policy = self._averaged
+        own = {"step": self._step, "mean": self._mean, "averaged": policy.weights}
+        own |= {f"moments.{key}": x for key, x in policy.moments._asdict().items()}
+        own |= {} if self._to_beat is None else {"to_beat": self._to_beat}
+        return {key: np.asarray(x) for key, x in own.items()} | self._course.arrays()
+
+    def restore(self, state: Arrays) -> None:
+        seen, mean, m2, still, double = (state[f"moments.{key}"] for key in Moments._fields)
+        moments = Moments(int(seen), mean, m2, still, bool(double))
+        self._step, self._mean, self._course = int(state["step"]), state["mean"], self._course.restored(state)
+        self._averaged = self._model.trained(state["averaged"], moments)
+        self._to_beat = float(state["to_beat"]) if "to_beat" in state else None
+
+    @property
+    def _warms_up(self) -> bool:
+        """Whether this step only measures the observations, without which no noise has a known size."""
+        return self._averaged.architecture.normalize and not self._averaged.moments.seen
+
+    def _cutoff(self) -> Cutoff:
+        horizon = self._course.horizon
+        if self._warms_up and self._method.horizon != "whole" and not self._task.device:
+            return Cutoff(int(MARKS[horizon.lengthened(2).mark]))
+        return horizon.cutoff(self._shift, self._method.early_stop)
+
+    def _noise_of(self, group: int) -> NDArray[np.float32]:
+        return self._noise(self._seed, self._step, group, self._mean.size)
+
+    def _change(self, weights: NDArray[np.float64]) -> NDArray[np.float32]:
+        total = np.zeros_like(self._mean)
+        for group, own in enumerate(weights.astype(np.float32).reshape(-1, GROUP, 1)):
+            total += (own * self._noise_of(group)).sum(axis=0)  # a matrix product would round by machine
+        return np.float32(self._method.lr * self._course.noise.size) * self._scale * total
+
+    def _end_round(self, update: AutoUpdate) -> tuple[AutoUpdate, int, list[str]]:
+        """Return the update that begins the next round, the samples that deciding took, and any news."""
+        course, to_beat, samples, news = update.course.next_round(self._method), update.to_beat, 0, []
+        if not (course.attempt.stalls or to_beat is not None):
+            return update._replace(course=course), samples, news
+        score, samples = self._check(self._averaged)
+        course = course._replace(attempt=course.attempt.scored(score))
+        if to_beat is not None and score >= to_beat:
+            to_beat, news = None, [f"The search has reached {figure(score)}, and gives the model again."]
+        if course.attempt.is_stuck:
+            keeps_current, to_beat = to_beat is None, score if to_beat is None else to_beat
+            course = Course.first(self._method, course.attempt.number + 1, can_cut=not self._task.device)
+            news = [
+                f"The search is stuck at {figure(score)}, so it starts again from new weights. The best "
+                "policy so far stays the model until it is beaten."
+            ]
+            return update._replace(course=course, to_beat=to_beat, keeps_current=keeps_current), samples, news
+        if course.attempt.stalls:
+            news.append(
+                f"Progress has stalled, so there are now {course.attempt.population} members with noise "
+                f"{course.noise.size:.2g}, and their episodes {_lasting(course.horizon.steps)}."
+            )
+        return update._replace(course=course, to_beat=to_beat), samples, news
+
+    def _check(self, policy: Policy) -> tuple[float, int]:
+        """Return a policy's mean reward on the true task, always from the same starts, and the samples."""
+        starts = seeds.training_seeds(self._seed, 0, _CHECK_EPISODES, seeds.Stream.SELECTION)
+        episodes = self._task.play(policy, starts, draft=0)
+        score = float(episodes.reward.mean())
+        return -math.inf if math.isnan(score) else score, int(episodes.length.sum())
+
+    def _has_grown(self, course: Course) -> bool:
+        return course.horizon.mark != self._course.horizon.mark or self._course.attempt.steps == 0
+
+    def _introduction(self) -> str:
+        method = self._method
+        return (
+            f"Training {self._model!r} with {method.population} members and noise {method.noise:.2g}. Each "
+            f"member plays one episode a step, and each {GROUP} share a start state."
+        )
+
+
+def _lasting(steps: int | None) -> str:
+    return f"are cut at {steps:,} steps" if steps else "run to their end"

@@ -1,0 +1,177 @@
+"""Trains any method on draft physics, and moves to finer physics whenever the draft misleads."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey import seeds
+from covey.control.policy.policy import Policy
+from covey.control.rollout.types import Cutoff
+from covey.control.task import ControlTask
+from covey.recipe.settings import Recipe
+from covey.run.progress import figure
+from covey.run.protocols import (
+    CHECK_SAMPLES,
+    NEWS,
+    Arrays,
+    Blocks,
+    Distributable,
+    PartialResult,
+    Reduction,
+    Row,
+    SigmaChoice,
+    Trainer,
+)
+
+_EPISODES = 4  # in a comparison, on each physics
+_SPACING = 8  # the training between two comparisons costs about this many times as much as one
+_TOLERANCE = 0.1  # the scores have parted if the true one lags by this share of what training has gained
+_PATIENCE = 2  # the number of comparisons in a row in which they must have parted, with no true record
+_TRIAL = Cutoff(128)  # the episodes that show whether a level is stable
+_DRAFT_SAMPLES = "train/draft_samples"
+
+
+class Drafting(NamedTuple):
+    level: int
+    samples: int = 0  # taken on draft physics in the whole run
+    due: float = 0.0  # the number of samples at which the next comparison is made
+    first: float = math.nan  # the true score before training
+    record: float = -math.inf  # the best true score at this level
+    strikes: int = 0
+
+    def compared(self, true: float, draft: float) -> Self:
+        first = true if math.isnan(self.first) else self.first
+        parted = not draft - true <= _TOLERANCE * abs(draft - first)  # also if an episode failed
+        strikes = self.strikes + 1 if parted and not true > self.record and self.samples else 0
+        return self._replace(first=first, record=max(self.record, true), strikes=strikes)
+
+    def finer(self) -> Self:
+        return self._replace(level=self.level - 1, record=-math.inf, strikes=0)
+
+
+class DraftUpdate(NamedTuple):
+    inner: object
+    drafting: Drafting
+
+
+class DraftTrainer(Distributable[Policy, PartialResult, DraftUpdate, object]):
+    """Wraps a trainer, and chooses the physics of its episodes. It is distributable if that trainer is."""
+
+    def __init__(self, recipe: Recipe, task: ControlTask, trainer: Trainer) -> None:
+        self._seed, self._task = recipe.seed, task
+        self._trainer = cast("Distributable[Policy, PartialResult, object, object]", trainer)
+        self.checks = trainer.checks
+        self._set(Drafting(self._cheapest_stable_level()))
+
+    def step(self) -> Row:
+        drafting, compared = self._compared()
+        drafting, row = self._counted(drafting, compared, self._trainer.step())
+        self._set(drafting)
+        return row
+
+    def reduce(self, result: PartialResult) -> Reduction[DraftUpdate]:
+        reduction = self._trainer.reduce(result)
+        drafting, row = self._counted(*self._compared(), reduction.metrics)
+        return Reduction(DraftUpdate(reduction.update, drafting), row)
+
+    def update(self, update: DraftUpdate | SigmaChoice) -> Row:
+        assert isinstance(update, DraftUpdate)  # `last_update` wraps the probe's choice too
+        row = self._trainer.update(update.inner)
+        self._set(update.drafting)
+        return row
+
+    @property
+    def last_update(self) -> DraftUpdate:  # type: ignore[override]
+        return DraftUpdate(self._trainer.last_update, self._drafting)
+
+    def probe(self, score: Callable[[range, object], PartialResult] | None = None) -> Row:
+        row, drafting = self._trainer.probe(score), self._drafting
+        samples = row["probe/samples"] if drafting.level else 0
+        self._set(drafting._replace(samples=drafting.samples + samples))
+        return row
+
+    def partition(self, workers: int) -> list[range]:
+        return self._trainer.partition(workers)
+
+    def score(self, members: range, trial: object = None) -> PartialResult:
+        return self._trainer.score(members, trial)
+
+    def load_model(self, model: Policy) -> None:
+        self._trainer.load_model(model)
+
+    def checksum(self) -> int:
+        return self._trainer.checksum()
+
+    def model(self) -> Policy:
+        return cast(Policy, self._trainer.model())
+
+    def state(self) -> Arrays:
+        return self._trainer.state() | {
+            f"draft.{k}": np.array(x) for k, x in self._drafting._asdict().items()
+        }
+
+    def blocks(self) -> Blocks:
+        return self._trainer.blocks()
+
+    def restore(self, state: Arrays) -> None:
+        self._set(Drafting(*(state[f"draft.{key}"].item() for key in Drafting._fields)))
+        self._trainer.restore(state)
+
+    def _set(self, drafting: Drafting) -> None:
+        self._drafting, self._task.pool.draft = drafting, drafting.level
+
+    def _cheapest_stable_level(self) -> int:
+        """Return the cheapest level on which random policies fail no more often than on the true task."""
+        policy, pool = self.model(), self._task.pool
+        rng = np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.DRAFT))
+        noise = rng.standard_normal((_EPISODES, policy.weights.size), np.float32)
+        wild, starts = noise / np.sqrt(policy.network.fan_in()), self._starts(0)
+
+        def succeeded(level: int) -> int:
+            return int(
+                pool.play(policy, starts, wild.__getitem__, cutoff=_TRIAL, draft=level).succeeded.sum()
+            )
+
+        true, levels = succeeded(0), range(len(self._task.description.drafts), 0, -1)
+        return next((level for level in levels if succeeded(level) >= true), 0)
+
+    def _compared(self) -> tuple[Drafting, Row]:
+        """Score the model on both physics, if that is due. Return the new state, and the metrics."""
+        drafting = self._drafting
+        if not drafting.level or drafting.samples < drafting.due:
+            return drafting, {}
+        starts = self._starts(drafting.samples)
+        true, draft = (self._task.pool.play(self.model(), starts, draft=x) for x in (0, drafting.level))
+        scores = float(true.reward.mean()), float(draft.reward.mean())
+        cost = draft.length.sum() + true.length.sum() * self._task.description.drafts[drafting.level - 1]
+        drafting = drafting.compared(*scores)._replace(due=float(drafting.samples + _SPACING * cost))
+        shown = [None if math.isnan(score) else score for score in scores]
+        return drafting, {
+            "samples": int(true.length.sum() + draft.length.sum()),
+            CHECK_SAMPLES: int(true.length.sum()),
+            **dict(zip(("train/true_score", "train/draft_score"), shown, strict=True)),
+        }
+
+    def _counted(self, drafting: Drafting, compared: Row, row: Row) -> tuple[Drafting, Row]:
+        """Add a comparison to a step's metrics, count the samples, and choose the next step's level."""
+        level, news = drafting.level, [*row.get(NEWS, ())]
+        sums = {key: row.get(key, 0) + compared.get(key, 0) for key in ("samples", CHECK_SAMPLES)}
+        if level:
+            drafting = drafting._replace(samples=drafting.samples + sums["samples"] - sums[CHECK_SAMPLES])
+        if level and (drafting.strikes >= _PATIENCE or row.get("train/failed")):
+            scores = [compared.get(f"train/{name}_score") for name in ("draft", "true")]
+            cause = "Episodes failed on draft physics"
+            if drafting.strikes >= _PATIENCE and None not in scores:
+                cause = "The model earns {} on draft physics and {} on the true".format(*map(figure, scores))
+            drafting = drafting.finer()
+            news.append(
+                f"{cause}, so training goes on with {'a finer draft' if level > 1 else 'the true one'}."
+            )
+        own = {"train/draft": level, _DRAFT_SAMPLES: drafting.samples, NEWS: news}
+        return drafting, row | compared | sums | own
+
+    def _starts(self, counter: int) -> NDArray[np.int64]:
+        return seeds.training_seeds(self._seed, counter, _EPISODES, seeds.Stream.DRAFT)

@@ -1,0 +1,111 @@
+import gymnasium
+import mujoco
+import numpy as np
+import pytest
+
+import covey
+from covey.control.drafting import Drafting
+from covey.control.envs import draft, mujoco_tasks, registry
+from covey.errors import UsageError
+from covey.recipe.settings import EnvironmentSettings
+from runs import SLIDER, assert_same_state, rows, timeless, train
+
+SMALL_PPO = {"name": "ppo", "envs": 2, "rollout": 256, "batch": 256, "epochs": 1}
+
+
+def recipe(task, steps, method=None):
+    return {
+        "task": {"name": task, "draft": True},
+        "method": method or {"name": "auto-es", "population": 16},
+        "budget": {"steps": steps},
+        "eval": {"every": 0, "episodes": 2},
+        "compute": {"workers": 1},
+    }
+
+
+@pytest.mark.parametrize(
+    ("robot", "substeps"),
+    [("Hopper", [4, 2, 1]), ("Humanoid", [5, 3, 2]), ("Ant", [5]), ("Swimmer", [4]), ("HalfCheetah", [])],
+)
+def test_a_draft_keeps_its_timestep_within_half_of_the_contacts_time_constant(robot, substeps):
+    robot = getattr(mujoco_tasks, robot)()
+    assert [level.substeps for level in draft.of_robot(robot.model, robot.frame_skip)] == substeps
+
+
+@pytest.mark.parametrize(
+    ("task", "level", "substeps"), [("Hopper-v5", 3, 1), ("Ant-v5", 1, 5), ("Reacher-v5", 1, 2)]
+)
+def test_a_draft_is_gymnasium_with_another_integrator_and_timestep(task, level, substeps):
+    envs, _ = registry.find(EnvironmentSettings(name=f"gym:{task}")).open(1, 1, lambda _: None, level)
+    env, ids = gymnasium.make(task).unwrapped, np.zeros(1, np.int32)
+    env.model.opt.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+    env.model.opt.timestep, env.frame_skip = env.dt / substeps, substeps
+    env.reset(seed=3)
+    envs.reset(ids, np.array([3]))
+    for action in np.random.default_rng(0).uniform(-1, 1, (12, *env.action_space.shape)).astype(np.float32):
+        observation, reward, *_ = env.step(action)
+        np.testing.assert_allclose(envs.step(ids, action[None]).features[0], observation, atol=1e-9)
+        assert envs.rewards().reward[0] == pytest.approx(reward)
+
+
+def test_evaluation_is_on_the_true_physics_and_draft_samples_are_counted_apart():
+    run = train(recipe("gym:Hopper-v5", 12), "run")
+    *_, last = logged = rows(run)
+    policy, env, totals = covey.load(run), gymnasium.make("Hopper-v5"), []
+    for seed in range(2):
+        (observation, _), total, over = env.reset(seed=seed), 0.0, False
+        while not over:
+            observation, reward, *ends, _ = env.step(policy.act(observation))
+            total, over = total + reward, any(ends)
+        totals.append(total)
+    assert last["eval/reward"] == pytest.approx(np.mean(totals))
+    assert last["eval/reward"] > logged[0]["eval/reward"]
+    true_samples = sum(row["train/check_samples"] for row in logged[1:])
+    assert last["train/draft"] == 3
+    assert true_samples > 0
+    assert last["train/draft_samples"] == last["samples"] - true_samples
+
+
+def test_it_is_off_unless_the_recipe_says_so():
+    run = train(recipe("gym:Hopper-v5", 2), "run", {"task.draft": False})
+    assert not any("draft" in key for row in rows(run) for key in row)
+
+
+def test_scores_have_parted_only_while_the_true_one_lags_and_sets_no_record():
+    state = Drafting(2).compared(100, 100)._replace(samples=1)
+    assert state.compared(900, 950).compared(800, 850).strikes == 0
+    assert state.compared(500, 900).compared(600, 1000).strikes == 0
+    assert state.compared(500, 900).compared(400, 1000).compared(np.nan, 1000).strikes == 2
+
+
+@pytest.mark.parametrize(
+    "method",
+    [None, {"name": "ars", "population": 8}, SMALL_PPO],
+    ids=["auto-es", "ars with its probe", "ppo"],
+)
+def test_training_moves_to_the_true_physics_and_resumes_exactly(method, monkeypatch, capsys):
+    for name, value in {"_SPACING": 0.01, "_PATIENCE": 1}.items():
+        monkeypatch.setattr(f"covey.control.drafting.{name}", value)
+    monkeypatch.setattr(Drafting, "compared", lambda self, *_: self._replace(strikes=int(self.samples > 0)))
+    tables = recipe("gym:Hopper-v5", 6, method)
+    whole = covey.train(tables, out="whole")
+    assert [row["train/draft"] for row in rows(whole)[1:]][-3:] in ([1, 0, 0], [0, 0, 0])
+    assert "so training goes on with the true one" in capsys.readouterr().err
+    cut = train(tables, "cut", {"budget.steps": 2, "compute.workers": 2})
+    for steps in (3, 6):
+        covey.resume(cut, {"budget.steps": steps}, progress=False)
+    assert_same_state(whole, cut)
+    assert timeless(whole)[-1] == timeless(cut)[-1]
+
+
+def test_a_level_on_which_the_robot_diverges_is_never_used():
+    run = train(recipe(SLIDER.replace("Slider", "Stiff"), 3), "run")
+    assert {row["train/draft"] for row in rows(run)[1:]} <= {1, 2}  # of 4
+    assert not any(row["train/failed"] for row in rows(run)[1:])
+
+
+@pytest.mark.parametrize("task", ["gym:CartPole-v1", "gym:HalfCheetah-v5", "jax:Pendulum-v1"])
+def test_a_task_with_no_draft_physics_is_refused(task, tmp_path):
+    with pytest.raises(UsageError, match=r"has no draft physics.*Leave task\.draft out"):
+        train(recipe(task, 1), "run")
+    assert not (tmp_path / "run").exists()
