@@ -49,7 +49,11 @@ class Drafting(NamedTuple):
         return self._replace(first=first, record=max(self.record, true), strikes=strikes)
 
     def finer(self) -> Self:
-        return self._replace(level=self.level - 1, record=-math.inf, strikes=0)
+        """Go to the model's own timestep, and from there to the true physics.
+
+        A policy that has learnt to rely on a long timestep is slow to unlearn that on a medium one.
+        """
+        return self._replace(level=int(self.level > 1), record=-math.inf, strikes=0)
 
 
 class DraftUpdate(NamedTuple):
@@ -162,10 +166,10 @@ class DraftTrainer(Distributable[Policy, PartialResult, DraftUpdate, object]):
         if level:
             drafting = drafting._replace(samples=drafting.samples + sums["samples"] - sums[CHECK_SAMPLES])
         if level and (drafting.strikes >= _PATIENCE or row.get("train/failed")):
-            scores = [compared.get(f"train/{name}_score") for name in ("draft", "true")]
+            draft, true = compared.get("train/draft_score"), compared.get("train/true_score")
             cause = "Episodes failed on draft physics"
-            if drafting.strikes >= _PATIENCE and None not in scores:
-                cause = "The model earns {} on draft physics and {} on the true".format(*map(figure, scores))
+            if drafting.strikes >= _PATIENCE and draft is not None and true is not None:
+                cause = f"The model earns {figure(draft)} on draft physics and {figure(true)} on the true"
             drafting = drafting.finer()
             news.append(
                 f"{cause}, so training goes on with {'a finer draft' if level > 1 else 'the true one'}."

@@ -53,7 +53,7 @@ class Course(NamedTuple):
         attempt = self.attempt
         return type(self)(
             attempt._replace(steps=attempt.steps + 1, samples=attempt.samples + int(scores.length.sum())),
-            self.noise.after(scores.weights, method.noise),
+            self.noise.after(scores, method.noise),
             self.horizon.after(scores),
             self.round.after(scores.level(self.round.mark)),
         )

@@ -15,6 +15,7 @@ from covey.control.rollout.types import MARKS, Cutoff
 WHOLE = len(MARKS) - 1  # the mark that stands for no horizon
 _AUDIT_SPACING = 4  # the steps between two audits take this many times an audit's samples
 _LEAST_CORRELATION = 0.5  # between the members' rewards up to the horizon and their whole rewards
+_LEAST_CARRY = 0.5  # a step after the horizon must have gained this share of what a step before it has
 _LEAST_SAVING = 1 / 3  # a horizon that saves less of the samples is not worth its bias
 _LATE = 0.05  # a reward is late if its first half has less than this share of its spread
 _MEMORY = 16  # the number of steps whose better members set the bar
@@ -26,6 +27,7 @@ class Horizon(NamedTuple):
     cuts: bool  # whether episodes end at the horizon, which they do not if that would save little
     until_audit: float  # in samples; at 0 or less, the next step is an audit
     lows: NDArray[np.float64]  # [recent steps, marks]: the least that a better member had earned by then
+    first_rate: float = math.nan  # the mean reward for a step, in the first audit
 
     @classmethod
     def first(cls, steps: int | None) -> Self:
@@ -65,8 +67,21 @@ class Horizon(NamedTuple):
         if not self.audits:
             return horizon._replace(until_audit=self.until_audit - samples)
         mark = self._predictive_mark(scores)
-        cuts = np.minimum(scores.length, MARKS[mark]).sum() <= (1 - _LEAST_SAVING) * samples
-        return horizon._replace(mark=mark, cuts=bool(cuts), until_audit=_AUDIT_SPACING * samples)
+        saves = bool(np.minimum(scores.length, MARKS[mark]).sum() <= (1 - _LEAST_SAVING) * samples)
+        if math.isnan(self.first_rate):
+            horizon = horizon._replace(first_rate=scores.rate(np.isfinite(scores.reward), None, WHOLE))
+        if saves and not horizon._carries(scores, mark):
+            return horizon._replace(mark=mark, cuts=False).lengthened(self.cuts)
+        return horizon._replace(mark=mark, cuts=saves, until_audit=_AUDIT_SPACING * samples)
+
+    def _carries(self, scores: Scores, mark: int) -> bool:
+        """Return whether what the better members have gained up to a mark goes on after it.
+
+        If it does not, the horizon is teaching a lunge or a fall in place of a steady gait.
+        """
+        better = scores.weights > 0
+        early, later = (scores.rate(better, *span) - self.first_rate for span in ((None, mark), (mark, WHOLE)))
+        return not later < _LEAST_CARRY * early
 
     def _predictive_mark(self, scores: Scores) -> int:
         """Return the first mark, from the present one on, by which the members' order is mostly settled."""

@@ -1,5 +1,6 @@
 """Compares the members of a step, whose groups have played from different start states."""
 
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -30,9 +31,8 @@ class Scores(NamedTuple):
     stopped: NDArray[np.bool_]  # by the horizon or by an early end
     unshifted: NDArray[np.float64]  # [members, marks]: the reward so far
     curve: NDArray[np.float64]  # the same, less the shift for each step; NaN once the episode was stopped
-    weights: NDArray[
-        np.float64
-    ]  # in the update; they are 0 for the worse half, and for all if none is better
+    fitness: NDArray[np.float64]  # [groups, GROUP]; NaN for a member that failed
+    weights: NDArray[np.float64]  # in the update: 0 for the worse half, and for all if none is better
 
     @classmethod
     def of(cls, episodes: Episodes, shift: float, horizon: int | None) -> Self:
@@ -47,17 +47,33 @@ class Scores(NamedTuple):
         fitness = scoring.fitness(episodes, count, shift).reshape(-1, GROUP)
         # A member that was ended early counts as level with the worst of its group that was not.
         worst = np.where(behind | np.isnan(fitness), np.inf, fitness).min(axis=1, keepdims=True)
-        fitness = np.where(behind, worst, fitness).ravel()
-        leads = np.where(np.isfinite(fitness), centred(fitness), np.nan)
-        if all(map(is_flat, fitness.reshape(-1, GROUP))):
+        fitness = np.where(behind, worst, fitness)
+        leads = np.where(np.isfinite(fitness).ravel(), centred(fitness), np.nan)
+        if all(map(is_flat, fitness)):
             weights = np.zeros(count)
         else:
             weights = by_rank(failures_last(leads), log_weights((count + 1) / 2)) * np.isfinite(leads)
-        return cls(episodes.reward, length, stopped, unshifted, curve, weights)
+        return cls(episodes.reward, length, stopped, unshifted, curve, fitness, weights)
 
     @property
     def is_flat(self) -> bool:
         return not self.weights.any()
+
+    @property
+    def mirror_correlation(self) -> float:
+        """The correlation between the ranks, within their group, of the two members of a pair."""
+        fitness = failures_last(self.fitness.ravel()).reshape(-1, GROUP, 1)
+        others = fitness.transpose(0, 2, 1)
+        ranks = ((fitness > others).sum(axis=2) - (fitness < others).sum(axis=2)).reshape(-1, 2)
+        return float(2 * ranks.prod(axis=1).sum() / max((ranks**2).sum(), 1))
+
+    def rate(self, members: NDArray[np.bool_], start: int | None, end: int) -> float:
+        """Return some members' mean reward for a step between two marks, or NaN if they took no steps."""
+        reward, steps = self.curve[members, end].sum(), np.minimum(self.length[members], MARKS[end]).sum()
+        if start is not None:
+            reward -= self.curve[members, start].sum()
+            steps -= np.minimum(self.length[members], MARKS[start]).sum()
+        return float(reward / steps) if steps else math.nan
 
     def level(self, mark: int) -> float:
         """Return the mean reward, up to a mark, of the better half of each group."""

@@ -23,7 +23,7 @@ class AutoEs(MethodSettings):
     """The number of members at first, a multiple of 8. It grows when progress stalls."""
     noise: Real = Field(0.3, gt=0, le=1000)
     """The first size of the noise: how far it moves a layer's outputs when its inputs have size 1."""
-    lr: Real = Field(0.5, gt=0, le=1000)
+    lr: Real = Field(0.6, gt=0, le=1000)
     """The share of the way to the better members' weighted mean that a step goes."""
     horizon: Annotated[Annotated[Whole, Field(ge=1, le=100_000)] | Literal["whole"], AnyCase] = 45
     """The fewest steps after which a training episode may be cut, or "whole". It grows when needed."""

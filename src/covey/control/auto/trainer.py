@@ -51,7 +51,7 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
         self._method, self._seed, self._task = recipe.method, recipe.seed, task
         self._is_trained = bool(recipe.model.init)
         self._shift = task.survival_bonus if self._method.shift == "auto" else self._method.shift
-        self._scale = 1 / np.sqrt(policy.network.fan_in())
+        self._scale = np.reciprocal(np.sqrt(policy.network.fan_in()))
         self._model = self._averaged = policy
         self._mean, self._step = policy.weights, 0
         self._course = Course.first(self._method, 0, can_cut=not task.device)
@@ -74,7 +74,7 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
 
         def weights(rows: NDArray[np.int64]) -> NDArray[np.float32]:
             drawn = np.stack([self._noise_of(x // GROUP)[x % GROUP] for x in ids[rows].tolist()])
-            return self._mean + np.float32(course.noise.size) * self._scale * drawn
+            return np.asarray(self._mean + np.float32(course.noise.size) * self._scale * drawn)
 
         policy, observe = self._averaged, self._averaged.architecture.normalize
         episodes = self._task.play(policy, starts[ids // GROUP], weights, observe, self._cutoff())
@@ -176,7 +176,8 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
 
     def _end_round(self, update: AutoUpdate) -> tuple[AutoUpdate, int, list[str]]:
         """Return the update that begins the next round, the samples that deciding took, and any news."""
-        course, to_beat, samples, news = update.course.next_round(self._method), update.to_beat, 0, []
+        course, to_beat, samples = update.course.next_round(self._method), update.to_beat, 0
+        news: list[str] = []
         if not (course.attempt.stalls or to_beat is not None):
             return update._replace(course=course), samples, news
         score, samples = self._check(self._averaged)

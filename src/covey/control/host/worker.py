@@ -91,7 +91,7 @@ def serve(connection: Connection, heartbeat_file: int) -> None:
     except Exception as error:
         messages.send(connection, Failed(usercode.describe(error)))
         return
-    batches = {0: envs}  # by their level of draft physics
+    batches: dict[int, BatchedEnv] = {0: envs}  # by their level of draft physics
 
     def batch(level: int) -> BatchedEnv:
         if level not in batches:

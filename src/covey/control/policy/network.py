@@ -51,8 +51,9 @@ class Network(ABC):
 
     def fan_in(self) -> NDArray[np.float32]:
         """Return the number of inputs of each weight's unit, or a typical one if the layers are unknown."""
-        shapes = self.matrices or [(_TYPICAL_FAN_IN, self.size / _TYPICAL_FAN_IN)]
-        return np.concatenate([np.full(round(rows * columns), rows, np.float32) for rows, columns in shapes])
+        if not self.matrices:
+            return np.full(self.size, _TYPICAL_FAN_IN, np.float32)
+        return np.concatenate([np.full(rows * columns, rows, np.float32) for rows, columns in self.matrices])
 
     def __call__(self, layers: Any, x: Any) -> Any:
         return self.with_features(layers, x)[0]

@@ -120,8 +120,9 @@ def _network(graph: _Graph, policy: Policy, x: str) -> str:
         layers = network.layers(policy.weights)
     direct = None
     if isinstance(network, Mlp) and (cut := network.skip_from):
-        direct = _dense(graph, x, *(None if part is None else part[..., cut:] for part in layers[0]))
-        layers[0] = tuple(None if part is None else part[..., :cut] for part in layers[0])
+        matrix, bias = layers[0]
+        direct = _dense(graph, x, matrix[:, cut:], None if bias is None else bias[cut:])
+        layers[0] = matrix[:, :cut], None if bias is None else bias[:cut]
     for depth, (matrix, bias) in enumerate(layers):
         x = _dense(
             graph, graph.add(policy.architecture.activation.capitalize(), x) if depth else x, matrix, bias
