@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo demo-llm test test-all test-lowest docs bench scores
 
 demo: .venv/installed
-	@PATH="$(CURDIR)/$(BIN):$$PATH" covey train hopper-ars budget.minutes=2 budget.reward=3000
+	@PATH="$(CURDIR)/$(BIN):$$PATH" covey train hopper-es budget.minutes=2 budget.reward=3000 eval.every=20
 	@echo "Put covey on your PATH first: . $(BIN)/activate"
 
 demo-llm: .venv/installed-llm
@@ -50,6 +50,7 @@ bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evo
 
 scores: .venv/installed-dev .venv-peers/installed
 	$(BIN)/python benchmarks/results.py
+	$(BIN)/python benchmarks/time_to_score.py --out runs/time-to-score
 	$(BIN)/python benchmarks/scores.py
 	$(BIN)/python benchmarks/cma_evaluations.py
 	$(BIN)/python benchmarks/mjx_robots.py

@@ -58,4 +58,11 @@ class Decoy(Steady):
         super().__init__(length=1)
 
     def reward(self, action):
-        return 2.0 if action < -0.99 else 1 - abs(action - 0.5)
+        return 2.0 if action < -0.99 else min(1 - abs(action - 0.5), 0.98)
+
+
+class Lunge(Steady):
+    """A positive action pays well for 20 steps and then no more. A negative one pays a little for ever."""
+
+    def reward(self, action):
+        return action * (self.elapsed <= 20) if action > 0 else -action / 4

@@ -15,7 +15,7 @@ class Field(NamedTuple):
     task: str  # the import path of the class that opens a task
     model_settings: str
     default_method: str
-    unnamed_method: str  # the method of a recipe that gives a method's settings, but not its name
+    unnamed_method: str  # the method of a recipe that gives only its settings, and not its name
 
 
 CONTROL = Field(

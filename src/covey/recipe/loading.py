@@ -152,10 +152,16 @@ def moved(old: Any, new: Any, or_copied: bool = False) -> bool:
 
 
 def method_name(tables: Tables) -> str:
-    """Return the name of the recipe's method, or else the default for its task."""
+    """Return the name of the recipe's method, or else the one that its task and its settings imply."""
     guess = catalog.LANGUAGE if _name(tables, "model") else catalog.CONTROL
     field = catalog.task_field(_name(tables, "task")) or guess
-    return _name(tables, "method") or (field.unnamed_method if tables.get("method") else field.default_method)
+    if name := _name(tables, "method"):
+        return name
+    if not isinstance(given := tables.get("method"), dict) or not given:
+        return field.default_method
+    default, unnamed = (catalog.method_class(x) for x in (field.default_method, field.unnamed_method))
+    only_default = given.keys() & default.model_fields.keys() - unnamed.model_fields.keys()
+    return field.default_method if only_default else field.unnamed_method
 
 
 def method_names(tables: Tables) -> dict[str, str]:

@@ -182,7 +182,7 @@ class MethodSettings(Settings):
 
     name: str = catalog.CONTROL.unnamed_method
     """The name of the method. `covey list` shows the choices. The default for a language task is lora-es,
-    and a recipe that gives a control method's settings without its name means ars.
+    and a recipe that gives only settings of ars, and no name, means ars.
     """
 
     _probed: tuple[str, ...] = ()

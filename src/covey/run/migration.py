@@ -6,7 +6,7 @@ from covey.recipe.loading import PARTS, Tables
 # every setting of its time, so one that is missing was added later.
 _ADDED: dict[str, Tables] = {
     name: {"early_stop": False} for name in ("lora-es", "lowrank-es", "full-es", "quantized-es", "dapo")
-}
+} | {name: {"patience": 0} for name in ("pbt", "pbt-cso")}
 
 
 def completed(tables: Tables) -> Tables:

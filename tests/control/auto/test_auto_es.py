@@ -33,6 +33,7 @@ def column(run, key):
         ({"model.hidden": [4]}, "auto-es"),
         ({"method.sigma": 0.1}, "ars"),
         ({"method.population": 8}, "ars"),
+        ({"method.population": 8, "method.horizon": "whole"}, "auto-es"),
     ],
 )
 def test_it_is_the_method_of_a_recipe_that_says_nothing_of_methods(settings, name):
@@ -70,7 +71,12 @@ def test_a_reward_that_comes_at_the_end_gives_the_same_weights_as_whole_episodes
 def test_an_early_reward_does_not_lure_the_search_from_a_larger_late_one():
     run = train(recipe("Marshmallow", 15), "run")
     assert rows(run)[-1]["eval/reward"] > 300  # of 350; the early reward leads to -350
-    assert not any(column(run, "train/ended_early"))
+    assert not any(column(run, "train/horizon")[1:])
+
+
+def test_a_horizon_does_not_teach_a_lunge_in_place_of_a_steady_gain():
+    run = train(recipe("Lunge", 40), "run")
+    assert rows(run)[-1]["eval/reward"] > 40  # of 50; the lunge leads to 20
 
 
 def test_an_early_end_saves_samples_and_leaves_the_update_as_it_was():

@@ -80,7 +80,9 @@ class Horizon(NamedTuple):
         If it does not, the horizon is teaching a lunge or a fall in place of a steady gait.
         """
         better = scores.weights > 0
-        early, later = (scores.rate(better, *span) - self.first_rate for span in ((None, mark), (mark, WHOLE)))
+        early, later = (
+            scores.rate(better, *span) - self.first_rate for span in ((None, mark), (mark, WHOLE))
+        )
         return not later < _LEAST_CARRY * early
 
     def _predictive_mark(self, scores: Scores) -> int:

@@ -50,8 +50,7 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
         assert isinstance(recipe.method, AutoEs)  # the catalog pairs them
         self._method, self._seed, self._task = recipe.method, recipe.seed, task
         self._is_trained = bool(recipe.model.init)
-        self._shift = task.survival_bonus if self._method.shift == "auto" else self._method.shift
-        self._scale = np.reciprocal(np.sqrt(policy.network.fan_in()))
+        self._scale: NDArray[np.float32] = np.reciprocal(np.sqrt(policy.network.fan_in()))
         self._model = self._averaged = policy
         self._mean, self._step = policy.weights, 0
         self._course = Course.first(self._method, 0, can_cut=not task.device)
@@ -115,7 +114,7 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
         if attempt.number == self._course.attempt.number:
             mean = self._mean + self._change(update.weights)
             scoring.check_finite(mean, self._step)
-            averaged = old.weights + (mean - old.weights) / np.float32(1 + _AVERAGED * attempt.steps)
+            averaged = old.weights + (mean - old.weights) * np.float32(1 / (1 + _AVERAGED * attempt.steps))
         else:
             rng = np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.WEIGHTS, 2, attempt.number))
             mean = averaged = old.network.init(rng)
@@ -153,6 +152,13 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
         self._step, self._mean, self._course = int(state["step"]), state["mean"], self._course.restored(state)
         self._averaged = self._model.trained(state["averaged"], moments)
         self._to_beat = float(state["to_beat"]) if "to_beat" in state else None
+
+    @property
+    def _shift(self) -> float:
+        """Every second attempt keeps half of the survival bonus: with none, falling at once can look best."""
+        if self._method.shift != "auto":
+            return self._method.shift
+        return self._task.survival_bonus / (1 + self._course.attempt.number % 2)
 
     @property
     def _warms_up(self) -> bool:

@@ -39,6 +39,10 @@ class PbtSettings(Hybrid):
     """The number of steps between two selections. The default gives 20 in the learner's default budget."""
     episodes: Whole = Field(4, ge=1, le=10_000)
     """The number of episodes that score each member for a selection. They are never the evaluation's."""
+    patience: Whole = Field(3, ge=0, le=1000)
+    """A member is replaced only after this many selections clearly behind its parent. 0, the default for a
+    class of your own, carries out every replacement at once.
+    """
     selection: bool = True
     """False gives a baseline: members keep their own weights and settings, and the model is the best one."""
     search: dict[str, tuple[float, float]]
@@ -55,7 +59,8 @@ class PbtSettings(Hybrid):
         taken = {key: f"method.search.{key} gives each member its own" for key in search}
         learner = built(inner, "learner", given, inner.completed({}, model), taken)
         steps = isinstance(learner, Learner) and learner.steps_for(learner.default_samples // _SELECTIONS)
-        return {"interval": steps or _ES_INTERVAL} | table | {"search": search, "learner": learner}
+        own = {} if cls.__module__.startswith("covey.") else {"patience": 0}
+        return {"interval": steps or _ES_INTERVAL} | own | table | {"search": search, "learner": learner}
 
     @property
     def episodes_per_step(self) -> int:
@@ -84,6 +89,7 @@ class Pbt(PbtSettings):
         population: The number of members.
         interval: The number of steps between two selections.
         episodes: The number of episodes that score each member for a selection.
+        patience: The number of selections that a member must be clearly behind before it is replaced.
         selection: False turns selection off, as a baseline.
         search: The range of each searched setting.
         learner: The method that each member trains with.

@@ -14,6 +14,7 @@ from covey.control.task import ControlTask
 from covey.errors import RunError, UsageError
 from covey.hybrid import rows
 from covey.hybrid.pbt.es_members import EsMembers
+from covey.hybrid.pbt.evidence import Evidence
 from covey.hybrid.pbt.members import PbtMembers, Settings
 from covey.hybrid.pbt.pbt import PbtSettings, Roster
 from covey.hybrid.pbt.rl_members import RlMembers
@@ -39,6 +40,7 @@ class PbtTrainer(Trainer):
         self._step, self._best = 0, 0
         self._settings = self._space.drawn(method.population, self._rng(0))
         self._velocity, self._fitness = np.zeros_like(self._settings), np.zeros(method.population)
+        self._evidence = Evidence.empty(method.patience, method.population, method.episodes)
         # A faulty `select` should fail before any training.
         self._selected(np.arange(method.population, dtype=float))
 
@@ -84,16 +86,19 @@ class PbtTrainer(Trainer):
         ranked = np.where(result.finite, self._fitness, np.nan)  # the fitness is from the last selection
         best = self._best if result.finite[self._best] else int(np.argsort(-ranked, kind="stable")[0])
         roster, samples = Roster(members, self._settings, self._velocity), result.samples
+        evidence = self._evidence
         columns: dict[str, Any] = dict(zip(self._space.names, self._settings.T, strict=True))
         if due := (self._step + 1) % method.interval == 0:
             starts = seeds.training_seeds(self._seed, self._step, method.episodes, seeds.Stream.SELECTION)
             episodes = self._score(policy, result.weights[np.where(result.finite, members, best)], starts)
             fitness = np.where(result.finite, scoring.by_member(episodes.reward, method.population), np.nan)
             ranked = np.where(np.isnan(fitness), -np.inf, fitness)
+            evidence = evidence.added(episodes.reward)
             # Once no member learns, chance alone would keep changing which member is the model.
             if not scoring.is_frozen(method.learner, self._step, self._settings_by_name()):
                 best = best if ranked[best] == ranked.max() else int(ranked.argmax())
-                roster = self._selected(ranked) if method.selection else roster
+                if method.selection:
+                    roster = evidence.upheld(self._selected(ranked), roster, np.isnan(fitness))
             samples, columns["fitness"] = samples + int(episodes.length.sum()), fitness
             metrics["failed"] += int((~episodes.succeeded).sum())
 
@@ -114,7 +119,7 @@ class PbtTrainer(Trainer):
         self._members.commit(result)
         self._settings = np.where(lost[:, None], self._settings[best], roster.settings)
         self._velocity, self._fitness = np.where(lost[:, None], 0, roster.velocity), ranked[parents]
-        self._state, self._weights = state, result.weights[parents]
+        self._state, self._weights, self._evidence = state, result.weights[parents], evidence.after(parents)
         self._step, self._best = self._step + 1, best
         self._policy = policy.trained(result.weights[best], result.moments)
         return row
@@ -145,6 +150,8 @@ class PbtTrainer(Trainer):
     def state(self) -> Arrays:
         own = self._settings, self._velocity, self._weights, self._fitness
         arrays = {f"members.{name}": np.ascontiguousarray(x) for name, x in zip(_SAVED, own, strict=True)}
+        if self._method.patience:
+            arrays["members.rewards"] = self._evidence.rewards
         return (
             arrays
             | {"step": np.array(self._step), "best": np.array(self._best)}
@@ -158,6 +165,8 @@ class PbtTrainer(Trainer):
         self._step, self._best = int(state["step"]), int(state["best"])
         self._state = self._members.restored(state)
         self._settings, self._velocity, self._weights, self._fitness = (state[f"members.{x}"] for x in _SAVED)
+        if self._method.patience:
+            self._evidence = Evidence(state["members.rewards"])
 
 
 def _by_member(columns: dict[str, NDArray[Any]]) -> Row:

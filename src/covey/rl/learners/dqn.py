@@ -44,6 +44,10 @@ class Dqn(ReplayLearner):
     """The number of samples over which epsilon falls linearly."""
     target_every: Whole = Field(128, ge=1, le=2**31 - 1)
     """The number of gradient updates between two copies of the network to the target network."""
+    error_clip: Real = Field(1.0, gt=0)
+    """The error beyond which the Huber loss is linear. Below the size of the values, it gives rare events,
+    such as the end of a long episode, too little weight.
+    """
     max_grad_norm: GradientLimit = 10.0
 
     @property
@@ -81,7 +85,8 @@ class Dqn(ReplayLearner):
             return jnp.where(action == jnp.arange(values.shape[1]), values, 0).sum(axis=1)
 
         def loss(parameters: Any) -> jax.Array:
-            error: jax.Array = optax.huber_loss(value(parameters, batch.observation, batch.action), target)
+            values = value(parameters, batch.observation, batch.action)
+            error: jax.Array = optax.huber_loss(values, target, delta=self.error_clip)
             return error.mean()
 
         online = state.actor.parameters
