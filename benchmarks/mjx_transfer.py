@@ -10,10 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from scores import score
+from scores import exported_score
 
 import covey
-from covey.control.policy.onnx_export import to_onnx
 from covey.recipe.loading import parse_overrides
 from covey.run.folder import RunFolder
 from covey.run.provenance import cpu_name
@@ -36,9 +35,8 @@ def main() -> None:
             f"{name}: {last['samples']:,} samples, {last['seconds']:.0f} s of training, "
             f"{time.perf_counter() - started:.0f} s in all"
         )
-        task = run.recipe().task.name.removeprefix("mjx:")
         for row in (first, last):
-            theirs = score(task, to_onnx(covey.load(out, step=row["step"])))
+            theirs = exported_score(out, step=row["step"])
             print(f"step {row['step']}: {row['eval/reward']:,.0f} in MJX, {theirs:,.0f} in Gymnasium")
 
 

@@ -39,11 +39,11 @@ MINUTES = dict.fromkeys(DEFAULTS, 2) | {"gym:BipedalWalker-v3": 10}
 FIRST_SEED = 5_000_000
 
 
-def exported_score(run: Path, episodes: int = 20) -> float:
+def exported_score(run: Path, episodes: int = 20, step: int | None = None) -> float:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    policy = onnxruntime.InferenceSession(to_onnx(covey.load(run)), options)
-    env, totals = gymnasium.make(RunFolder(run).recipe().task.name.removeprefix("gym:")), []
+    policy = onnxruntime.InferenceSession(to_onnx(covey.load(run, step=step)), options)
+    env, totals = gymnasium.make(RunFolder(run).recipe().task.name.partition(":")[2]), []
     for seed in range(FIRST_SEED, FIRST_SEED + episodes):
         (observation, _), total, over = env.reset(seed=seed), 0.0, False
         while not over:

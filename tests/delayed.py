@@ -66,3 +66,10 @@ class Lunge(Steady):
 
     def reward(self, action):
         return action * (self.elapsed <= 20) if action > 0 else -action / 4
+
+
+class Cliff(Steady):
+    """The best action is at the edge of a cliff, over which some members always fall."""
+
+    def reward(self, action):
+        return -10.0 if action > 0.5 else action - 0.5

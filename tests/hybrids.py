@@ -16,7 +16,7 @@ PPO = {"name": "ppo", "critic": [8], "envs": 2, "rollout": 8, "batch": 8, "epoch
 
 def tables(task, method, steps=6, args=None, **settings):
     sharing = method in ("erl", "cem-rl")
-    own = {"learner": TD3} if sharing else {"learner": PPO, "interval": 2, "episodes": 2}
+    own = {"learner": TD3} if sharing else {"learner": PPO, "interval": 2, "episodes": 2, "patience": 0}
     return recipe(task, steps, **args or {}) | {
         "method": {"name": method, "population": 4} | own | settings,
         "model": {"hidden": [8]},

@@ -13,14 +13,14 @@ from runs import assert_same_state, rows, slow, timeless, train
 from scaled import Scaled, converted
 
 TASKS = Path(__file__).with_name("scaled.py")
-METHODS = [*catalog.STRATEGIES, *catalog.LEARNERS, *catalog.HYBRIDS]
+METHODS = ["auto-es", *catalog.STRATEGIES, *catalog.LEARNERS, *catalog.HYBRIDS]
 # Each is a unit and an offset. A device computes in float32, which cannot hold larger offsets.
 UNITS = {
     "small": {"first": [1e-9, 0], "second": [1, 100], "action": [1e-9, 1e6], "reward": [1e-9, 0]},
     "far": {"first": [1e9, -1e9], "second": [1e-9, 1e9], "action": [5, 1], "reward": [1e3, 1e9]},
     "device": {"first": [1e-9, 1e4], "second": [1e9, 0], "action": [1e9, 3], "reward": [1e9, -1e4]},
 }
-QUICK = {("openes", "device"), ("ppo", "small"), ("td3", "far")}
+QUICK = {("auto-es", "far"), ("openes", "device"), ("ppo", "small"), ("td3", "far")}
 # No action that ignores a feature has a squared error below 0.04, and the best constant one has 0.08.
 LEARNT = 0.03
 

@@ -74,6 +74,14 @@ def test_workers_give_the_bits_of_one_process(cluster, method, workers):
     assert timeless(shared) == timeless(alone)
 
 
+@pytest.mark.slow
+def test_auto_es_on_draft_physics_gives_the_bits_of_one_process(cluster):
+    tables = loading.override(loading.read("hopper-es"), {"budget.steps": 45, "eval.episodes": 4})
+    shared, alone = train(tables, "shared", on(cluster, 2)), train(tables, "alone")
+    assert_same_state(shared, alone)
+    assert timeless(shared) == timeless(alone)
+
+
 def test_a_worker_that_dies_hangs_or_drifts_changes_nothing(cluster, caplog):
     def nudge(replica):
         trainer = replica._trainer

@@ -1,6 +1,7 @@
 """Without Ray: copies of a trainer share its steps, and stay equal to it by its updates alone."""
 
 import pickle
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,13 @@ def test_control_copies_keep_up(method):
     resolved = validate(loading.read(recipe("Track", method=method)))
     with assembled(resolved, Path.cwd(), None, None) as (task, alone):
         assert_copies_keep_up(alone, *(ControlEsTrainer(resolved, task, alone.model()) for _ in range(2)))
+
+
+def test_copies_of_auto_es_on_draft_physics_keep_up():
+    tables = {"task": {"name": "gym:Hopper-v5", "draft": True}, "compute": {"workers": 1}}
+    with ExitStack() as stack:
+        opened = (assembled(validate(loading.read(tables)), Path.cwd(), None, None) for _ in range(3))
+        assert_copies_keep_up(*(stack.enter_context(one)[1] for one in opened))
 
 
 @pytest.mark.parametrize("method", ["lora-es", "lowrank-es", "full-es", "quantized-es"])

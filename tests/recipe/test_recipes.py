@@ -28,7 +28,7 @@ def resolve(*words, source=BASE):
 
 def test_a_task_is_enough_and_the_run_ends():
     recipe = resolve("task.name=gym:CartPole-v1", source={})
-    assert (recipe.method.name, recipe.budget.steps) == ("ars", 200)
+    assert (recipe.method.name, recipe.budget.steps) == ("auto-es", 1000)
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,18 @@ def test_the_command_that_began_a_run_continues_it_though_a_default_has_changed(
     assert runner.run(again, Path("sweep"), jobs=1) == {}
 
 
+def test_the_command_that_began_a_run_with_no_method_continues_it_with_ars():
+    tables = {"task": {"name": "gym:CartPole-v1"}, "eval": {"episodes": 2}, "compute": {"workers": 1}}
+    run = RunFolder(covey.train(tables, {"method.name": "ars", "budget.steps": 1}, progress=False))
+    with pytest.raises(covey.UsageError, match="auto-es"):
+        covey.train(tables, {"budget.steps": 2}, out=run.path)
+    record = json.loads(run.provenance_file.read_text())
+    record["versions"]["covey"] = "0.3.0"
+    run.provenance_file.write_text(json.dumps(record))
+    covey.train(tables, {"budget.steps": 2}, out=run.path, progress=False)
+    assert (rows(run.path)[-1]["step"], run.recipe().method.name) == (2, "ars")
+
+
 def test_the_command_that_began_a_language_run_keeps_its_plain_noise(project):
     run = RunFolder(project / "lora-es")
     run.recipe_file.write_text(run.recipe_file.read_text().replace("steps = 200", "steps = 60"))

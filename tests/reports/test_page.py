@@ -32,7 +32,7 @@ def browsed(file):
         tab.goto(address)
         tab.evaluate("document.querySelectorAll('details').forEach(x => x.open = true)")
         tab.evaluate("dispatchEvent(new Event('beforeprint'))")
-        tab.wait_for_function("!document.querySelector('[data-chart]:not(.js-plotly-plot)')")
+        tab.wait_for_function("() => !document.querySelector('[data-chart]:not(.js-plotly-plot)')")
         yield tab
         assert not trouble
 
@@ -49,7 +49,7 @@ def test_a_control_page_draws_everything_and_hides_what_is_unticked():
         lines = tab.locator("[data-chart]").first.locator(".scatterlayer .points:has(.point)")
         assert lines.count() == 4
         tab.locator("input").first.uncheck()
-        tab.wait_for_function("document.querySelector('[data-chart]').data[0].visible === false")
+        tab.wait_for_function("() => document.querySelector('[data-chart]').data[0].visible === false")
         assert lines.count() == 3
 
 

@@ -74,7 +74,9 @@ def test_with_nothing_to_go_by_it_keeps_the_default_and_says_so(capsys):
 
 
 def test_where_sigma_makes_no_difference_it_keeps_the_default_and_stops_early(capsys):
-    first = rows(covey.train({"task.name": "gym:CartPole-v1", "budget.steps": 1}, out="run"))[1]
+    first = rows(
+        covey.train({"task.name": "gym:CartPole-v1", "method.name": "ars", "budget.steps": 1}, out="run")
+    )[1]
     assert first["probe/sigma"] == 0.03 and "probe/2/sigma" not in first
     assert "sigma makes no difference" in capsys.readouterr().err
 
@@ -86,7 +88,7 @@ def test_lr_follows_sigma_unless_it_is_set_beside_it():
 
 
 def test_it_is_the_default_of_ars_unless_lr_is_set():
-    bare = {"task.name": "gym:Hopper-v5"}
+    bare = {"task.name": "gym:Hopper-v5", "method.name": "ars"}
     assert (method(bare, {})["sigma"], method(bare, {"method.lr": 0.01})["sigma"]) == ("auto", 0.03)
 
 

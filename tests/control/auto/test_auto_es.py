@@ -79,11 +79,11 @@ def test_a_horizon_does_not_teach_a_lunge_in_place_of_a_steady_gain():
     assert rows(run)[-1]["eval/reward"] > 40  # of 50; the lunge leads to 20
 
 
-def test_an_early_end_saves_samples_and_leaves_the_update_as_it_was():
-    runs = [train(recipe("Steady", 40, {"early_stop": on}), str(on)) for on in (True, False)]
+def test_an_early_end_saves_samples_and_learns_as_well():
+    runs = [train(recipe("Cliff", 40, {"early_stop": on}), str(on)) for on in (True, False)]
     assert sum(column(runs[0], "train/ended_early")) > 20
     assert rows(runs[0])[-1]["samples"] < 0.97 * rows(runs[1])[-1]["samples"]
-    assert all(rows(run)[-1]["eval/reward"] > -1 for run in runs)
+    assert all(rows(run)[-1]["eval/reward"] > -40 for run in runs)  # from -100
 
 
 @pytest.mark.parametrize("width", [0.003, 0.05])

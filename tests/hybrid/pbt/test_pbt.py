@@ -38,6 +38,17 @@ def test_a_resumed_run_is_the_same_run_whatever_is_evaluated(task, method, learn
     assert (column(rows(whole)[4], "parent") != range(4)).any()
 
 
+def test_a_resumed_run_remembers_how_long_a_member_has_trailed():
+    made = tables("Track", "pbt-cso", 12, learner=ES, interval=1, episodes=8, patience=3)
+    whole = train(made, "whole")
+    parents = [column(row, "parent") for row in rows(whole)[1:]]
+    first = next(step for step, x in enumerate(parents, 1) if (x != range(4)).any())
+    assert first >= 3
+    parts = train(made, "parts", {"budget.steps": first - 1})
+    covey.resume(parts, {"budget.steps": 12}, progress=False)
+    assert_same_state(whole, parts)
+
+
 def test_a_copy_takes_the_whole_training_state_and_nothing_is_compiled_twice(caplog):
     with trainer_for(tables(TARGET, "pbt")) as trainer, jax.log_compiles():
         caplog.clear()
