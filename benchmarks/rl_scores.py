@@ -17,6 +17,7 @@ import covey
 from covey.run.folder import RunFolder
 
 SEEDS = (0, 1, 2)
+MORE_SEEDS = {"cartpole-dqn": range(10)}  # DQN is the least steady
 # The least median. None: that of Stable-Baselines3.
 TARGETS = {
     **dict.fromkeys(("cartpole-ppo", "cartpole-dqn", "cartpole-a2c", "cartpole-jax-ppo"), 475),
@@ -37,7 +38,7 @@ def listed(scores: list[float]) -> str:
 
 
 def scores(name: str, out: Path, peers: str) -> None:
-    rows = [last(name, {"seed": seed}, out / f"{name}-{seed}") for seed in SEEDS]
+    rows = [last(name, {"seed": seed}, out / f"{name}-{seed}") for seed in MORE_SEEDS.get(name, SEEDS)]
     print(
         f"{name}, {rows[0]['samples']:,} samples: {listed([row['eval/reward'] for row in rows])}", flush=True
     )

@@ -25,7 +25,7 @@ class Steady(gymnasium.Env):
         over, paid = self.is_over(float(action[0])), 0.0
         if over or not self.delayed:
             paid, self.owed = self.owed, 0.0
-        return np.ones(1), paid, over, False, {}
+        return np.array([1 + self.delayed * self.elapsed / 100]), paid, over, False, {}
 
     def reward(self, action):
         return -((action - 0.5) ** 2)

@@ -14,7 +14,7 @@ from covey.recipe.settings import Recipe
 from covey.recipe.validation import validate
 from covey.run import out_files
 from covey.run.assembly import open_task
-from covey.run.continuing import changeable, with_earlier_defaults, with_earlier_method
+from covey.run.continuing import changeable, with_earlier_defaults
 from covey.run.folder import RunFolder, read_recipe
 from covey.run.launch import launch, starting_model
 from covey.run.protocols import Evaluation, Model
@@ -57,10 +57,7 @@ def train(
     if out is None:
         return launch(resolved, None, progress).path
     run = RunFolder(out)
-    if (earlier := with_earlier_method(run, tables)) is not tables:
-        resolved = validate(earlier)
-    resolved = with_earlier_defaults(run, resolved, loading.flatten(tables).keys())
-    return launch(resolved, run.path, progress).path
+    return launch(with_earlier_defaults(run, resolved, tables), run.path, progress).path
 
 
 def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True) -> Path:

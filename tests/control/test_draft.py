@@ -75,6 +75,7 @@ def test_scores_have_parted_only_while_the_true_one_lags_and_sets_no_record():
     state = Drafting(2).compared(100, 100)._replace(samples=1)
     assert state.compared(900, 950).compared(800, 850).strikes == 0
     assert state.compared(500, 900).compared(600, 1000).strikes == 0
+    assert state.compared(500, 900).compared(400, 1000, error=500).strikes == 0
     assert state.compared(500, 900).compared(400, 1000).compared(np.nan, 1000).strikes == 2
 
 
@@ -96,6 +97,11 @@ def test_training_moves_to_the_true_physics_and_resumes_exactly(method, monkeypa
         covey.resume(cut, {"budget.steps": steps}, progress=False)
     assert_same_state(whole, cut)
     assert timeless(whole)[-1] == timeless(cut)[-1]
+
+
+def test_a_run_of_no_steps_goes_on():
+    run = covey.resume(train(recipe("gym:Hopper-v5", 0), "run"), {"budget.steps": 1}, progress=False)
+    assert rows(run)[-1]["train/draft"] == 3
 
 
 def test_a_level_on_which_the_robot_diverges_is_never_used():

@@ -29,6 +29,7 @@ from covey.run.protocols import (
 _EPISODES = 4  # in a comparison, on each physics
 _SPACING = 8  # the training between two comparisons costs about this many times as much as one
 _TOLERANCE = 0.1  # the scores have parted if the true one lags by this share of what training has gained
+_STANDARD_ERRORS = 1.5  # and by this many standard errors
 _PATIENCE = 2  # the number of comparisons in a row in which they must have parted, with no true record
 _TRIAL = Cutoff(128)  # the episodes that show whether a level is stable
 _DRAFT_SAMPLES = "train/draft_samples"
@@ -42,9 +43,11 @@ class Drafting(NamedTuple):
     record: float = -math.inf  # the best true score at this level
     strikes: int = 0
 
-    def compared(self, true: float, draft: float) -> Self:
+    def compared(self, true: float, draft: float, error: float = 0) -> Self:
+        """`error` is the standard error of the difference between the two scores."""
         first = true if math.isnan(self.first) else self.first
-        parted = not draft - true <= _TOLERANCE * abs(draft - first)  # also if an episode failed
+        allowed = max(_TOLERANCE * abs(draft - first), _STANDARD_ERRORS * error)
+        parted = not draft - true <= allowed  # also if an episode failed
         strikes = self.strikes + 1 if parted and not true > self.record and self.samples else 0
         return self._replace(first=first, record=max(self.record, true), strikes=strikes)
 
@@ -112,6 +115,9 @@ class DraftTrainer(Distributable[Policy, PartialResult, DraftUpdate, object]):
     def model(self) -> Policy:
         return cast(Policy, self._trainer.model())
 
+    def learnt(self) -> Policy:
+        return cast(Policy, self._trainer.learnt())
+
     def state(self) -> Arrays:
         return self._trainer.state() | {
             f"draft.{k}": np.array(x) for k, x in self._drafting._asdict().items()
@@ -121,7 +127,8 @@ class DraftTrainer(Distributable[Policy, PartialResult, DraftUpdate, object]):
         return self._trainer.blocks()
 
     def restore(self, state: Arrays) -> None:
-        self._set(Drafting(*(state[f"draft.{key}"].item() for key in Drafting._fields)))
+        if "draft.level" in state:  # a run of no steps has chosen none
+            self._set(Drafting(*(state[f"draft.{key}"].item() for key in Drafting._fields)))
         self._trainer.restore(state)
 
     def _set(self, drafting: Drafting) -> None:
@@ -143,15 +150,16 @@ class DraftTrainer(Distributable[Policy, PartialResult, DraftUpdate, object]):
         return next((level for level in levels if succeeded(level) >= true), 0)
 
     def _compared(self) -> tuple[Drafting, Row]:
-        """Score the model on both physics, if that is due. Return the new state, and the metrics."""
+        """Score the policy on both physics, if that is due. Return the new state, and the metrics."""
         drafting = self._drafting
         if not drafting.level or drafting.samples < drafting.due:
             return drafting, {}
         starts = self._starts(drafting.samples)
-        true, draft = (self._task.pool.play(self.model(), starts, draft=x) for x in (0, drafting.level))
+        true, draft = (self._task.pool.play(self.learnt(), starts, draft=x) for x in (0, drafting.level))
+        error = float((draft.reward - true.reward).std(ddof=1)) / math.sqrt(_EPISODES)
         scores = float(true.reward.mean()), float(draft.reward.mean())
         cost = draft.length.sum() + true.length.sum() * self._task.description.drafts[drafting.level - 1]
-        drafting = drafting.compared(*scores)._replace(due=float(drafting.samples + _SPACING * cost))
+        drafting = drafting.compared(*scores, error)._replace(due=float(drafting.samples + _SPACING * cost))
         shown = [None if math.isnan(score) else score for score in scores]
         return drafting, {
             "samples": int(true.length.sum() + draft.length.sum()),
@@ -169,7 +177,7 @@ class DraftTrainer(Distributable[Policy, PartialResult, DraftUpdate, object]):
             draft, true = compared.get("train/draft_score"), compared.get("train/true_score")
             cause = "Episodes failed on draft physics"
             if drafting.strikes >= _PATIENCE and draft is not None and true is not None:
-                cause = f"The model earns {figure(draft)} on draft physics and {figure(true)} on the true"
+                cause = f"The policy earns {figure(draft)} on draft physics and {figure(true)} on the true"
             drafting = drafting.finer()
             news.append(
                 f"{cause}, so training goes on with {'a finer draft' if level > 1 else 'the true one'}."

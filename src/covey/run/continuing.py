@@ -3,7 +3,6 @@
 import logging
 import os
 import shlex
-from collections.abc import Set
 from functools import reduce
 from importlib.metadata import version
 from typing import cast
@@ -57,21 +56,18 @@ def check_same(run: RunFolder, recipe: Recipe) -> None:
             )
 
 
-def with_earlier_method(run: RunFolder, tables: Tables) -> Tables:
-    """Return the tables with the method of `run`, if they name none and that was its release's default."""
-    if tables.get("method") or not (_is_from_another_release(run) and run.index()):
-        return tables
-    name = run.methods()["method.name"]
-    return tables | {"method": {"name": name}} if name == catalog.CONTROL.unnamed_method else tables
-
-
-def with_earlier_defaults(run: RunFolder, recipe: Recipe, named: Set[str]) -> Recipe:
+def with_earlier_defaults(run: RunFolder, recipe: Recipe, given: Tables) -> Recipe:
     """Return the recipe with the defaults of the release that began `run`, so the same command continues it.
 
-    `named` holds the keys that the user gave. All other model and method keys keep the run's values.
+    `given` holds the user's own tables. All other model and method keys keep the run's values.
     """
-    if not _is_from_another_release(run):
+    if not (
+        os.path.isfile(run.provenance_file) and run.provenance().versions.get("covey") != version("covey")
+    ):
         return recipe
+    named, former_default = flatten(given).keys(), catalog.CONTROL.unnamed_method
+    if not given.get("method") and run.index() and run.methods()["method.name"] == former_default:
+        recipe = validate(given | {"method": {"name": former_default}})
     methods = method_names(recipe.tables())
     if not run.index() or _other_methods(run, methods):
         return recipe
@@ -91,10 +87,6 @@ def with_earlier_defaults(run: RunFolder, recipe: Recipe, named: Set[str]) -> Re
     values = flatten(recipe.tables() | {"compute": {}}) | changed
     earlier = validate(override({}, {key: value for key, value in values.items() if value is not None}))
     return recipe.model_copy(update={"model": earlier.model, "method": earlier.method})
-
-
-def _is_from_another_release(run: RunFolder) -> bool:
-    return os.path.isfile(run.provenance_file) and run.provenance().versions.get("covey") != version("covey")
 
 
 def _same_where_given(recipe: Recipe, key: str, old: object) -> bool:

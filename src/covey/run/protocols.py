@@ -64,6 +64,10 @@ class Trainer(Protocol):
 
     def model(self) -> Model: ...
 
+    def learnt(self) -> Model:
+        """Return what training has now reached. That is the model, unless the method keeps an earlier one."""
+        return self.model()
+
     def state(self) -> Arrays:
         """Return everything besides the model that later steps depend on."""
 

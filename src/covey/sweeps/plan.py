@@ -33,7 +33,7 @@ class Outline(Record):
 class Plan(NamedTuple):
     outline: Outline
     runs: dict[str, Recipe]  # by folder
-    named: dict[str, set[str]]  # for each run, the keys that the user gave
+    given: dict[str, loading.Tables]  # for each run, the tables that the user gave
 
 
 def plan(words: Sequence[str], zipped: bool) -> Plan:
@@ -57,7 +57,7 @@ def plan(words: Sequence[str], zipped: bool) -> Plan:
     stems = stems if len({*stems}) == len(stems) else names
     recipes = dict(zip(stems, map(read_recipe, names), strict=True)) or {"": {}}
     columns = [axes[key] for key in varied]
-    runs, named, shared = {}, {}, _parsed(fixed)
+    runs, givens, shared = {}, {}, _parsed(fixed)
     for values in zip(*columns, strict=True) if zipped and varied else itertools.product(*columns):
         chosen = dict(zip(varied, values, strict=True))
         spelt = [f"{key}={chosen[key]}" for key in sorted(chosen, key=lambda key: key == "seed")]
@@ -71,10 +71,10 @@ def plan(words: Sequence[str], zipped: bool) -> Plan:
                 raise UsageError(f"With {shown}: {error}" if settings else str(error)) from None
             if (folder := _folder(settings)) in runs:
                 raise UsageError(f"The sweep has {' '.join(settings)} twice. Give each value once.")
-            runs[folder], named[folder] = recipe, {*loading.flatten(given)}
+            runs[folder], givens[folder] = recipe, given
     free = tuple({key for recipe in runs.values() for key in changeable(recipe)})
     kept = {key: spell(x) for key, x in shared.items() if not key.startswith(free)}
-    return Plan(Outline(recipes=sorted(stems), fixed=kept, varied=sorted(varied)), runs, named)
+    return Plan(Outline(recipes=sorted(stems), fixed=kept, varied=sorted(varied)), runs, givens)
 
 
 def split(text: str) -> list[str]:

@@ -45,7 +45,7 @@ def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
     check_lasting(out)
     _check_folder(plan.outline, out)
     runs = {
-        name: with_earlier_defaults(RunFolder(out / name), x, plan.named[name])
+        name: with_earlier_defaults(RunFolder(out / name), x, plan.given[name])
         for name, x in plan.runs.items()
     }
     waiting = deque((name, x) for name, x in runs.items() if not _done(RunFolder(out / name), x))

@@ -54,7 +54,7 @@ def test_it_learns_from_a_task_name_and_says_what_it_chose(task, capsys):
 def test_a_short_horizon_saves_most_samples_of_a_steady_task_and_evaluation_stays_whole():
     short = train(recipe("Steady", 30), "short")
     whole = train(recipe("Steady", 30, {"horizon": "whole"}), "whole")
-    assert set(column(whole, "train/length")) == {200}
+    assert set(column(whole, "train/length")[1:]) == {200}
     assert rows(short)[-1]["samples"] < 0.45 * rows(whole)[-1]["samples"]
     assert rows(short)[-1]["eval/length"] == 200
     assert rows(short)[-1]["eval/reward"] > -1  # from -50
@@ -62,8 +62,8 @@ def test_a_short_horizon_saves_most_samples_of_a_steady_task_and_evaluation_stay
 
 @pytest.mark.parametrize("task", ["Steady", "Endurance"])
 def test_a_reward_that_comes_at_the_end_gives_the_same_weights_as_whole_episodes_do(task):
-    short = train(recipe(task, 12, delayed=True), "short")
-    whole = train(recipe(task, 12, {"horizon": "whole"}, delayed=True), "whole")
+    short = train(recipe(task, 45, delayed=True), "short")
+    whole = train(recipe(task, 45, {"horizon": "whole"}, delayed=True), "whole")
     np.testing.assert_array_equal(covey.load(short).weights, covey.load(whole).weights)
     assert rows(short)[-1]["eval/reward"] > {"Steady": -5, "Endurance": 150}[task]
 
@@ -108,6 +108,18 @@ def test_a_trained_policy_stays_the_model_until_it_is_beaten():
     )
     scores = [row["eval/reward"] for row in rows(run) if "eval/reward" in row]
     assert min(scores) >= 0.98 * scores[0]
+
+
+def test_a_short_run_improves_on_a_trained_policy():
+    first = train(recipe("Steady", 2), "first")
+    before, *_, after = rows(train(recipe("Steady", 10), "second", {"model.init": str(first)}))
+    assert after["eval/reward"] > before["eval/reward"] / 2
+
+
+def test_no_member_is_stopped_while_it_invests():
+    run = train(recipe("Marshmallow", 15, {"noise": 0.03}), "run")
+    for row in rows(run)[2:]:  # the first mark after the payoff begins is 19 steps before the end
+        assert 16 * (200 - row["train/length"]) == 19 * row["train/ended_early"]
 
 
 @pytest.mark.parametrize(("task", "steps"), [("gym:Hopper-v5", 16), (f"{TOYS}:Track", 260)])

@@ -50,12 +50,16 @@ class Course(NamedTuple):
         return cls(Attempt(number, method.population), noise, horizon, Round.first(horizon.mark))
 
     def after(self, scores: Scores, method: AutoEs) -> Self:
-        attempt = self.attempt
+        attempt, horizon, going = self.attempt, self.horizon.after(scores), self.round
+        if horizon.mark == self.horizon.mark:
+            going = going.after(scores.level(going.mark))
+        else:  # the rewards up to the shorter horizon may say nothing of progress
+            going = Round.first(horizon.mark)
         return type(self)(
             attempt._replace(steps=attempt.steps + 1, samples=attempt.samples + int(scores.length.sum())),
             self.noise.after(scores, method.noise),
-            self.horizon.after(scores),
-            self.round.after(scores.level(self.round.mark)),
+            horizon,
+            going,
         )
 
     def next_round(self, method: AutoEs) -> Self:

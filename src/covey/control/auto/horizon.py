@@ -1,6 +1,6 @@
 """Decides how much of each training episode to play: a horizon for all, and an early end for laggards.
 
-Both shortcuts are learnt from *audits*: steps that take neither, and so show what the shortcuts would miss.
+Both shortcuts are checked by *audits*: steps that take neither, and so show what the shortcuts would miss.
 """
 
 import math
@@ -15,6 +15,7 @@ from covey.control.rollout.types import MARKS, Cutoff
 WHOLE = len(MARKS) - 1  # the mark that stands for no horizon
 _AUDIT_SPACING = 4  # the steps between two audits take this many times an audit's samples
 _LEAST_CORRELATION = 0.5  # between the members' rewards up to the horizon and their whole rewards
+_LEAST_FOR_BAR = 0.2  # the same for a mark at which laggards are stopped
 _LEAST_CARRY = 0.5  # a step after the horizon must have gained this share of what a step before it has
 _LEAST_SAVING = 1 / 3  # a horizon that saves less of the samples is not worth its bias
 _LATE = 0.05  # a reward is late if its first half has less than this share of its spread
@@ -27,12 +28,13 @@ class Horizon(NamedTuple):
     cuts: bool  # whether episodes end at the horizon, which they do not if that would save little
     until_audit: float  # in samples; at 0 or less, the next step is an audit
     lows: NDArray[np.float64]  # [recent steps, marks]: the least that a better member had earned by then
+    correlations: NDArray[np.float64]  # [marks]: with the whole rewards, in the last audit
     first_rate: float = math.nan  # the mean reward for a step, in the first audit
 
     @classmethod
     def first(cls, steps: int | None) -> Self:
         mark = WHOLE if steps is None else int(np.searchsorted(MARKS, steps))
-        return cls(mark, False, 0.0, np.full((_MEMORY, len(MARKS)), np.nan))
+        return cls(mark, False, 0.0, np.full((_MEMORY, len(MARKS)), np.nan), np.zeros(len(MARKS)))
 
     @property
     def audits(self) -> bool:
@@ -50,7 +52,7 @@ class Horizon(NamedTuple):
             return Cutoff(self.steps)
         # Where the start state matters, the lows differ much, and the margin then spares the hard starts.
         least, most = np.fmin.reduce(self.lows), np.fmax.reduce(self.lows)
-        known = np.isfinite(self.lows).sum(axis=0) >= _MEMORY // 4
+        known = (np.isfinite(self.lows).sum(axis=0) >= _MEMORY // 4) & (self.correlations >= _LEAST_FOR_BAR)
         return Cutoff(self.steps, np.where(known, least - _MARGIN * (most - least) + shift * MARKS, -np.inf))
 
     def lengthened(self, marks: int) -> Self:
@@ -66,7 +68,9 @@ class Horizon(NamedTuple):
         samples = float(scores.length.sum())
         if not self.audits:
             return horizon._replace(until_audit=self.until_audit - samples)
-        mark = self._predictive_mark(scores)
+        horizon = horizon._replace(correlations=_correlations(scores))
+        settled = horizon.correlations[self.mark : WHOLE] >= _LEAST_CORRELATION
+        mark = self.mark + int(np.append(settled, True).argmax())
         saves = bool(np.minimum(scores.length, MARKS[mark]).sum() <= (1 - _LEAST_SAVING) * samples)
         if math.isnan(self.first_rate):
             horizon = horizon._replace(first_rate=scores.rate(np.isfinite(scores.reward), None, WHOLE))
@@ -85,16 +89,6 @@ class Horizon(NamedTuple):
         )
         return not later < _LEAST_CARRY * early
 
-    def _predictive_mark(self, scores: Scores) -> int:
-        """Return the first mark, from the present one on, by which the members' order is mostly settled."""
-        whole = centred(scores.curve[:, WHOLE])
-        for mark in range(self.mark, WHOLE):
-            early = centred(scores.curve[:, mark])
-            size = math.sqrt(float(early @ early) * float(whole @ whole))
-            if not size < math.inf or (size and float(early @ whole) >= _LEAST_CORRELATION * size):
-                return mark
-        return WHOLE
-
     def _is_late(self, scores: Scores) -> bool:
         """Return whether episodes that end within the horizon are paid only at their end.
 
@@ -106,3 +100,11 @@ class Horizon(NamedTuple):
         halfway = np.searchsorted(MARKS, scores.length[ended] / 2, side="right") - 1
         early = np.where(halfway < 0, 0, scores.unshifted[ended.nonzero()[0], halfway])
         return bool(early.std() < _LATE * scores.reward[ended].std())
+
+
+def _correlations(scores: Scores) -> NDArray[np.float64]:
+    """Return, for each mark, how the members' rewards so far correlate with their whole rewards."""
+    leads = centred(scores.curve)
+    sizes = np.sqrt((leads * leads).sum(axis=0))
+    products, scales = (leads * leads[:, WHOLE:]).sum(axis=0), sizes * sizes[WHOLE]
+    return np.asarray(np.divide(products, scales, out=np.zeros(len(MARKS)), where=scales > 0))

@@ -14,13 +14,13 @@ from covey.fitness import by_rank, failures_last, is_flat, log_weights
 
 def centred(values: NDArray[np.float64]) -> NDArray[np.float64]:
     """Return each member's lead over the mean of its group. A member that failed has none."""
-    groups = values.reshape(-1, GROUP)
+    groups = values.reshape(-1, GROUP, *values.shape[1:])
     known = np.isfinite(groups)
     # Subtracting the group's best first makes the leads in a group of equals exactly zero.
     groups = np.where(known, groups, 0) - np.where(known, groups, -np.inf).max(axis=1, keepdims=True)
     groups = np.where(known, groups, 0)
     means = groups.sum(axis=1, keepdims=True) / np.maximum(known.sum(axis=1, keepdims=True), 1)
-    return np.where(known, groups - means, 0).ravel()
+    return np.where(known, groups - means, 0).reshape(values.shape)
 
 
 class Scores(NamedTuple):
@@ -48,7 +48,7 @@ class Scores(NamedTuple):
         # A member that was ended early counts as level with the worst of its group that was not.
         worst = np.where(behind | np.isnan(fitness), np.inf, fitness).min(axis=1, keepdims=True)
         fitness = np.where(behind, worst, fitness)
-        leads = np.where(np.isfinite(fitness).ravel(), centred(fitness), np.nan)
+        leads = np.where(np.isfinite(fitness).ravel(), centred(fitness.ravel()), np.nan)
         if all(map(is_flat, fitness)):
             weights = np.zeros(count)
         else:

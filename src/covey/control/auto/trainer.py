@@ -23,7 +23,7 @@ from covey.control.es.replicas import checksum, partition
 from covey.control.es.results import ControlResult
 from covey.control.policy.normalizer import Moments
 from covey.control.policy.policy import Policy
-from covey.control.rollout.types import MARKS, Cutoff
+from covey.control.rollout.types import Cutoff
 from covey.control.task import ControlTask
 from covey.recipe.settings import Recipe
 from covey.run.diagnostics import control_es
@@ -33,6 +33,8 @@ from covey.system import timing
 
 _AVERAGED = 0.02  # the model averages the mean over about this share of the attempt's steps
 _CHECK_EPISODES = 16  # the whole episodes that score a model at the end of a round
+_TUNING_CHECK = 10  # the steps between two such scores, until the policy of model.init is beaten
+_WARM_UP = Cutoff(91)  # the episodes that first measure the observations
 
 
 class AutoUpdate(NamedTuple):
@@ -81,7 +83,7 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
 
     def reduce(self, result: ControlResult) -> Reduction[AutoUpdate]:
         episodes, policy, before, cutoff = result.episodes, self._averaged, self._course, self._cutoff()
-        metrics = scoring.report(episodes, episodes.reward, self._task.description.parts, self._step)
+        metrics = scoring.report(episodes, episodes.reward, self._task.description.parts, self._step, "noise")
         scores = Scores.of(episodes, self._shift, cutoff.horizon)
         moments = result.merged_into(policy.moments) if policy.architecture.normalize else policy.moments
         update = AutoUpdate(scores.weights, moments, before, self._to_beat, False)
@@ -93,8 +95,18 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
         if self._is_trained and not self._step:
             score, samples = self._check(policy)
             update = update._replace(to_beat=score, keeps_current=True)
+            news.append(
+                f"The first policy earns {figure(score)}. It stays the model until the search beats it, "
+                f"which is checked every {_TUNING_CHECK} steps."
+            )
         elif update.course.round.is_over:
             update, samples, news = self._end_round(update)
+        elif (
+            self._to_beat is not None and not before.attempt.number and (self._step + 1) % _TUNING_CHECK == 0
+        ):
+            score, samples = self._check(policy)
+            if score >= self._to_beat:
+                update, news = update._replace(to_beat=None), [_overtaken(score)]
         if (steps := update.course.horizon.steps) != before.horizon.steps and not news:
             news = [f"From now on, training episodes {_lasting(steps)}."] * (self._has_grown(update.course))
         metrics |= {
@@ -113,8 +125,9 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
         attempt, old = update.course.attempt, self._averaged
         if attempt.number == self._course.attempt.number:
             mean = self._mean + self._change(update.weights)
-            scoring.check_finite(mean, self._step)
-            averaged = old.weights + (mean - old.weights) * np.float32(1 / (1 + _AVERAGED * attempt.steps))
+            scoring.check_finite(mean, self._step, "noise")
+            share = 1 / (1 + _AVERAGED * attempt.steps)
+            averaged = (old.weights + share * (mean - old.weights)).astype(np.float32)
         else:
             rng = np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.WEIGHTS, 2, attempt.number))
             mean = averaged = old.network.init(rng)
@@ -138,6 +151,9 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
 
     def model(self) -> Policy:
         return self._model
+
+    def learnt(self) -> Policy:
+        return self._averaged
 
     def state(self) -> Arrays:
         policy = self._averaged
@@ -166,10 +182,9 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
         return self._averaged.architecture.normalize and not self._averaged.moments.seen
 
     def _cutoff(self) -> Cutoff:
-        horizon = self._course.horizon
-        if self._warms_up and self._method.horizon != "whole" and not self._task.device:
-            return Cutoff(int(MARKS[horizon.lengthened(2).mark]))
-        return horizon.cutoff(self._shift, self._method.early_stop)
+        if self._warms_up and not self._task.device:
+            return _WARM_UP
+        return self._course.horizon.cutoff(self._shift, self._method.early_stop)
 
     def _noise_of(self, group: int) -> NDArray[np.float32]:
         return self._noise(self._seed, self._step, group, self._mean.size)
@@ -189,13 +204,13 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
         score, samples = self._check(self._averaged)
         course = course._replace(attempt=course.attempt.scored(score))
         if to_beat is not None and score >= to_beat:
-            to_beat, news = None, [f"The search has reached {figure(score)}, and gives the model again."]
+            to_beat, news = None, [_overtaken(score)]
         if course.attempt.is_stuck:
             keeps_current, to_beat = to_beat is None, score if to_beat is None else to_beat
             course = Course.first(self._method, course.attempt.number + 1, can_cut=not self._task.device)
             news = [
-                f"The search is stuck at {figure(score)}, so it starts again from new weights. The best "
-                "policy so far stays the model until it is beaten."
+                f"The search is stuck at {figure(score)}, so it starts again from new weights. The model "
+                "stays as it is until it is beaten."
             ]
             return update._replace(course=course, to_beat=to_beat, keeps_current=keeps_current), samples, news
         if course.attempt.stalls:
@@ -221,6 +236,10 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
             f"Training {self._model!r} with {method.population} members and noise {method.noise:.2g}. Each "
             f"member plays one episode a step, and each {GROUP} share a start state."
         )
+
+
+def _overtaken(score: float) -> str:
+    return f"The search has reached {figure(score)}, so its policy is now the model."
 
 
 def _lasting(steps: int | None) -> str:

@@ -46,20 +46,23 @@ def fitness(episodes: Episodes, members: int, shift: float) -> NDArray[np.float6
     return fitness
 
 
-def report(episodes: Episodes, fitness: NDArray[Any], parts: tuple[str, ...], step: int) -> Row:
+def report(
+    episodes: Episodes, fitness: NDArray[Any], parts: tuple[str, ...], step: int, noise: str = "sigma"
+) -> Row:
+    """`noise` is the method's name for the size of its noise."""
     rewards = by_member(episodes.reward, len(fitness))
     if np.isnan(rewards).all():
         raise RunError(
             f"At step {step + 1} every member failed, or met a reward or observation that is NaN "
-            "or infinite. Check the environment; if large actions upset it, lower method.sigma."
+            f"or infinite. Check the environment; if large actions upset it, lower method.{noise}."
         )
     spread = {"max": float(np.nanmax(rewards)), "std": float(np.nanstd(rewards))}
     return episodes.summary(parts) | spread | {"flat": int(is_flat(fitness))}
 
 
-def check_finite(mean: NDArray[np.float32], step: int) -> None:
+def check_finite(mean: NDArray[np.float32], step: int, noise: str = "sigma") -> None:
     if not np.isfinite(mean).all():
-        raise RunError(f"At step {step + 1} the weights overflowed. Lower method.lr or method.sigma.")
+        raise RunError(f"At step {step + 1} the weights overflowed. Lower method.lr or method.{noise}.")
 
 
 def updated_moments(policy: Policy, episodes: Episodes) -> Moments:

@@ -122,6 +122,10 @@ class Conv(Rowwise):
         variance = float(self._reference.var(dtype=np.float64))
         return EPSILON * variance if 0 < variance < EPSILON else EPSILON
 
+    def fan_in(self) -> NDArray[np.float32]:
+        sizes = [(inputs + self._bias + 1) * outputs for inputs, outputs in self._shapes]
+        return np.repeat(np.array([inputs for inputs, _ in self._shapes], np.float32), sizes)[: self.size]
+
     def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
         weights = np.zeros(self.size, np.float32)
         for matrix, _, gain in self._split(weights):

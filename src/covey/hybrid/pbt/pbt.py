@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
@@ -59,7 +60,8 @@ class PbtSettings(Hybrid):
         taken = {key: f"method.search.{key} gives each member its own" for key in search}
         learner = built(inner, "learner", given, inner.completed({}, model), taken)
         steps = isinstance(learner, Learner) and learner.steps_for(learner.default_samples // _SELECTIONS)
-        own = {} if cls.__module__.startswith("covey.") else {"patience": 0}
+        is_shipped = cls.__module__.startswith("covey.")
+        own = {} if is_shipped or "patience" in inspect.get_annotations(cls) else {"patience": 0}
         return {"interval": steps or _ES_INTERVAL} | own | table | {"search": search, "learner": learner}
 
     @property
