@@ -112,6 +112,7 @@ def main():
             *TASKS[task].split(),
             *data_words(task, options),
             f"method.name={method}",
+            *(["task.max_tokens=64"] if case == "xquad:sft" else []),  # it must fit the longest answer
         ]
     print(cpu_name())
     with ThreadPoolExecutor(2) as pool:
