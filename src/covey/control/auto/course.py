@@ -47,14 +47,14 @@ class Course(NamedTuple):
         steps = method.horizon if can_cut and method.horizon != "whole" else None
         horizon = Horizon.first(steps).lengthened(number)
         noise = NoiseSize(method.noise * (1 + number % 2))
-        return cls(Attempt(number, method.population), noise, horizon, Round.first(horizon.mark))
+        return cls(Attempt(number, method.population), noise, horizon, Round.first())
 
     def after(self, scores: Scores, method: AutoEs) -> Self:
         attempt, horizon, going = self.attempt, self.horizon.after(scores), self.round
         if horizon.mark == self.horizon.mark:
-            going = going.after(scores.level(going.mark))
+            going = going.after(scores.level(horizon.mark))
         else:  # the rewards up to the shorter horizon may say nothing of progress
-            going = Round.first(horizon.mark)
+            going = Round.first()
         return type(self)(
             attempt._replace(steps=attempt.steps + 1, samples=attempt.samples + int(scores.length.sum())),
             self.noise.after(scores, method.noise),
@@ -73,7 +73,7 @@ class Course(NamedTuple):
             noise, horizon = noise._replace(size=noise.size * _SHRINKAGE), horizon.lengthened(1)
         else:
             attempt = attempt._replace(stalls=0)
-        return type(self)(attempt, noise, horizon, Round.first(horizon.mark))
+        return type(self)(attempt, noise, horizon, Round.first())
 
     def arrays(self) -> dict[str, np.ndarray]:
         parts = self._asdict().items()

@@ -14,12 +14,11 @@ HALF = 20  # the number of steps in half a round
 
 
 class Round(NamedTuple):
-    mark: int  # the members' rewards are compared up to this mark, which every step of the round reaches
-    levels: NDArray[np.float64]  # one for each step so far
+    levels: NDArray[np.float64]  # one for each step so far, all up to the same horizon
 
     @classmethod
-    def first(cls, mark: int) -> Self:
-        return cls(mark, np.zeros(0))
+    def first(cls) -> Self:
+        return cls(np.zeros(0))
 
     def after(self, level: float) -> Self:
         return self._replace(levels=np.append(self.levels, level))

@@ -2,7 +2,7 @@
 
 The update moves toward a weighted mean of the better half of the members, as in CMA-ES but with no
 covariance. `course` chooses each step's settings. The model is a moving average of the search's mean or,
-after a restart, the best policy of an earlier attempt until the new one has caught up.
+after a restart, the policy of an earlier attempt until the new one has caught up.
 """
 
 import math
@@ -107,8 +107,10 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
             score, samples = self._check(policy)
             if score >= self._to_beat:
                 update, news = update._replace(to_beat=None), [_overtaken(score)]
-        if (steps := update.course.horizon.steps) != before.horizon.steps and not news:
-            news = [f"From now on, training episodes {_lasting(steps)}."] * (self._has_grown(update.course))
+        horizon = update.course.horizon
+        is_new = horizon.mark != before.horizon.mark or not before.attempt.steps
+        if is_new and horizon.steps != before.horizon.steps and not news:
+            news = [f"From now on, training episodes {_lasting(horizon.steps)}."]
         metrics |= {
             "flat": int(scores.is_flat),
             "noise": before.noise.size,
@@ -226,9 +228,6 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
         episodes = self._task.play(policy, starts, draft=0)
         score = float(episodes.reward.mean())
         return -math.inf if math.isnan(score) else score, int(episodes.length.sum())
-
-    def _has_grown(self, course: Course) -> bool:
-        return course.horizon.mark != self._course.horizon.mark or self._course.attempt.steps == 0
 
     def _introduction(self) -> str:
         method = self._method
