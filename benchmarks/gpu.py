@@ -1,11 +1,12 @@
 """The first measurements on a GPU. Each part runs alone, and needs no network.
 
-    python benchmarks/gpu.py [language|population|mjx|graph ...] [--device cuda] [--small] [--profile DIR]
+    python benchmarks/gpu.py [PART ...] [--device cuda] [--small] [--profile DIR]
 
 language    16 members of a random model of Qwen3-0.6B's shape, against the same engine with no adapters and
             against transformers' batched `generate`
 population  The compiled generation of OpenES on CartPole, by the size of its population
 mjx         OpenES on Hopper in MJX
+warp        The same on MuJoCo Warp
 graph       Counts the decode step's graphs and blocking copies. It needs no GPU.
 
 --small shrinks every part, to try this script on a CPU. --profile writes traces for Perfetto.
@@ -123,7 +124,7 @@ def graph(options):
     print(f"Blocking copies in 8 tokens: {(counts[1] - counts[0]) / 2:g} (target 1)")
 
 
-def control(options, name, task, sizes):
+def control(options, name, task, sizes, physics="auto"):
     import jax
 
     from covey.doctor.checks import opened, speed
@@ -137,7 +138,10 @@ def control(options, name, task, sizes):
         }
         settings |= {"task.args.max_episode_steps": 20} if options.small else {}
         started = time.perf_counter()
-        with opened(settings | {"compute.device": options.device}) as (_, trainer):
+        with opened(settings | {"compute.device": options.device, "compute.physics": physics}) as (
+            _,
+            trainer,
+        ):
             ready = time.perf_counter() - started
             print(f"{size:,} members: {speed(trainer, 'steps', 3)}; {ready:.0f} s to start", flush=True)
             if options.profile:
@@ -148,13 +152,14 @@ def control(options, name, task, sizes):
 PARTS = {
     "language": language,
     "population": lambda x: control(x, "population", "jax:CartPole-v1", (256, 2048, 16_384, 131_072)),
-    "mjx": lambda x: control(x, "mjx", "mjx:Hopper-v5", (1024, 8192)),
+    "mjx": lambda x: control(x, "mjx", "mjx:Hopper-v5", (1024, 8192), "jax"),
+    "warp": lambda x: control(x, "warp", "mjx:Hopper-v5", (1024, 8192), "warp"),
     "graph": graph,
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["language", "population", "mjx"])
+    parser.add_argument("parts", nargs="*", default=["language", "population", "mjx", "warp"])
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--profile", type=Path)

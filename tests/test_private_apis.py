@@ -49,6 +49,21 @@ defined("llm/model/hub.py", "transformers.LlamaForCausalLM", "_supports_sdpa")
 defined("llm/engine/step_runner.py", "torch._dynamo", "maybe_mark_dynamic")
 defined("run/progress.py", "rich.console.Console", "on_broken_pipe")
 in_source("control/envs/gym_batch.py", "gymnasium", "gymnasium/envs/box2d/bipedal_walker.py", "def _destroy(")
+in_source(
+    "control/jax_envs/warp.py",
+    "mujoco-mjx",
+    "mujoco/mjx/warp/types.py",
+    "sensor_plain_types: int",
+    "sensor_maybe_plain_types: int",
+    "overflow: jax.Array",
+    "run_rne_postconstraint",
+)
+in_source(
+    "control/jax_envs/playground.py",
+    "playground",
+    "mujoco_playground/_src/wrapper.py",
+    "env.unwrapped._mjx_model = mjx_model",
+)
 in_source("control/device/cache.py", "jax", "jax/_src/lru_cache.py", '_CACHE_SUFFIX = "-cache"')
 in_source(
     "control/device/cache.py",

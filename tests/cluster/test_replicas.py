@@ -3,18 +3,21 @@
 import pickle
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import tiny
 from covey.cluster.transfer import Listing, Snapshot, relocated
-from covey.control.es.trainer import ControlEsTrainer
+from covey.cluster.update_log import UpdateLog
+from covey.control.es.trainer import ControlEsTrainer, ControlTrial
+from covey.evolution.search import Search
 from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
 from covey.run.protocols import merge_results
-from runs import quick_for, recipe
+from runs import quick_for, recipe, slow
 
 
 def sent(value):
@@ -47,6 +50,31 @@ def test_control_copies_keep_up(method):
     resolved = validate(loading.read(recipe("Track", method=method)))
     with assembled(resolved, Path.cwd(), None, None) as (task, alone):
         assert_copies_keep_up(alone, *(ControlEsTrainer(resolved, task, alone.model()) for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    "method",
+    [{"name": "openes"}, slow({"name": "openes", "rank": 2}), slow({"name": "cma-es"}), slow({"name": "ga"})],
+)
+def test_a_device_makes_the_members_of_its_part_as_the_host_would(method, monkeypatch):
+    tables = {"task": {"name": "jax:Pendulum-v1"}, "model": {"hidden": [4]}, "compute": {"ray": "local"}}
+    resolved = validate(loading.read(tables | {"method": method | {"population": 8, "episodes": 2}}))
+    with assembled(resolved, Path.cwd(), None, None) as (_, trainer):
+        trainer.step()
+        on_host = trainer.score(range(1, 5), ControlTrial(resolved.method.sigma, trainer.model().moments))
+        monkeypatch.delattr(Search, "members")
+        rewards = trainer.score(range(1, 5)).episodes.reward  # it cuts two mirrored pairs
+    assert len(set(rewards)) == 8
+    np.testing.assert_allclose(rewards, on_host.episodes.reward, rtol=1e-4)
+
+
+def test_workers_on_gpus_are_not_checked_and_get_the_weights_every_fifty_steps():
+    log = UpdateLog(SimpleNamespace(last_update=None), exact=False)
+    stale = []
+    for step in range(1, 121):
+        log.record(step - 1)
+        stale += [step] * log.is_stale(step - 1)
+    assert stale == [50, 100] and log.checksum is None
 
 
 def test_copies_of_auto_es_on_draft_physics_keep_up():

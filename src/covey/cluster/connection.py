@@ -37,7 +37,7 @@ def connected(compute: ComputeSettings) -> Iterator[None]:
         stack.callback(ray.shutdown)
         if compute.ray == "local":
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-ray-"))
-            cores = compute.workers * (compute.cores or 1) if compute.workers else loky.cpu_count()
+            cores = compute.workers * compute.worker_cores if compute.workers else loky.cpu_count()
             # Ray then listens only on this machine, as on a Mac. It has already read the variable on import.
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
             settings = (

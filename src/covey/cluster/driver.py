@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import ray
@@ -106,18 +106,14 @@ def _with_gpu_dtype(recipe: Recipe) -> Recipe:
     """Resolve model.dtype = "auto" for the workers' GPUs. The driver would resolve it for its own CPU."""
     if dict(recipe.model)["dtype"] != "auto":
         return recipe
+    query = ray.remote(num_gpus=1)(resolve_name(recipe.field.task).gpu_dtype)
     try:
-        dtype = ray.get(ray.remote(num_gpus=1)(_gpu_dtype).remote(), timeout=recipe.compute.timeout)
+        dtype = ray.get(query.remote(), timeout=recipe.compute.timeout)
     except RayError as error:
         raise UsageError(
             f"No GPU of the Ray cluster could be asked for its dtype: {cause_of(error)} Set model.dtype."
         ) from None
     return recipe.model_copy(update={"model": recipe.model.model_copy(update={"dtype": dtype})})
-
-
-def _gpu_dtype() -> str:
-    hardware = import_module("covey.llm.model.hardware")  # the cluster itself imports no framework
-    return str(hardware.find_dtype("auto", hardware.find_device("cuda")))
 
 
 def _placed(recipe: Recipe, **settings: str) -> Recipe:

@@ -28,7 +28,7 @@ class Resources(NamedTuple):
         variables = {} if gpu else {"JAX_PLATFORMS": "cpu"}
         variables |= {"HOME": os.path.expanduser("~")} if compute.ray == "local" else {}
         is_free = whole_nodes and compute.ray != "local" and not (compute.workers or compute.cores)
-        resources = cls(_node_cores(gpu) if is_free else compute.cores or 1, gpu, variables)
+        resources = cls(_node_cores(gpu) if is_free else compute.worker_cores, gpu, variables)
         if not resources.capacity():
             raise UsageError(
                 f"No node of the Ray cluster has {resources}, which each worker needs. Add such a node, or "

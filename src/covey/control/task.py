@@ -136,22 +136,16 @@ class ControlTask:
 
     def _open(self, settings: EnvironmentSettings, directory: Path) -> RolloutBackend:
         compute = self._recipe.compute
+        most = max(self._recipe.method.episodes_per_step, self._recipe.eval.episodes)
+        persistent = self._recipe.method.persistent_envs
         if not settings.name.startswith(DEVICE_PREFIXES):
-            most = max(self._recipe.method.episodes_per_step, self._recipe.eval.episodes)
             with suppress(IsJaxEnv):
-                pool = WorkerPool(
-                    registry.find(settings),
-                    settings,
-                    compute,
-                    most,
-                    self._recipe.method.persistent_envs,
-                    directory,
-                )
+                pool = WorkerPool(registry.find(settings), settings, compute, most, persistent, directory)
                 if not self._recipe.device_unused:
                     return pool
                 pool.close()
                 raise UsageError(HOST_ONLY)
         from covey.control.device.backend import DeviceBackend  # late, so that a host task never imports JAX
 
-        self.device = DeviceBackend(settings, compute, directory)
+        self.device = DeviceBackend(settings, compute, directory, most, persistent)
         return self.device

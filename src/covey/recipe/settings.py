@@ -105,6 +105,20 @@ class EnvironmentSettings(TaskSettings):
     1}}.
     """
 
+    randomize: bool | None = None
+    """Whether each episode of a playground: task draws its masses, frictions and so on, with Playground's
+    domain randomiser if the task has one. The default is true.
+    """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _randomized_by_default(cls, table: Any) -> Any:
+        if str(table.get("name")).startswith("playground:"):
+            return {"randomize": True} | table
+        if "randomize" in table:
+            raise ValueError("task.randomize is for playground: tasks. Leave it out.")
+        return table
+
     @field_validator("wrappers", mode="before")
     @classmethod
     def _as_tables(cls, wrappers: Any) -> Any:
@@ -359,6 +373,10 @@ class ComputeSettings(Settings):
     """
     engine: Annotated[Literal["torch", "vllm"], AnyCase] = "torch"
     """The engine that generates a language model's replies: "torch", or "vllm" for LoRA adapters."""
+    physics: Annotated[Literal["auto", "jax", "warp"], AnyCase] = "auto"
+    """What steps an mjx: or playground: task: "warp" for MuJoCo Warp, or "jax". "auto" takes Warp on a GPU,
+    if it is installed and can run the model.
+    """
     ray: str | None = None
     """Distribute ES members over Ray workers: "local" for this machine, a cluster's "HOST:PORT", or "auto" to
     find the cluster.
@@ -369,6 +387,10 @@ class ComputeSettings(Settings):
     """
     timeout: Real = Field(600.0, gt=0)
     """Seconds without an answer after which vLLM or a Ray worker counts as hung."""
+
+    @property
+    def worker_cores(self) -> int:
+        return self.cores or 1
 
     @field_validator("device")
     @classmethod

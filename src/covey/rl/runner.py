@@ -21,6 +21,7 @@ from covey.run.protocols import TASK_CHANGED, Arrays, Blocks, Row
 from covey.seeds import Stream
 
 _MAX_EMPTY_STEPS = 5
+_ON_WARP = "on_warp"
 
 
 class TrainingState(NamedTuple):
@@ -56,7 +57,7 @@ class LearnerRunner:
         self._task, keys = task, sharding.keys(seed, Stream.NOISE)
         context = StepContext.of(0, keys[0] if self._members else keys, policy)
         self._driver, self.store = drivers.prepare(task, sharding, seed, learner, like, context)
-        self.placement = self._driver.placement
+        self.placement, self._on_warp = self._driver.placement, bool(task.device and task.device.on_warp)
         self._keys = jax.device_put(keys, self.placement)
 
     def initial_state(self, learner_state: Any, policy: Policy) -> TrainingState:
@@ -109,6 +110,7 @@ class LearnerRunner:
     def arrays(self, state: TrainingState) -> Arrays:
         arrays = leaves.named(state.learner, "learner") | leaves.named(state.episode_stats, "ledger")
         arrays |= {"barren": np.array(state.empty_steps)} | state.units.arrays()
+        arrays |= {_ON_WARP: np.array(True)} if self._on_warp else {}
         return arrays | self._driver.arrays(state.rollout) | (self.store.arrays() if self.store else {})
 
     def blocks(self) -> Blocks:
@@ -116,6 +118,8 @@ class LearnerRunner:
 
     def restore(self, like: TrainingState, arrays: Arrays) -> TrainingState:
         """Refill the replay buffer, and return the stored state."""
+        if self._on_warp != (_ON_WARP in arrays):  # an episode in progress cannot move to other physics
+            arrays = arrays | {TASK_CHANGED: np.array(True)}
         state = TrainingState(
             jax.device_put(leaves.rebuilt(like.learner, arrays, "learner"), self.placement),
             self._driver.restored(arrays),

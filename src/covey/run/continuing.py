@@ -67,7 +67,7 @@ def check_same(run: RunFolder, recipe: Recipe, new_args: bool = False) -> None:
 def with_earlier_defaults(run: RunFolder, recipe: Recipe, given: Tables) -> Recipe:
     """Return the recipe with the defaults of the release that began `run`, so the same command continues it.
 
-    `given` holds the user's own tables. All other model and method keys keep the run's values.
+    `given` holds the user's own tables. Other model and method keys, and task.randomize, keep their values.
     """
     if not (
         os.path.isfile(run.provenance_file) and run.provenance().versions.get("covey") != version("covey")
@@ -84,7 +84,10 @@ def with_earlier_defaults(run: RunFolder, recipe: Recipe, given: Tables) -> Reci
         for key, (old, new) in differences(run.recipe(methods), recipe).items()
         # A method's default can also be to leave a key unset, and to use others in its place.
         if (key not in named or _same_where_given(recipe, key, old))
-        and (key.startswith("method.") or (key.startswith("model.") and None not in (old, new)))
+        and (
+            key.startswith(("method.", "task.randomize"))
+            or (key.startswith("model.") and None not in (old, new))
+        )
     }
     if not changed:
         return recipe
@@ -94,7 +97,7 @@ def with_earlier_defaults(run: RunFolder, recipe: Recipe, given: Tables) -> Reci
     )
     values = flatten(recipe.tables() | {"compute": {}}) | changed
     earlier = validate(override({}, {key: value for key, value in values.items() if value is not None}))
-    return recipe.model_copy(update={"model": earlier.model, "method": earlier.method})
+    return recipe.model_copy(update={"task": earlier.task, "model": earlier.model, "method": earlier.method})
 
 
 def _same_where_given(recipe: Recipe, key: str, old: object) -> bool:

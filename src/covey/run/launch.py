@@ -53,7 +53,7 @@ def launch(
     memory.spare_address_space()
     loggers.require(recipe.log)
     check_lasting(out or Path("runs"))
-    if (recipe.compute.cores or 1) > 1 and not (recipe.compute.ray or recipe.compute.workers):
+    if recipe.compute.worker_cores > 1 and not (recipe.compute.ray or recipe.compute.workers):
         log.warning("compute.cores counts only with compute.ray. Without Ray, set compute.workers.")
     with signals.held(), ExitStack() as stack:
         writer = (

@@ -10,6 +10,8 @@ _ADDED: dict[str, Tables] = {
 
 
 def completed(tables: Tables) -> Tables:
+    if str(tables.get("task", {}).get("name")).startswith("playground:"):
+        tables = tables | {"task": {"randomize": False} | tables["task"]}
     return tables | {"method": _completed_method(tables["method"])} if "method" in tables else tables
 
 

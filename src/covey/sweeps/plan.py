@@ -113,7 +113,7 @@ def _checked(tables: loading.Tables) -> Recipe:
     """Validate a run's recipe as a local one. On Ray each run has one worker, so any method is allowed."""
     compute = tables.get("compute", {})
     cluster = build(ComputeSettings, compute, "compute.")
-    local = compute | {"ray": False} | ({"workers": cluster.cores or 1} if cluster.ray else {})
+    local = compute | {"ray": False} | ({"workers": cluster.worker_cores} if cluster.ray else {})
     return validate(tables | {"compute": local}).model_copy(update={"compute": cluster})
 
 

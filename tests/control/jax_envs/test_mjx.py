@@ -14,7 +14,7 @@ from covey.control.envs.robot_batch import RobotBatch
 from covey.control.envs.spaces import action_space, observation_space
 from covey.control.jax_envs.registry import check, open_environment
 from covey.recipe.settings import EnvironmentSettings
-from runs import ROOT
+from runs import ROOT, slow
 
 QUICK = {"xla_backend_optimization_level": 0}  # a fraction of the time to compile
 
@@ -66,8 +66,8 @@ class Built(covey.Robot):
         return {"moved": after.qpos[:, 0] - before.qpos[:, 0], "wage": 1}
 
 
-def opened(name=f"{__file__}:Built", **args):
-    return open_environment(EnvironmentSettings(name=f"mjx:{name}", args=args))
+def opened(name=f"{__file__}:Built", warp_batch=0, **args):
+    return open_environment(EnvironmentSettings(name=f"mjx:{name}", args=args), warp_batch)
 
 
 def stepper(env):
@@ -95,9 +95,13 @@ def assert_follows_the_host(env, args, steps):
     return state, step, np.array(seen)
 
 
-def test_hopper_follows_gymnasium_until_it_falls():
+@pytest.mark.parametrize("warp_batch", [0, slow(1)])
+def test_hopper_follows_gymnasium_until_it_falls(warp_batch):
     args = {"ctrl_cost_weight": 0.1, "healthy_angle_range": [-0.8, 0.8]}
-    (env, description, _), theirs = opened("Hopper-v5", **args), gymnasium.make("Hopper-v5", **args)
+    (env, description, _), theirs = (
+        opened("Hopper-v5", warp_batch, **args),
+        gymnasium.make("Hopper-v5", **args),
+    )
     assert (description.parts, description.survival_bonus) == (("forward", "survive", "ctrl"), 1)
     theirs.reset(seed=0)
     theirs.action_space.seed(0)
@@ -112,7 +116,8 @@ def test_hopper_follows_gymnasium_until_it_falls():
 
 
 @pytest.mark.slow
-def test_rotations_contacts_and_changed_masses_follow_the_host():
+@pytest.mark.parametrize("warp_batch", [0, 1])
+def test_rotations_contacts_and_changed_masses_follow_the_host(warp_batch):
     model = mujoco.MjModel.from_xml_string(TUMBLER)
     start = {
         "qvel": np.array([1, 0, 0, 1, 2, 9, 12, -8, 5]),
@@ -124,7 +129,7 @@ def test_rotations_contacts_and_changed_masses_follow_the_host():
     }
     fields = ("qpos", "qvel", "time", "userdata", "xpos", "xmat", "cinert", "body_mass", "geom_size")
     args = {"text": TUMBLER, "start": start, "fields": (*fields, "cfrc_ext")}
-    state, _, seen = assert_follows_the_host(opened(**args)[0], args, steps=8)
+    state, _, seen = assert_follows_the_host(opened(warp_batch=warp_batch, **args)[0], args, steps=8)
     assert seen[-1, -7] > 1  # the floor holds the ball up
     model.body_mass, model.body_inertia = start["body_mass"], start["body_inertia"]
     mujoco.mj_setConst(model, mujoco.MjData(model))

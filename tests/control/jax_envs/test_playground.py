@@ -1,14 +1,21 @@
 """`playground:` against Playground itself. Only the dm_control suite, since the others download robots."""
 
 import subprocess
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
+import covey
 from covey import UsageError
+from covey.control.device import physics
 from covey.control.jax_envs import registry
-from covey.recipe.settings import EnvironmentSettings
+from covey.recipe.settings import ComputeSettings, EnvironmentSettings
+from covey.recipe.validation import validate
+from covey.run import migration
+from covey.run.folder import RunFolder
+from runs import rows, train
 
 QUICK = {"xla_backend_optimization_level": 0}
 
@@ -59,6 +66,79 @@ def test_the_policy_sees_only_the_state_and_earns_nothing_past_the_end(monkeypat
     assert env.step(env.reset(jax.random.key(0)), np.zeros(1))[1:] == (3 + 2, True)
 
 
+def gravity_randomizer(model, keys):
+    """It has the form of Playground's own, whose robots would have to be downloaded."""
+    gravity = jax.vmap(lambda key: model.opt.gravity * jax.random.uniform(key, maxval=3))(keys)
+    axes = jax.tree.map(lambda _: None, model).tree_replace({"opt.gravity": 0})
+    return model.tree_replace({"opt.gravity": gravity}), axes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("warp_batch", [0, 8])
+def test_each_episode_keeps_the_model_that_the_randomiser_drew_for_it(monkeypatch, warp_batch):
+    from mujoco_playground import registry as playground
+
+    monkeypatch.setattr(playground, "get_domain_randomizer", lambda _: gravity_randomizer)
+
+    def gained_speed(settings):
+        env = registry.open_environment(settings, warp_batch)[0]
+
+        def episode(key):
+            first = env.reset(key)
+            last = env.step(env.step(first, np.zeros(1))[0], np.zeros(1))[0]
+            return last.data.qvel[0] - first.data.qvel[0], first.info.get("covey_model")
+
+        return jax.jit(jax.vmap(episode), compiler_options=QUICK)(jax.random.split(jax.random.key(0), 8))
+
+    drawn, models = gained_speed(task("PendulumSwingup"))
+    plain, _ = gained_speed(task("PendulumSwingup").model_copy(update={"randomize": False}))
+    factors = models["opt.gravity"][:, 2] / -9.81
+    assert factors.std() > 0.3
+    np.testing.assert_allclose(drawn, factors * plain, rtol=0.03, atol=0.01)
+
+
+def test_a_run_from_before_the_randomisers_goes_on_without_them():
+    tables = {"task": {"name": "playground:Go1Getup"}}
+    assert validate(tables).task.randomize and not validate(migration.completed(tables)).task.randomize
+
+
+@pytest.mark.slow
+def test_a_run_moves_between_warp_and_jax_and_scores_the_same():
+    tables = {
+        "task": {"name": "playground:HopperStand", "args": {"episode_length": 10}},
+        "method": {"name": "ppo", "envs": 4, "rollout": 16},
+        "eval.episodes": 16,
+    }
+    run = train(tables, "run", {"budget.steps": 1, "compute.physics": "warp", "compute.workers": 1})
+    assert "warp-lang" in RunFolder(run).provenance().versions
+    on_jax = {"compute.physics": "jax"}
+    assert covey.api.evaluate(run, on_jax, False, None, None).reward == pytest.approx(
+        rows(run)[-1]["eval/reward"], rel=0.05
+    )
+    assert rows(covey.resume(run, on_jax | {"budget.steps": 2}, progress=False))[-1]["step"] == 2
+
+
+@pytest.mark.slow
+def test_an_episode_whose_contacts_overflow_warps_buffer_fails():
+    env = registry.open_environment(task("HopperStand", njmax=1), warp_batch=16)[0]
+    states = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), 16))
+    assert np.isnan(jax.jit(jax.vmap(env.step))(states, np.ones((16, 4)))[1]).any()
+
+
+def test_a_gpu_falls_back_to_jax_if_warp_fails(monkeypatch, caplog):
+    def open_environment(task, warp_batch=0):
+        if warp_batch:
+            raise RuntimeError("no such kernel")
+        return "env", "description", []
+
+    monkeypatch.setattr(physics, "open_environment", open_environment)
+    settings, gpu = task("CartpoleBalance"), SimpleNamespace(platform="gpu")
+    assert not physics.open_task(settings, ComputeSettings(), gpu, 2).on_warp
+    assert "MuJoCo Warp failed: no such kernel" in caplog.text
+    with pytest.raises(UsageError, match="cannot run this task: no such kernel"):
+        physics.open_task(settings, ComputeSettings(physics="warp"), gpu, 2)
+
+
 @pytest.mark.parametrize(
     ("name", "args", "message"),
     [
@@ -67,7 +147,8 @@ def test_the_policy_sees_only_the_state_and_earns_nothing_past_the_end(monkeypat
         ("CartpoleBalance", {"vision_config": {"nword": 5}}, 'Did you mean "vision_config.nworld"'),
         ("CartpoleBalance", {"ctrl_dt": "fast"}, 'ctrl_dt = "fast" is of the wrong kind'),
         ("CartpoleBalance", {"action_repeat": 0}, "must be 1 or more"),
-        ("CartpoleBalance", {"impl": "warp"}, "needs MJX's Warp backend"),
+        ("CartpoleBalance", {"impl": "cpp"}, 'neither "jax" nor "warp"'),
+        ("CartpoleBalance", {"vision": True}, "Leave task.args.vision out"),
     ],
 )
 def test_a_mistaken_task_is_refused_with_the_way_out(name, args, message):

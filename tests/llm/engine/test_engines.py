@@ -1,6 +1,7 @@
 """What both engines must do. vLLM's half runs only where vLLM is installed."""
 
 import os
+import pickle
 import signal
 from collections import Counter
 from contextlib import closing
@@ -18,6 +19,7 @@ from covey import RunError, UsageError
 from covey.llm.engine.protocol import Members, Request
 from covey.llm.engine.vllm_client import VllmEngine
 from covey.llm.rollout import vllm_setup
+from covey.llm.search.spaces import LoraSpace
 from members import answer, merged, population, prompts
 from runs import index, rows, train
 
@@ -157,6 +159,24 @@ def vllm(engine):
     if not isinstance(engine, VllmEngine):
         pytest.skip("only for vLLM")
     return engine
+
+
+def test_members_that_are_made_from_their_seeds_are_the_same(task, model):
+    network = task.engine.network
+    trainer = tiny.opened(tiny.recipe(model))[1]
+    space, draws = LoraSpace(trainer._method, network, trainer.model(), 3), [(0, 1.0), (0, -1.0), (5, 1.0)]
+    made, seeded = space.members(2, draws, 0.1), space.seeded(2, draws, 0.1)
+    source = pickle.loads(pickle.dumps(seeded.source))
+    for member in range(3):
+        own = source.adapter(member, network.device)
+        expected = {name: (down[member], up[member]) for name, (down, up) in made.adapters.factors.items()}
+        torch.testing.assert_close(own.factors, expected, rtol=0, atol=0)
+        assert own.scale == made.adapters.scale
+    assert not source.diverged() and list(space.seeded(2, draws, 1e38).source.diverged()) == [0, 1, 2]
+    if isinstance(task.engine, VllmEngine):
+        asked = [(member, [0, 7], 6) for member in range(3)]
+        ours, theirs = ([x.log_probs for x in answer(task.engine, y, asked)] for y in (made, seeded))
+        assert ours == theirs and ours[0] != ours[1]
 
 
 def test_no_adapter_is_left_behind(vllm):

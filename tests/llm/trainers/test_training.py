@@ -117,7 +117,9 @@ def test_the_batch_is_cut_to_the_memory_and_again_when_it_runs_out(llama, monkey
 
     def cramped(engine, *arguments, generate=PackedEngine.generate):
         if engine.limits.rows > 1:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+            if engine.limits.rows > 3:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            torch.empty(2**60)  # the CPU's allocator has other words for it
         generate(engine, *arguments)
 
     monkeypatch.setattr(PackedEngine, "generate", cramped)

@@ -61,7 +61,7 @@ class AutoEsTrainer(Distributable[Policy, ControlResult, AutoUpdate, None]):
     def __init__(self, recipe: Recipe, task: ControlTask, policy: Policy) -> None:
         assert isinstance(recipe.method, AutoEs)  # the catalog pairs them
         self._method, self._seed, self._task = recipe.method, recipe.seed, task
-        self._cores = recipe.compute.cores or 1
+        self._cores = recipe.compute.worker_cores
         self._attempts = Attempts(recipe.method, not task.device, bool(recipe.model.init))
         if 0 < (recipe.budget.steps or 0) <= self._attempts.heats * HEAT:
             log.warning(

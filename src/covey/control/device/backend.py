@@ -1,6 +1,7 @@
 """The `RolloutBackend` for a `JaxEnv`: its devices, and the programs that play its episodes."""
 
 from contextlib import chdir
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ from numpy.typing import NDArray
 from covey.control.device.compilation import Program
 from covey.control.device.episodes import EpisodeSums, features, start
 from covey.control.device.hardware import find_devices
+from covey.control.device.physics import open_task
 from covey.control.device.population import PopulationSpec, RecordingEvaluator, RewardEvaluator, evaluate
 from covey.control.device.stacked import Stacked
 from covey.control.envs.layout import Layout
-from covey.control.jax_envs.registry import open_environment
 from covey.control.policy.distributions import Exploration
 from covey.control.policy.policy import Architecture, Params, Policy, Standardizer
 from covey.control.rollout.backend import PopulationEvaluator, Weights
@@ -33,13 +34,25 @@ _SAMPLE_STEPS = 200
 
 
 class DeviceBackend:
-    def __init__(self, task: EnvironmentSettings, compute: ComputeSettings, directory: Path) -> None:
+    def __init__(
+        self,
+        task: EnvironmentSettings,
+        compute: ComputeSettings,
+        directory: Path,
+        episodes: int,
+        persistent: int,
+    ) -> None:
+        """A step plays up to `episodes` whole episodes, and RL keeps `persistent` going between steps."""
         self.devices = find_devices(compute)
+        batch = max(min(episodes, max(compute.chunk or 0, _GPU_CHUNK[0])), persistent, 2)
         with signals.immediate(), chdir(directory), jax.default_device(self.devices[0]):
-            self.env, self.description, self.files = open_environment(task)
+            self.env, self.description, self.files, self.on_warp = open_task(
+                task, compute, self.devices[0], batch
+            )
         self.original = self.env  # whatever `arrange` wraps it in
         self.survival_bonus = self.description.survival_bonus
         self.versions = {"device": f"{len(self.devices)} x {self.devices[0].device_kind}"}
+        self.versions |= {"warp-lang": version("warp-lang")} if self.on_warp else {}
         self.at_once = 1  # a program checks its own memory, which the compiler knows exactly
         self._chunk = compute.chunk
         self._programs: dict[tuple[Architecture, int, bool, bool, bool], Program] = {}

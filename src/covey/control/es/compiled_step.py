@@ -19,7 +19,7 @@ from covey.control.policy.network import Layers
 from covey.control.policy.policy import Params, Policy, Standardizer
 from covey.control.policy.recurrent import Recurrent
 from covey.control.rollout.types import Episodes
-from covey.evolution import lowrank
+from covey.evolution import leaves, lowrank
 from covey.evolution.openes import OpenEs
 from covey.evolution.search import Placed, first_state
 from covey.evolution.strategy import Mirrored, State, Strategy, shared_over
@@ -53,6 +53,31 @@ class CompiledSearch(Placed):
         return self._with(state), totals.episodes(), np.asarray(fitness), float(sigma)
 
 
+class CompiledParts:
+    """Scores parts of a population, for a search that is updated on the host, as a Ray worker's is.
+
+    Only the search's state goes to the device, which makes the members from it.
+    """
+
+    def __init__(self, strategy: Strategy, policy: Policy, backend: DeviceBackend) -> None:
+        self._generation, self._devices = Generation(strategy, policy, backend, 0.0), backend.devices
+        self._like = jax.eval_shape(lambda: first_state(strategy, policy.weights, 0))
+        self._programs: dict[int, Program] = {}  # by their number of groups
+
+    def play(self, search: Placed, policy: Policy, starts: NDArray[np.int64], members: range) -> Episodes:
+        size = self._generation.group
+        groups = range(members.start // size, -(-members.stop // size))
+        state = leaves.rebuilt(self._like, search.arrays(), "search")
+        arguments = state, policy.standardizer, starts.astype(np.uint32), np.uint32(groups.start)
+        if (count := len(groups)) not in self._programs:
+            play = partial(self._generation.play, count=count)
+            self._programs[count] = Program(play, self._devices[:count], *arguments)
+        first = members.start % size * len(starts)  # a part may begin or end in the middle of a group
+        rows = slice(first, first + len(members) * len(starts))
+        totals: EpisodeSums = jax.tree.map(lambda x: np.asarray(x)[rows], self._programs[count](*arguments))
+        return totals.episodes()
+
+
 class Generation:
     def __init__(self, strategy: Strategy, policy: Policy, backend: DeviceBackend, shift: float) -> None:
         self._strategy, self._policy, self._backend, self._shift = strategy, policy, backend, shift
@@ -62,7 +87,7 @@ class Generation:
         self._lowrank = bool(rank) and isinstance(network, Mlp)
         self._dense = isinstance(network, Mlp | Recurrent) and not rank
         # Members are made in groups that share their noise.
-        self._group = 2 if type(strategy).member is Mirrored.member and not rank else 1
+        self.group = 2 if type(strategy).member is Mirrored.member and not rank else 1
         self._member_size = network.size  # the number of values that one member holds
         if rank and isinstance(network, Mlp):
             self._member_size = lowrank.numbers(network.matrices, rank)
@@ -84,29 +109,42 @@ class Generation:
         self, state: State, standardizer: Standardizer, seeds: Array, settings: dict[str, Array] | None = None
     ) -> tuple[State, EpisodeSums, Array, Array]:
         """Return the next state, the sums, the fitness and sigma. `settings` override the strategy's own."""
+        strategy = self._strategy.model_copy(update=settings)
+        totals = self.play(state, standardizer, seeds, 0, strategy.population // self.group, settings)
+        sums, residuals = (x.reshape(strategy.population, -1) for x in (totals.shifted, totals.residual))
+        fitness = refined(sums.mean(axis=1), sums, residuals, totals.length.max())
+        # Only in `tell` do all the devices work on the same sums, so only there can they share the work.
+        return shared_over(strategy, AXIS).tell(state, fitness), totals, fitness, strategy.spread(state)
+
+    def play(
+        self,
+        state: State,
+        standardizer: Standardizer,
+        seeds: Array,
+        first: Array | int,
+        count: int,
+        settings: dict[str, Array] | None = None,
+    ) -> EpisodeSums:
+        """Make `count` groups of members, from the group numbered `first`, and play their episodes."""
         strategy, policy = self._strategy.model_copy(update=settings), self._policy
         env, description = self._backend.env, self._backend.description
         starts, forward = episodes.start(env, seeds), self._forward(state)
 
         def make_members(groups: Array) -> tuple[Params, Any]:
-            params = Params(self._layers(strategy, state, groups.astype(jnp.uint32)), standardizer, forward)
+            layers = self._layers(strategy, state, groups.astype(jnp.uint32) + first)
+            params = Params(layers, standardizer, forward)
             if self._in_turn:
                 return params, starts
-            count, each = len(groups) * self._group, strategy.episodes
+            members, each = len(groups) * self.group, strategy.episodes
             # An MLP needs no axis of length 1, and such an axis makes XLA's CPU kernels much slower.
-            rows = (count,) if self._dense and each == 1 else (count, each)
-            states = jax.tree.map(lambda x: x[np.tile(np.arange(each), count)], starts)
+            rows = (members,) if self._dense and each == 1 else (members, each)
+            states = jax.tree.map(lambda x: x[np.tile(np.arange(each), members)], starts)
             return population.per_member(params, rows), states
 
-        groups, chunk = strategy.population // self._group, max(1, self._chunk // self._group)
-        observe = policy.architecture.normalize
-        totals = population.evaluate(
-            env, description, policy, make_members, groups, chunk, observe, self._shift, self._in_turn
+        chunk, observe = max(1, self._chunk // self.group), policy.architecture.normalize
+        return population.evaluate(
+            env, description, policy, make_members, count, chunk, observe, self._shift, self._in_turn
         )
-        sums, residuals = (x.reshape(strategy.population, -1) for x in (totals.shifted, totals.residual))
-        fitness = refined(sums.mean(axis=1), sums, residuals, totals.length.max())
-        # Only in `tell` do all the devices work on the same sums, so only there can they share the work.
-        return shared_over(strategy, AXIS).tell(state, fitness), totals, fitness, strategy.spread(state)
 
     def _forward(self, state: State) -> Any:
         network = self._network
@@ -117,7 +155,7 @@ class Generation:
 
     def _layers(self, strategy: Any, state: State, groups: Array) -> Any:
         """Return each member's layers or, with low-rank noise, the factors of its change to the mean."""
-        make = strategy.factors if self._lowrank else strategy.pair if self._group == 2 else strategy.member
+        make = strategy.factors if self._lowrank else strategy.pair if self.group == 2 else strategy.member
         made = jax.vmap(make, (None, 0))(state, groups)
         if self._lowrank:
             return made

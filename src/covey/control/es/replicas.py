@@ -18,7 +18,8 @@ def partition(task: ControlTask, population: int, episodes: int, workers: int, c
     """Cut a population, whose members play `episodes` each, into parts for workers of these `cores`."""
     if task.device:  # each size of part is compiled, and a device is fastest with a large one
         return divided(population, workers)
-    smallest = workers * cores * (_ROBOT_BATCH if task.description.threaded else 1)
+    # A part lasts as long as its slowest core, so each of several cores needs more than one episode of it.
+    smallest = workers * cores * (_ROBOT_BATCH if task.description.threaded else min(cores, 2))
     rounds = min(max(population * episodes // smallest, 1).bit_length(), _ROUNDS)
     # Each round has half of what is left, so that the workers finish together.
     ends = [population - (population >> done) for done in range(rounds)]

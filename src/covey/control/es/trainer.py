@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.control.es import scoring
-from covey.control.es.compiled_step import CompiledSearch
+from covey.control.es.compiled_step import CompiledParts, CompiledSearch
 from covey.control.es.replicas import checksum, partition
 from covey.control.es.results import ControlResult
 from covey.control.policy.heads import Continuous
@@ -66,6 +66,7 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
         )
         self._search = self._new_search()
         self._step = 0
+        self._parts: CompiledParts | None = None
         self._evaluators: dict[int, PopulationEvaluator] = {}  # by their number of members
         self.last_update: ControlUpdate | SigmaChoice | None = None
 
@@ -78,7 +79,7 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
         return reduction.metrics | self.update(reduction.update)
 
     def partition(self, workers: int) -> list[range]:
-        cores = self._recipe.compute.cores or 1
+        cores = self._recipe.compute.worker_cores
         return partition(self._task, self._strategy.population, self._strategy.episodes, workers, cores)
 
     @timing.part("episodes")
@@ -91,7 +92,10 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
             drawn, mean = search.members(ids), policy.weights
             return mean + (drawn - mean) * np.float32(trial.sigma / self._strategy.sigma) if trial else drawn
 
-        if self._task.device:
+        if self._task.device and not trial:
+            self._parts = self._parts or CompiledParts(self._fitted(), policy, self._task.device)
+            episodes = self._parts.play(search, policy, starts, members)
+        elif self._task.device:
             if (size := len(members)) not in self._evaluators:
                 self._evaluators[size] = self._task.population_evaluator(policy, size, len(starts), observe)
             episodes = self._evaluators[size](policy, weights(np.array(members)), starts)
@@ -107,7 +111,8 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
     def update(self, update: ControlUpdate | SigmaChoice) -> Row:
         if isinstance(update, SigmaChoice):
             self._strategy = self._configured.at_sigma(update.sigma)
-            self._search, self._evaluators, self.last_update = self._new_search(), {}, update
+            self._search, self.last_update = self._new_search(), update
+            self._evaluators, self._parts = {}, None
             return {}
         return self._advance(self._on_host().told(update.fitness), update)
 
@@ -187,10 +192,14 @@ class ControlEsTrainer(Distributable[Policy, ControlResult, ControlUpdate, Contr
 
     def _new_search(self) -> Search | CompiledSearch:
         policy, recipe, device = self._policy, self._recipe, self._task.device
-        fitted = self._strategy.fitted(policy.weights.size, policy.network.matrices)
+        fitted = self._fitted()
+        # Over Ray the update stays on the host, where every replica rounds as the driver does.
         if device and not (recipe.compute.ray or self._strategy.probed):
             return CompiledSearch(fitted, policy, recipe.seed, device, self._shift)
         return Search(fitted, policy.weights, recipe.seed)
+
+    def _fitted(self) -> Strategy:
+        return self._strategy.fitted(self._policy.weights.size, self._policy.network.matrices)
 
     def _on_host(self) -> Search:
         assert isinstance(self._search, Search), "on a device, scoring and updating are one call"

@@ -13,7 +13,7 @@ from mujoco import mjx
 from mujoco.batch import DATA_FIELDS
 
 from covey.control.envs.robot_batch import POST_CONSTRAINT
-from covey.control.jax_envs import mjx_rk4
+from covey.control.jax_envs import mjx_rk4, warp
 from covey.errors import UsageError
 
 Fields = dict[str, Any]
@@ -29,16 +29,21 @@ _INERTIAL = ("body_", "dof_armature", "jnt_pos", "jnt_axis", "qpos0", "tendon_ar
 # Over a batch MJX runs every line-search iteration that it may: 50 by default. Newton's method goes on to
 # the same minimum after a shorter search.
 _LINE_SEARCH = 4
+_CONTACTS = 48  # Warp has room for this many in the average simulation, and for their constraints in each
 
 
 class Physics:
     """Steps one simulation. A state is a dict of the fields that outlive a step or that the robot reads."""
 
-    def __init__(self, model: Any, fields: Iterable[str]) -> None:
+    def __init__(self, model: Any, fields: Iterable[str], warp_batch: int = 0) -> None:
+        """With a `warp_batch`, MuJoCo Warp takes the steps, for up to that many simulations at once."""
         self._host, self._host_data = model, mujoco.MjData(model)
+        self._warp: tuple[Any, Any] | None = None
         try:
             adapted = _adapted(model)
             placed = mjx.put_model(adapted, impl="jax"), mjx.make_data(adapted, impl="jax")
+            if warp_batch:
+                self._warp = _on_warp(adapted, warp_batch, bool(POST_CONSTRAINT.intersection(fields)))
         except NotImplementedError as error:
             raise unsupported(f"this model ({str(error).rstrip('.')})") from None
         # MJX commits its arrays to the first device, but episodes may run on any device.
@@ -55,7 +60,7 @@ class Physics:
             default = self._default(name)
             state[name] = jnp.asarray(value, default.dtype).reshape(default.shape)
         if any(name.startswith(_INERTIAL) for name in state):
-            state |= _inertial_constants(self._load(state)[0], self._blank)
+            state |= _inertial_constants(_with_fields(self._model, self._blank, state)[0], self._blank)
         model, data = self._load(state)
         if not self._kept <= _INPUTS:
             data = mjx.forward(model, data)
@@ -68,16 +73,17 @@ class Physics:
         `control` gives the controls for each physics step, from the state before it.
         """
         model, data = self._load(state)
-        step = mjx_rk4.step if mjx_rk4.applies(self._host) else mjx.step
+        step = mjx_rk4.step if mjx_rk4.applies(self._host) and not self._warp else mjx.step
 
         def controlled(data: Any, _: None) -> tuple[Any, None]:
             controls = jnp.asarray(control(state | self._keep(data)), data.ctrl.dtype)
             return step(model, data.replace(ctrl=controls)), None
 
         data, _ = jax.lax.scan(controlled, data, length=steps)
-        if POST_CONSTRAINT & self._kept:
+        if POST_CONSTRAINT & self._kept and not self._warp:
             data = mjx.rne_postconstraint(model, data)
         diverged = ~(abs(jnp.concatenate([data.qpos, data.qvel, data.qacc])) < mujoco.mjMAXVAL).all()
+        diverged |= warp.overflowed(data) if self._warp else False
         # Restart a diverged simulation, as MuJoCo does. On NaN the solver never converges, and the whole
         # batch would wait.
         restarted = {
@@ -112,8 +118,10 @@ class Physics:
         return default
 
     def _load(self, state: Fields) -> tuple[Any, Any]:
-        model = self._model.tree_replace({name: state[name] for name in state if name not in DATA_FIELDS})
-        return model, self._blank.tree_replace({_path(n): state[n] for n in state if n in DATA_FIELDS})
+        if self._warp:
+            model, blank = map(warp.refilled, self._warp)
+            return _with_fields(model, blank, state)
+        return _with_fields(self._model, self._blank, state)
 
     def _keep(self, data: Any) -> Fields:
         return {name: attrgetter(_path(name))(data) for name in sorted(self._kept)}
@@ -122,6 +130,19 @@ class Physics:
 def unsupported(what: str) -> UsageError:
     return UsageError(
         f'MJX does not support {what}. Run the robot on the host: remove "mjx:" from task.name.'
+    )
+
+
+def _with_fields(model: Any, blank: Any, state: Fields) -> tuple[Any, Any]:
+    model = model.tree_replace({name: state[name] for name in state if name not in DATA_FIELDS})
+    return model, blank.tree_replace({_path(n): state[n] for n in state if n in DATA_FIELDS})
+
+
+def _on_warp(host: Any, batch: int, post_constraint: bool) -> tuple[Any, Any]:
+    model = warp.prepared(mjx.put_model(host, impl="warp"))
+    model = model.tree_replace({"opt._impl.run_rne_postconstraint": post_constraint})
+    return model, mjx.make_data(
+        host, impl="warp", naconmax=_CONTACTS * batch, njmax=4 * _CONTACTS + 2 * host.nv
     )
 
 

@@ -29,13 +29,13 @@ class _Episode(NamedTuple):
     progress: Any
 
 
-def load(robot: object, make_copy: Callable[[], Robot] | None) -> tuple[JaxEnv, str | None]:
+def load(robot: object, make_copy: Callable[[], Robot] | None, warp_batch: int) -> tuple[JaxEnv, str | None]:
     """Return the robot as a `JaxEnv`, and its XML file."""
     if not isinstance(robot, Robot):
         raise UsageError(
             f'It makes a {type(robot).__name__}, and "mjx:" is for a covey.Robot. Remove it from task.name.'
         )
-    return MjxRobot(robot, make_copy), xml_path(robot)
+    return MjxRobot(robot, make_copy, warp_batch), xml_path(robot)
 
 
 class JaxRandom:
@@ -59,7 +59,9 @@ class JaxRandom:
 
 
 class MjxRobot(JaxEnv):
-    def __init__(self, robot: Robot, make_copy: Callable[[], Robot] | None = None) -> None:
+    def __init__(
+        self, robot: Robot, make_copy: Callable[[], Robot] | None = None, warp_batch: int = 0
+    ) -> None:
         """If `make_copy` is given, it makes a second robot for a check of repeatability."""
         # The host path checks the robot and says what its spaces are, so a policy fits on both paths.
         envs = RobotBatch(robot, size=3, threads=1, heartbeat=lambda _: None)
@@ -74,7 +76,7 @@ class MjxRobot(JaxEnv):
         self.action_space = Box(np.array(actions.low, np.float32), np.array(actions.high, np.float32))
         self.max_episode_steps, self.survival_bonus = robot.max_episode_steps, robot.survival_bonus
         self.curriculum_samples, self.dt, self.mujoco_model = robot.curriculum_samples, robot.dt, robot.model
-        self.physics = Physics(robot.model, dict.fromkeys([*robot.fields, *sorted(envs.written)]))
+        self.physics = Physics(robot.model, dict.fromkeys([*robot.fields, *sorted(envs.written)]), warp_batch)
         # These are jitted so that MJX, which takes seconds to trace, is traced only once.
         self._start = jax.jit(self.physics.start)
         self._advance = jax.jit(self._simulated)

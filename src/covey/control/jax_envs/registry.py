@@ -32,32 +32,39 @@ def check(task: EnvironmentSettings) -> None:
 
 
 @keeping_globals()
-def open_environment(task: EnvironmentSettings) -> tuple[JaxEnv, EnvInfo, list[Path]]:
-    """Return a validated environment, its description, and the user's files that it comes from."""
+def open_environment(task: EnvironmentSettings, warp_batch: int = 0) -> tuple[JaxEnv, EnvInfo, list[Path]]:
+    """Return a validated environment, its description, and the user's files that it comes from.
+
+    With a `warp_batch`, MJX steps on MuJoCo Warp, which needs to know the most episodes in a batch.
+    """
     source = _find(task)
     reference = Reference.parse(source.name)
     try:
         with usercode.working_for(reference.file) if reference else nullcontext():
-            env, xml = _limited(task.name, source)
+            env, xml = _limited(task, source, warp_batch)
             description = validate_env(env)
         if reference and not task.name.startswith("mjx:"):
-            check_repeats(env, _limited(task.name, source)[0])
+            check_repeats(env, _limited(task, source, warp_batch)[0])
     except Exception as error:
         raise UsageError(f"Could not make {task.name}. {explain(error)}") from error
     files = usercode.imported_with(reference.file) if reference else []
     return env, description, files + model_files(xml, files, source.args)
 
 
-def _limited(name: str, source: registry.EnvSource) -> tuple[JaxEnv, str | None]:
-    env, xml = _make(name, source)
+def _limited(
+    task: EnvironmentSettings, source: registry.EnvSource, warp_batch: int
+) -> tuple[JaxEnv, str | None]:
+    env, xml = _make(task, source, warp_batch)
     if source.limit:
         env.max_episode_steps = source.limit
     return env, xml
 
 
-def _make(name: str, source: registry.EnvSource) -> tuple[JaxEnv, str | None]:
+def _make(
+    task: EnvironmentSettings, source: registry.EnvSource, warp_batch: int
+) -> tuple[JaxEnv, str | None]:
     """Return the environment, and its XML file if it has one."""
-    kind, _, key = name.partition(":")
+    kind, _, key = task.name.partition(":")
 
     def own(reference: Reference) -> Any:
         with (loading := SeededImport()).importing():
@@ -69,11 +76,13 @@ def _make(name: str, source: registry.EnvSource) -> tuple[JaxEnv, str | None]:
         made = own(reference)
     elif kind == "playground":
         with redirect_stdout(sys.stderr):  # Playground prints its downloads to stdout, which is for results
-            return _quietly("playground:Playground")(key, source.args), None
+            return _quietly("playground:Playground")(key, source.args, task.randomize, warp_batch), None
     else:
         made = _stock(kind, key)(**source.args)
     if kind == "mjx":
-        env, xml = _quietly("mjx_robot:load")(made, partial(own, reference) if reference else None)
+        env, xml = _quietly("mjx_robot:load")(
+            made, partial(own, reference) if reference else None, warp_batch
+        )
         return env, xml
     if not isinstance(made, JaxEnv):
         raise UsageError(f"It makes a {type(made).__name__}. Subclass covey.JaxEnv.")
@@ -81,7 +90,7 @@ def _make(name: str, source: registry.EnvSource) -> tuple[JaxEnv, str | None]:
 
 
 def _quietly(name: str) -> Any:
-    """Import a name silently. MJX prints a complaint if Warp, which Covey does not use, is missing."""
+    """Import a name silently. MJX prints a complaint if Warp, which is optional, is missing."""
     with redirect_stdout(io.StringIO()):
         return resolve_name(f"{__package__}.{name}")
 

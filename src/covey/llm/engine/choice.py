@@ -23,6 +23,7 @@ from covey.llm.engine.sequences import Logits, SequenceState
 from covey.llm.model import attention, attention_calls, hub, logit_check, survey
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.multi_lora import MultiLora
+from covey.system import memory
 
 _LENGTHS, _REPLY = (10, 3, 13), 3  # of the texts' prompts, and of what follows each
 
@@ -105,7 +106,7 @@ class _Trial:
         try:
             return run()
         except Exception as error:  # each model fails in its own way on input that it was not written for
-            if "out of memory" in str(error):
+            if memory.ran_out(error):
                 raise
             self.error = f"{type(error).__name__}: {str(error)[:300]}"
             return False

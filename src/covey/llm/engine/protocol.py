@@ -5,14 +5,27 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from covey.errors import UsageError
 from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.chat import Chat
 from covey.llm.model.choices import ChoiceTrie, Tokens
+from covey.llm.model.lora import Lora
 from covey.llm.model.multi_lora import MultiLora
 from covey.llm.model.rope import Rope
+
+
+class AdapterSource(Protocol):
+    """The members' adapters, in a form that can be sent to the process that will use them."""
+
+    def __len__(self) -> int: ...
+
+    def diverged(self) -> Collection[int]:
+        """Return the members whose adapters are not finite."""
+
+    def adapter(self, member: int, device: torch.device) -> Lora: ...
 
 
 class Members(NamedTuple):
@@ -25,6 +38,7 @@ class Members(NamedTuple):
     reader: "Members | None" = None
     openings: Mapping[int, Tokens] = {}  # by member: the `Request.opening` of each episode's first turn
     watched: bool = False  # whether hooks record the passes, which must then be plain ones with no idle rows
+    source: AdapterSource | None = None  # in place of `adapters`, for vLLM
 
 
 @dataclass

@@ -2,23 +2,31 @@
 
 import hashlib
 import itertools
-import json
 import math
 import os
+import pickle
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+import torch
 
 from covey.errors import RunError
-from covey.llm.engine.protocol import Completion, Limits, Members, PromptAndReply, Refill, Request
+from covey.llm.engine.protocol import (
+    AdapterSource,
+    Completion,
+    Limits,
+    Members,
+    PromptAndReply,
+    Refill,
+    Request,
+)
 from covey.llm.engine.vllm_server import Output, Submission
-from covey.llm.model import lora
 from covey.llm.model.causal_lm import CausalLM
+from covey.llm.model.lora import Lora
 from covey.system import signals
 from covey.system.child_process import POLL_SECONDS, Child
 
@@ -44,7 +52,7 @@ class VllmEngine:
 
     def __init__(self, network: CausalLM, stops: Iterable[int], limits: Limits, timeout: float) -> None:
         self.network, self.stops, self.limits, self.timeout = network, frozenset(stops), limits, timeout
-        self.adapter_seconds = 0.0  # spent on writing and loading adapters
+        self.adapter_seconds = 0.0  # spent on sending adapters or their seeds
         self._resources, self._numbers = ExitStack(), itertools.count()
 
     def start(self, device: str, arguments: Mapping[str, object], variables: Mapping[str, str]) -> None:
@@ -60,20 +68,19 @@ class VllmEngine:
     def generate(self, members: Members, requests: Iterable[Request], refill: Refill = tuple) -> None:
         new, running = list(requests), dict[int, Request]()
         # Diverged members are not sent: their NaNs would stay in vLLM's KV cache and corrupt other replies.
-        diverged = _diverged_members(members)
-        with self._loaded(members):
-            while new or running or (new := list(refill())):
-                for request in new:
-                    if request.member in diverged:
-                        request.on_complete(Completion(failed=True))
-                running |= (added := {next(self._numbers): x for x in new if x.member not in diverged})
-                sent = [Submission(n, x.member, list(x.prompt), self._sampling(x)) for n, x in added.items()]
-                new = []
-                for output in self._advance(sent) if running else ():
-                    request = running.pop(output.number)
-                    completion = self._completion(request, output.tokens, output.log_probs)
-                    if (next_turn := request.on_complete(completion)) and not completion.failed:
-                        new.append(next_turn)
+        diverged = self._load(members)
+        while new or running or (new := list(refill())):
+            for request in new:
+                if request.member in diverged:
+                    request.on_complete(Completion(failed=True))
+            running |= (added := {next(self._numbers): x for x in new if x.member not in diverged})
+            sent = [Submission(n, x.member, list(x.prompt), self._sampling(x)) for n, x in added.items()]
+            new = []
+            for output in self._advance(sent) if running else ():
+                request = running.pop(output.number)
+                completion = self._completion(request, output.tokens, output.log_probs)
+                if (next_turn := request.on_complete(completion)) and not completion.failed:
+                    new.append(next_turn)
 
     def log_probs(self, members: Members, turns: Sequence[PromptAndReply]) -> list[list[float]]:
         numbers, found = [next(self._numbers) for _ in turns], dict[int, list[float]]()
@@ -82,24 +89,23 @@ class VllmEngine:
             Submission(n, 0, [*prompt, *reply], options)
             for n, (prompt, reply, *_) in zip(numbers, turns, strict=True)
         ]
-        with self._loaded(members):
-            while len(found) < len(turns):
-                found |= {output.number: output.prompt_log_probs for output in self._advance(sent)}
-                sent = []
+        self._load(members)
+        while len(found) < len(turns):
+            found |= {output.number: output.prompt_log_probs for output in self._advance(sent)}
+            sent = []
         return [found[number][len(prompt) - 1 :] for number, (prompt, *_) in zip(numbers, turns, strict=True)]
 
     def close(self) -> None:
         self._resources.close()
 
-    @contextmanager
-    def _loaded(self, members: Members) -> Iterator[None]:
+    def _load(self, members: Members) -> Collection[int]:
+        """Replace vLLM's adapters with the members', and return the members that have diverged."""
         assert not members.weights, "checked before the engine starts"
-        started = time.perf_counter()
-        # The files must outlast the requests, because vLLM reads an adapter again after evicting it.
-        with tempfile.TemporaryDirectory(dir=self.folder) as parent:
-            self._call("load", _write_adapters(members, Path(parent)))
-            self.adapter_seconds += time.perf_counter() - started
-            yield
+        started, source = time.perf_counter(), _source_of(members)
+        # The connection's own pickler would put each tensor in shared memory, which containers lack.
+        self._call("load", pickle.dumps(source))
+        self.adapter_seconds += time.perf_counter() - started
+        return source.diverged()
 
     def _sampling(self, request: Request) -> dict[str, object]:
         assert not request.choices, "checked before the engine starts"
@@ -165,28 +171,28 @@ class VllmEngine:
         return RunError(f"vLLM {what.rstrip('.')}.{ending}\n{way_out}")
 
 
-def _diverged_members(members: Members) -> set[int]:
-    pairs = members.adapters.factors.values() if members.adapters else ()
-    sums = [factor.sum((1, 2)).tolist() for pair in pairs for factor in pair]
-    return {member for member, own in enumerate(zip(*sums, strict=True)) if not math.isfinite(sum(own))}
+class _Given(list[Lora]):
+    """An `AdapterSource` for adapters that have no seeds, such as the model's own."""
+
+    def diverged(self) -> set[int]:
+        sums = (sum(x.sum() for pair in own.factors.values() for x in pair) for own in self)
+        return {member for member, total in enumerate(sums) if not math.isfinite(total)}
+
+    def adapter(self, member: int, device: torch.device) -> Lora:
+        return self[member]
 
 
-def _write_adapters(members: Members, parent: Path) -> list[str]:
-    """Write a PEFT folder for each member, and return the paths."""
+def _source_of(members: Members) -> AdapterSource:
     if (adapters := members.adapters) is None:
-        return []
-    factors = {name: (down.cpu(), up.cpu()) for name, (down, up) in adapters.factors.items()}
-    count, rank, _ = next(iter(factors.values()))[0].shape
-    config = json.dumps({"r": rank, "lora_alpha": adapters.scale * rank, "target_modules": list(factors)})
-    folders = [parent / str(member) for member in range(count)]
-    for member, folder in enumerate(folders):
-        own = {name: (down[member], up[member]) for name, (down, up) in factors.items()}
-        try:
-            folder.mkdir()
-            (folder / lora.CONFIG).write_text(config)
-            lora.Lora(own, adapters.scale * rank).save(folder / lora.WEIGHTS)
-        except (SafetensorError, OSError) as error:
-            raise RunError(
-                f"Cannot write an adapter in {parent}: {error}. Free space, or set TMPDIR."
-            ) from None
-    return [*map(str, folders)]
+        return members.source or _Given()
+    count, rank, _ = next(iter(adapters.factors.values()))[0].shape
+
+    def own(member: int) -> Lora:
+        # Each is a copy, because a view is pickled with the whole tensor that it belongs to.
+        factors = {
+            name: (down[member].to("cpu", copy=True), up[member].to("cpu", copy=True))
+            for name, (down, up) in adapters.factors.items()
+        }
+        return Lora(factors, adapters.scale * rank)
+
+    return _Given(map(own, range(count)))

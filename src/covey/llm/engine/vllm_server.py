@@ -1,10 +1,18 @@
 """The child process that runs vLLM. It answers one call at a time, so that no batch depends on timing."""
 
+import inspect
+import pickle
 import time
 import traceback
 from collections.abc import Mapping
+from functools import lru_cache
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
+
+import torch
+
+from covey.llm.engine.protocol import AdapterSource
+from covey.llm.model.lora import Lora
 
 _REPORT_SECONDS = 1.0
 # Each pass adds a token, so no request can need this many times the context length in passes.
@@ -39,20 +47,43 @@ class Server:
 
         if (built := current_platform.device_type) != device:
             raise ValueError(f"this vLLM runs on {built or 'no device here'}, and compute.device is {device}")
+        self._device = torch.device(device)
+        self._serve_from_source()
         self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
         self._context = int(self._engine.model_config.max_model_len)
         return self._context
 
-    def load(self, folders: list[str]) -> None:
-        """Replace the loaded adapters. Names and ids are never reused, because they key the prefix cache."""
+    def load(self, source: bytes) -> None:
+        """Replace the adapters. Names and ids are never reused, because they key the prefix cache."""
         from vllm.lora.request import LoRARequest
 
         while self._adapters:
             self._engine.remove_lora(self._adapters.pop().lora_int_id)
-        for folder in folders:
+        self._source: AdapterSource = pickle.loads(source)
+        for member in range(len(self._source)):
             self._loaded += 1
-            self._adapters.append(LoRARequest(f"member-{self._loaded}", self._loaded, folder))
-            self._engine.add_lora(self._adapters[-1])
+            self._adapters.append(LoRARequest(f"member-{self._loaded}", self._loaded, f"/{member}"))
+
+    def _serve_from_source(self) -> None:
+        """Make vLLM take an adapter from the source whenever it would read one from the folder /MEMBER."""
+        from vllm.lora.lora_model import LoRAModel
+        from vllm.lora.peft_helper import PEFTHelper
+
+        @lru_cache(1)  # both functions need it, one after the other
+        def adapter(folder: str, loaded: int) -> Lora:
+            return self._source.adapter(int(folder[1:]), self._device)
+
+        def read_config(folder: str, *_: object) -> Any:
+            own = adapter(folder, self._loaded)
+            return PEFTHelper(r=own.rank, lora_alpha=own.alpha, target_modules=list(own.factors))
+
+        def read_weights(folder: str, _: object, **options: Any) -> Any:
+            known = inspect.signature(LoRAModel.from_lora_tensors).parameters
+            options = {key: x for key, x in options.items() if key in known} | {"device": str(self._device)}
+            tensors = adapter(folder, self._loaded).tensors(self._device)
+            return LoRAModel.from_lora_tensors(tensors=tensors, **options)
+
+        PEFTHelper.from_local_dir, LoRAModel.from_local_checkpoint = read_config, read_weights
 
     def advance(self, submissions: list[Submission]) -> list[Output]:
         """Add requests, and run until some finish or it is time to show the client that vLLM is alive."""

@@ -55,13 +55,13 @@ class Lora:
                     f"module {name} of that size. {_MERGE}"
                 )
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
         """Return the factors with PEFT's names and shapes."""
         tensors = {}
         for name, (down, up) in self.factors.items():
             tensors[_PREFIX + name + _DOWN], tensors[_PREFIX + name + _UP] = down, up.T
         # Copy the factors, because they may be views of one vector.
-        return {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items()}
+        return {key: x.to(device, copy=True).contiguous() for key, x in tensors.items()}
 
     def save(self, file: Path) -> None:
         save_file(self.tensors(), file, metadata={"format": "pt"})

@@ -16,6 +16,7 @@ from torch import Tensor
 from covey.errors import UsageError
 from covey.llm.model import logit_check
 from covey.llm.model.causal_lm import CausalLM, Structure
+from covey.system import memory
 
 _PROMPT, _REPLY = 11, 3
 _CHUNK_KEYS = ("mamba_chunk_size", "chunk_size")
@@ -55,7 +56,7 @@ def survey(network: CausalLM, name: str) -> CacheSurvey:
             picks = [(row, at) for row in range(2) for at in range(len(text))]
             scored, changed = network.logits_at([text, text[:half] + other[half:]], [0, 0], picks).chunk(2)
     except (Exception, SystemExit) as error:
-        if "out of memory" in str(error):
+        if memory.ran_out(error):
             raise
         raise UsageError(
             f"transformers cannot make {name} continue a text: {type(error).__name__}: {str(error)[:300]}. "

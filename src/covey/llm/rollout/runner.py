@@ -45,7 +45,7 @@ from covey.recipe.settings import Recipe
 from covey.reference import file_of
 from covey.run.folder import RunFolder
 from covey.run.protocols import Evaluation
-from covey.system import timing
+from covey.system import memory, timing
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -110,6 +110,11 @@ class LanguageTask:
         self._resources.callback(torch.set_num_threads, torch.get_num_threads())
         # PyTorch counts the machine's cores, and loky also heeds a container's quota.
         torch.set_num_threads(recipe.compute.workers or min(torch.get_num_threads(), loky.cpu_count()))
+
+    @staticmethod
+    def gpu_dtype() -> str:
+        """Return what model.dtype = "auto" means on this machine's GPU."""
+        return hardware.find_dtype("auto", hardware.find_device("cuda"))
 
     def first_model(self, start: LanguageModel | None) -> LanguageModel:
         """Load the model, after every check that can be made without its weights."""
@@ -231,7 +236,7 @@ class LanguageTask:
             try:
                 return work()
             except RuntimeError as error:
-                if "out of memory" not in str(error):  # MPS has no exception class for this
+                if not memory.ran_out(error):  # only CUDA has an exception class for this
                     raise
             if not (rows := min(self.engine.limits.rows, rows) // 2):
                 raise RunError(

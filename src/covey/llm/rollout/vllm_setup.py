@@ -71,11 +71,12 @@ def start(
     room = int(share * hardware.capacity(device)) - outline.bytes()
     members = min(method.members, rows)
     arguments: dict[str, Any] = {"model": base.name, "revision": base.revision, "dtype": base.dtype}
-    arguments |= {"max_num_seqs": rows, "max_lora_rank": rank, "max_cpu_loras": members}
+    arguments |= {"max_num_seqs": rows, "max_lora_rank": rank}
     arguments["max_num_batched_tokens"] = max(rows, _PASS_TOKENS[device.type])
     # By default vLLM also wraps the output layer, and then fails to score a text on a CPU.
     arguments["lora_target_modules"] = sorted({name.rpartition(".")[2] for name in shape.modules})
-    arguments["max_loras"] = max(min(members, room // 4 // slot_bytes), 1)
+    # vLLM keeps a second copy of each adapter in use, on the device but outside its own share of the memory.
+    arguments["max_loras"] = max(min(members, room // 8 // slot_bytes), 1)
     variables = {"OMP_NUM_THREADS": str(recipe.compute.workers)} if recipe.compute.workers else {}
     if device.type == "cpu":
         cache = rows * outline.row_bytes(base.max_tokens + _PROMPT_TOKENS) + outline.row_bytes(

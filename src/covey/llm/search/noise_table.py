@@ -31,6 +31,10 @@ class NoiseTable:
         self._seed = seed
         self._table = _table(seed).to(device)
 
+    @property
+    def largest(self) -> float:
+        return float(self._table.abs().max())
+
     def rounded(self, sigma: float) -> Self:
         """Return sigma times this noise as integers, rounded stochastically so that there is no bias."""
         random = np.random.default_rng(seeds.entropy(self._seed, seeds.Stream.NOISE, 0))

@@ -25,6 +25,7 @@ from covey.llm.model.lora import Lora
 from covey.llm.model.multi_lora import MultiLora
 from covey.llm.search.adapter_shape import AdapterShape, kaiming_uniform, searched_modules
 from covey.llm.search.noise_table import NoiseTable
+from covey.llm.search.seeded_adapters import FactorLayout, SeededAdapters
 from covey.llm.settings.es import Adapted, LanguageMethod, LowRankEs
 from covey.run.protocols import Arrays, Row
 
@@ -40,7 +41,7 @@ class SearchSpace(ABC):
 
     def __init__(self, settings: LanguageMethod, network: CausalLM, model: LanguageModel, seed: int) -> None:
         self.model = _placed(model, network)
-        self._network = network
+        self._network, self._seed = network, seed
         self._noise = NoiseTable(seed, network.device)
 
     @classmethod
@@ -68,21 +69,13 @@ def _placed(model: LanguageModel, network: CausalLM) -> LanguageModel:
 
 
 class _Factors:
-    """The layout of some linear modules' low-rank factors in one vector: all the downs, then all the ups."""
+    """Some linear modules' low-rank factors, as one vector for each member."""
 
     def __init__(self, names: list[str], rank: int, network: CausalLM) -> None:
-        self.names, self.rank = names, rank
-        linears = [network.linears[name] for name in self.names]
-        self._sizes = [self.rank * one.inputs for one in linears] + [
-            self.rank * one.outputs for one in linears
-        ]
-        self.size, self.downs = sum(self._sizes), sum(self._sizes[: len(linears)])
-        self.member_bytes = self.size * network.dtype.itemsize
+        self.names, self.rank, self.layout = names, rank, FactorLayout.of(names, rank, network)
+        self.size, self.downs = sum(self.layout.sizes), sum(self.layout.sizes[: len(names)])
+        self.member_bytes, self.split = self.size * network.dtype.itemsize, self.layout.split
         self._batch = torch.empty(0, self.size, device=network.device, dtype=network.dtype)
-
-    def split(self, vectors: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-        parts = [part.unflatten(-1, (self.rank, -1)) for part in torch.split(vectors, self._sizes, -1)]
-        return {name: (parts[i], parts[i + len(self.names)]) for i, name in enumerate(self.names)}
 
     def batch(self, members: int) -> Tensor:
         """Return a buffer for the members' vectors, reused because allocating costs more than filling."""
@@ -149,6 +142,15 @@ class LoraSpace(SearchSpace):
         return Members(
             self.model.weights, MultiLora(self._factors.split(batch), self._alpha / self._factors.rank)
         )
+
+    def seeded(self, step: int, draws: Draws, sigma: float) -> Members:
+        """Return the same members as `members`, for an engine that makes each one where it is used."""
+        mean, scales = self._vector.cpu(), [(direction, sign * sigma) for direction, sign in draws]
+        reach = float(mean.abs().max()) + abs(sigma) * self._noise.largest
+        is_finite = reach < torch.finfo(self._network.dtype).max
+        layout, dtype = self._factors.layout, self._network.dtype
+        source = SeededAdapters(mean, layout, self._alpha, dtype, self._seed, step, scales, is_finite)
+        return Members(self.model.weights, source=source)
 
     def move(self, step: int, draws: Draws, sigma: float) -> None:
         vector = self._vector.clone()

@@ -20,7 +20,7 @@ from covey.llm.rollout.episodes import Episode
 from covey.llm.rollout.metrics import diversity, summarise
 from covey.llm.rollout.runner import LanguageTask, Sampling
 from covey.llm.search.registry import space_class
-from covey.llm.search.spaces import SearchSpace
+from covey.llm.search.spaces import LoraSpace, SearchSpace
 from covey.llm.settings.es import LanguageEs
 from covey.llm.trainers import first_reward
 from covey.llm.trainers.fitness_shaping import comparable, mean_rewards, shaped
@@ -64,7 +64,7 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
     ) -> None:
         assert isinstance(recipe.method, LanguageEs)  # the catalog pairs them
         self._configured = self._method = recipe.method  # the sigma search replaces only `_method`
-        self._seed, self._task = recipe.seed, task
+        self._seed, self._task, self._on_vllm = recipe.seed, task, recipe.compute.engine == "vllm"
         self._space = space or self._space_of(model)
         self.checks = self.own_checks | first_reward.checks(recipe, task)
         self._step = 0
@@ -209,7 +209,9 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
 
     def members(self, numbers: Sequence[int], sigma: float | None = None) -> Members:
         """Build members of this step that fit in one batch. They stay valid until the next call."""
-        return self._space.members(self._step, [*map(self._direction, numbers)], sigma or self._sigma())
+        space = self._space
+        make = space.seeded if self._on_vllm and isinstance(space, LoraSpace) else space.members
+        return make(self._step, [*map(self._direction, numbers)], sigma or self._sigma())
 
     def _direction(self, member: int) -> tuple[int, float]:
         """Return the index of a member's noise, and its sign."""
