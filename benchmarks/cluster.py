@@ -115,7 +115,7 @@ def traffic(steps: int = 20) -> None:
         print(f"{trainer.model().weights.size:,} parameters: {each:,.0f} bytes a step", flush=True)
 
 
-def driver(pools: list[int], steps: int = 10, seconds: float = 0.25) -> None:
+def driver(pools: list[int], steps: int = 40, seconds: float = 0.25) -> None:
     """Each node is a worker with a process for each of its cores, all asleep on this machine.
 
     The driver's CPU time, over all its threads, is taken as time in which every core waits. So is a worker's.
@@ -126,9 +126,7 @@ def driver(pools: list[int], steps: int = 10, seconds: float = 0.25) -> None:
         with opened(tables, nodes, {"compute.cores": CORES}) as (_, trainer):
             while trainer.pool.ready < nodes:
                 trainer.step()
-            for _ in range(
-                4
-            ):  # the driver compiles its update, and the workers do, and start their processes
+            for _ in range(4):  # the updates are compiled, and the workers start their processes
                 trainer.step()
             family = psutil.Process().children(recursive=True)
             workers = [x for x in family if x.name().startswith("ray::Replica")]
@@ -166,7 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--nodes", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--nodes", type=int, nargs="+", default=[1, 2, 4, 6])
     options = parser.parse_args()
     print(cpu_name())
     others = {"bits": bits, "bytes": traffic, "driver": lambda: driver(options.nodes)}

@@ -16,8 +16,9 @@ from covey.run import out_files
 from covey.run.assembly import open_task
 from covey.run.continuing import TASK_ARGS, changeable, with_earlier_defaults
 from covey.run.folder import RunFolder, read_recipe
-from covey.run.launch import launch, starting_model
+from covey.run.launch import launch
 from covey.run.protocols import Evaluation, Model
+from covey.run.starting_model import starting_model
 from covey.run.transcripts import as_text
 from covey.system import signals
 

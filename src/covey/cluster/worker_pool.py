@@ -61,9 +61,7 @@ class RayWorkerPool:
         self._tables, self._compute, self._resources, self._listing = tables, compute, resources, listing
         self._update_log, self._max_workers = update_log, max_workers
         self._contents = listing.read()  # now, because the user may edit the files during the run
-        # Task events only feed Ray's dashboard, and cost the driver time in every call.
-        options = {"num_cpus": resources.cores, "num_gpus": int(resources.gpu), "enable_task_events": False}
-        self._actors = ray.remote(**options)(Replica)
+        self._actors = ray.remote(num_cpus=resources.cores, num_gpus=int(resources.gpu))(Replica)
         self._workers: set[_Worker] = set()
         self._free: deque[_Worker] = deque()
         self._answers: SimpleQueue[tuple[_Worker, Future[bytes]]] = SimpleQueue()

@@ -10,9 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
-from covey import catalog
 from covey.errors import RunError, UsageError
 from covey.recipe.loading import method_names
 from covey.recipe.settings import Recipe
@@ -23,6 +21,7 @@ from covey.run.folder import RunFolder
 from covey.run.loop import Loop
 from covey.run.progress import Progress
 from covey.run.protocols import TASK_CHANGED
+from covey.run.starting_model import starting_model
 from covey.run.writer import RunWriter
 from covey.system import files, memory, signals, streams
 from covey.system.lock import LOCK, locked
@@ -97,29 +96,6 @@ def launch(
             output = stack.enter_context(loggers.opened(recipe, writer.run))
             Loop(recipe, task, trainer, writer, time.perf_counter() - started).run(display, output)
         return writer.run
-
-
-def starting_model(recipe: Recipe) -> Any | None:
-    """Load the model that model.init names, if any."""
-    if not recipe.model.init:
-        return None
-    source = Path(recipe.model.init)
-    try:
-        is_checkpoint = (source / checkpoint.MANIFEST).exists()
-        return _check_field(
-            checkpoint.load_model(source) if is_checkpoint else RunFolder(source).model()[0], recipe
-        )
-    except UsageError as error:
-        raise UsageError(f"model.init: {error}") from None
-
-
-def _check_field(model: Any, recipe: Recipe) -> Any:
-    if (field := catalog.MODEL_KINDS[model.kind][1]) != recipe.field:
-        raise UsageError(
-            f"The model is for {field.name} tasks, and the recipe is for {recipe.field.name}. "
-            f"Use a {field.name} task, with a method such as method.name={field.default_method}."
-        )
-    return model
 
 
 def _holds_run(out: Path) -> bool:
