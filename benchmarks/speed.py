@@ -28,9 +28,9 @@ from covey.control.es.trainer import ControlEsTrainer
 from covey.control.host.episodes import EpisodeJob, play
 from covey.control.task import ControlTask
 from covey.recipe.validation import validate
-from covey.run.launch import starting_model
 from covey.run.progress import Progress
 from covey.run.provenance import cpu_name
+from covey.run.starting_model import starting_model
 
 CORES = 2
 QUADRUPED = f"{Path(__file__).parents[1] / 'examples/quadruped.py'}:Quadruped"
