@@ -25,7 +25,7 @@ import trl
 from speed import spread
 from trl.rewards import get_soft_overlong_punishment
 
-from covey import api
+import covey
 from covey.llm.tasks.protocol import Reply
 from covey.llm.trainers import dapo_loss
 from covey.llm.trainers.dapo import DapoTrainer
@@ -139,7 +139,7 @@ def runs(steps: int, seeds: int, out: Path) -> None:
         theirs.add_callback(clocks[1])
         theirs.train()
         theirs.save_model(out / "trl")
-        other = api.evaluate("concision-dapo", {"model.name": str(out / "trl")}, False, None, None)
+        other = covey.evaluate("concision-dapo", {"model.name": str(out / "trl")})
         seconds = [statistics.fmean(np.diff(clock.times)) for clock in clocks]
         ratios.append(seconds[1] / seconds[0])
         for name, score, each in zip(("Covey", "TRL"), (ours, other), seconds, strict=True):

@@ -4,11 +4,10 @@ import numpy as np
 import onnxruntime
 
 import covey
-from covey import api
 
 
 def session_of(run):
-    api.export(run, run.parent / "policy.onnx", False, None, False)
+    covey.export(run, run.parent / "policy.onnx")
     return onnxruntime.InferenceSession(run.parent / "policy.onnx")
 
 

@@ -11,6 +11,7 @@ import pytest
 import typer.main
 from plotly.offline import get_plotlyjs
 
+import covey
 import tiny
 from covey import api, cli
 from covey.recipe import loading
@@ -153,13 +154,13 @@ def test_a_network_of_your_own_and_its_export():
     _, network, onnx = blocks("policies.md", "python")  # test_atari.py runs the first
     Path("net.py").write_text(network)
     run = train(recipe("gym:Hopper-v5", steps=1), "run", {"model.network": "net.py:Net"})
-    api.export(run, Path("policy.onnx"), best=False, step=None, merge=False)
+    covey.export(run, Path("policy.onnx"))
     exec(onnx, names := {})
     np.testing.assert_allclose(names["actions"][0], api.load(run).act(names["observation"]), atol=1e-5)
 
 
 def test_loading_a_language_model(llama):
     run = train(tiny.recipe(llama, steps=1), "runs/brief")
-    api.export(run, Path("adapter"), best=False, step=None, merge=False)
+    covey.export(run, Path("adapter"))
     exec("\n".join(blocks("language-models.md", "python")), names := {})
     assert names["model"].peft_config and isinstance(names["reply"], str)

@@ -1,6 +1,7 @@
 """The `>>>` examples in the docstrings."""
 
 import doctest
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -23,7 +24,7 @@ EXAMPLES = [
 
 
 def case(test):
-    trains = any("covey.train(" in example.source for example in test.examples)
+    trains = any(re.search(r"covey\.(train|sweep|evaluate)\(", example.source) for example in test.examples)
     slow = trains and not test.name.endswith("Error")  # those examples stop before any training
     return pytest.param(test, id=test.name, marks=[pytest.mark.slow] if slow else [])
 

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import covey
-from covey import api, catalog
+from covey import catalog
 from runs import assert_same_state, rows, slow, timeless, train
 from scaled import Scaled, converted
 
@@ -65,7 +65,7 @@ def error(act, units):
 
 
 def exported(run):
-    api.export(run, Path("policy.onnx"), best=False, step=None, merge=False)
+    covey.export(run, Path("policy.onnx"))
     session = onnxruntime.InferenceSession("policy.onnx")
     dtype = np.float64 if session.get_inputs()[0].type == "tensor(double)" else np.float32
     return lambda given: session.run(["action"], {"observation": given.astype(dtype)})[0]

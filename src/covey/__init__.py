@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from covey.api import load, make, resume, train
+    from covey.api import evaluate, export, load, make, metrics, report, resume, train
     from covey.control.envs.jax_env import JaxEnv
     from covey.control.envs.robot import Robot
     from covey.errors import RunError, UsageError
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from covey.hybrid.pbt.pbt import Pbt
     from covey.rl.learner import Learner
     from covey.rl.learners.off_policy import ReplayLearner
+    from covey.sweeps.function import sweep
 
 __all__ = [
     "JaxEnv",
@@ -25,10 +26,15 @@ __all__ = [
     "RunError",
     "Strategy",
     "UsageError",
+    "evaluate",
+    "export",
     "load",
     "make",
     "maximize",
+    "metrics",
+    "report",
     "resume",
+    "sweep",
     "train",
 ]
 
@@ -43,10 +49,15 @@ _MODULES = {
     "RunError": "covey.errors",
     "Strategy": "covey.evolution.strategy",
     "UsageError": "covey.errors",
+    "evaluate": "covey.api",
+    "export": "covey.api",
     "load": "covey.api",
     "make": "covey.api",
     "maximize": "covey.evolution.maximize",
+    "metrics": "covey.api",
+    "report": "covey.api",
     "resume": "covey.api",
+    "sweep": "covey.sweeps.function",
     "train": "covey.api",
 }
 

@@ -1,13 +1,13 @@
-"""The commands as Python functions. `train`, `resume`, `load` and `make` are public."""
+"""The commands as Python functions. `covey.__all__` says which are public."""
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from covey import catalog
+from covey import catalog, usercode
 from covey.errors import RunError, UsageError, nearest
 from covey.recipe import loading
 from covey.recipe.settings import EnvironmentSettings, Recipe
@@ -17,7 +17,8 @@ from covey.run.assembly import open_task
 from covey.run.continuing import TASK_ARGS, changeable, with_earlier_defaults
 from covey.run.folder import RunFolder, read_recipe
 from covey.run.launch import launch
-from covey.run.protocols import Evaluation, Model
+from covey.run.loop import Callback
+from covey.run.protocols import Evaluation, Model, Row
 from covey.run.starting_model import starting_model
 from covey.run.transcripts import as_text
 from covey.system import signals
@@ -34,18 +35,27 @@ _CHOSEN_EARLIER = "Its best model was chosen before that; `covey resume` with a 
 log = logging.getLogger(__name__)
 
 
+@usercode.adopting()
 def train(
-    recipe: loading.Source, overrides: Overrides = None, *, out: PathLike | None = None, progress: bool = True
+    recipe: loading.Source,
+    overrides: Overrides = None,
+    *,
+    out: PathLike | None = None,
+    progress: bool = True,
+    callback: Callback | None = None,
 ) -> Path:
     """Train a model by a recipe, and return the path of the run folder.
 
     Args:
-        recipe: The path of a TOML file, the name of a shipped recipe, or a dict of settings.
+        recipe: The path of a TOML file, the name of a shipped recipe, or a dict of settings. A dict may
+            hold a class or a function in place of `file.py:Name`, and rows in place of a data file.
         overrides: Settings that replace the recipe's, by the command line's keys, such as `{"method.sigma":
             0.05}`.
         out: The run folder. The default is a new folder under `runs/`. If `out` already holds a run of this
             recipe, that run continues.
-        progress: Whether to show progress on stderr.
+        progress: Whether to show progress, on stderr or in a notebook's cell.
+        callback: A function that gets each row of metrics as a dict. If it returns True, the run is evaluated
+            and saved there, and ends. If it raises, the run is saved, and `train` raises the same error.
 
     Raises:
         UsageError: The recipe, the task or the folder has a mistake.
@@ -59,19 +69,25 @@ def train(
     tables = loading.override(read_recipe(recipe), overrides or {})
     resolved = validate(tables)
     if out is None:
-        return launch(resolved, None, progress).path
+        return launch(resolved, None, progress, callback=callback).run.path
     run = RunFolder(out)
-    return launch(with_earlier_defaults(run, resolved, tables), run.path, progress).path
+    return launch(
+        with_earlier_defaults(run, resolved, tables), run.path, progress, callback=callback
+    ).run.path
 
 
-def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True) -> Path:
+@usercode.adopting()
+def resume(
+    run: PathLike, overrides: Overrides = None, *, progress: bool = True, callback: Callback | None = None
+) -> Path:
     """Continue a run from its latest checkpoint, exactly as if it had not stopped, and return its path.
 
     Args:
         run: The run folder.
         overrides: New values for settings that do not affect the steps already taken, such as the budget, or
             new paths for your files if they have moved. A control task may also get other `task.args`.
-        progress: Whether to show progress on stderr.
+        progress: Whether to show progress.
+        callback: As for `train`.
 
     >>> import covey
     >>> recipe = {"task.name": "gym:CartPole-v1", "budget.steps": 1, "compute.workers": 1}
@@ -79,9 +95,8 @@ def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True)
     >>> covey.resume(run, {"budget.steps": 2}, progress=False) == run
     True
     """
-    folder = RunFolder(run)
-    methods = loading.method_names(loading.read(overrides or {}))
-    recipe = validate(loading.override(folder.recipe(methods).tables(), overrides or {}))
+    folder, overrides = RunFolder(run), loading.read(overrides or {})
+    recipe = validate(loading.override(folder.recipe(loading.method_names(overrides)).tables(), overrides))
     new_args = recipe.field == catalog.CONTROL
     _check_overrides(
         (*changeable(recipe), *[TASK_ARGS] * new_args, *loading.MOVABLE),
@@ -89,7 +104,7 @@ def resume(run: PathLike, overrides: Overrides = None, *, progress: bool = True)
         "resume",
         "To change it, train a new run with model.init set to this one.",
     )
-    return launch(recipe, folder.path, progress, folder.directory(), new_args).path
+    return launch(recipe, folder.path, progress, folder.directory(), True, callback).run.path
 
 
 def load(run: PathLike, *, best: bool = False, step: int | None = None) -> Any:
@@ -115,13 +130,16 @@ def load(run: PathLike, *, best: bool = False, step: int | None = None) -> Any:
     return model
 
 
-def make(task: loading.Source, *, render_mode: str | None = None, **args: Any) -> "gymnasium.Env[Any, Any]":
+@usercode.adopting()
+def make(
+    task: loading.Source | Callable[..., object], *, render_mode: str | None = None, **args: Any
+) -> "gymnasium.Env[Any, Any]":
     """Return a control task as a Gymnasium environment, to try its reward or to run an export.
 
     `reset(seed=i)` starts episode i of a run's evaluation, if its `eval.seed` is 0.
 
     Args:
-        task: A `task.name`, a dict of the task's settings, a recipe, or a run folder.
+        task: A `task.name` or an environment's class, a dict of the task's settings, a recipe, or a run.
         render_mode: "rgb_array", for pictures from `render()`.
         **args: Entries of `task.args`, which replace those of the recipe or the run.
 
@@ -134,6 +152,7 @@ def make(task: loading.Source, *, render_mode: str | None = None, **args: Any) -
     """
     from covey.control import gymnasium_env
 
+    task = {"name": task} if callable(task) else task
     tables = loading.override({"task": _task_table(task)}, {"task": {"args": args}} if args else {})
     if catalog.task_field(str(tables["task"].get("name"))) == catalog.LANGUAGE:
         raise UsageError(f"covey.make is for control tasks, and {tables['task']['name']} is a language task.")
@@ -159,16 +178,38 @@ def _task_table(task: loading.Source) -> loading.Tables:
     return dict(tables.get("task", {}))
 
 
+@usercode.adopting()
 def evaluate(
-    source: loading.Source, overrides: Overrides, best: bool, step: int | None, out: Path | None
+    run: loading.Source,
+    overrides: Overrides = None,
+    *,
+    best: bool = False,
+    step: int | None = None,
+    out: PathLike | None = None,
 ) -> Evaluation:
-    """Score a run's model, or a recipe's initial model. With `out`, save the result as a run of no steps."""
-    recipe, start, directory = _evaluation_setup("eval", source, overrides, best, step)
+    """Score a run's model, or a recipe's untrained one.
+
+    The result has the mean `.reward` and its `.stderr`, each episode's reward in `.rewards` (NaN for one that
+    failed), and the task's other `.metrics`.
+
+    Args:
+        run: The run folder, or a recipe.
+        overrides: Other task, eval or compute settings, such as `{"eval.seed": 1}` for other episodes.
+        best: Whether to score the model with the best evaluation instead of the latest.
+        step: Score the model of this step instead.
+        out: Also keep the result in this folder, as a run of no steps that a report can show.
+
+    >>> import covey
+    >>> recipe = {"task.name": "gym:CartPole-v1", "eval.episodes": 3, "compute.workers": 1}
+    >>> len(covey.evaluate(recipe).rewards)
+    3
+    """
+    recipe, start, directory = _evaluation_setup("eval", run, overrides, best, step)
     if out is not None:
-        if RunFolder(out).index_file.exists():
+        if (folder := RunFolder(out)).index_file.exists():
             raise UsageError(f"{out} already holds a run. Choose a new folder for --out.")
-        *_, row = launch(recipe, out, False, directory).rows()
-        result = Evaluation.from_row(row)
+        result = launch(recipe, folder.path, False, directory).evaluation
+        assert result  # a new run is evaluated at step 0
     else:
         start = start or starting_model(recipe)
         with signals.held(), closing(open_task(recipe, directory)) as task:
@@ -226,7 +267,7 @@ def watch(
     if out:
         out_files.check_target(out, out_files.TRANSCRIPTS)
     saved = [] if overrides or folder.outdated(chosen) else folder.episodes(chosen)
-    text = as_text(saved or evaluate(run, overrides, best, step, None).transcripts)
+    text = as_text(saved or evaluate(run, overrides, best=best, step=step).transcripts)
     if out:
         out_files.deliver(out, f"{text}\n".encode())
     return str(out or text)
@@ -236,11 +277,11 @@ def _evaluation_setup(
     command: str, source: loading.Source, overrides: Overrides, best: bool, step: int | None
 ) -> tuple[Recipe, Any, Path]:
     """Return a recipe of no steps, the run's model if `source` is a run, and the working directory."""
-    start, directory = None, Path.cwd()
+    start, directory, overrides = None, Path.cwd(), loading.read(overrides or {})
     if isinstance(source, Mapping) or loading.is_recipe(source):
         if best or step is not None:
             raise UsageError("--best and --step choose among a run's checkpoints, and this is a recipe.")
-        tables = loading.override(read_recipe(source), overrides or {})
+        tables = loading.override(read_recipe(source), overrides)
     else:
         run = RunFolder(source)
         if not run.path.exists() and (match := nearest(os.fspath(source), loading.shipped())):
@@ -250,10 +291,10 @@ def _evaluation_setup(
         # The run may have needed its GPU only for updates.
         if run.tables().get("compute", {}).get("device") != "cpu":
             replacements["compute.device"] = "auto"
-        tables = loading.override(run.recipe(replacements).tables(), overrides or {})
+        tables = loading.override(run.recipe(replacements).tables(), overrides)
         start, checkpoint = run.model(best, step)
         run.note_edits("The model is scored on them as they are today.")
-        tables["model"] = {"init": str(checkpoint.resolve())} | loading.read(overrides or {}).get("model", {})
+        tables["model"] = {"init": str(checkpoint.resolve())} | overrides.get("model", {})
         changed = _check_overrides(
             ("task.", "eval.", "compute.", "log.", *_INFERENCE_KEYS),
             overrides,
@@ -265,20 +306,76 @@ def _evaluation_setup(
     if validate(tables).compute.ray:  # this also validates the budget, which is dropped below
         log.warning("The evaluation runs on this machine: compute.ray is for training.")
         own = {key: x for key, x in tables["compute"].items() if key not in ("workers", "device")}
-        tables["compute"] = own | loading.read(overrides or {}).get("compute", {}) | {"ray": False}
+        tables["compute"] = own | overrides.get("compute", {}) | {"ray": False}
     tables["task"] = {key: x for key, x in tables["task"].items() if key != "draft"}  # that is for training
-    logged = loading.read(overrides or {}).get("log", {}) if start else tables.get("log", {})
+    logged = overrides.get("log", {}) if start else tables.get("log", {})
     return validate(tables | {"budget": {"steps": 0}, "log": logged}), start, directory
 
 
-def export(run: PathLike, out: Path, best: bool, step: int | None, merge: bool) -> str | None:
-    """Export a run's model. Return instructions for calling the export, if it needs any."""
+def metrics(run: PathLike) -> list[Row]:
+    """Return a run's rows of metrics, one for each step from 0. The run may still be training.
+
+    Only the rows of evaluated steps have `eval/reward`. `pandas.DataFrame(rows)` makes a table of them.
+
+    >>> import covey
+    >>> recipe = {"task.name": "gym:CartPole-v1", "budget.steps": 1, "compute.workers": 1}
+    >>> [row["step"] for row in covey.metrics(covey.train(recipe, progress=False))]
+    [0, 1]
+    """
+    folder = RunFolder(run)
+    folder.provenance()  # this refuses a folder that is no run
+    return folder.logged()
+
+
+def export(
+    run: PathLike, out: PathLike, *, best: bool = False, step: int | None = None, merge: bool = False
+) -> Path:
+    """Write a policy as an ONNX file, or a language model as a PEFT folder, and return its path.
+
+    Args:
+        run: The run folder.
+        out: The file or folder to write.
+        best: Whether to export the model with the best evaluation instead of the latest.
+        step: Export the model of this step instead.
+        merge: Whether to write a whole language model, and not its adapter.
+
+    >>> import covey
+    >>> recipe = {"task.name": "gym:CartPole-v1", "budget.steps": 1, "compute.workers": 1}
+    >>> print(covey.export(covey.train(recipe, progress=False), "policy.onnx"))
+    policy.onnx
+    """
     model: Model = load(run, best=best, step=step)
-    out_files.check_outside(out)
+    out_files.check_outside(target := Path(out).expanduser())
     try:
-        return model.export(out, merge)
+        usage = model.export(target, merge)
     except OSError as error:
-        raise out_files.unwritable(out, error) from None
+        raise out_files.unwritable(target, error) from None
+    if usage:
+        log.warning(usage)
+    return target
+
+
+def report(
+    runs: PathLike | Iterable[PathLike], out: PathLike = "report.html", *, score: float | None = None
+) -> Path:
+    """Compare runs, and return the path of the page, table or figure.
+
+    Args:
+        runs: A run folder, a folder of them such as a sweep's, or several of either.
+        out: The file to write. Its suffix chooses a page (.html), a table (.csv) or a figure (.svg or .pdf).
+        score: The reward for which each run's time is given.
+
+    >>> import covey
+    >>> recipe = {"task.name": "gym:CartPole-v1", "budget.steps": 1, "compute.workers": 1}
+    >>> print(covey.report(covey.train(recipe, progress=False)))
+    report.html
+    """
+    from covey.reports import page
+
+    folders = [Path(x).expanduser() for x in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    for note in page.write(folders, target := Path(out).expanduser()):
+        log.warning(note)
+    return target
 
 
 def _check_overrides(allowed: tuple[str, ...], overrides: Overrides, command: str, advice: str) -> set[str]:

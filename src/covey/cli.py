@@ -7,6 +7,7 @@ import gc
 import io
 import json
 import logging
+import math
 import os
 import shlex
 import signal
@@ -88,9 +89,10 @@ def evaluate(
     from covey import api
     from covey.run.progress import figure, score
 
-    result = api.evaluate(*_source_and_overrides(words), best, step, out)
+    result = api.evaluate(*_source_and_overrides(words), best=best, step=step, out=out)
     if as_json:
-        print(json.dumps({key: getattr(result, key) for key in ("reward", "stderr", "episodes", "metrics")}))
+        figures = {key: getattr(result, key) for key in ("reward", "stderr", "episodes", "metrics")}
+        print(json.dumps(figures | {"rewards": [x if math.isfinite(x) else None for x in result.rewards]}))
         return
     lines = [f"reward {score(result.row())} over {result.episodes} episodes"]
     lines += [f"  {name} {figure(value)}" for name, value in result.metrics.items() if value is not None]
@@ -112,8 +114,7 @@ def export(
     """Write a policy as ONNX, or a language model as a PEFT or transformers folder."""
     from covey import api
 
-    if usage := api.export(run, out.expanduser(), best, step, merge):
-        print(printable(usage), file=sys.stderr)
+    api.export(run, out, best=best, step=step, merge=merge)
     print(printable(str(out)))
 
 
@@ -148,13 +149,18 @@ def watch(
 @app.command()
 def report(
     runs: Annotated[list[Path], _argument("RUN...", "Run folders, or folders of them such as a sweep's.")],
-    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")] = Path("report.html"),
+    out: Annotated[
+        Path,
+        typer.Option(metavar="FILE", help="The .html page, .csv table, or .svg or .pdf figure to write."),
+    ] = Path("report.html"),
+    score: Annotated[
+        float | None, typer.Option(metavar="REWARD", help="Give each run's time to this reward.")
+    ] = None,
 ) -> None:
-    """Write one offline page that compares runs."""
-    from covey.reports import page
+    """Compare runs in one offline page, a table or a figure."""
+    from covey import api
 
-    for warning in page.write(runs, out.expanduser()):
-        _print_labelled("note", warning)
+    api.report(runs, out, score=score)
     print(printable(str(out)))
 
 

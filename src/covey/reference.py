@@ -1,9 +1,12 @@
-"""How a recipe names the user's own code: `file.py:Name`."""
+"""How a recipe names the user's own code: `file.py:Name`, or `python:...` for an object of the program's."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from covey import usercode
+from covey.errors import UsageError
+from covey.objects import held
 
 DEVICE_PREFIXES = ("jax:", "mjx:", "playground:")
 CONTROL_PREFIXES = ("gym:", *DEVICE_PREFIXES)
@@ -22,14 +25,16 @@ class Reference:
     True
     """
 
-    file: str
+    file: str  # for an object that was given from Python, its whole name
     name: str
     prefix: str = ""  # "mjx:" for a robot that runs on MJX
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        """Return the reference that `file.py:Name` spells, or None for any other text."""
+        """Return the reference that `text` spells, or None if it names no code of the user's."""
         file, _, name = text.rpartition(":")
+        if text.startswith(held.PREFIX) and (label := held.label_of(text) or (":" in file and name)):
+            return None if label == held.ROWS else cls(text, label)
         return cls(file, name) if file.endswith(".py") and not text.startswith(CONTROL_PREFIXES) else None
 
     @classmethod
@@ -38,16 +43,34 @@ class Reference:
         reference = cls.parse(text.removeprefix(_MJX))
         return replace(reference, prefix=_MJX) if reference and text.startswith(_MJX) else reference
 
+    @property
+    def is_object(self) -> bool:
+        return self.file.startswith(held.PREFIX)
+
+    @property
+    def files(self) -> list[Path]:
+        return [] if self.is_object else [Path(self.file)]
+
+    def exists(self) -> bool:
+        return held.is_held(self.file) if self.is_object else Path(self.file).is_file()
+
+    def require(self, key: str, advice: str = "") -> None:
+        """Refuse code that is not there. `key` is the setting that names it, and `advice` is for a file."""
+        if self.is_object:
+            held.require(key, self.file)
+        elif not self.exists():
+            raise UsageError(f"{key} names {self.file}, and there is no such file. {advice}".strip())
+
     def at(self, file: str) -> Self:
         """Return the same reference to a file in another place."""
-        return replace(self, file=file)
+        return self if self.is_object else replace(self, file=file)
 
     def load(self) -> Any:
         """Import the file, and return the class or function."""
-        return usercode.load(self.file, self.name)
+        return held.get(self.file) if self.is_object else usercode.load(self.file, self.name)
 
     def __str__(self) -> str:
-        return f"{self.prefix}{self.file}:{self.name}"
+        return self.prefix + (self.file if self.is_object else f"{self.file}:{self.name}")
 
 
 def file_of(text: str) -> str:

@@ -24,6 +24,7 @@ _IMPORTED_WITH: dict[str, set[Path]] = {}
 _OPENED: dict[Path, bool] = {}  # each file that the user's code opened, and whether it was only read
 # The modules that the user's files import, each with its path and its source at that time.
 _HELPERS: dict[str, tuple[Path, bytes]] = {}
+_ADOPTED: ContextVar[dict[str, ModuleType]] = ContextVar("adopted")  # by file
 _LOADED: ContextVar[dict[str, ModuleType]] = ContextVar("loaded")  # the files that `once` has seen
 
 
@@ -35,7 +36,9 @@ def load(file: str, name: str) -> Any:
     try:
         with working_for(file):
             loaded = _LOADED.get({})
-            module = loaded[file] = loaded.get(file) or _import(Path(file), root)
+            module = loaded[file] = (
+                loaded.get(file) or _ADOPTED.get({}).get(file) or _import(Path(file), root)
+            )
     finally:
         for key in sys.modules.keys() - known:
             if not key.startswith(_PREFIX):
@@ -49,6 +52,20 @@ def load(file: str, name: str) -> Any:
             f'{file} has no class or function "{name}". {suggest(name, defined) if defined else ""}'
         )
     return getattr(module, name)
+
+
+@contextmanager
+def adopting() -> Iterator[None]:
+    """Inside this block, `load` takes the modules that are given to `adopt`, and does not run them again."""
+    token = _ADOPTED.set({})
+    try:
+        yield
+    finally:
+        _ADOPTED.reset(token)
+
+
+def adopt(file: str, module: ModuleType) -> None:
+    _ADOPTED.get({})[file] = module
 
 
 @contextmanager
@@ -173,10 +190,15 @@ def describe(error: BaseException) -> str:
     summary = f"{type(error).__name__}: {error}"[:2000].removesuffix(": ")
     if isinstance(error, UsageError):
         return str(error)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if user_files([frame.filename])]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_code(frame.filename)]
     if not frames:
         return summary
     return f"{summary}\nat {frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}"
+
+
+def is_users_code(filename: str) -> bool:
+    """Return whether a traceback's file is the user's. A notebook's cell is, although it is on no disk."""
+    return bool(re.search(r"ipykernel_\d+|^<ipython-", filename)) or bool(user_files([filename]))
 
 
 def user_files(files: Iterable[object]) -> list[Path]:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import covey
-from covey import UsageError, api
+from covey import UsageError
 from covey.recipe import user_method
 from covey.reference import Reference
 from runs import ROOT, TOYS, assert_same_state, recipe, rows, train
@@ -53,8 +53,8 @@ def test_a_run_outlives_its_methods_file_and_follows_it(tmp_path, caplog):
     assert hashed.keys() >= {str(tmp_path / "old/mine.py"), str(helper)}
 
     shutil.move("old/mine.py", "mine.py")
-    assert api.evaluate(run, {}, False, None, None).reward == rows(run)[-1]["eval/reward"]
-    api.export(run, tmp_path / "policy.onnx", best=False, step=None, merge=False)
+    assert covey.evaluate(run).reward == rows(run)[-1]["eval/reward"]
+    covey.export(run, tmp_path / "policy.onnx")
     assert covey.load(run).act(np.ones(2)).shape == (1,)
     with pytest.raises(UsageError, match=r"^There is no file .*old/mine.py.*resume it with method.name="):
         covey.resume(run, {"budget.steps": 5})

@@ -11,7 +11,7 @@ from plotly.offline import get_plotlyjs
 from safetensors.numpy import load_file
 
 import covey
-from covey import api, catalog
+from covey import catalog
 from covey.recipe.validation import validate
 from covey.reports import page
 from covey.run import checkpoint
@@ -72,7 +72,7 @@ def test_a_run_keeps_its_state_its_score_and_its_next_step(project, family):
     assert {key: row[key] for key in logged} == pytest.approx(logged, rel=1e-3, abs=1e-6)
     assert movement(run.choose(), Path("next")) == pytest.approx(moved, abs=0.01 * moved[0])
 
-    api.export(run.path, Path("exported"), best=True, step=None, merge=False)
+    covey.export(run.path, Path("exported"), best=True)
     assert Path("exported").exists()
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import covey
-from covey import UsageError, api
+from covey import UsageError
 from covey.reports import page
 from projects import FAMILIES
 
@@ -24,7 +24,7 @@ def trace(project, tmp_path):
 
 
 def export(run):
-    api.export(run, Path(f"{run.name}.out"), best=False, step=None, merge=False)
+    covey.export(run, Path(f"{run.name}.out"))
 
 
 def record_base(project):
@@ -41,7 +41,7 @@ def test_their_task_method_network_and_reward_are_not_imported(project, trace):
     assert covey.load(project / "own").act([0.5]).shape == (1,)
     assert not trace.exists()
     with pytest.raises(UsageError):
-        api.evaluate(project / "own", {}, False, None, None)
+        covey.evaluate(project / "own")
     assert trace.exists()  # so the rest could have failed
 
 

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import covey
-from covey import RunError, UsageError, api
+from covey import RunError, UsageError
 from covey.recipe import loading
 from covey.recipe.validation import validate
 from covey.run import checkpoint
@@ -56,7 +56,7 @@ def test_a_minibatch_need_not_divide_the_rollout():
 
 def test_ppo_solves_cartpole_and_plain_gymnasium_agrees_on_the_export():
     run = train("cartpole-ppo", "run", {"budget.samples": 40_000, "eval.episodes": 4, "compute.workers": 1})
-    api.export(run, Path("policy.onnx"), best=False, step=None, merge=False)
+    covey.export(run, Path("policy.onnx"))
     session, env, total = onnxruntime.InferenceSession("policy.onnx"), gymnasium.make("CartPole-v1"), 0
     for seed in range(4):
         (observation, _), ends = env.reset(seed=seed), ()
@@ -208,7 +208,7 @@ def test_a_run_of_your_own_learner_on_a_gpu_is_scored_without_one():
     saved = run / "recipe.toml"
     before, after = saved.read_text().split('device = "auto"')
     saved.write_text(f'{before}device = "cuda"{after}')
-    assert api.evaluate(run, {}, False, None, None).reward == rows(run)[-1]["eval/reward"]
+    assert covey.evaluate(run).reward == rows(run)[-1]["eval/reward"]
 
 
 @pytest.mark.parametrize(

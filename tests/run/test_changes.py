@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import covey
-from covey import api
 from covey.reports import page, runs
 from covey.reports.groups import compare
 from covey.reports.rewards import differences, reward_of
@@ -63,7 +62,7 @@ def remove_bonus(how="code"):
 
 
 def score(run, **choice):
-    return api.evaluate(run, {}, choice.get("best", False), choice.get("step"), None).reward
+    return covey.evaluate(run, best=choice.get("best", False), step=choice.get("step")).reward
 
 
 @pytest.mark.parametrize("how", ["code", "variable"])

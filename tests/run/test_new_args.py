@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import covey
-from covey import UsageError, api
+from covey import UsageError
 from covey.reports import groups, runs
 from runs import SLIDER, TOYS, assert_same_state, index, quick_for, recipe, rows, small_recipe, train
 
@@ -29,7 +29,7 @@ def test_no_score_of_the_earlier_task_is_kept(case):
         [-100 * row["train/length"] for row in rows(run)[5:] if row["train/reward"]], rel=0.03
     )
     assert later
-    assert index(run)["best"]["reward"] == api.evaluate(run, None, True, None, None).reward < 0
+    assert index(run)["best"]["reward"] == covey.evaluate(run, best=True).reward < 0
     (read,) = runs.read([run])
     assert [row["step"] for row in read.evaluations] == [6, 8]
     assert read.baseline["eval/reward"] < 0

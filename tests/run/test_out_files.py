@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 import pytest
 
+import covey
 import tiny
 from covey import UsageError, api
 from covey.reports import page
@@ -17,7 +18,7 @@ def report(run, out):
 
 
 def export(run, out):
-    api.export(run, out, False, None, False)
+    covey.export(run, out)
 
 
 def watch(run, out):

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import covey
-from covey import RunError, UsageError, api
+from covey import RunError, UsageError
 from runs import (
     COVEY,
     TOYS,
@@ -197,7 +197,7 @@ def test_another_recipe_is_refused(run):
 
 def test_other_evaluation_episodes_rescore_the_best(run):
     covey.resume(run, {"budget.steps": 7, "eval.seed": 5}, progress=False)
-    assert index(run)["best"]["reward"] == api.evaluate(run, {}, best=True, step=None, out=None).reward
+    assert index(run)["best"]["reward"] == covey.evaluate(run, best=True).reward
 
 
 def test_a_project_that_has_moved_goes_on(tmp_path, caplog):

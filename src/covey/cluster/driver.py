@@ -17,7 +17,6 @@ from covey.cluster.transfer import Listing, Snapshot
 from covey.cluster.update_log import UpdateLog
 from covey.cluster.worker_pool import RayWorkerPool
 from covey.errors import UsageError
-from covey.recipe.loading import method_names
 from covey.recipe.settings import Recipe
 from covey.run import provenance
 from covey.run.assembly import assembled
@@ -126,6 +125,6 @@ def _with_compute(recipe: Recipe, **settings: object) -> Recipe:
 
 def _listing(recipe: Recipe, task: RemoteTask, trainer: Any, directory: Path) -> Listing:
     """List the user's files, except a language model's weights, which are too large to send."""
-    hashes = provenance.dependencies(task, method_names(recipe.tables()).values()).files
+    hashes = provenance.dependencies(task, recipe.tables()).files
     unsent = set(map(str, trainer.model().base_files())) if recipe.field == catalog.LANGUAGE else set()
     return Listing.of({path: digest for path, digest in hashes.items() if path not in unsent}, directory)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from covey.cluster.jobs import Job, RemoteTask, RemoteTrainer, distributable
 from covey.cluster.transfer import Listing, Snapshot, relocated
 from covey.errors import RunError, UsageError
+from covey.objects import held
 from covey.recipe.loading import Tables
 from covey.recipe.validation import validate
 from covey.run.assembly import assembled
@@ -47,9 +48,15 @@ class Replica:
         return self._answer(lambda: ReplicaInfo(name, version("covey"), listing.is_here()))
 
     def open(
-        self, tables: Tables, listing: Listing, files: dict[str, bytes] | None, start: Snapshot
+        self,
+        tables: Tables,
+        listing: Listing,
+        files: dict[str, bytes] | None,
+        objects: held.Packed,
+        start: Snapshot,
     ) -> bytes:
         def assemble() -> None:
+            held.receive(objects)
             root = ""
             if files is not None:
                 root = os.path.realpath(self._stack.enter_context(tempfile.TemporaryDirectory()))

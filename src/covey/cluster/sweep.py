@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 
 from covey.cluster.connection import HeadLost, cause_of, check_head, connected
 from covey.cluster.resources import Resources
+from covey.objects import held
 from covey.recipe.loading import Tables
 from covey.recipe.settings import Recipe
 from covey.run.background import SAVING_SECONDS, BackgroundRun, RunHandle
@@ -39,7 +40,7 @@ class _RemoteRun:
         train = ray.remote(num_cpus=resources.cores, num_gpus=int(resources.gpu), max_retries=_RETRIES)(
             _train
         )
-        self._call = train.remote(tables, out, Path.cwd(), resources.variables)
+        self._call = train.remote(tables, held.packed(tables), out, Path.cwd(), resources.variables)
 
     def outcome(self) -> str | None:
         if time.monotonic() - _RemoteRun._checked > _CHECK_SECONDS:
@@ -61,12 +62,15 @@ class _RemoteRun:
             ray.wait([self._call], timeout=SAVING_SECONDS)
 
 
-def _train(tables: Tables, out: Path, directory: Path, variables: dict[str, str]) -> str:
+def _train(
+    tables: Tables, objects: held.Packed, out: Path, directory: Path, variables: dict[str, str]
+) -> str:
     if missing := [path for path in (out.parent, directory) if not path.is_dir()]:
         return (
             f"{socket.gethostname()} has no folder {missing[0]}. A sweep on Ray needs --out, the working "
             "directory and your files on a file system that the nodes share."
         )
+    held.receive(objects)
     run = BackgroundRun(tables, out, directory, variables)
     try:
         while (outcome := run.outcome()) is None:

@@ -23,6 +23,7 @@ from covey.cluster.resources import Resources
 from covey.cluster.transfer import Listing
 from covey.cluster.update_log import UpdateLog
 from covey.errors import RunError, UsageError
+from covey.objects import held
 from covey.recipe.loading import Tables
 from covey.recipe.settings import ComputeSettings
 from covey.system import signals, timing
@@ -61,6 +62,7 @@ class RayWorkerPool:
         self._tables, self._compute, self._resources, self._listing = tables, compute, resources, listing
         self._update_log, self._max_workers = update_log, max_workers
         self._contents = listing.read()  # now, because the user may edit the files during the run
+        self._objects = ray.put(held.packed(tables))
         self._actors = ray.remote(num_cpus=resources.cores, num_gpus=int(resources.gpu))(Replica)
         self._workers: set[_Worker] = set()
         self._free: deque[_Worker] = deque()
@@ -209,8 +211,9 @@ class RayWorkerPool:
             self._reject(worker, f"It has Covey {info.version}, and the driver has {version('covey')}.")
             return
         files, worker.updates = None if info.has_files else self._files, self._update_log.updates
+        snapshot = self._update_log.snapshot()
         self._ask(
-            worker, worker.actor.open.remote(self._tables, self._listing, files, self._update_log.snapshot())
+            worker, worker.actor.open.remote(self._tables, self._listing, files, self._objects, snapshot)
         )
 
     def _release(self, worker: _Worker, answer: object) -> None:

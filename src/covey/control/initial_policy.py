@@ -101,7 +101,7 @@ def _with_code(backend: RolloutBackend, start: Policy, named: dict[str, Any]) ->
     assert isinstance(policy.network, CustomNetwork)
     code, moved = policy.network.code, policy.architecture != start.architecture
     needed = not isinstance(backend, WorkerPool)  # a device runs the code, but workers run only its graph
-    if (needed or moved or (named and code.file.is_file())) and not tracing.agrees(policy.network):
+    if (needed or moved or (named and code.reference.exists())) and not tracing.agrees(policy.network):
         raise code.fault(
             "does not compute what the model was saved with. Restore that file and its model.args, or "
             "train a new model."

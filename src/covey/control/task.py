@@ -84,7 +84,7 @@ class ControlTask:
         policy = new_policy(recipe, backend) if start is None else checked_policy(recipe, backend, start)
         self.description = backend.description
         if code := policy.architecture.code():
-            self.files = sorted({*self.files, *usercode.imported_with(str(code.file))})
+            self.files = sorted({*self.files, *usercode.imported_with(code.reference.file)})
             self.packages += ("onnxruntime",)
         return policy
 

@@ -11,8 +11,10 @@ from typing import Any
 
 from covey import catalog
 from covey.errors import UsageError, nearest
+from covey.objects import held
 from covey.recipe import limits
-from covey.recipe.settings import AUTO, TABLES
+from covey.recipe.naming import with_names
+from covey.recipe.settings import AUTO, SPACINGS, TABLES
 from covey.reference import CONTROL_PREFIXES, Reference, file_of
 
 Tables = dict[str, Any]
@@ -54,7 +56,7 @@ def is_source(word: str) -> bool:
 def read(source: Source) -> Tables:
     """Return the tables of a dict, a TOML file or a shipped recipe, with their paths made absolute."""
     if isinstance(source, Mapping):
-        return _normalized(source, Path.cwd(), "the settings")
+        return _normalized(with_names(source), Path.cwd(), "the settings")
     path, text = _find(os.fspath(source)), ""
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -91,12 +93,15 @@ def override(tables: Tables, overrides: Mapping[str, Any]) -> Tables:
     """Return `tables` with `overrides` applied.
 
     Setting any budget key or naming another method replaces that whole table, and so does naming a task that
-    has different settings. Changing a key that selects the defaults of other keys drops their old values.
+    has different settings. One spacing of evaluations replaces the others.
+    Changing a key that selects the defaults of other keys drops their old values.
     """
     changes = read(overrides)
     merged = dict(tables)
     if "budget" in changes:
         merged.pop("budget", None)
+    if SPACINGS & changes.get("eval", {}).keys():
+        merged["eval"] = {key: x for key, x in merged.get("eval", {}).items() if key not in SPACINGS}
     old, new = method_name(tables), _name(changes, "method")
     if new not in ("", old) and not moved(old, new) and ("task" in tables or _name(tables, "method")):
         merged.pop("method", None)
@@ -157,6 +162,10 @@ def moved(old: Any, new: Any, or_copied: bool = False) -> bool:
         return False
     if not (old and new) or old.startswith("mjx:") != new.startswith("mjx:"):
         return False
+    before, now = Reference.parse_task(old), Reference.parse_task(new)
+    if held.label_of(old) == held.ROWS or (before and before.is_object):
+        # A folder does not keep an object, so it may be given again, or as a file.
+        return not before or bool(now and before.name in (now.name, "lambda"))
     file = file_of(old)
     same_name = Path(old).name == Path(new.removeprefix("mjx:")).name
     return os.path.isabs(file) and same_name and (or_copied or not os.path.exists(file))
@@ -297,7 +306,8 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
         return {name: _anchored(f"{key}.{name}", x, base) for name, x in value.items()}
     if not (value and isinstance(value, str | os.PathLike)):
         return value
-    text = os.fspath(value)
+    if (text := os.fspath(value)).removeprefix("mjx:").startswith(held.PREFIX):
+        return text
     if key in CODE_KEYS and (reference := Reference.parse_task(text)):
         return str(reference.at(_anchor(reference.file, base)))
     if key in ("model.init", "model.template") or (

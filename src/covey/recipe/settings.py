@@ -29,6 +29,7 @@ def _not_boolean(value: Any) -> Any:
 
 
 AUTO = "auto"
+SPACINGS = {"every", "samples", "minutes"}  # the keys of eval that say when to evaluate
 HOST_ONLY = "This task runs on the CPU. Leave compute.device out, or use a jax:, mjx: or playground: task."
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
@@ -322,6 +323,10 @@ class EvalSettings(Settings):
     """The number of steps between evaluations; auto-es and RL have their own default. 0 evaluates only the
     first and last steps.
     """
+    samples: Whole | None = Field(None, ge=1)
+    """Evaluate each time training has used this many more samples, in place of the default eval.every."""
+    minutes: Real | None = Field(None, gt=0)
+    """Evaluate each time training has taken this many more minutes, in place of the default eval.every."""
     episodes: Whole = Field(32, ge=1, le=100_000)
     """The number of episodes in each evaluation."""
     seed: Seed = 0
@@ -433,7 +438,8 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _can_end(self) -> Self:
-        if self.eval.every == 0 and self.budget.model_dump(exclude_none=True).keys() == {"reward"}:
+        is_spaced = any(getattr(self.eval, key) for key in SPACINGS)
+        if not is_spaced and self.budget.model_dump(exclude_none=True).keys() == {"reward"}:
             raise ValueError(
                 "budget.reward is only checked at evaluations, and eval.every = 0 has none. "
                 "Set eval.every, or add another budget."

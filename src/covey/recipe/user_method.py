@@ -58,6 +58,9 @@ def _is_method(cls: Any) -> bool:
 
 
 def _imported(reference: Reference) -> Any:
+    if reference.is_object:
+        reference.require("method.name")
+        return reference.load()
     path, name = Path(reference.file).expanduser().resolve(), reference.name
     if not path.is_file():
         raise UsageError(

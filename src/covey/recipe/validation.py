@@ -15,7 +15,7 @@ from covey.errors import UsageError, nearest
 from covey.recipe import limits
 from covey.recipe.es import Schedule
 from covey.recipe.loading import PARTS, Tables, flatten, method_name
-from covey.recipe.settings import AUTO, TABLES, MethodSettings, Recipe, Settings
+from covey.recipe.settings import AUTO, SPACINGS, TABLES, MethodSettings, Recipe, Settings
 
 S = TypeVar("S", bound=Settings)
 
@@ -55,6 +55,7 @@ def validate(tables: Tables) -> Recipe:
             known += [f"method.{part}.{key}" for key in sorted(keys)]
     check_known(flatten(tables), known, {"method": method, "task": task, "model": f"a {field.name} model"})
     defaults = build(method_class, raw["method"], "method.").run_defaults()
+    defaults["eval"] |= {"every": 0} if SPACINGS & raw["eval"].keys() else {}
     raw |= {"budget": raw["budget"] or defaults["budget"], "eval": defaults["eval"] | raw["eval"]}
     built: dict[str, Any] = {name: build(classes[name], raw[name], f"{name}.") for name in TABLES}
     built["method"] = _probing(built["method"], auto, raw["model"])

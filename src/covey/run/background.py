@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from covey.errors import RunError, UsageError, printable
+from covey.objects import held
 from covey.recipe.loading import Tables
 from covey.recipe.validation import validate
 from covey.run.launch import launch
@@ -33,11 +34,12 @@ class RunHandle(Protocol):
 
 class BackgroundRun:
     def __init__(self, tables: Tables, out: Path, directory: Path, variables: Mapping[str, str] = {}) -> None:
+        objects = held.packed(tables)
         out.mkdir(exist_ok=True)
         sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # otherwise the first run takes most of a GPU
         with (out / LOG).open("ab") as log:
             self._child = Child(f"{__name__}:work", directory, {**sharing, **variables}, log=log.fileno())
-        self._child.connection.send((tables, out))
+        self._child.connection.send((tables, out, objects))
 
     @property
     def has_ended(self) -> bool:
@@ -65,7 +67,8 @@ class BackgroundRun:
 
 
 def work(connection: Connection) -> None:
-    tables, out = connection.recv()
+    tables, out, objects = connection.recv()
+    held.receive(objects)
     try:
         launch(validate(tables), out, progress=True)
     except (UsageError, RunError) as error:

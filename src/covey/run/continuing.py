@@ -9,6 +9,7 @@ from typing import cast
 
 from covey import catalog
 from covey.errors import UsageError
+from covey.objects import held
 from covey.recipe.loading import MOVABLE, Tables, flatten, method_names, moved, override
 from covey.recipe.settings import Recipe, Settings
 from covey.recipe.validation import differences, spell, validate
@@ -38,8 +39,12 @@ def changeable(recipe: Recipe) -> tuple[str, ...]:
     return *_CHANGEABLE, *method_keys
 
 
-def check_same(run: RunFolder, recipe: Recipe, new_args: bool = False) -> None:
-    """Refuse a recipe that cannot continue this run. With `new_args`, its task.args may differ."""
+def check_same(run: RunFolder, recipe: Recipe, resumes: bool = False) -> None:
+    """Refuse a recipe that cannot continue this run.
+
+    If the user asked to resume it, a control task's args may differ, and so may an object from Python.
+    """
+    new_args = resumes and recipe.field == catalog.CONTROL
     # Compare the methods' names first, since reading their settings needs their files, which may be gone.
     methods = method_names(recipe.tables())
     changes = _other_methods(run, methods) or differences(run.recipe(methods), recipe)
@@ -47,6 +52,11 @@ def check_same(run: RunFolder, recipe: Recipe, new_args: bool = False) -> None:
         # A copied run may be given copies of its task's files, wherever those are.
         or_copied = key.startswith("task.") and run.places().has_moved
         relocated = key in (*MOVABLE, "model.init") and moved(old, new, or_copied)
+        if relocated and not resumes and held.PREFIX in spell(old):
+            raise UsageError(
+                f"{run.path} holds a run of another {key}: that was {spell(old)}, and this is {spell(new)}. "
+                f'Choose another folder, or go on with the new one by covey.resume(run, {{"{key}": ...}}).'
+            )
         # The network came from model.init. The code at the new path is checked against the model's graph.
         inherited = key == "model.network" and old is None
         if not (

@@ -15,6 +15,7 @@ from pydantic import Field, field_validator
 from pydantic_core import from_json
 
 from covey.errors import UsageError
+from covey.objects import held
 from covey.recipe import loading
 from covey.recipe.settings import Recipe
 from covey.recipe.validation import validate
@@ -161,7 +162,13 @@ class RunFolder:
         )
 
     def note_edits(self, consequence: str) -> None:
-        if edited := self.edited_files():
+        now = held.digests(self.tables())
+        objects = [
+            f"{held.label_of(name)} or a value that it uses"
+            for name, x in now.items()
+            if not name.endswith(x)
+        ]
+        if edited := self.edited_files() + objects:
             log.warning(f"Since this run last trained, {' and '.join(edited)} changed. {consequence}")
 
     def rows(self) -> Iterator[Row]:

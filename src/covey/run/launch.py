@@ -10,17 +10,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import NamedTuple
 
 from covey.errors import RunError, UsageError
-from covey.recipe.loading import method_names
 from covey.recipe.settings import Recipe
 from covey.run import checkpoint, loggers, out_files, provenance
 from covey.run.assembly import assembler
 from covey.run.continuing import check_same, is_done
 from covey.run.folder import RunFolder
-from covey.run.loop import Loop
+from covey.run.loop import Callback, Loop
 from covey.run.progress import Progress
-from covey.run.protocols import TASK_CHANGED
+from covey.run.protocols import TASK_CHANGED, Evaluation
 from covey.run.starting_model import starting_model
 from covey.run.writer import RunWriter
 from covey.system import files, memory, signals, streams
@@ -40,13 +40,25 @@ _IGNORED_FILES = (
 log = logging.getLogger(__name__)
 
 
+class Outcome(NamedTuple):
+    run: RunFolder
+    evaluation: Evaluation | None = None  # the last that this call made
+
+
 def launch(
-    recipe: Recipe, out: Path | None, progress: bool, directory: Path | None = None, new_args: bool = False
-) -> RunFolder:
+    recipe: Recipe,
+    out: Path | None,
+    progress: bool,
+    directory: Path | None = None,
+    resumes: bool = False,
+    callback: Callback | None = None,
+) -> Outcome:
     """Train to the end of the budget. Nothing is written until the recipe is known to work.
 
-    With `new_args`, a run that is in `out` may go on with other task.args.
+    If the user asked to resume the run in `out`, it may go on with other task.args or other objects.
     """
+    if not (callback is None or callable(callback)):
+        raise UsageError(f"callback is {callback!r:.100}. Give a function, which is called with each row.")
     started = time.perf_counter()
     streams.reopen_closed()
     memory.spare_address_space()
@@ -56,7 +68,7 @@ def launch(
         log.warning("compute.cores counts only with compute.ray. Without Ray, set compute.workers.")
     with signals.held(), ExitStack() as stack:
         writer = (
-            _lock_for_writing(RunFolder(out), recipe, stack, new_args)
+            _lock_for_writing(RunFolder(out), recipe, stack, resumes)
             if out is not None and _holds_run(out)
             else None
         )
@@ -75,7 +87,7 @@ def launch(
                         "The new task.args were not applied. Give them together with a larger budget."
                     )
                 writer.run.note_edits("The scores in its log are those from before that.")
-                return writer.run
+                return Outcome(writer.run)
             if writer.run.has_other_args(recipe):
                 import numpy as np  # late, so that a mistake in a recipe is reported without waiting for it
 
@@ -90,12 +102,15 @@ def launch(
         if writer.index and state is None:
             raise UsageError(f"Another process has just written a run in {out}. Repeat the command to go on.")
         with _with_resume_advice(writer), Progress(progress) as display:
-            methods = method_names(recipe.tables()).values()
-            writer.begin(recipe, provenance.dependencies(task, methods), str(directory))
+            writer.begin(recipe, provenance.dependencies(task, recipe.tables()), str(directory))
             display.say(f"{recipe.method.name} on {recipe.task.name}, in {writer.run.path}")
             output = stack.enter_context(loggers.opened(recipe, writer.run))
-            Loop(recipe, task, trainer, writer, time.perf_counter() - started).run(display, output)
-        return writer.run
+            loop = Loop(recipe, task, trainer, writer, time.perf_counter() - started)
+            loop.run(display, output, callback)
+    if loop.failure:  # it keeps its type, by which a tuner such as Optuna knows a pruned trial
+        loop.failure.add_note(_resume_advice(writer))
+        raise loop.failure
+    return Outcome(writer.run, loop.evaluation)
 
 
 def _holds_run(out: Path) -> bool:
@@ -133,7 +148,7 @@ def check_empty(out: Path) -> None:
         )
 
 
-def _lock_for_writing(run: RunFolder, recipe: Recipe, stack: ExitStack, new_args: bool = False) -> RunWriter:
+def _lock_for_writing(run: RunFolder, recipe: Recipe, stack: ExitStack, resumes: bool = False) -> RunWriter:
     if run.provenance_file.exists():
         run.provenance()  # check this before leaving a lock file in a folder that is not Covey's
     try:
@@ -143,12 +158,14 @@ def _lock_for_writing(run: RunFolder, recipe: Recipe, stack: ExitStack, new_args
         raise unusable(run.path, error) from None
     writer = RunWriter(run)
     if writer.index:  # a run without a checkpoint has nothing to lose
-        check_same(run, recipe, new_args)
+        check_same(run, recipe, resumes)
     return writer
 
 
 def _new_folder(recipe: Recipe) -> Path:
-    names = "-".join(table.name.rpartition(":")[2] for table in (recipe.task, recipe.method))
+    names = "-".join(
+        table.name.rpartition(":")[2].partition("@")[0] for table in (recipe.task, recipe.method)
+    )
     plain = re.sub(r"\W+", "-", names).lower()
     stem = f"{plain}-{time.strftime('%Y%m%d-%H%M%S')}"
     for copy in itertools.count(1):

@@ -1,20 +1,25 @@
 """The loop that every method runs in: step, evaluate, log, save."""
 
+import copy
 import logging
 import math
 import time
+from collections import deque
+from collections.abc import Callable
 from typing import cast
 
-from covey.recipe.settings import BudgetSettings, Recipe
+from covey.recipe.settings import SPACINGS, BudgetSettings, Recipe
 from covey.run import checkpoint
 from covey.run.diagnostics.monitor import Diagnostics
 from covey.run.folder import Best, EvalConditions
 from covey.run.loggers import Output
 from covey.run.progress import Progress
-from covey.run.protocols import NEWS, Distributable, Model, PartialResult, Row, Task, Trainer
+from covey.run.protocols import NEWS, Distributable, Evaluation, Model, PartialResult, Row, Task, Trainer
 from covey.run.writer import RunWriter
 from covey.system import signals
 from covey.system.timing import Stopwatch
+
+Callback = Callable[[Row], object]
 
 _RELATIVE_TOLERANCE = 1e-4
 _NOISE_MARGIN = 4 * math.sqrt(2)  # four standard errors of a difference, in standard errors of one score
@@ -52,22 +57,31 @@ class Loop:
         self._former_bests = {*(index.former_bests if index else ())}
         self._outdated_step: int | None = None  # a step whose logged evaluation is out of date
         self._saved_at = time.monotonic()
+        evaluated = deque((row for row in writer.run.rows() if "eval/reward" in row), maxlen=1)
+        self._evaluated = evaluated.pop() if evaluated else self.row  # the latest row with an evaluation
+        self.evaluation: Evaluation | None = None  # the latest, if this process has made one
+        self.failure: Exception | None = None  # what the user's callback raised
         changed = writer.run.provenance().last_step_of_other_args if index else -1
         earlier = (x | {"eval/reward": None} if x["step"] <= changed else x for x in writer.run.rows())
         self._diagnostics = Diagnostics(trainer.checks, index.findings if index else (), earlier)
         self._stopwatch = Stopwatch(index.seconds if index else {})
         self._stopwatch.seconds["start-up"] += start_up
 
-    def run(self, progress: Progress, output: Output = lambda _: None) -> None:
+    def run(
+        self, progress: Progress, output: Output = lambda _: None, callback: Callback | None = None
+    ) -> None:
+        """Train until the budget is spent or `callback` stops the run. `failure` holds what it raised."""
         resumed = self.row if self.writer.index else None
+        is_stopped = False
         try:
             self._rescore()
             while True:
                 self._record()
                 if self.row is not resumed:
+                    is_stopped = self._ask(callback)
                     output(self.row)
                 progress.show(self.row, self._spent())
-                if self._budget_is_spent():
+                if is_stopped or self._budget_is_spent():
                     return
                 signals.check()
                 self._step(progress)
@@ -76,6 +90,21 @@ class Loop:
         except BaseException:
             self._save()
             raise
+
+    def _ask(self, callback: Callback | None) -> bool:
+        """Show the row to the user's callback. If that ends the run, save it and return True."""
+        try:
+            with signals.immediate():
+                answer = callback(copy.deepcopy(self.row)) if callback else None
+            # A number, such as what file.write returns, does not count. NumPy's True does.
+            is_stopped = (answer is True or getattr(answer, "dtype", None) == "bool") and bool(answer)
+        except Exception as error:
+            self.failure = error
+            self._save()
+            return True
+        if is_stopped:
+            self._record(is_stopped=True)
+        return is_stopped
 
     def _step(self, progress: Progress) -> None:
         started, probe = time.perf_counter(), {}
@@ -96,25 +125,32 @@ class Loop:
         for sentence in news:
             progress.say(sentence)
 
-    def _record(self) -> None:
-        step = self.row["step"]
-        due = self._budget_is_spent() or _is_multiple(step, self.recipe.eval.every)
-        improved = False
-        if due and "eval/reward" not in self.row:
+    def _record(self, is_stopped: bool = False) -> None:
+        """With `is_stopped`, the row has been recorded once already, and now turns out to be the last."""
+        step, is_last, improved = self.row["step"], is_stopped or self._budget_is_spent(), False
+        if (is_last or self._is_due()) and "eval/reward" not in self.row:
             with self._stopwatch.timing("evaluation"):
-                evaluation = self.task.evaluate(self.trainer.model())
+                evaluation = self.evaluation = self.task.evaluate(self.trainer.model())
             self.writer.write_transcripts(step, evaluation.transcripts)
-            self.row = self.row | evaluation.row()
+            self.row = self._evaluated = self.row | evaluation.row()
             score = self._score(step, self.row)
             if improved := self.best is None or _ranking_key(score) > _ranking_key(self.best):
                 self.best = score
         # A finding is saved at once, so that a report made during the run shows it.
-        found = self.recipe.budget.steps != 0 and self._diagnostics.check_row(self.row)
+        found = not is_stopped and self.recipe.budget.steps != 0 and self._diagnostics.check_row(self.row)
         overdue = time.monotonic() - self._saved_at >= 60 * self.recipe.checkpoint.minutes
-        if improved or found or overdue or self._is_kept_step() or self._budget_is_spent():
+        if improved or found or overdue or self._is_kept_step() or is_last:
             self._save()
         else:
             self.writer.write_row(self.row)
+
+    def _is_due(self) -> bool:
+        """Return whether a step has reached a multiple of any spacing since the last evaluation."""
+        settings = self.recipe.eval
+        spacings = {"samples": settings.samples, "seconds": 60 * (settings.minutes or 0)}
+        return _is_multiple(self.row["step"], settings.every) or any(
+            self.row[key] // size > self._evaluated[key] // size for key, size in spacings.items() if size
+        )
 
     def _save(self) -> None:
         if self.best:  # before the first evaluation there is nothing to lose
@@ -180,7 +216,7 @@ class Loop:
         )
 
     def _eval_conditions(self) -> EvalConditions:
-        return EvalConditions(**self.recipe.eval.model_dump(exclude={"every", "replies"}))
+        return EvalConditions(**self.recipe.eval.model_dump(exclude={*SPACINGS, "replies"}))
 
     def _is_kept_step(self) -> bool:
         return _is_multiple(self.row["step"], self.recipe.checkpoint.keep_every)

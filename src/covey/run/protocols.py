@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import (
     TYPE_CHECKING,
@@ -151,11 +151,14 @@ class GradesGroups(Protocol[ResultT, GroupT]):
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's score: the mean reward of some episodes, with its standard error."""
+
     reward: float | None  # None when every episode failed
     stderr: float | None
     episodes: int
     metrics: Mapping[str, float | None]
-    transcripts: Sequence[Row] = ()
+    transcripts: Sequence[Row] = field(default=(), repr=False)
+    rewards: Sequence[float] = field(default=(), repr=False)  # of each episode; NaN for one that failed
 
     @classmethod
     def of(
@@ -164,16 +167,12 @@ class Evaluation:
         """Build an evaluation from the episodes' summary and their rewards, which are NaN for failures."""
         finite, metrics = [reward for reward in rewards if math.isfinite(reward)], dict(summary)
         stderr = statistics.stdev(finite) / math.sqrt(len(finite)) if len(finite) > 1 else 0.0
-        return cls(metrics.pop("reward"), stderr if finite else None, len(rewards), metrics, transcripts)
+        mean, each = metrics.pop("reward"), [*map(float, rewards)]
+        return cls(mean, stderr if finite else None, len(rewards), metrics, transcripts, each)
 
     def row(self) -> Row:
         figures = {"reward": self.reward, "stderr": self.stderr, "episodes": self.episodes, **self.metrics}
         return {f"eval/{key}": value for key, value in figures.items()}
-
-    @classmethod
-    def from_row(cls, row: Row) -> Evaluation:
-        figures = {key.removeprefix("eval/"): value for key, value in row.items() if key.startswith("eval/")}
-        return cls(figures.pop("reward"), figures.pop("stderr"), figures.pop("episodes"), figures)
 
 
 class Task(Protocol):

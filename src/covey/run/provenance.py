@@ -2,12 +2,13 @@
 
 import os
 import platform
-from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import Field
 
 from covey import usercode
+from covey.objects import held
+from covey.recipe.loading import Tables, method_names
 from covey.reference import Reference
 from covey.run.places import Places, export_places
 from covey.run.protocols import Task
@@ -87,14 +88,15 @@ def _is_unchanged(file: Path, digest: str) -> bool:
     return any(copy.is_file() and sha256(copy) == digest for copy in copies)
 
 
-def dependencies(task: Task, methods: Iterable[str]) -> Dependencies:
+def dependencies(task: Task, tables: Tables) -> Dependencies:
     from importlib.metadata import version
 
     versions = {name: version(name) for name in ("covey", *task.packages)}
-    references = filter(None, map(Reference.parse, methods))
+    objects = {f"{held.PREFIX}{held.label_of(name)}": x for name, x in held.digests(tables).items()}
+    references = filter(None, map(Reference.parse, method_names(tables).values()))
     files = [*task.files, *(path for one in references for path in usercode.imported_with(one.file))]
     return Dependencies(
-        versions={"python": platform.python_version(), **versions, **task.versions},
+        versions={"python": platform.python_version(), **versions, **task.versions, **objects},
         hardware={"system": platform.system(), "machine": platform.machine(), "cpu": cpu_name()},
         files={str(path): sha256(path) for path in files},
     )

@@ -1,10 +1,11 @@
-"""Turns the arguments of `covey sweep` into a validated recipe for each run."""
+"""Turns the arguments of a sweep into a validated recipe for each run."""
 
 import hashlib
 import itertools
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,9 +37,19 @@ class Plan(NamedTuple):
     given: dict[str, loading.Tables]  # for each run, the tables that the user gave
 
 
+class Value(NamedTuple):
+    """One value of a setting."""
+
+    text: str  # as a command line spells it, for the run's folder
+    parsed: Any
+
+
 def plan(words: Sequence[str], zipped: bool) -> Plan:
     names = list(itertools.takewhile(loading.is_source, words))
-    axes = _axes(words[len(names) :])
+    return planned(names, _axes(words[len(names) :]), zipped)
+
+
+def planned(sources: Sequence[loading.Source], axes: Mapping[str, Sequence[Value]], zipped: bool) -> Plan:
     # The seed varies slowest, so that a sweep that is cut short has tried every setting.
     varied = sorted((key for key, values in axes.items() if len(values) > 1), key=lambda key: key != "seed")
     fixed = {key: values[0] for key, values in axes.items() if key not in varied}
@@ -46,21 +57,27 @@ def plan(words: Sequence[str], zipped: bool) -> Plan:
     if zipped and len({*lengths.values()}) > 1:
         counts = ", ".join(f"{key} has {length}" for key, length in lengths.items())
         raise UsageError(f"--zip takes values in step, so each key needs as many as the others: {counts}.")
-    count = max(len(names), 1) * (max(lengths.values(), default=1) if zipped else math.prod(lengths.values()))
+    count = max(len(sources), 1) * (
+        max(lengths.values(), default=1) if zipped else math.prod(lengths.values())
+    )
     if count > MAX_RUNS:
         runs_asked = f"{count:,}" if count < 10**15 else "far too many"
         raise UsageError(
             f"That is {runs_asked} runs, and a sweep takes up to {MAX_RUNS:,}. Use fewer values."
         )
 
+    unnamed = [""] if len(sources) == 1 else [f"recipe-{number + 1}" for number in range(len(sources))]
+    names = [
+        other if isinstance(x, Mapping) else os.fspath(x) for x, other in zip(sources, unnamed, strict=True)
+    ]
     stems = [Path(name).stem for name in names]
     stems = stems if len({*stems}) == len(stems) else names
-    recipes = dict(zip(stems, map(read_recipe, names), strict=True)) or {"": {}}
+    recipes = dict(zip(stems, map(read_recipe, sources), strict=True)) or {"": {}}
     columns = [axes[key] for key in varied]
     runs, givens, shared = {}, {}, _parsed(fixed)
     for values in zip(*columns, strict=True) if zipped and varied else itertools.product(*columns):
         chosen = dict(zip(varied, values, strict=True))
-        spelt = [f"{key}={chosen[key]}" for key in sorted(chosen, key=lambda key: key == "seed")]
+        spelt = [f"{key}={chosen[key].text}" for key in sorted(chosen, key=lambda key: key == "seed")]
         for stem, tables in recipes.items():
             settings = [stem, *spelt] if stem else spelt
             try:
@@ -90,8 +107,8 @@ def split(text: str) -> list[str]:
     return ["".join(value).strip() for value in values]
 
 
-def _axes(words: Sequence[str]) -> dict[str, list[str]]:
-    axes: dict[str, list[str]] = {}
+def _axes(words: Sequence[str]) -> dict[str, list[Value]]:
+    axes: dict[str, list[Value]] = {}
     for word in words:
         key, equals, text = word.partition("=")
         if not (equals and key.strip() and all(values := split(text))):
@@ -105,7 +122,7 @@ def _axes(words: Sequence[str]) -> dict[str, list[str]]:
         )
         if key in axes:
             raise UsageError(f"{key} is given twice. Write its values once, as {key}=a,b,c.")
-        axes[key] = values
+        axes[key] = [Value(x, loading.parse_overrides([f"{key}={x}"])[key]) for x in values]
     return axes
 
 
@@ -117,8 +134,8 @@ def _checked(tables: loading.Tables) -> Recipe:
     return validate(tables | {"compute": local}).model_copy(update={"compute": cluster})
 
 
-def _parsed(settings: dict[str, str]) -> dict[str, Any]:
-    return loading.parse_overrides(f"{key}={text}" for key, text in settings.items())
+def _parsed(settings: Mapping[str, Value]) -> dict[str, Any]:
+    return {key: value.parsed for key, value in settings.items()}
 
 
 def _folder(settings: list[str]) -> str:

@@ -11,6 +11,7 @@ import loky
 
 from covey import catalog
 from covey.errors import UsageError
+from covey.objects import held
 from covey.recipe.settings import Recipe
 from covey.reference import DEVICE_PREFIXES
 from covey.run import loggers
@@ -37,12 +38,13 @@ Starter = Callable[[Recipe, Path], RunHandle]
 log = logging.getLogger(__name__)
 
 
-def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
+def run(plan: Plan, out: Path, jobs: int | None, visible: bool = True) -> dict[str, str]:
     """Train every run to the end of its budget. Return the error of each failed run, by folder name."""
     if len({recipe.compute.ray for recipe in plan.runs.values()}) > 1:
         raise UsageError("A sweep runs in one place. Give compute.ray one value.")
     for recipe in plan.runs.values():
         loggers.require(recipe.log)
+    held.packed([recipe.tables() for recipe in plan.runs.values()])  # this refuses what cannot reach a run
     check_lasting(out)
     _check_folder(plan.outline, out)
     runs = {
@@ -61,7 +63,7 @@ def run(plan: Plan, out: Path, jobs: int | None) -> dict[str, str]:
         except OSError as error:
             raise unusable(out, error) from None
         progress, total, capacity = (
-            Progress(visible=True),
+            Progress(visible),
             len(plan.runs),
             min(jobs or capacity, len(waiting)),
         )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import covey
-from covey import UsageError, api
+from covey import UsageError
 from covey.control.envs import registry
 from covey.recipe.settings import EnvironmentSettings
 from runs import ROOT, rows, train
@@ -41,7 +41,7 @@ def test_the_recipe_runs_quietly_and_the_docs_replay_its_export(capfd):
     assert rows(run)[1]["samples"] == 60
     assert "ale-py" in json.loads((run / "run.json").read_text())["versions"]
 
-    api.export(run, Path("policy.onnx"), False, None, False)
+    covey.export(run, Path("policy.onnx"))
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/policies.md").read_text(), re.S)
     exec(next(block for block in blocks if "AtariPreprocessing" in block), docs := {})
     moves = np.random.default_rng(0).integers(3, size=30)

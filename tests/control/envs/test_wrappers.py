@@ -10,8 +10,9 @@ import pytest
 from gymnasium import wrappers
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
+import covey
 import fickle
-from covey import UsageError, api
+from covey import UsageError
 from covey.control.envs import registry
 from covey.control.envs.wrappers import action_space, bypass_normalizers
 from covey.control.policy.policy import Architecture, Policy
@@ -121,7 +122,7 @@ def test_clipped_actions_have_their_bounds_unless_a_wrapper_changes_them_first()
 
 def test_the_score_is_that_of_the_export_on_the_bare_environment():
     run = train(recipe(CLEANRL, steps=4), "run", {"method.lr": 1.0})
-    api.export(run, Path("policy.onnx"), False, None, False)
+    covey.export(run, Path("policy.onnx"))
     session, env, total, largest = onnxruntime.InferenceSession("policy.onnx"), fickle.Walk(), 0, 0
     for seed in range(4):
         observation, _ = env.reset(seed=seed)

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import covey
-from covey import RunError, UsageError, api, seeds
+from covey import RunError, UsageError, seeds
 from runs import (
     ROOT,
     SLIDER,
@@ -42,7 +42,7 @@ def test_the_example_environment_learns():
 @pytest.mark.slow
 def test_hopper_learns_and_plain_gymnasium_agrees_on_the_export(tmp_path):
     run = train("hopper-ars", "run", {"budget.steps": 20, "eval.episodes": 3, "compute.workers": 1})
-    api.export(run, tmp_path / "policy.onnx", best=False, step=None, merge=False)
+    covey.export(run, tmp_path / "policy.onnx")
     session, env, total = onnxruntime.InferenceSession("policy.onnx"), gymnasium.make("Hopper-v5"), 0.0
     for seed in range(3):
         (observation, _), over = env.reset(seed=seed), False

@@ -112,9 +112,7 @@ def test_a_run_moves_between_warp_and_jax_and_scores_the_same():
     run = train(tables, "run", {"budget.steps": 1, "compute.physics": "warp", "compute.workers": 1})
     assert "warp-lang" in RunFolder(run).provenance().versions
     on_jax = {"compute.physics": "jax"}
-    assert covey.api.evaluate(run, on_jax, False, None, None).reward == pytest.approx(
-        rows(run)[-1]["eval/reward"], rel=0.05
-    )
+    assert covey.evaluate(run, on_jax).reward == pytest.approx(rows(run)[-1]["eval/reward"], rel=0.05)
     assert rows(covey.resume(run, on_jax | {"budget.steps": 2}, progress=False))[-1]["step"] == 2
 
 

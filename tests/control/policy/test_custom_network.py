@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 
 import covey
-from covey import UsageError, api
+from covey import UsageError
 from covey.control.policy.custom import CustomNetwork, NetworkCode
 from covey.control.policy.tracing import trace
 from runs import ROOT, assert_same_state, recipe, rows, train
@@ -63,12 +63,12 @@ def test_a_model_acts_and_is_exported_and_scored_without_its_code(orphan):
     first = network.init(np.random.default_rng(0))
     weights = {key: np.fromiter(flat, float, x.size).reshape(x.shape) for key, x in first.items()}
     expected = network(weights, (seen - policy.moments.mean) / policy.moments.std()).clip(-1, 1)
-    api.export(orphan, Path("policy.onnx"), False, None, False)
+    covey.export(orphan, Path("policy.onnx"))
     session = onnxruntime.InferenceSession("policy.onnx")
     assert expected.std() > 0.01
     for actions in (policy.act(seen), session.run(["action"], {"observation": seen.astype(np.float32)})[0]):
         np.testing.assert_allclose(actions, expected, atol=1e-5)
-    assert api.evaluate(orphan, {}, False, None, None).reward == rows(orphan)[-1]["eval/reward"]
+    assert covey.evaluate(orphan).reward == rows(orphan)[-1]["eval/reward"]
 
 
 def test_resuming_is_exact_and_refuses_a_network_that_computes_something_else(orphan):
@@ -125,8 +125,8 @@ def test_it_trains_on_a_device_which_needs_its_code():
     assert rows(run)[-1]["eval/reward"] > 100
     file.unlink()
     with pytest.raises(UsageError, match=r"give its new place as model\.network"):
-        api.evaluate(run, {}, False, None, None)
-    found = api.evaluate(run, {"model.network": f"{EXAMPLE}:Gated"}, False, None, None)
+        covey.evaluate(run)
+    found = covey.evaluate(run, {"model.network": f"{EXAMPLE}:Gated"})
     assert found.reward == rows(run)[-1]["eval/reward"]
 
 

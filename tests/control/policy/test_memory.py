@@ -8,7 +8,7 @@ from gymnasium.wrappers import FrameStackObservation
 
 import covey
 import exports
-from covey import UsageError, api
+from covey import UsageError
 from covey.control.envs.spaces import Space
 from covey.control.policy.policy import Architecture, Policy
 from covey.recipe.settings import PolicySettings
@@ -137,4 +137,4 @@ def test_so_is_a_start_from_a_policy_that_has_memory():
     first = train(small_recipe(TRACK, "ars", 0, {"memory": 4}), "first")
     with pytest.raises(UsageError, match="model to start from has memory"):
         train(small_recipe(TRACK, "sac"), "run", {"model.init": str(first)})
-    assert api.evaluate(first, None, False, None, None).reward == rows(first)[0]["eval/reward"]
+    assert covey.evaluate(first).reward == rows(first)[0]["eval/reward"]

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import covey
-from covey import RunError, api
+from covey import RunError
 from covey.hybrid.shared_replay.cem_rl import CemRl
 from covey.rl.learners.ddpg import Ddpg
 from hybrids import TARGET, TD3, tables, trainer_for
@@ -22,7 +22,7 @@ def test_a_resumed_run_is_the_same_run_whatever_is_evaluated_and_on_any_workers(
     covey.resume(parts, {"budget.steps": 8, "eval.every": 2, "compute.workers": 2}, progress=False)
     assert_same_state(whole, parts)
     assert timeless(whole)[4:] == timeless(parts)[4:]
-    api.export(whole, Path("policy.onnx"), best=False, step=None, merge=False)
+    covey.export(whole, Path("policy.onnx"))
     (action,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": np.ones((1, 2), "f")})
     assert action[0] == pytest.approx(covey.load(whole).act(np.ones(2)), abs=1e-6)
 

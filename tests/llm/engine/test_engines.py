@@ -210,7 +210,7 @@ def test_it_learns_and_the_other_engine_agrees_on_the_score(model, name, method,
     changes = changes | {"eval.episodes": 32, "eval.every": 0, "compute.engine": name}
     first, *_, last = rows(train(tiny.recipe(model, method=method, steps=25), "run", changes))
     assert last["eval/reward"] > first["eval/reward"] + 0.15
-    other = covey.api.evaluate("run", {"compute.engine": "torch"}, False, None, None)
+    other = covey.evaluate("run", {"compute.engine": "torch"})
     assert (other.reward, other.metrics["kl"]) == pytest.approx((last["eval/reward"], last["eval/kl"]), 0.02)
 
 
@@ -218,7 +218,7 @@ def test_it_learns_and_the_other_engine_agrees_on_the_score(model, name, method,
 def test_it_scores_and_goes_on_training_an_adapter_of_the_default_noise(model, name):
     run = train(tiny.recipe(model, steps=2) | {"method": {"name": "lora-es"}}, "run")
     reward = pytest.approx(rows(run)[-1]["eval/reward"], 0.02)
-    assert covey.api.evaluate("run", {"compute.engine": name}, False, None, None).reward == reward
+    assert covey.evaluate("run", {"compute.engine": name}).reward == reward
     then = tiny.recipe(model, method="dapo", steps=1) | {"model": {"init": str(run)}}
     assert rows(train(then, "then", {"compute.engine": name}))[0]["eval/reward"] == reward
 

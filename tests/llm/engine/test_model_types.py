@@ -11,7 +11,7 @@ import transformers
 import covey
 import model_types
 import tiny
-from covey import UsageError, api
+from covey import UsageError
 from covey.llm.trainers.prefix_packing import PrefixTree
 from members import answer, load, merged, population, prompts
 from runs import quick_for, train
@@ -110,7 +110,7 @@ def test_sft_dapo_and_es_train_it_and_the_export_replies_alike(model_type, folde
         tables = tiny.recipe(folder, "Lottery", steps=1) | {"model": {"init": str(run)}}
         tables["task"]["max_tokens"], before = 3, size
 
-    api.export(run, out := folder.with_name("export"), False, None, False)
+    covey.export(run, out := folder.with_name("export"))
     is_adapter = (out / "adapter_config.json").exists()
     assert is_adapter or model_type != "qwen2_moe"  # PEFT refuses or misreads some types, which are merged
     exported = (

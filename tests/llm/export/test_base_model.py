@@ -20,7 +20,7 @@ QUESTIONS = ["abc", "what?", "1+2"]
 
 
 def export(run, out, step=None, merge=True):
-    api.export(Path(run), Path(out), False, step, merge)
+    covey.export(Path(run), Path(out), step=step, merge=merge)
     return Path(out).resolve()
 
 
@@ -77,7 +77,7 @@ def test_every_command_refuses_a_base_model_that_has_changed(llama, tmp_path):
         lambda: covey.load(run),
         lambda: held.generate("a"),
         lambda: export(run, "out", merge=False),
-        lambda: api.evaluate(run, {}, False, None, None),
+        lambda: covey.evaluate(run),
         lambda: api.watch(run, {"eval.seed": 1}, False, None, None, 1),
         lambda: covey.resume(run, {"budget.steps": 1}, progress=False),
         lambda: train(tiny.recipe("") | {"model": {"init": str(run)}}, "next"),

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import covey
 import tiny
-from covey import UsageError, api
+from covey import UsageError
 from covey.llm.engine.choice import open_engine
 from covey.llm.engine.protocol import Limits
 from runs import command, rows, saved, slow, train
@@ -31,7 +31,7 @@ def log_probs(model):
 
 
 def export(run, out, merge=False):
-    api.export(run, Path(out), False, None, merge)
+    covey.export(run, Path(out), merge=merge)
     return os.path.abspath(out)
 
 

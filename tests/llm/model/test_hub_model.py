@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import covey
-from covey import UsageError, api
+from covey import UsageError
 from covey.llm.model import hub
 from runs import train
 
@@ -24,7 +24,7 @@ def test_a_real_model_from_the_hub_trains_exports_and_answers_as_peft_does():
     assert json.loads((run / "run.json").read_text())["versions"][NAME] == commit
     assert any(up.any() for _, up in covey.load(run).adapter.factors.values())
 
-    api.export(run, Path("adapter"), False, None, False)
+    covey.export(run, Path("adapter"))
     model = peft.PeftModel.from_pretrained(
         transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32),
         Path("adapter").absolute(),

@@ -7,7 +7,7 @@ import torch
 
 import covey
 import tiny
-from covey import UsageError, api
+from covey import UsageError
 from covey.llm.engine.choice import open_engine
 from covey.llm.engine.protocol import Limits
 from covey.llm.search.noise_table import NoiseTable
@@ -37,7 +37,7 @@ def following(source, method):
 def test_the_export_is_a_quantized_model_for_transformers_and_for_covey(wide, form, sigma):
     changes = {"model.quantize": form, "method.sigma": sigma, "method.lr": sigma}
     run = train(tiny.recipe(wide, method="quantized-es"), "run", changes)
-    api.export(run, Path("out"), best=False, step=None, merge=False)
+    covey.export(run, Path("out"))
     model, codes = tiny.reference("out"), covey.load(run).weights[NAME]
     expected = model(torch.tensor([PROMPT + REPLY])).logits[0, 6:-1].log_softmax(-1)[range(4), REPLY]
     assert log_probs(run) == pytest.approx(expected.tolist(), abs=1e-4) and rows(run)[-1]["eval/kl"] > 0
@@ -48,7 +48,7 @@ def test_the_export_is_a_quantized_model_for_transformers_and_for_covey(wide, fo
     assert rows(again)[0]["eval/reward"] == rows(run)[-1]["eval/reward"]
     with pytest.raises(UsageError, match=f"is saved in {form}"):
         train(tiny.recipe(Path("out").resolve(), method="full-es"), "floats")
-    api.export(again, Path("twice"), best=False, step=None, merge=True)
+    covey.export(again, Path("twice"), merge=True)
     assert torch.equal(tiny.reference("twice").get_parameter(NAME).qdata, codes)
 
 
@@ -58,12 +58,12 @@ def test_an_adapter_is_rounded_once_and_only_when_it_must_be(wide):
     with pytest.raises(UsageError, match=r'Set model.quantize = "int4" too'):
         train(following(codes, "quantized-es"), "refused", one_step)
     both = train(following(codes, "lora-es"), "both", one_step)
-    api.export(both, Path("out"), best=False, step=None, merge=False)
+    covey.export(both, Path("out"))
     again = train(tiny.recipe(Path("out/adapter").resolve(), steps=0), "again")
     assert log_probs(again) == pytest.approx(log_probs(both), abs=1e-4) != log_probs(codes)
 
     floats = train(tiny.recipe(wide, steps=1), "floats")
-    api.export(floats, Path("merged"), best=False, step=None, merge=True)
+    covey.export(floats, Path("merged"), merge=True)
     rounded = train(tiny.recipe(Path("merged").resolve(), method="quantized-es", steps=0), "rounded")
     chained = train(following(floats, "quantized-es"), "chained")
     assert log_probs(chained) == pytest.approx(log_probs(rounded), abs=1e-4) != log_probs(floats)

@@ -46,7 +46,7 @@ def prompts(transcripts):
 
 
 def scored(run, overrides=None, best=False, step=None):
-    return prompts(api.evaluate(run, overrides, best, step, None).transcripts)
+    return prompts(covey.evaluate(run, overrides, best=best, step=step).transcripts)
 
 
 def logged(run, step):
@@ -93,13 +93,13 @@ def test_the_history_follows_model_init_and_stays_out_of_exports(model, run):
     child = train(model, "child", start, **files)
     assert logged(child, 1) == {"say 60?"}
     assert scored(child, {"task.test": write("d.csv", said([6, 31, 61]))}) == {"say 61?"}
-    api.export(child, Path("exported"), False, None, False)
+    covey.export(child, Path("exported"))
     digest = str(json.loads((RunFolder(child).choose() / "history.json").read_text())["trained"][0])
     assert not any(digest.encode() in file.read_bytes() for file in Path("exported").iterdir())
 
 
 def test_an_export_is_not_scored_on_the_rows_that_its_run_trained_on(run):
-    api.export(run, Path("exported"), False, None, False)
+    covey.export(run, Path("exported"))
     files = {"train": write("b.csv", said(range(30, 40))), "test": write("c.csv", said([5, 60]))}
     assert logged(train("exported", "child", **files), 0) == {"say 60?"}
 
@@ -204,7 +204,7 @@ def test_a_task_that_draws_from_the_global_generators_repeats(model):
     )
     before = random.getstate()
     run = train(model, name="loose.py:Say")
-    again = api.evaluate(run, None, False, None, None).transcripts
+    again = covey.evaluate(run).transcripts
     assert again == RunFolder(run).episodes(1) and len({episode["reward"] for episode in again}) == 32
     assert random.getstate() == before
 

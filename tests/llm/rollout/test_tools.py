@@ -9,9 +9,10 @@ from typing import Literal
 import pytest
 import transformers
 
+import covey
 import tiny
 import tool_use
-from covey import UsageError, api
+from covey import UsageError
 from covey.llm.rollout.demonstrations import Demonstrations
 from covey.llm.rollout.metrics import summarise, transcript
 from covey.llm.rollout.toolbox import Toolbox
@@ -306,5 +307,5 @@ def test_the_example_agent_trains_and_its_template_stays_with_the_model(tmp_path
     train(tables, "sft")
     later = tables | {"model": {"init": "sft"}, "method": tiny.recipe(base)["method"]}
     assert rows(train(later, "es", {"task.max_tokens": 3}))[-1]["eval/tool_errors"] == 0
-    api.export("es", Path("out"), False, None, True)
+    covey.export("es", Path("out"), merge=True)
     assert transformers.AutoTokenizer.from_pretrained("out").chat_template == own

@@ -12,7 +12,7 @@ import torch
 
 import covey
 import tiny
-from covey import RunError, UsageError, api
+from covey import RunError, UsageError
 from covey.llm.engine.packed_engine import PackedEngine
 from covey.llm.engine.protocol import Members
 from covey.llm.model import hardware
@@ -149,8 +149,8 @@ def test_evaluations_record_their_figures_and_transcripts(llama):
         0,
     )
     assert [t["messages"][1] for t in talks] == [t["messages"][1] for t in transcripts(run, 0)]
-    assert api.evaluate(run, {}, False, None, None).reward == last["eval/reward"]
-    assert api.evaluate(run, {"eval.temperature": 5}, False, None, None).transcripts != talks
+    assert covey.evaluate(run).reward == last["eval/reward"]
+    assert covey.evaluate(run, {"eval.temperature": 5}).transcripts != talks
 
 
 def test_a_reply_that_ends_on_the_models_second_stop_token_is_not_truncated(tmp_path):
@@ -168,7 +168,7 @@ def test_a_reply_that_ends_on_the_models_second_stop_token_is_not_truncated(tmp_
 @every_method
 def test_kl_is_the_estimate_from_transformers_logits(llama, method):
     run = train(tiny.recipe(llama, method=method), "run")
-    api.export(run, Path("out"), False, None, True)
+    covey.export(run, Path("out"), merge=True)
     base, trained, gaps = tiny.reference(llama), tiny.reference("out"), []
     for talk in transcripts(run, 4):
         prompt = tiny.tokenizer().apply_chat_template(talk["messages"][:1], add_generation_prompt=True)[
@@ -321,7 +321,7 @@ def test_a_run_starts_where_another_ended(llama, first, second):
     run = train(tables, "run")
     assert transcripts(run, 0) == transcripts(source, 4)
     assert rows(run)[0]["eval/kl"] == pytest.approx(rows(source)[-1]["eval/kl"], rel=1e-3)
-    assert api.evaluate(run, {}, False, None, None).reward == rows(run)[-1]["eval/reward"]
+    assert covey.evaluate(run).reward == rows(run)[-1]["eval/reward"]
 
 
 def test_a_policy_is_no_language_model(llama, run):

@@ -181,8 +181,13 @@ def _generators(env: Env, modules: Iterable[ModuleType]) -> Iterator[tuple[str, 
     if torch := sys.modules.get("torch"):
         kinds += (torch.Generator,)
         waiting.append(("torch", torch.default_generator))
-    for module in (*modules, *(sys.modules.get(type(layer).__module__) for layer in layers(env))):
-        named = _attributes(module)
+    # A class from a notebook reaches a worker with globals that belong to no module.
+    methods = (x for layer in layers(env) for x in vars(type(layer)).values() if type(x) is FunctionType)
+    own = (sys.modules.get(type(layer).__module__) for layer in layers(env))
+    for named in (
+        *map(_attributes, (*modules, *own)),
+        *{id(x.__globals__): x.__globals__ for x in methods}.values(),
+    ):
         waiting += [
             (f"{named['__name__']}.{name}", value)
             for name, value in named.items()

@@ -144,12 +144,11 @@ def find(task: EnvironmentSettings, tuned: bool = True) -> EnvSource:
     source = EnvSource.of(task)
     task_wrappers.check(source.wrappers)
     if reference := Reference.parse(task.name):
-        if not Path(reference.file).is_file():
-            raise UsageError(
-                f"task.name names {reference.file}, and there is no such file. "
-                "A path is relative to the recipe file or the command that holds it; if a run's file has "
-                "moved, give its new place as task.name."
-            )
+        reference.require(
+            "task.name",
+            "A path is relative to the recipe file or the command that holds it; if a run's file has moved, "
+            "give its new place as task.name.",
+        )
         return source
     if task.name.startswith(atari.PREFIX):
         env_id = task.name.removeprefix("gym:")

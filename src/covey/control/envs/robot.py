@@ -1,6 +1,6 @@
 """`covey.Robot`: a MuJoCo task written over whole batches of episodes."""
 
-import inspect
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -150,4 +150,7 @@ def xml_path(robot: Robot) -> str | None:
     if robot.xml is None:
         return None
     owner = next(cls for cls in type(robot).__mro__ if "xml" in vars(cls))
-    return str(Path(inspect.getfile(type(robot) if owner is Robot else owner)).parent / robot.xml)
+    module = sys.modules.get((type(robot) if owner is Robot else owner).__module__)
+    # A notebook has no file, and a script's is not known to a worker.
+    file = None if module is sys.modules["__main__"] else getattr(module, "__file__", None)
+    return str((Path(file).parent if file else Path.cwd()) / robot.xml)

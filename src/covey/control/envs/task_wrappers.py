@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -22,11 +21,9 @@ def check(wrappers: Sequence[WrapperSettings]) -> None:
     """Refuse a wrapper that does not exist, as far as can be told without running the user's code."""
     for wrapper in wrappers:
         if reference := Reference.parse(wrapper.name):
-            if not Path(reference.file).is_file():
-                raise UsageError(
-                    f"task.wrappers names {reference.file}, and there is no such file. "
-                    "A path is relative to the recipe file or the command that holds it."
-                )
+            reference.require(
+                "task.wrappers", "A path is relative to the recipe file or the command that holds it."
+            )
         elif wrapper.name.isidentifier() or wrapper.name.startswith("gymnasium."):
             _found(wrapper.name)
 

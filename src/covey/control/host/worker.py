@@ -30,6 +30,7 @@ from covey.control.host.segments import SegmentJob, SegmentResult, collect
 from covey.control.repeatability import Audit, Check, RecordedEpisode, Unrepeatable
 from covey.control.rollout.types import Episodes
 from covey.errors import UsageError
+from covey.objects import held
 
 HEARTBEAT_BYTES = 16
 
@@ -86,7 +87,8 @@ def serve(connection: Connection, heartbeat_file: int) -> None:
     heartbeat = SharedHeartbeat(heartbeat_file)
     try:
         sys.path[:0] = messages.receive(connection)
-        source, size, threads = connection.recv()
+        source, size, threads, objects = connection.recv()
+        held.receive(objects)
         heartbeat.beat(WHOLE_BATCH)
         envs, files = source.open(size, threads, heartbeat.beat)
     except IsJaxEnv as needs_device:

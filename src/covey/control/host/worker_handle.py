@@ -14,6 +14,7 @@ from covey.control.envs.registry import EnvSource
 from covey.control.host import messages
 from covey.control.host.worker import HEARTBEAT_BYTES, SharedHeartbeat
 from covey.errors import UsageError
+from covey.objects import held
 from covey.system import signals
 from covey.system.child_process import GRACE_SECONDS, POLL_SECONDS, Child
 
@@ -31,8 +32,9 @@ class WorkerHandle:
     def __init__(self, source: EnvSource, size: int, threads: int, directory: Path, timeout: float) -> None:
         self.threads, self.timeout = threads, timeout
         self.ready = False
+        objects = held.packed([source.name, *(wrapper.name for wrapper in source.wrappers)])
         try:
-            setup = cloudpickle.dumps((source, size, threads))
+            setup = cloudpickle.dumps((source, size, threads, objects))
         except (TypeError, pickle.PicklingError) as error:
             raise UsageError(
                 f"{source.name} cannot be sent to a worker process: {error}. Put its class in a file, and "

@@ -98,7 +98,7 @@ def _quietly(name: str) -> Any:
 def _find(task: EnvironmentSettings) -> registry.EnvSource:
     kind, _, key = task.name.partition(":")
     if reference := Reference.parse_task(task.name):
-        return registry.find(task.model_copy(update={"name": str(Reference(reference.file, reference.name))}))
+        return registry.find(task.model_copy(update={"name": task.name.removeprefix(reference.prefix)}))
     if ".py" in key:
         raise UsageError(
             f'task.name = "{task.name}" is not a task. Write "file.py:Name" for your own covey.JaxEnv, '

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,7 +36,7 @@ class NetworkCode:
         reference = Reference.parse(name)
         assert reference  # the recipe has checked its form
         self.name, self.inputs, self.outputs, self._args = name, inputs, outputs, args
-        self.file, self._reference = Path(reference.file), reference
+        self.reference = reference
 
     def init(self, rng: np.random.Generator) -> NDArray[np.float32]:
         return np.concatenate([array.ravel() for array in self._arrays(rng).values()])
@@ -78,13 +77,15 @@ class NetworkCode:
 
     @cached_property
     def _network(self) -> Any:
-        if not self.file.is_file():
+        if self.reference.is_object:
+            self.reference.require("model.network")
+        elif not self.reference.exists():
             raise self.fault(
                 "names a file that does not exist. A path is relative to the recipe file or the command that "
                 "holds it; if a model's file has moved, give its new place as model.network."
             )
         with self.blamed("could not be imported:"):
-            make = self._reference.load()
+            make = self.reference.load()
         with self.blamed("could not be made:", "\nIt is called with (inputs, outputs, **model.args)."):
             network = make(self.inputs, self.outputs, **self._args)
         if not (callable(network) and callable(getattr(network, "init", None))):

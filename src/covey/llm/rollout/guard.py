@@ -79,7 +79,7 @@ class Guard:
 def _frames(error: BaseException) -> str:
     """Format the traceback from the point where it enters the user's code."""
     frames = traceback.extract_tb(error.__traceback__)
-    first = next((i for i, frame in enumerate(frames) if usercode.user_files([frame.filename])), None)
+    first = next((i for i, frame in enumerate(frames) if usercode.is_users_code(frame.filename)), None)
     if first is None:
         return ""
     shown = [frame for frame in frames[first:] if frame.filename != __file__]

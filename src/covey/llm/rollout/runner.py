@@ -42,7 +42,7 @@ from covey.llm.settings.es import Adapted, LanguageEs, LanguageMethod
 from covey.llm.settings.sft import Sft
 from covey.llm.tasks.protocol import LanguageTaskSettings, Problem, TrainerState
 from covey.recipe.settings import Recipe
-from covey.reference import file_of
+from covey.reference import Reference
 from covey.run.folder import RunFolder
 from covey.run.protocols import Evaluation
 from covey.system import memory, timing
@@ -83,7 +83,8 @@ class LanguageTask:
             stack.callback(self.source.close)
             tools = self._while_opening(partial(toolbox.load, recipe.task.tools or ()))
             loop = ToolLoop(self.source.play, tools, recipe.task.tool_turns, self.guard)
-            files = [*self.source.files, *(Path(file_of(name)) for name in recipe.task.tools or ())]
+            references = filter(None, map(Reference.parse, recipe.task.tools or ()))
+            files = [*self.source.files, *(file for one in references for file in one.files)]
             may_draw = self.source.may_draw or bool(tools)
             self.source = replace(self.source, play=loop, files=files, may_draw=may_draw)
             self._problems = self.source.problems

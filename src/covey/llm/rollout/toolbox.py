@@ -61,6 +61,8 @@ class Toolbox:
 def load(names: Sequence[str]) -> list[Tool]:
     """Import the functions of task.tools."""
     references = [reference for name in names if (reference := Reference.parse(name))]
+    for reference in references:
+        reference.require("task.tools")
     try:
         return [reference.load() for reference in references]
     except (Exception, SystemExit) as error:

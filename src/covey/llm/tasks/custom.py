@@ -1,6 +1,5 @@
 """The user's own language task, `file.py:Name`."""
 
-from pathlib import Path
 from typing import Any
 
 from pydantic import Field
@@ -20,8 +19,7 @@ class Custom(LanguageTaskSettings):
     def open(self) -> TaskSource:
         reference = Reference.parse(self.name)
         assert reference
-        if not Path(reference.file).is_file():
-            raise UsageError(f"task.name names {reference.file}, and there is no such file.")
+        reference.require("task.name")
         task = reference.load()(**self.args)
         for method in ("problem", "play"):
             if not callable(getattr(task, method, None)):
@@ -32,4 +30,4 @@ class Custom(LanguageTaskSettings):
         problems = Drawn(task.problem)
         problems.check_repeats()
         demonstrate = getattr(task, "demonstrate", None)
-        return TaskSource(problems, task.play, [Path(reference.file)], may_draw=True, demonstrate=demonstrate)
+        return TaskSource(problems, task.play, reference.files, may_draw=True, demonstrate=demonstrate)

@@ -41,14 +41,15 @@ WHERE_ANSWERS_ARE = (
     "Set task.answer to the column that holds the answers, or task.prompt to one of conversations that end "
     "with the assistant's reply."
 )
-_JSON = (".json", ".jsonl", ".ndjson")
 
 
 class Dataset(LanguageTaskSettings):
     """Your own prompts, from a file or the hub, with answers or a reward function."""
 
     train: str = Field(min_length=1)
-    """The training rows: a JSONL, CSV, Excel or Parquet file, or a hub data set as NAME[:CONFIG][@SPLIT]."""
+    """The training rows: a JSONL, CSV, Excel or Parquet file, or a hub data set as NAME[:CONFIG][@SPLIT].
+    From Python, also a list of dicts or a datasets.Dataset.
+    """
     test: str | None = Field(None, min_length=1)
     """The rows to evaluate on, named in the same way. Unset: a tenth of task.train is held out."""
     prompt: str = "prompt"
@@ -128,7 +129,7 @@ class Dataset(LanguageTaskSettings):
         fields = Fields(
             [name for name in COLUMNS if name in columns and name not in (self.prompt, self.answer)],
             graded=asked,
-            padded=not all(table.name.lower().endswith(_JSON) for table in tables),
+            padded=any(table.padded for table in tables),
         )
         for label, row in problems.listed() if fields.columns else ():
             fields.arguments(row, label)
@@ -139,7 +140,7 @@ class Dataset(LanguageTaskSettings):
             partial(self._play, fields, key),
             files=[
                 *(file for table in tables for file in table.files),
-                *(one.file for one in functions.values()),
+                *(file for one in functions.values() for file in one.files),
             ],
             packages=maths.PACKAGES if "math" in built_in else (),
             grade_group=partial(self._grade_group, functions, columns) if functions else None,

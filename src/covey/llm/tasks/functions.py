@@ -25,13 +25,12 @@ Rewards = list[float | None]
 class RewardFunction:
     def __init__(self, reference: Reference) -> None:
         file, name = reference.file, reference.name
-        if not Path(file).is_file():
-            raise UsageError(f"task.reward names {file}, which does not exist.")
+        reference.require("task.reward")
         try:
             self._function = reference.load()
         except (Exception, SystemExit) as error:
             raise UsageError(f"Cannot load task.reward: {usercode.describe(error)}") from None
-        self.file, self._name = Path(file), f"{Path(file).name}:{name}"
+        self.files, self._name = reference.files, name if reference.is_object else f"{Path(file).name}:{name}"
         parameters = inspect.signature(self._function).parameters.values()
         if inspect.isclass(self._function) or any(p.kind is p.POSITIONAL_ONLY for p in parameters):
             raise UsageError(f"{self._name} must be a function such as `def {name}(completions, **columns)`.")

@@ -1,16 +1,19 @@
-"""Reads rows from a data file, a folder of them, or a data set on the Hugging Face hub."""
+"""Reads rows from a data file, a folder of them, the Hugging Face hub, or an object of the program's."""
 
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from covey.errors import UsageError, printable
 from covey.llm.tasks.data_files import columns, delimited, json_rows, leftovers, limits
 from covey.llm.tasks.protocol import Problem
+from covey.objects import held
 from covey.system import memory
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet")
+_JSON = (".jsonl", ".ndjson", ".json")
+_SUFFIXES = (*_JSON, ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Table:
     columns: list[str]
     rows: list[Problem]  # each holds a dict, which in JSON may lack some of the columns
     files: list[Path]
+    padded: bool = True  # whether the source gives every row every column, and every object every key
 
     def require(self, column: str, advice: str) -> None:
         if column not in self.columns:
@@ -36,10 +40,13 @@ def read(source: str, split: str, names: Collection[str], others: Collection[str
     """
     path, wanted = Path(source), [*names, *others]
     is_file = path.is_absolute() and not path.is_dir()
-    name = path.name if is_file else source
+    name, padded = path.name if is_file else source, not source.lower().endswith(_JSON)
     try:
         if is_file:
             files, found = [path], _file(path, split, wanted)
+        elif held.label_of(source) == held.ROWS:
+            held.require(name := f"task.{split}", source)
+            files, found, padded = [], _given(held.get(source), name), not isinstance(held.get(source), list)
         else:
             inside = path.glob("**/[!.]*") if path.is_absolute() else ()
             files = sorted(file for file in inside if _format(file) in _SUFFIXES and file.is_file())
@@ -64,7 +71,7 @@ def read(source: str, split: str, names: Collection[str], others: Collection[str
     rows = leftovers.checked(rows, [column for column in dict.fromkeys(wanted) if column in present])
     if not rows:
         raise UsageError(f"{name} has no rows. Add some, or set task.{split} to another file.")
-    return Table(name, present, rows, files)
+    return Table(name, present, rows, files, padded)
 
 
 def _format(path: Path) -> str:
@@ -85,7 +92,7 @@ def _file(path: Path, split: str, names: Collection[str]) -> Iterable[Problem]:
         return workbook.rows(path, split, names)
     if (suffix := _format(path)) in (".csv", ".tsv"):
         return delimited.rows(path, "\t,;|" if suffix == ".tsv" else ",;\t|", names)
-    if suffix in (".jsonl", ".ndjson", ".json"):
+    if suffix in _JSON:
         return json_rows.rows(path)
     raise UsageError(
         f"{path.name} is not a {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]} file. "
@@ -111,8 +118,6 @@ def _check_folder(folder: str, split: str, names: Collection[str]) -> None:
 def _hub(source: str, default_split: str) -> Iterator[Problem]:
     import datasets
 
-    from covey.llm.tasks.data_files import arrow
-
     if Path(source).is_absolute():
         name, config, split = source, "", ""
     else:
@@ -130,5 +135,14 @@ def _hub(source: str, default_split: str) -> Iterator[Problem]:
         cause = printable(str(error.__cause__ or error)[:500]).rstrip(".")
         raise UsageError(f'Cannot load "{source}" for task.{default_split}: {cause}.\n{advice}') from None
     limits.check_size(source, data.num_rows, data.data.nbytes)
-    batches = data.with_format("arrow").iter(arrow.BATCH_ROWS)
-    return arrow.rows(batches, f"{name}@{split or default_split}")
+    return _given(data, f"{name}@{split or default_split}")
+
+
+def _given(data: Any, name: str) -> Iterator[Problem]:
+    """Return the rows of a list of dicts, or of a `datasets.Dataset`."""
+    limits.check_size(name, len(data))
+    if isinstance(data, list):
+        return (Problem(f"row {number} of {name}", dict(row)) for number, row in enumerate(data, 1))
+    from covey.llm.tasks.data_files import arrow
+
+    return arrow.rows(data.with_format("arrow").iter(arrow.BATCH_ROWS), name)

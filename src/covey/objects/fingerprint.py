@@ -1,0 +1,99 @@
+"""A digest of what an object does, which is the same in every process that defines it in the same way.
+
+It covers code that cannot be imported, and the values which that code uses. A pickle would not serve: it
+holds line numbers, the names of a notebook's cells, and a random id for each class.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from covey.objects import importable
+
+DIGITS = 8
+_DEEPEST = 50
+_PLAIN = (str, bytes, int, float, complex, type(None), range)
+
+
+def of_code(thing: object, modules: Iterable[str] = ()) -> str:
+    """Code from `modules` counts by its contents, although it could be imported."""
+    return _digest(_Walk({*modules}).parts(thing, 0))
+
+
+def of_rows(rows: Iterable[Mapping[str, object]]) -> str:
+    return _digest(map(repr, rows))
+
+
+def _digest(parts: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.encode(errors="backslashreplace") + b"\0")
+    return digest.hexdigest()[:DIGITS]
+
+
+class _Walk:
+    def __init__(self, modules: set[str]) -> None:
+        self._modules = modules
+        self._seen: dict[int, object] = {}  # it holds each object, so that no id is used again
+
+    def parts(self, x: Any, depth: int) -> Iterator[str]:
+        if isinstance(x, _PLAIN):
+            yield repr(x)
+        elif isinstance(x, ModuleType):
+            yield x.__name__
+        elif self._is_imported(x):
+            yield f"{x.__module__}.{x.__qualname__}"
+        elif isinstance(x, set | frozenset):  # their order differs between processes
+            yield from sorted(_digest(self.parts(item, depth + 1)) for item in x)
+        elif depth < _DEEPEST and (isinstance(x, tuple) or id(x) not in self._seen):
+            self._seen[id(x)] = x
+            yield type(x).__name__
+            for part in self._contents(x):
+                yield from self.parts(part, depth + 1)
+
+    def _is_imported(self, x: Any) -> bool:
+        return callable(x) and importable.module_of(x) is not None and x.__module__ not in self._modules
+
+    def _contents(self, x: Any) -> Iterable[object]:
+        if isinstance(x, FunctionType):
+            used = {name: x.__globals__[name] for name in _names(x.__code__) if name in x.__globals__}
+            cells = [cell.cell_contents for cell in x.__closure__ or () if "empty" not in repr(cell)]
+            # A library's wrapper counts by what it wraps, and not by the library's own state.
+            is_own = (
+                x.__globals__.get("__name__") in self._modules or "-packages" not in x.__code__.co_filename
+            )
+            return x.__code__, x.__defaults__, x.__kwdefaults__, cells, used if is_own else None
+        if isinstance(x, CodeType):
+            return x.co_code, x.co_consts, x.co_names
+        if isinstance(x, type):
+            own = {name: y for name, y in vars(x).items() if isinstance(y, FunctionType) or name[:2] != "__"}
+            return x.__bases__, own
+        if isinstance(x, MethodType):
+            return x.__func__, x.__self__
+        if isinstance(x, partial):
+            return x.func, x.args, x.keywords
+        if isinstance(x, property | cached_property):
+            return [x.fget if isinstance(x, property) else x.func]
+        if isinstance(x, list | tuple):
+            return x
+        if isinstance(x, dict):
+            return x.items()
+        if hasattr(x, "__wrapped__"):  # such as a static method, or a function that JAX compiles
+            return [x.__wrapped__]
+        if hasattr(x, "tobytes") and getattr(x, "dtype", None) != "O":
+            return getattr(x, "shape", None), hashlib.sha256(x.tobytes()).digest()
+        if hasattr(x, "__dict__") and not self._is_installed(type(x)):
+            return type(x), vars(x)
+        return [text] if " at 0x" not in (text := repr(x)) else []
+
+    def _is_installed(self, kind: type) -> bool:
+        return (module := importable.module_of(kind)) is not None and not importable.users_file(module)
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (
+        name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)
+    )
+    return [*code.co_names, *inner]

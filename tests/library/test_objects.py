@@ -1,0 +1,226 @@
+"""Classes, functions and rows in place of the files that a recipe names."""
+
+import importlib
+import json
+import subprocess
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+
+import covey
+import tiny
+from covey import UsageError
+from covey.objects import fingerprint, held
+from covey.recipe import loading
+from runs import ROOT, command, recipe, timeless, train
+
+SOURCE = """
+import gymnasium
+import numpy as np
+
+WAGE = 1.0
+noise = np.random.default_rng()
+
+class Paid(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
+    bonus = 0
+
+    def __init__(self, tax=0):
+        self.tax = tax
+
+    def reset(self, *, seed=None, options=None):
+        return noise.uniform(-1, 1, 1), {}
+
+    def step(self, action):
+        return np.zeros(1), WAGE + self.bonus - self.tax + sum({0 for _ in "ab"}), True, False, {}
+"""
+
+
+def defined(source=SOURCE, name="Paid"):
+    """As in a notebook's cell: no module has it."""
+    exec(source, namespace := {"__name__": "__main__"})
+    return namespace[name]
+
+
+def tables(task, **changes):
+    return recipe("Track", steps=1) | {"task": {"name": task}} | changes
+
+
+def name_of(thing, key="task.name"):
+    return loading.flatten(loading.read({key: thing}))[key]
+
+
+@pytest.fixture
+def module(monkeypatch):
+    Path("paid.py").write_text(SOURCE)
+    monkeypatch.syspath_prepend(Path.cwd())
+    yield importlib.import_module("paid")
+    del sys.modules["paid"]
+
+
+def test_each_run_keeps_its_own_version_of_a_class_and_needs_it_only_to_play(monkeypatch):
+    first = train(tables(defined()), "first")
+    richer = defined(SOURCE.replace("WAGE = 1.0", "WAGE = 5.0"))
+    with pytest.raises(UsageError, match=r"another task.name.*covey.resume"):
+        train(tables(richer), "first")
+    assert covey.evaluate(first).rewards == [1.0] * 4
+    assert {path.suffix for path in first.rglob("*.*")} <= {
+        ".toml",
+        ".json",
+        ".jsonl",
+        ".safetensors",
+        ".lock",
+        "",
+    }
+
+    monkeypatch.setattr(held, "_HELD", {})  # as in another process
+    assert covey.load(first).act([0.5]).shape == (1,) and covey.export(first, "policy.onnx").is_file()
+    with pytest.raises(UsageError, match=r'"task.name": Paid.*task.name=file.py:Paid'):
+        covey.evaluate(first)
+    covey.resume(first, {"task.name": richer, "budget.steps": 2}, progress=False)
+    assert covey.metrics(first)[-1]["eval/reward"] == 5
+
+
+def test_an_importable_class_is_named_by_its_module(module):
+    assert name_of(module.Paid) == f"{Path('paid.py').resolve()}:Paid"
+    cartpole = importlib.import_module("gymnasium.envs.classic_control.cartpole")
+    assert name_of(cartpole.CartPoleEnv) == f"python:{cartpole.__name__}:CartPoleEnv"
+    assert isinstance(covey.make(cartpole.CartPoleEnv).unwrapped, cartpole.CartPoleEnv)
+    assert type(covey.make(module.Paid).unwrapped) is module.Paid
+
+
+@pytest.mark.parametrize(
+    "change", ["paid.WAGE = 3.0", pytest.param("paid.Paid.bonus = 2", marks=pytest.mark.slow)]
+)
+def test_workers_see_a_constant_that_the_program_has_changed(module, change):
+    exec(change, {"paid": module})
+    assert covey.evaluate(tables(module.Paid)).reward == 3
+
+
+def test_a_digest_follows_what_the_code_does_and_not_where_it_stands():
+    digest = fingerprint.of_code
+    assert digest(defined()) == digest(defined("\n\n# A remark\n" + SOURCE))
+    edits = [
+        ("WAGE = 1.0", "WAGE = 2.0"),
+        ("bonus = 0", "bonus = 1"),
+        ("tax=0", "tax=1"),
+        ("- self", "+ self"),
+    ]
+    others = [defined(SOURCE.replace(*edit)) for edit in edits]
+    others += [partial(defined(), tax=tax) for tax in (1, 2, np.ones(5000), np.arange(5000) != 2500)]
+    others += [(lambda x: lambda: gymnasium.make(x))(name) for name in ("CartPole-v1", "Acrobot-v1")]
+    assert len({*map(digest, [defined(), *others])}) == len(others) + 1
+
+
+@pytest.mark.parametrize(
+    ("key", "thing", "message"),
+    [
+        ("task.name", defined()(), "instance of Paid. Give the class, or a function that makes one"),
+        ("task.train", ["What is 2 + 2?"], "Row 1 of task.train .* as a dict"),
+        ("task.train", iter([]), "Give a file, a list of dicts"),
+        ("task.reward", [object()], "Give a function"),
+    ],
+)
+def test_the_wrong_kind_of_object_is_refused(key, thing, message):
+    with pytest.raises(UsageError, match=message):
+        name_of(thing, key)
+
+
+def test_an_object_that_cannot_reach_a_worker_is_named_before_anything_is_written():
+    lock = threading.Lock()
+
+    def locked_boat():
+        with lock:
+            return defined()()
+
+    for start in train, lambda x, out: covey.sweep(x, {"seed": [0, 1]}, out=out):
+        with pytest.raises(UsageError, match=r"locked_boat cannot be sent.*_thread.lock.*open any file"):
+            start(tables(locked_boat), "run")
+    assert not Path("run").exists()
+
+
+ROWS = [{"prompt": f"{n} and {n + 1}?", "answer": str(n), "weight": n % 3} for n in range(24)]
+
+
+@pytest.mark.parametrize("form", ["list", "Dataset", "DataFrame"])
+def test_rows_and_a_reward_function_train_as_their_files_do(llama, form):
+    import datasets
+    import pandas
+
+    source = "def long(completions, weight): return [len(x) * w for x, w in zip(completions, weight)]"
+    Path("reward.py").write_text(source)
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    data = {"list": list, "Dataset": datasets.Dataset.from_list, "DataFrame": pandas.DataFrame}[form](ROWS)
+
+    def history(out, rows, reward):
+        task = {"name": "dataset", "train": rows, "reward": ["exact", reward], "max_tokens": 4}
+        return timeless(train(tiny.recipe(llama, steps=1) | {"task": task}, out))
+
+    given = history("objects", data, defined(source, "long"))
+    assert given == history("files", "rows.jsonl", "reward.py:long") and given[0]["eval/parts/long"] > 0
+
+
+SCRIPT = """
+import sys
+from dataclasses import dataclass
+import covey
+{}
+print(covey.train({} | {{"budget.steps": 2, "eval.episodes": 2, "compute.workers": 1}}, out=sys.argv[1]))
+"""
+OWN = {
+    "a robot": ("cart.py", '{"task.name": Cart, "method.name": "ars"}', "task.name=cart.py:Cart"),
+    "a robot on MJX": (
+        "cart.py",
+        '{"task.name": "mjx:python:__main__:Cart", "method.name": "ars", "task.args.max_episode_steps": 5}',
+        "task.name=mjx:cart.py:Cart",
+    ),
+    "a JAX environment": (
+        "hover.py",
+        '{"task.name": Hover, "method.name": "ars"}',
+        "task.name=hover.py:Hover",
+    ),
+    "a strategy": (
+        "simple_es.py",
+        '{"task.name": "gym:CartPole-v1", "method.name": SimpleEs}',
+        "method.name=simple_es.py:SimpleEs",
+    ),
+    "a strategy on Ray": (
+        "simple_es.py",
+        '{"task.name": "gym:CartPole-v1", "method.name": SimpleEs, "compute.ray": "local"}',
+        "method.name=simple_es.py:SimpleEs",
+    ),
+    "a learner in PBT": (
+        "reinforce.py",
+        '{"task.name": "jax:CartPole-v1", "method": {"name": "pbt", "population": 2, "learner": Reinforce}}',
+        "method.learner.name=reinforce.py:Reinforce",
+    ),
+    "a network": (
+        "gated.py",
+        '{"task.name": "jax:CartPole-v1", "method.name": "ars", "model.network": Gated}',
+        "model.network=gated.py:Gated",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "settings", "as_file"), OWN.values(), ids=OWN)
+def test_a_scripts_object_trains_and_the_commands_go_on_from_there(file, settings, as_file):
+    for name in file, "cart.xml":
+        Path(name).write_text((ROOT / "examples" / name).read_text())
+    Path("script.py").write_text(SCRIPT.format(Path(file).read_text(), settings))
+    for _ in range(2):  # the second process finds the run done, so it gave the object the same name
+        done = subprocess.run([sys.executable, "script.py", "run"], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    assert "used up its budget" in done.stderr
+    for words in ("report", "run"), ("export", "run", "--out", "policy.onnx"):
+        assert command(*words).returncode == 0
+    refused = command("resume", "run", "budget.steps=3")
+    assert refused.returncode == 2 and "was given from Python" in refused.stderr, refused.stderr
+    resumed = command("resume", "run", "budget.steps=3", as_file)
+    assert resumed.returncode == 0 and "scoring has changed" not in resumed.stderr, resumed.stderr
+    assert len(covey.metrics("run")) == 4
