@@ -43,8 +43,8 @@ def test_a_callback_sees_every_row_and_can_stop_the_run_or_fail_without_loss():
 
 def test_evaluations_are_spaced_by_samples_through_a_resume():
     tables = recipe("Track", steps=8)
-    covey.train(tables, out="pilot", progress=False, callback=lambda row: row["step"] == 1)
-    spacing = int(2.5 * covey.metrics("pilot")[1]["samples"])
+    tables["task"] = {"name": "gym:Pendulum-v1", "args": {"max_episode_steps": 5}}
+    spacing = 100  # a step has 8 episodes of 5 samples
     with pytest.raises(ZeroDivisionError):
         covey.train(
             tables,

@@ -17,7 +17,7 @@ import tiny
 from covey import UsageError
 from covey.objects import fingerprint, held
 from covey.recipe import loading
-from runs import ROOT, command, recipe, timeless, train
+from runs import ROOT, command, recipe, slow, timeless, train
 
 SOURCE = """
 import gymnasium
@@ -94,9 +94,7 @@ def test_an_importable_class_is_named_by_its_module(module):
     assert type(covey.make(module.Paid).unwrapped) is module.Paid
 
 
-@pytest.mark.parametrize(
-    "change", ["paid.WAGE = 3.0", pytest.param("paid.Paid.bonus = 2", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("change", ["paid.WAGE = 3.0", slow("paid.Paid.bonus = 2")])
 def test_workers_see_a_constant_that_the_program_has_changed(module, change):
     exec(change, {"paid": module})
     assert covey.evaluate(tables(module.Paid)).reward == 3
@@ -144,10 +142,10 @@ def test_an_object_that_cannot_reach_a_worker_is_named_before_anything_is_writte
     assert not Path("run").exists()
 
 
-ROWS = [{"prompt": f"{n} and {n + 1}?", "answer": str(n), "weight": n % 3} for n in range(24)]
+ROWS = [{"prompt": f"{n} and {n + 1}?", "answer": str(n), "weight": 1 + n % 3} for n in range(24)]
 
 
-@pytest.mark.parametrize("form", ["list", "Dataset", "DataFrame"])
+@pytest.mark.parametrize("form", ["list", slow("Dataset"), slow("DataFrame")])
 def test_rows_and_a_reward_function_train_as_their_files_do(llama, form):
     import datasets
     import pandas
@@ -163,6 +161,25 @@ def test_rows_and_a_reward_function_train_as_their_files_do(llama, form):
 
     given = history("objects", data, defined(source, "long"))
     assert given == history("files", "rows.jsonl", "reward.py:long") and given[0]["eval/parts/long"] > 0
+
+
+@pytest.mark.slow
+def test_a_language_task_and_a_wrapper_can_be_objects_in_a_sweep(llama):
+    class Short:
+        def problem(self, random):
+            return f"{random.randrange(10**6)}?"
+
+        def play(self, problem):
+            yield problem
+            return 7
+
+    def doubled(env):
+        return gymnasium.wrappers.TransformReward(env, lambda reward: 2 * reward)
+
+    language = tiny.recipe(llama, steps=1) | {"task": {"name": Short, "max_tokens": 2}}
+    control = tables(defined()) | {"task.wrappers": ["ClipAction", doubled]}
+    runs = covey.sweep([language, control], out="sweep", progress=False)
+    assert [covey.metrics(run)[-1]["eval/reward"] for run in runs] == [7, 2]
 
 
 SCRIPT = """
