@@ -1,6 +1,7 @@
 """The engine for a GPU, run on the CPU: its replies, its cache, and what a GPU needs of its decode step."""
 
-from unittest.mock import patch
+from functools import partial
+from unittest.mock import Mock, patch
 
 import hypothesis.strategies as st
 import pytest
@@ -203,3 +204,44 @@ def test_flash_attention_and_capture_are_used_only_if_they_give_the_plain_steps_
     engine.runner.modes = [Mode(flash=True, captured=True), Mode(captured=True), Mode()]
     assert_same(play(engine, members, rows), play(packed, members, rows))
     assert engine.runner.modes[0] == Mode(flash=not cause, captured=True) and (cause or "") in caplog.text
+
+
+def test_a_step_that_fails_after_its_check_gives_way_to_a_slower_one(llama, monkeypatch, caplog):
+    """A new shape can compile again long after the check, and PyTorch allows only so many compilations."""
+
+    def compile(step, **_):
+        def compiled(rows, *more):
+            if len(rows.tokens) > 8:
+                raise RuntimeError("too many compilations")
+            step(rows, *more)
+
+        return compiled
+
+    monkeypatch.setattr(torch, "compile", compile)
+    engine, members = paged(packed := load(llama)), population(packed.network, 3)
+    engine.runner.modes = [Mode(compiled=True), Mode()]
+    for count in 2, 10:
+        rows = [(n % 3, 3 + n, 3, 0.0, 1.0, ()) for n in range(count)]
+        assert_same(play(engine, members, rows), play(packed, members, rows))
+    assert engine.runner.modes == [Mode()] and "too many compilations" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_process_may_compile_more_kinds_of_step_than_pytorch_allows_by_default(llama, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
+    engine = paged(load(llama))
+    engine.runner.modes = [Mode(compiled=True), Mode()]
+    for temperature in 0.0, 1.0:
+        answer(engine, population(engine.network, 2), [(0, [5, 6], 2)], temperature=temperature)
+    assert engine.runner.modes[0].compiled
+
+
+def test_graphs_that_share_a_pool_are_captured_on_one_stream():
+    """CUDA's allocator reuses a block only on the stream that it was taken for."""
+    with patch.object(torch, "cuda") as cuda:
+        cuda.Stream.side_effect, pool = lambda *_: Mock(), []
+        for _ in range(2):
+            step_runner.capture(Mock(), torch.device("cuda", 7), pool)
+    first, second = cuda.graph.call_args_list
+    assert first.kwargs["stream"] is second.kwargs["stream"] and second.args[1] is pool[0].pool()

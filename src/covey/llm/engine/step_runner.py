@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ from covey.system import memory
 
 # What rounding may change in the median row's log-probability. A wrong step changes it by about 1.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
+# PyTorch's own limit is 8 for the whole process, and each run compiles the step a few times.
+_COMPILATIONS = 256
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +73,12 @@ class StepRunner:
             if kind not in self._checked:
                 self._check(rows, inputs, variant)
                 self._checked.add(kind)
+            try:
+                return self._round(self.modes[0], rows, inputs, variant, steps)
+            except Exception as error:  # a new shape may compile or be captured anew, and that can fail too
+                if memory.ran_out(error) or len(self.modes) == 1:
+                    raise
+            self._check(rows, inputs, variant)
             return self._round(self.modes[0], rows, inputs, variant, steps)
 
     def _check(self, rows: Rows, inputs: Inputs, variant: Variant) -> None:
@@ -120,7 +128,9 @@ class StepRunner:
         for tensor in placed:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         torch._dynamo.maybe_mark_dynamic(placed.table, 1)
-        self._compiled = self._compiled or torch.compile(self._step.__call__, fullgraph=True)
+        if not self._compiled:
+            compiled = torch.compile(self._step.__call__, fullgraph=True)
+            self._compiled = torch._dynamo.config.patch(recompile_limit=_COMPILATIONS)(compiled)
         return self._compiled
 
 
@@ -132,7 +142,7 @@ def capture(
     The graphs in `pool` never run at once and keep no results of their own, so they share their memory.
     """
     with torch.cuda.device(device):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream, graph = _capture_stream(device), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()
@@ -143,6 +153,12 @@ def capture(
             step()
     pool.append(graph)
     return graph.replay
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Graphs share memory only if one stream captures them all. Each stream also gets a cuBLAS workspace."""
+    return torch.cuda.Stream(device)
 
 
 def _upload(rows: Rows, placed: Rows) -> None:
