@@ -245,3 +245,19 @@ def test_graphs_that_share_a_pool_are_captured_on_one_stream():
             step_runner.capture(Mock(), torch.device("cuda", 7), pool)
     first, second = cuda.graph.call_args_list
     assert first.kwargs["stream"] is second.kwargs["stream"] and second.args[1] is pool[0].pool()
+
+
+def test_the_cache_is_halved_after_the_device_runs_out_of_memory(llama, monkeypatch):
+    """Fewer rows alone would not shrink it, since a few rows of the whole context could fill it."""
+    engine, zeros = paged(packed := load(llama), pages=100), PagedCache._zeros
+
+    def within_60_pages(cache, pages, *shape):
+        if pages > 60:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return zeros(cache, pages, *shape)
+
+    monkeypatch.setattr(PagedCache, "_zeros", within_60_pages)
+    members, rows = population(packed.network, 2), [(n, 5, 3, 0.0, 1.0, ()) for n in range(2)]
+    with pytest.raises(torch.OutOfMemoryError):
+        play(engine, members, rows)
+    assert_same(play(engine, members, rows), play(packed, members, rows))

@@ -22,7 +22,7 @@ from covey.llm.engine.scheduler import ActiveRequest, common_length
 from covey.llm.engine.shared_prefixes import Prefix
 from covey.llm.engine.step_runner import Inputs, StepRunner, modes_for
 from covey.llm.model.causal_lm import CausalLM
-from covey.system import signals
+from covey.system import memory, signals
 
 # The shares of `Limits.memory` for the pages, for a step's logits, and for a prefill's own cache.
 _PAGES, _LOGITS, _PREFILL = 0.7, 0.15, 0.15
@@ -37,30 +37,40 @@ class PagedEngine(PackedEngine):
     def __init__(self, network: CausalLM, stops: Iterable[int], limits: Limits) -> None:
         super().__init__(network, stops, limits)
         self.runner = StepRunner(network, modes_for(network))
+        self._share = _PAGES
 
     def generate(self, members: Members, requests: Iterable[Request], refill: Refill = tuple) -> None:
         if not (requests := list(requests)) or requests[0].choices or members.watched:
             return super().generate(members, requests, refill)
-        network, limits, members = self.network, self.limits, self._converted(members)
+        network, limits = self.network, self.limits
         rows = max(min(limits.rows, int(_LOGITS * limits.memory) // (16 * network.vocabulary)), 1)
-        affordable = int(_PAGES * limits.memory) // (network.structure.position_bytes * self.page)
+        affordable = int(self._share * limits.memory) // (network.structure.position_bytes * self.page)
+        pages = min(affordable, rows * math.ceil(network.context / self.page))
+        try:
+            self._generate(self._converted(members), requests, refill, rows, pages)
+        except RuntimeError as error:
+            if memory.ran_out(
+                error
+            ):  # the caller tries again with fewer rows, which may not shrink the cache
+                self._share /= 2
+            raise
+        finally:
+            self.runner.release()
+
+    def _generate(
+        self, members: Members, requests: list[Request], refill: Refill, rows: int, pages: int
+    ) -> None:
+        network = self.network
         with torch.inference_mode():
-            cache = PagedCache(
-                network, min(affordable, rows * math.ceil(network.context / self.page)), self.page
-            )
+            cache = PagedCache(network, pages, self.page)
             stops = torch.isin(
                 torch.arange(network.vocabulary), torch.tensor([*self.stops], dtype=torch.long)
             )
             inputs = Inputs(cache.layers, members.adapters, stops.to(network.device))
-        try:
-            while requests:
-                waiting = deque(
-                    self._row(x, Prefix.of(x, network) if members.reader else None) for x in requests
-                )
-                self._run(members, _Batch(cache, waiting, rows), inputs)
-                requests = list(refill())
-        finally:
-            self.runner.release()
+        while requests:
+            waiting = deque(self._row(x, Prefix.of(x, network) if members.reader else None) for x in requests)
+            self._run(members, _Batch(cache, waiting, rows), inputs)
+            requests = list(refill())
 
     def _converted(self, members: Members) -> Members:
         """Give the weights their final dtype now, since a captured step needs them to stay where they are."""
