@@ -2,6 +2,7 @@
 
 import subprocess
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -123,6 +124,19 @@ def test_an_episode_whose_contacts_overflow_warps_buffer_fails():
     env = registry.open_environment(task("HopperStand", njmax=1), warp_batch=16)[0]
     states = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), 16))
     assert np.isnan(jax.jit(jax.vmap(env.step))(states, np.ones((16, 4)))[1]).any()
+
+
+@pytest.mark.parametrize("name", ["PandaPickCube", "AlohaSinglePegInsertion"])
+def test_warps_buffers_have_the_room_for_each_episode_that_playground_trains_with(monkeypatch, name):
+    from mujoco_playground import registry as playground
+    from mujoco_playground.config.manipulation_params import brax_ppo_config
+
+    monkeypatch.setattr(playground, "load", load := Mock(side_effect=FileNotFoundError))  # it would download
+    with pytest.raises(UsageError):
+        registry.open_environment(task(name), warp_batch=64)
+    config, theirs = load.call_args.args[1], playground.get_default_config(name)
+    assert config.naconmax == 64 * theirs.naconmax / brax_ppo_config(name).num_envs
+    assert config.get("naccdmax", config.naconmax) == config.naconmax  # Warp refuses a larger one
 
 
 def test_a_gpu_falls_back_to_jax_if_warp_fails(monkeypatch, caplog):

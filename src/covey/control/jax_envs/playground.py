@@ -24,6 +24,7 @@ from covey.errors import UsageError, suggest
 from covey.recipe.validation import spell
 
 _TUNED_BATCH = 2048  # Playground sizes Warp's buffer of contacts for about this many episodes, or for more
+_SMALLER_BATCHES = {"AlohaSinglePegInsertion": 1024}
 _MODEL = "covey_model"  # the key in a state's info of the model's fields that were drawn for the episode
 
 
@@ -32,8 +33,9 @@ class Playground(JaxEnv):
         """With a `warp_batch`, MuJoCo Warp takes the steps, for up to that many episodes at once."""
         config = configured(name, args)
         config.impl = "warp" if warp_batch else "jax"
-        if warp_batch and "naconmax" not in args:
-            config.naconmax = -(-config.naconmax // _TUNED_BATCH) * warp_batch
+        for key in ("naconmax", "naccdmax") if warp_batch else ():
+            if key in config and key not in args:
+                config[key] = -(-config[key] // _SMALLER_BATCHES.get(name, _TUNED_BATCH)) * warp_batch
         try:
             env = registry.load(name, config)
         except (subprocess.CalledProcessError, FileNotFoundError) as error:
