@@ -56,6 +56,7 @@ class VllmEngine:
         self._resources, self._numbers = ExitStack(), itertools.count()
 
     def start(self, device: str, arguments: Mapping[str, object], variables: Mapping[str, str]) -> None:
+        torch.cuda.empty_cache()  # vLLM needs its share free, and PyTorch keeps what an earlier run took
         self.folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="covey-vllm-")))
         self._log = self.folder / "log.txt"
         with self._log.open("wb") as log:
