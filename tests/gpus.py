@@ -1,5 +1,6 @@
 """A stand-in for nvidia-smi, and checks for the doctor that go wrong in each way."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -17,7 +18,13 @@ def pretend(monkeypatch, count, driver="580.95.05"):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
+def falling_back():
+    logging.getLogger("covey.control.device.physics").warning("Warp failed.")
+    return "slow"
+
+
 def troubled():
+    yield Check("fallen back", falling_back)
     yield Check("fine", lambda: "quick")
     yield Finding("absent", "missing", "Install it.")
     yield Check("off", lambda: expect("It differs", float("nan"), 0.1))

@@ -12,7 +12,8 @@ def test_a_wrong_result_and_a_crash_are_named_and_fail_the_command(monkeypatch, 
     monkeypatch.setattr(examine, "findings", lambda: examine.of("gpus:troubled", "all"))
     with pytest.raises(RunError, match="2 of the checks"):
         cli.doctor()
-    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[-4:]]
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[-5:]]
+    assert lines.pop(0) == "ok fallen back slow. Warp failed."
     assert lines[:2] == ["ok fine quick", "absent missing Install it."]
     assert lines[2].startswith("WRONG off It differs by nan") and lines[3].startswith(
         "WRONG crashing Its process ended with signal 6"
@@ -37,6 +38,14 @@ def test_the_check_of_an_engine_notices_adapters_that_are_too_weak(monkeypatch):
     )
     with pytest.raises(Mismatch):
         check.run()
+
+
+def test_vllm_is_checked_in_a_dtype_that_it_serves_on_a_gpu_without_bfloat16(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_bf16_supported", lambda **_: False)
+    monkeypatch.setattr(language.hardware, "cuda_count", lambda: 1)
+    monkeypatch.setattr(language, "find_spec", lambda _: True)
+    monkeypatch.setattr(language, "_replies", lambda _, device, settings: (device, settings["model.dtype"]))
+    assert [*language.checks()][-1].run() == ("cuda:0", "float16")
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import platform
 import tempfile
 from collections.abc import Iterator
 from importlib.metadata import version
+from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection
 from pathlib import Path
 from pkgutil import resolve_name
@@ -19,6 +20,8 @@ from covey.system import memory, nvidia
 from covey.system.child_process import Child
 
 _TIMEOUT = 300.0  # seconds for one check, which may compile
+# These warn when a GPU's quick path fails and a slower one takes its place, with the same results.
+_FALLBACKS = ("covey.llm.engine.step_runner", "covey.control.device.physics")
 
 
 def machine() -> list[str]:
@@ -64,13 +67,19 @@ def of(checks: str, path: str) -> Iterator[Finding]:
 
 def work(connection: Connection) -> None:
     logging.getLogger("covey").setLevel(logging.ERROR)
+    notes = BufferingHandler(100)
+    for logger in map(logging.getLogger, _FALLBACKS):
+        logger.setLevel(logging.WARNING)
+        logger.addHandler(notes)
     for check in resolve_name(connection.recv())():
         if isinstance(check, Finding):
             connection.send(check)
             continue
         connection.send(check.path)
+        notes.flush()
         try:
-            connection.send(Finding("ok", check.path, check.run()))
+            detail = ". ".join([check.run(), *(note.getMessage() for note in notes.buffer)])
+            connection.send(Finding("ok", check.path, detail))
         except Exception as error:
             kind = "" if isinstance(error, Mismatch | RunError | UsageError) else f"{type(error).__name__}: "
             connection.send(Finding("WRONG", check.path, f"{kind}{error}"[:600]))

@@ -42,7 +42,7 @@ def checks() -> Checks:
         yield Check(f"Gradients, on {device}", partial(_gradients, device))
     if find_spec("vllm"):
         device = "cuda:0" if hardware.cuda_count() else "cpu"
-        yield Check(f"vLLM, on {device}", partial(_replies, "llama", device, {"compute.engine": "vllm"}))
+        yield Check(f"vLLM, on {device}", partial(_vllm, device))
     else:
         yield Finding("absent", "vLLM", "Run: pip install 'covey[vllm]'")
 
@@ -114,6 +114,13 @@ def _replies(model_type: str, device: str, more: dict[str, object]) -> str:
             tolerance,
         )
         return speed(trainer, "tokens")
+
+
+def _vllm(device: str) -> str:
+    dtype = hardware.find_dtype("auto", torch.device(device))
+    if device != "cpu" and dtype == "float32":  # this GPU lacks bfloat16, and vLLM's adapters need 16 bits
+        dtype = "float16"
+    return _replies("llama", device, {"compute.engine": "vllm", "model.dtype": dtype})
 
 
 def _gradients(device: str) -> str:
