@@ -46,7 +46,9 @@ def test_eval_repeats_the_logged_scores(run):
     history = rows(run)
     for flags, step in [((), 6), (("--best",), index(run)["best"]["step"]), (("--step", 0), 0)]:
         row = history[step]
-        assert json.loads(command("eval", run, "--json", *flags).stdout) == {
+        printed = json.loads(command("eval", run, "--json", *flags).stdout)
+        assert sum(printed.pop("rewards")) / 4 == pytest.approx(row["eval/reward"])
+        assert printed == {
             "reward": row["eval/reward"],
             "stderr": row["eval/stderr"],
             "episodes": 4,

@@ -140,7 +140,7 @@ def test_the_guide_from_a_labelled_file_to_an_adapter(llama):
 
 
 def test_the_python_api():
-    exec(*blocks("recipes.md", "python"), names := {})
+    exec(blocks("python.md", "python")[0], names := {})
     assert (rows("runs/cartpole")[-1]["step"], names["action"] in (0, 1)) == (4, True)
 
 

@@ -231,13 +231,6 @@ def test_workers_are_as_large_as_the_nodes_allow(monkeypatch, nodes, busy, gpu, 
     assert [size({}), size({"compute.cores": 2}), size({"compute.workers": 2})] == [cores, 2, 1]
 
 
-@pytest.mark.slow
-def test_a_worker_that_has_a_whole_node_gives_the_bits_of_one_process(cluster):
-    tables = recipe("Track") | {"compute": {}}
-    with cluster.node(cores=30), twins(tables, {"compute.ray": cluster.address}) as (pool, step):
-        assert [step(), step(), pool._resources.cores] == [1, 1, 30]
-
-
 def test_a_task_that_fails_on_a_worker_stops_the_run_with_its_cause(cluster):
     with pytest.raises(RunError, match=r"(?s)gripper jammed.*toys.py, line"):
         train(recipe("Faulty", fault="raise"), "run", on(cluster, 1))
@@ -300,3 +293,11 @@ def test_a_sweep_gives_each_run_a_worker(cluster, tmp_path):
     result = command("sweep", file, "seed=0,1", f"compute.ray={cluster.address}", "--out", "sweep")
     assert result.returncode == 0, result.stderr
     assert [index(f"sweep/toy,seed={seed}")["row"]["step"] for seed in (0, 1)] == [4, 4]
+
+
+@pytest.mark.slow
+def test_a_worker_that_has_a_whole_node_gives_the_bits_of_one_process(cluster):
+    """This comes last, because Ray counts the large node for a while after it has been killed."""
+    tables = recipe("Track") | {"compute": {}}
+    with cluster.node(cores=30), twins(tables, {"compute.ray": cluster.address}) as (pool, step):
+        assert [step(), step(), pool._resources.cores] == [1, 1, 30]

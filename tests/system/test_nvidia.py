@@ -47,10 +47,16 @@ def test_a_gpu_that_jax_cannot_use_is_explained(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("task", "expected"), [("jax:CartPole-v1", ["0", "1", "1"]), ("gym:CartPole-v1", [None] * 3)]
+    ("task", "cuda", "expected"),
+    [
+        ("jax:CartPole-v1", "13", ["0", "1", "1"]),
+        ("jax:CartPole-v1", None, [None] * 3),
+        ("gym:CartPole-v1", "13", [None] * 3),
+    ],
 )
-def test_a_sweep_gives_each_run_a_gpu_that_is_free(monkeypatch, task, expected):
+def test_a_sweep_gives_each_run_a_gpu_that_is_free(monkeypatch, task, cuda, expected):
     gpus.pretend(monkeypatch, 2)
+    monkeypatch.setattr(nvidia, "jax_cuda", lambda: cuda)
     started = []
 
     class Run:

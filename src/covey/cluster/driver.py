@@ -1,11 +1,13 @@
 """A task and a trainer whose episodes run on Ray workers. Checkpoints come from the driver's replica."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+import loky
 import ray
 from ray.exceptions import RayError
 
@@ -30,6 +32,10 @@ from covey.run.protocols import (
     divided,
     merge_results,
 )
+
+_PATIENCE = 30  # seconds
+
+log = logging.getLogger(__name__)
 
 
 class RayTrainer:
@@ -87,10 +93,13 @@ def assembled_on_ray(
         if on_gpus and not start:
             recipe = _with_gpu_dtype(recipe)
         # The driver only updates, and leaves every GPU to the workers.
-        own = _placed(recipe, device="cpu", engine="torch")
+        own = _with_compute(
+            recipe, device="cpu", engine="torch", workers=min(resources.cores, loky.cpu_count())
+        )
         with assembled(own, directory, start, state) as parts:
             task, trainer = distributable(parts)
-            tables = _placed(recipe, device="cuda" if resources.gpu else "cpu").tables()
+            device = "cuda" if resources.gpu else "cpu"
+            tables = _with_compute(recipe, device=device, workers=resources.cores).tables()
             listing = _listing(recipe, task, trainer, directory)
             population = dict(recipe.method)["population"]
             pool = RayWorkerPool(
@@ -107,16 +116,14 @@ def _with_gpu_dtype(recipe: Recipe) -> Recipe:
         return recipe
     query = ray.remote(num_gpus=1)(resolve_name(recipe.field.task).gpu_dtype)
     try:
-        dtype = ray.get(query.remote(), timeout=recipe.compute.timeout)
+        if not ray.wait([call := query.remote()], timeout=_PATIENCE)[0]:
+            log.warning("Waiting for the Ray cluster to have a GPU free.")
+        dtype = ray.get(call, timeout=recipe.compute.timeout)
     except RayError as error:
         raise UsageError(
             f"No GPU of the Ray cluster could be asked for its dtype: {cause_of(error)} Set model.dtype."
         ) from None
     return recipe.model_copy(update={"model": recipe.model.model_copy(update={"dtype": dtype})})
-
-
-def _placed(recipe: Recipe, **settings: str) -> Recipe:
-    return _with_compute(recipe, workers=recipe.compute.cores, **settings)
 
 
 def _with_compute(recipe: Recipe, **settings: object) -> Recipe:

@@ -140,7 +140,8 @@ def _launcher(recipes: list[Recipe], jobs: int | None) -> Iterator[tuple[Starter
 def _takes_a_gpu(recipe: Recipe) -> bool:
     """Whether a run would use any GPU that it is shown. One that names its GPU must see them all."""
     computes = recipe.task.name.startswith(DEVICE_PREFIXES) or recipe.method.updates_on_device
-    return recipe.compute.device in ("auto", "cuda") and (computes or recipe.field == catalog.LANGUAGE)
+    can_use = recipe.field == catalog.LANGUAGE or (computes and nvidia.jax_cuda() is not None)
+    return recipe.compute.device in ("auto", "cuda") and can_use
 
 
 def _check_folder(outline: Outline, out: Path) -> None:

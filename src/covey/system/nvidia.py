@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from importlib.util import find_spec
 
 _SECONDS = 20
 _FIRST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
@@ -18,6 +19,11 @@ def visible() -> list[str]:
 
 def described() -> list[str]:
     return _query("name,memory.total,driver_version")
+
+
+def jax_cuda() -> str | None:
+    """Return the major version of CUDA that the installed JAX can use, if there is one."""
+    return next((major for major in reversed(_FIRST_DRIVERS) if find_spec(f"jax_cuda{major}_plugin")), None)
 
 
 def too_old_for(library: str, cuda: str) -> str | None:

@@ -98,7 +98,7 @@ def test_a_list_of_numbers_earns_nothing(reward, form, answer):
         ({"prompt": "Q", "answer": math.nan}, {}, "is empty"),
         ({"prompt": "Q", "answer": ["a"]}, {}, "not text or a number"),
         ({"prompt": "Q", "answer": "@@"}, {"reward": "math"}, "cannot be read as mathematics"),
-        ({"prompt": "Q"}, {"reward": "/absent/r.py:f"}, "does not exist"),
+        ({"prompt": "Q"}, {"reward": "/absent/r.py:f"}, "there is no such file"),
     ],
 )
 def test_mistakes_are_found_at_open(row, settings, message):

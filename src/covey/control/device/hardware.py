@@ -3,7 +3,6 @@
 import logging
 import os
 from contextlib import suppress
-from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -50,8 +49,8 @@ def why_no_cuda() -> str | None:
     """Say why JAX cannot use this machine's NVIDIA GPU, and the way out. Return None if it has none."""
     if not nvidia.visible() or "cuda" not in os.environ.get("JAX_PLATFORMS", "cuda"):
         return None
-    if built := [major for major in ("13", "12") if find_spec(f"jax_cuda{major}_plugin")]:
-        return nvidia.too_old_for("JAX", built[0])
+    if built := nvidia.jax_cuda():
+        return nvidia.too_old_for("JAX", built)
     return "JAX is installed without CUDA. Run: pip install 'covey[cuda]'"
 
 

@@ -25,7 +25,7 @@ def partition(task: ControlTask, population: int, episodes: int, workers: int, c
     ends = [population - (population >> done) for done in range(rounds)]
     parts = []
     for members in itertools.starmap(range, itertools.pairwise([*ends, population])):
-        batches = math.ceil(len(members) * episodes / workers / task.pool.at_once)
+        batches = math.ceil(len(members) * episodes / workers / task.pool.at_once_on(cores))
         parts += [members[some.start : some.stop] for some in divided(len(members), workers * batches)]
     return parts
 

@@ -91,6 +91,10 @@ class WorkerPool:
         self.at_once = self.chunk * self.processes
         self.survival_bonus = source.survival_bonus or self.description.survival_bonus
 
+    def at_once_on(self, cores: int) -> int:
+        """Return `at_once` for a pool like this one on another machine."""
+        return self.chunk * math.ceil(cores / (THREADS_PER_PROCESS if self.description.threaded else 1))
+
     def arrange(self, layout: Layout) -> None:
         self.description = self.description.arranged(layout)
 

@@ -184,6 +184,7 @@ class LanguageEsTrainer(Distributable[LanguageModel, LanguageResult, LanguageUpd
         return {f"train/{key}": x for key, x in metrics.items()}
 
     def load_model(self, model: LanguageModel) -> None:
+        del self._space  # or a GPU would have to hold both
         self._space = self._space_of(model)
 
     def checksum(self) -> int:
