@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from covey.reports import page
+from covey.reports import output
 from runs import TOYS, recipe, rows, train
 
 REPORTER = f"{TOYS.with_name('puzzles.py')}:Reporter"
@@ -22,7 +22,7 @@ def test_the_numbers_in_info_reach_the_log_and_the_report(tmp_path):
             "eval/last/<b>odd": 0.5,
         }
     )
-    page.write([run], tmp_path / "report.html")
+    output.write([run], tmp_path / "report.html")
     text = (tmp_path / "report.html").read_text()
     assert "0.25 → 0.25" in text
     assert "mean/&lt;b&gt;odd" in text

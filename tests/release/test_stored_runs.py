@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import covey
 from covey import api, catalog
 from covey.recipe.validation import validate
-from covey.reports import page
+from covey.reports import output
 from covey.run import checkpoint
 from covey.run.assembly import assembled
 from covey.run.folder import RunFolder
@@ -137,7 +137,7 @@ def test_every_method_has_a_run(project):
 
 
 def test_every_run_is_reported(project):
-    page.write([project], Path("report.html"))
+    output.write([project], Path("report.html"))
     text = Path("report.html").read_text().replace(get_plotlyjs(), "")
     assert all(
         RunFolder(project / family).tables()["method"]["name"].split(":")[-1] in text for family in FAMILIES

@@ -10,7 +10,7 @@ import torch
 
 import covey
 from covey import UsageError, api
-from covey.reports import page
+from covey.reports import output
 from projects import FAMILIES
 
 
@@ -35,7 +35,7 @@ def record_base(project):
 
 
 def test_their_task_method_network_and_reward_are_not_imported(project, trace):
-    page.write([project], Path("report.html"))
+    output.write([project], Path("report.html"))
     for family in FAMILIES:
         export(project / family)
     assert covey.load(project / "own").act([0.5]).shape == (1,)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from covey import UsageError, api
-from covey.reports import page, runs
+from covey.reports import output, runs
 from covey.reports.curves import curve
 from covey.reports.groups import compare
 from covey.reports.intervals import Estimate
@@ -71,7 +71,7 @@ def test_an_evaluation_under_other_settings_is_unfair(run, change):
     comparisons = compare(runs.read([run, Path("other")]))
     assert "other (evaluation)" in [group.label for group in comparisons[-1].groups]
     assert len(comparisons) == (2 if "task.args.length" in change else 1)
-    (warning,) = page.write([run, Path("other")], Path("report.html"))
+    (warning,) = output.write([run, Path("other")], Path("report.html"))
     assert "unfair" in warning and next(iter(change)) in warning
 
 
@@ -110,16 +110,16 @@ def test_a_run_that_was_killed_mid_line_or_at_its_start_reports(run):
         (5, ["1 unfinished"]),
         (0, ["1 unfinished"]),
     ]
-    page.write([Path("many")], Path("report.html"))
+    output.write([Path("many")], Path("report.html"))
     assert "under way, or stopped" in Path("report.html").read_text()
 
 
 def test_what_is_no_run_is_named_and_a_run_is_not_overwritten(run):
     Path("photos").mkdir()
     with pytest.raises(UsageError, match="photos is not a run"):
-        page.write([run, Path("photos")], Path("report.html"))
+        output.write([run, Path("photos")], Path("report.html"))
     with pytest.raises(UsageError, match="would be lost"):
-        page.write([run], run / "metrics.jsonl")
+        output.write([run], run / "metrics.jsonl")
     assert not Path("report.html").exists()
 
 
@@ -127,7 +127,7 @@ def test_no_code_that_a_recipe_names_is_run(run, tmp_path):
     (tmp_path / "trap.py").write_text("open('sprung', 'w')")
     text = (run / "recipe.toml").read_text().replace('"ars"', f'"{tmp_path}/trap.py:Mine"')
     (run / "recipe.toml").write_text(text)
-    page.write([run], Path("report.html"))
+    output.write([run], Path("report.html"))
     assert not Path("sprung").exists()
 
 

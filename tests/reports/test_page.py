@@ -12,7 +12,7 @@ from scipy import stats
 
 import tiny
 from covey import api
-from covey.reports import page
+from covey.reports import output
 from games import Hostile
 from runs import command, recipe, train
 
@@ -57,7 +57,7 @@ def test_a_language_page_pairs_transcripts_and_keeps_their_text_as_text(llama):
     run = train(tiny.recipe(llama, "Hostile", steps=2), "<b>run", {"eval.episodes": 8})
     api.evaluate(run, {"eval.temperature": 1}, False, None, Path("warm"))
     api.evaluate(tiny.recipe(llama, "Hostile"), {"eval.episodes": 8}, False, None, Path("base"))
-    page.write([run, Path("warm"), Path("base")], Path("report.html"))
+    output.write([run, Path("warm"), Path("base")], Path("report.html"))
     before, after = (
         np.array([json.loads(line)["reward"] for line in file.read_text().splitlines()])
         for file in sorted(run.glob("transcripts/*"))

@@ -8,7 +8,7 @@ import pytest
 
 import covey
 from covey import api
-from covey.reports import page, runs
+from covey.reports import output, runs
 from covey.reports.groups import compare
 from covey.reports.rewards import differences, reward_of
 from covey.run.folder import Best, EvalConditions, RunFolder
@@ -98,7 +98,7 @@ def test_runs_on_different_rewards_are_ranked_apart(project, how):
     assert [run.name for run in group.runs] == ["continued", "second"]
     assert group.mean("eval/reward", before=True) == -0.25
     assert max(group.runs[0].series("eval/reward", "step")[1]) <= 0
-    (warning,) = page.write([Path("runs")], Path("report.html"))
+    (warning,) = output.write([Path("runs")], Path("report.html"))
     assert ("env.py" if how == "code" else "weights.json") in warning
     assert "clearly ahead" not in Path("report.html").read_text()
 

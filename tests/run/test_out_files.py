@@ -8,12 +8,12 @@ import pytest
 
 import tiny
 from covey import UsageError, api
-from covey.reports import page
+from covey.reports import output
 from runs import command, recipe, train
 
 
 def report(run, out):
-    page.write([run], out)
+    output.write([run], out)
 
 
 def export(run, out):

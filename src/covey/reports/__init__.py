@@ -1,1 +1,1 @@
-"""Compares run folders, and writes the report page. Nothing that a run names is imported."""
+"""Compares run folders, as a page, a table or a figure. Nothing that a run names is imported."""

@@ -16,7 +16,7 @@ _SHADES = ("#1f3b57", "#3f78a8", "#8fb8d8", "#d9a441", "#b5651d", "#6b8f71", "#9
 
 
 def heat_maps(comparison: Comparison) -> Iterator[Chart]:
-    groups = [group for group in comparison.groups if group.runs[0].trains]
+    groups = [group for group in comparison.groups if group.trains]
     for x_key, y_key in itertools.islice(itertools.combinations(comparison.axes, 2), _MAX_HEAT_MAPS):
         cells = defaultdict(list)
         for group in groups:

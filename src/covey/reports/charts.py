@@ -11,7 +11,7 @@ from covey.errors import printable
 Trace = dict[str, Any]
 Chart = dict[str, Any]
 
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fbf", "#8c6d31", "#444444")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fbf", "#8c6d31", "#444444")
 
 
 def chart(title: str, traces: list[Trace], x: str = "", y: str = "", **layout: Any) -> Chart:
@@ -24,7 +24,7 @@ def chart(title: str, traces: list[Trace], x: str = "", y: str = "", **layout: A
 
 
 def colour(position: int) -> str:
-    return _COLOURS[position % len(_COLOURS)]
+    return COLOURS[position % len(COLOURS)]
 
 
 def text(words: str) -> str:

@@ -1,6 +1,6 @@
-"""Curves of a metric against steps, samples or time, averaged over the seeds of each group."""
+"""The page's charts of a metric against steps, samples or time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -8,74 +8,72 @@ from covey.reports.charts import Chart, Trace, chart, colour, numbers, text
 from covey.reports.groups import Group
 from covey.reports.intervals import t_multiplier
 from covey.reports.runs import Column
+from covey.reports.series import AXES, GroupSeries, series
 
-AXES = {"step": "steps", "samples": "samples", "seconds": "wall clock of training, s"}
-_POINTS, _POINTS_IN_ALL = 200, 3000  # the most points in a line, and in a chart
+_MARKERS = 12  # the most points that a line marks
 
 
-def curve(title: str, groups: Sequence[Group], key: str, against: str = "step") -> Chart | None:
-    points = int(np.clip(_POINTS_IN_ALL // len(groups), 10, _POINTS))
-    lines, levels, seen = [], [], []
-    for position, group in enumerate(groups):
-        series = [_downsampled(*run.series(key, against), points) for run in group.scored or group.runs]
-        if not (series := [(x, y) for x, y in series if len(x)]):
-            continue
-        seen += [bound(y) for _, y in series for bound in (min, max)]
-        if group.runs[0].trains:
-            x, mean, margin = _pooled(series, points)
-            if len(series) == 1 and key == "eval/reward":
-                run = group.scored[0]
-                counts = run.evaluations[-1].get("eval/episodes", 1)
-                errors = run.series("eval/stderr", against)
-                margin = np.interp(x, *errors) * t_multiplier(counts) if len(errors[0]) else margin
-            lines += _line(group, position, x, mean, margin)
-        else:
-            levels.append((group, position, series[0][1][-1]))
-    if not seen:
+def curve(
+    title: str, groups: Sequence[Group], key: str, against: str = "step", score: float | None = None
+) -> Chart | None:
+    """Chart each seed and each group's IQM, with a line across at `score`."""
+    if not (found := list(series(groups, key, against))):
         return None
-    ends = np.array([0, max((max(line["x"]) for line in lines), default=1)])
-    for group, position, level in levels:
-        lines += _line(group, position, ends, np.full(2, level), np.full(2, np.nan), "dash")
-    # The range ignores the intervals: that of two seeds is so wide that it would flatten every line.
-    pad = (max(seen) - min(seen)) / 5 or 1
-    return chart(title, lines, AXES[against], yaxis={"range": numbers([min(seen) - pad, max(seen) + pad])})
+    trained = [one for one in found if one.group.trains]
+    # Later traces lie on top, so no band or seed hides a group's line.
+    traces = [trace for one in trained for trace in (*_band(one, key, against), *_seeds(one))]
+    traces += [_line(one, one.x, one.iqm.value) for one in trained]
+    ends = np.array([0, max((one.x[-1] for one in trained), default=1)])
+    traces += [_line(one, ends, one.iqm.value[[-1, -1]], "dash") for one in found if not one.group.trains]
+    across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": score, "y1": score, "layer": "below"}
+    shapes = [] if score is None else [across | {"line": {"color": "#5c6670", "width": 1, "dash": "dot"}}]
+    # The range ignores the bands: that of two episodes is so wide that it would flatten every line.
+    seen = np.concatenate([y for one in found for _, y in one.seeds.values()])
+    pad = np.ptp(seen) / 15 or 1
+    limits = numbers([seen.min() - pad, seen.max() + pad])
+    return chart(title, traces, AXES[against], yaxis={"range": limits}, shapes=shapes)
 
 
-def _downsampled(x: Column, y: Column, points: int) -> tuple[Column, Column]:
-    """Average neighbouring points, and keep the first and last as they are."""
-    if len(x) <= points:
-        return x, y
-    starts = np.append(0, np.linspace(1, len(x) - 1, points - 1).astype(int))
-    sizes = np.diff(starts, append=len(x))
-    return np.add.reduceat(x, starts) / sizes, np.add.reduceat(y, starts) / sizes
-
-
-def _pooled(series: list[tuple[Column, Column]], points: int) -> tuple[Column, Column, Column]:
-    """Return a common x grid, with the mean over seeds and half of its interval.
-
-    A seed that has ended keeps its last value. Otherwise the mean would jump to that of the longer runs.
-    """
-    grid = np.unique(np.concatenate([x for x, _ in series]))
-    grid = grid[np.unique(np.linspace(0, len(grid) - 1, points).round().astype(int))]
-    values = np.array([np.interp(grid, x, y) for x, y in series])
-    count = len(series)
-    margin = values.std(axis=0, ddof=1) / np.sqrt(count) * t_multiplier(count) if count > 1 else grid * np.nan
-    return grid, values.mean(axis=0), margin
-
-
-def _line(
-    group: Group, position: int, x: Column, mean: Column, margin: Column, dash: str = "solid"
-) -> list[Trace]:
-    line = {
-        "name": text(group.label),
-        "meta": position,
+def _line(one: GroupSeries, x: Column, y: Column, dash: str = "solid") -> Trace:
+    measured = all(np.array_equal(x, own) for own, _ in one.seeds.values())
+    return {
+        "name": text(one.group.label),
+        "meta": one.position,
         "x": numbers(x),
-        "y": numbers(mean),
-        "mode": "lines" if len(x) > 12 or dash != "solid" else "lines+markers",
-        "line": {"color": colour(position), "width": 2, "dash": dash},
+        "y": numbers(y),
+        "mode": "lines+markers" if len(x) == 1 or (measured and len(x) <= _MARKERS) else "lines",
+        "line": {"color": colour(one.position), "width": 2.5, "dash": dash},
     }
-    if not (known := np.isfinite(margin)).any():
-        return [line]
-    x, low, high = x[known], (mean - margin)[known], (mean + margin)[known]
-    band = {"x": numbers([*x, *x[::-1]]), "y": numbers([*low, *high[::-1]]), "meta": position, "mode": "none"}
-    return [band | {"fill": "toself", "fillcolor": f"{colour(position)}22", "hoverinfo": "skip"}, line]
+
+
+def _seeds(one: GroupSeries) -> Iterator[Trace]:
+    for run, (x, y) in one.seeds.items() if len(one.seeds) > 1 else ():
+        yield {
+            "name": text(f"{one.group.label}, seed {run.seed}"),
+            "meta": one.position,
+            "legendgroup": "seeds",
+            "x": numbers(x),
+            "y": numbers(y),
+            "mode": "lines" if len(x) > 1 else "markers",
+            "opacity": 0.5 if np.isnan(one.iqm.low[0]) else 0.3,
+            "line": {"color": colour(one.position), "width": 1, "dash": "solid" if run.finished else "dot"},
+        }
+
+
+def _band(one: GroupSeries, key: str, against: str) -> Iterator[Trace]:
+    """Yield the 95% interval over enough seeds or, for a lone seed's reward, over its episodes."""
+    x, (value, low, high) = one.x, one.iqm
+    run, *others = one.seeds
+    if key == "eval/reward" and not others and len((errors := run.series("eval/stderr", against))[0]):
+        margin = np.interp(x, *errors) * t_multiplier(run.evaluations[-1].get("eval/episodes", 1))
+        low, high = value - margin, value + margin
+    if np.isfinite(low).all():
+        yield {
+            "meta": one.position,
+            "x": numbers([*x, *x[::-1]]),
+            "y": numbers([*low, *high[::-1]]),
+            "mode": "none",
+            "fill": "toself",
+            "fillcolor": f"{colour(one.position)}22",
+            "hoverinfo": "skip",
+        }

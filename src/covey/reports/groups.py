@@ -18,6 +18,8 @@ _IGNORED_KEYS = (
     "checkpoint.",
     "log.",
     "eval.every",
+    "eval.samples",
+    "eval.minutes",
     "eval.replies",
     "task.timeout",
     "compute.timeout",
@@ -38,8 +40,17 @@ class Group:
         """The runs that count towards the score. Unfinished runs are left out if any run has finished."""
         evaluated = [run for run in self.runs if run.evaluations]
         counted = [run for run in evaluated if run.finished] or evaluated
-        # A second run with the same seed adds no evidence.
-        return [*{run.settings.get("seed"): run for run in counted}.values()]
+        # The seed of an evaluation trained nothing, so one stands for all.
+        return _one_for_each_seed(counted)[: None if self.trains else 1]
+
+    @cached_property
+    def each_seed(self) -> list[Run]:
+        """The scored runs, and a run for each other seed, however far it got."""
+        return _one_for_each_seed([*sorted(self.runs, key=lambda run: run.last["step"]), *self.scored])
+
+    @property
+    def trains(self) -> bool:
+        return self.runs[0].trains
 
     @property
     def failed(self) -> bool:
@@ -55,15 +66,18 @@ class Group:
         return len(self.scored)
 
     @cached_property
+    def rewards(self) -> list[float]:
+        """Each scored run's last reward."""
+        return [run.evaluations[-1]["eval/reward"] for run in self.scored]
+
+    @cached_property
     def score(self) -> Estimate | None:
         """The reward of the last evaluation, estimated over seeds or, with one seed, over episodes."""
-        last_rows = [run.evaluations[-1] for run in self.scored]
-        if self.seeds > 1 and self.runs[0].trains:
-            return Estimate.of([row["eval/reward"] for row in last_rows])
-        if not last_rows:
-            return None
-        count = last_rows[0].get("eval/episodes", 1) - last_rows[0].get("eval/failed", 0)
-        return Estimate(last_rows[0]["eval/reward"], last_rows[0].get("eval/stderr") or 0.0, count)
+        if self.seeds != 1:
+            return Estimate.of(self.rewards) if self.rewards else None
+        row = self.scored[0].evaluations[-1]
+        count = row.get("eval/episodes", 1) - row.get("eval/failed", 0)
+        return Estimate(row["eval/reward"], row.get("eval/stderr") or 0.0, count)
 
     def mean(self, key: str, before: bool = False) -> float | None:
         """Return a metric's mean over the seeds, at the last evaluation or `before` training."""
@@ -71,13 +85,18 @@ class Group:
         values = [row[key] for row in rows if row.get(key) is not None]
         return fmean(values) if values else None
 
-    def remarks(self) -> list[str]:
-        remarks = []
+    def caveats(self) -> list[str]:
+        """Return the reasons why the score may mislead."""
+        caveats = []
         if unfinished := sum(not run.finished for run in self.runs):
-            remarks.append(f"{unfinished} unfinished")
+            caveats.append(f"{unfinished} unfinished")
         if self.failed:
-            remarks.append("last evaluation had failures")
-        return [*remarks, *dict.fromkeys(finding.fault for run in self.runs for finding in run.findings)]
+            caveats.append("last evaluation had failures")
+        return caveats
+
+    def remarks(self) -> list[str]:
+        faults = dict.fromkeys(finding.fault for run in self.runs for finding in run.findings)
+        return [*self.caveats(), *faults]
 
 
 class Comparison:
@@ -87,7 +106,7 @@ class Comparison:
         """`variant` holds what distinguishes this reward from others on the same task."""
         self.task, self.variant, groups = task, variant, _grouped(runs)
         self.title = ", ".join([task, *(f"{key} = {value}" for key, value in variant.items())])
-        self.axes = _distinguishing([group for group in groups if group.runs[0].trains])
+        self.axes = _distinguishing([group for group in groups if group.trains])
         for group in groups:
             group.label = _label(group, self.axes)
         labels = Counter(group.label for group in groups)
@@ -97,6 +116,7 @@ class Comparison:
         self.groups = sorted(
             groups, key=lambda one: (not one.finished, one.failed, -one.score.mean if one.score else math.inf)
         )
+        self.runs = [run for group in self.groups for run in group.runs]
         self.differing = _differing(self.groups)
 
     def verdict(self) -> str:
@@ -116,13 +136,13 @@ class Comparison:
             verdict = f"The lead of {best.label} is within noise over: {listed}. It beats the rest."
         else:
             verdict = f"{best.label} is clearly ahead of all the others."
-        if any(group.seeds == 1 and group.runs[0].trains for group, _ in scores):
+        if any(group.seeds == 1 and group.trains for group, _ in scores):
             verdict += (
                 " With one seed, an interval covers only the evaluation's episodes, and another seed may "
                 "rank otherwise: try seed=0,1,2."
             )
-        elif close and all(group.runs[0].trains for group, _ in scores):
-            verdict += " More seeds would narrow the intervals."
+        elif close and all(group.trains for group, _ in scores):
+            verdict += " More seeds might tell them apart."
         return verdict
 
     def warnings(self) -> list[str]:
@@ -132,8 +152,7 @@ class Comparison:
             for key in self.differing
             if key.startswith(_EVALUATION_KEYS)
         ]
-        runs = [run for group in self.groups for run in group.runs]
-        if not causes and len({row.get("eval/episodes") for run in runs for row in run.evaluations}) > 1:
+        if not causes and len({row.get("eval/episodes") for run in self.runs for row in run.evaluations}) > 1:
             causes.append("the number of evaluation episodes")
         opening = "The comparison is unfair: the runs were evaluated differently, by"
         return [f"{opening} {'; '.join(causes)}."] if causes else []
@@ -174,11 +193,16 @@ def _grouped(runs: Iterable[Run]) -> list[Group]:
         for run, values in described.items()
     }
     # Resource settings separate groups only if nothing else tells the runs apart, as in a sweep over them.
-    distinct = {(run.settings.get("seed"), *values.items()) for run, values in without_resources.items()}
+    distinct = {(run.seed, *values.items()) for run, values in without_resources.items()}
     alike: dict[frozenset[tuple[str, str]], Group] = {}
     for run, settings in (described if len(distinct) < len(without_resources) else without_resources).items():
         alike.setdefault(frozenset(settings.items()), Group([], settings)).runs.append(run)
     return list(alike.values())
+
+
+def _one_for_each_seed(runs: Iterable[Run]) -> list[Run]:
+    """Keep the last run of each seed, since a second one adds no evidence."""
+    return sorted({run.seed: run for run in runs}.values(), key=lambda run: run.seed)
 
 
 def _spelt(key: str, value: object) -> str:
@@ -211,7 +235,7 @@ def _distinguishing(groups: Sequence[Group]) -> list[str]:
 
 
 def _label(group: Group, axes: list[str]) -> str:
-    if not group.runs[0].trains:
+    if not group.trains:
         return f"{group.runs[0].name} (evaluation)"
     words = [
         ("" if key == "method.name" else f"{key.removeprefix('method.')}=") + short(key, group.settings[key])

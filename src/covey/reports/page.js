@@ -4,12 +4,20 @@ const look = {
   font: { family: "system-ui, sans-serif", size: 11 },
   hoverlabel: { namelength: -1 },
 };
-const tools = { displaylogo: false, responsive: true, modeBarButtons: [["toImage", "resetScale2d"]] };
+const saveSvg = {
+  name: "Download plot as an SVG",
+  icon: Plotly.Icons.disk,
+  click: (place) => Plotly.downloadImage(place, { format: "svg", filename: "chart", width: null, height: null }),
+};
+const tools = { displaylogo: false, responsive: true, modeBarButtons: [["toImage", saveSvg, "resetScale2d"]] };
 
 function draw(place) {
   const { data, layout } = charts[place.dataset.chart];
-  const boxes = place.closest("section").querySelectorAll("input");
-  const traces = data.map((trace) => ({ ...trace, visible: boxes[trace.meta]?.checked ?? true }));
+  const section = place.closest("section");
+  const groups = section.querySelectorAll("input.group");
+  const seeds = section.querySelector("input.seeds")?.checked ?? true;
+  const shown = (trace) => (groups[trace.meta]?.checked ?? true) && (seeds || trace.legendgroup !== "seeds");
+  const traces = data.map((trace) => ({ ...trace, visible: shown(trace) }));
   Plotly.react(place, traces, { ...look, ...layout }, tools);
 }
 

@@ -1,8 +1,9 @@
-"""Writes the report: one HTML page, for one run or many, that needs no network."""
+"""Renders the report: one HTML page, for one run or many, that needs no network."""
 
+import base64
 import json
+from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -10,14 +11,16 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from covey.errors import printable
-from covey.reports import breakdowns, runs, tables
+from covey.reports import breakdowns, csv_files, tables
+from covey.reports.aggregates import ENOUGH_SEEDS
 from covey.reports.charts import Chart, colour
-from covey.reports.curves import AXES, curve
-from covey.reports.groups import Comparison, compare, why_apart
+from covey.reports.curves import curve
+from covey.reports.groups import Comparison
 from covey.reports.lineage import lineage
+from covey.reports.series import AXES
+from covey.reports.time_to_score import target
 from covey.reports.transcripts import Transcripts
 from covey.run import sigma_search
-from covey.run.out_files import REPORT, check_target, deliver
 
 _BEHAVIOUR = tuple(
     f"eval/{x}"
@@ -27,12 +30,7 @@ _NOT_CHARTED = ("eval/reward", "train/reward", "eval/stderr", "eval/episodes", "
 _METRICS, _LINEAGES, _PROBES = 40, 4, 30  # the most that are shown for a task
 
 
-def write(paths: Sequence[Path], out: Path) -> list[str]:
-    """Write the page, and return its warnings."""
-    found = runs.read(paths)
-    check_target(out, REPORT)
-    comparisons = compare(found)
-    warnings = why_apart(comparisons) + [x for one in comparisons for x in one.warnings()]
+def render(comparisons: Sequence[Comparison], score: float | None, warnings: list[str]) -> bytes:
     charts: list[Chart] = []
 
     def placed(chart: Chart) -> int:
@@ -48,38 +46,48 @@ def write(paths: Sequence[Path], out: Path) -> list[str]:
         finalize=lambda x: printable(x) if type(x) is str else x,
     )
     page = pages.get_template("page.html").render(
-        runs=len(found),
+        runs=sum(len(one.runs) for one in comparisons),
         warnings=warnings,
-        tasks=[*map(_task, comparisons)],
+        tasks=[_task(one, score) for one in comparisons],
+        downloads={
+            name: base64.b64encode(table(comparisons, score)).decode()
+            for name, table in (("report.csv", csv_files.groups), ("report.seeds.csv", csv_files.seeds))
+        },
+        enough_seeds=ENOUGH_SEEDS,
         placed=placed,
         colour=colour,
         plotly=Markup(get_plotlyjs()),
         # A "<" in a label could otherwise end the script.
         charts=lambda: Markup(json.dumps(charts, separators=(",", ":")).replace("<", "\\u003c")),
     )
-    deliver(out, page.encode())
-    return warnings
+    return page.encode()
 
 
-def _task(comparison: Comparison) -> dict[str, Any]:
-    groups = comparison.groups
-    all_runs = [run for group in groups for run in group.runs]
+def _task(comparison: Comparison, score: float | None) -> dict[str, Any]:
+    groups, all_runs, aim = comparison.groups, comparison.runs, target(comparison, score)
     metrics = {key for run in all_runs for key in run.metrics()}
     leading = [key for prefix in _BEHAVIOUR for key in sorted(metrics) if key.startswith(prefix)]
     others = sorted(key for key in metrics - {*leading} if not key.startswith(_NOT_CHARTED))
     rewards = [
-        curve(title, groups, key, against)
+        curve(title, groups, key, against, aim.score if aim and key == "eval/reward" else None)
         for key, title in (("eval/reward", "Held-out reward"), ("train/reward", "Training reward"))
         for against in AXES
     ]
+    findings = defaultdict(list)
+    for run in all_runs:
+        for finding in run.findings:
+            findings[finding.fault].append((run.name, finding.text))
     transcripts = Transcripts(comparison)
     return {
         "comparison": comparison,
         "ranking": tables.ranking(comparison),
-        "findings": [(run.name, finding) for run in all_runs for finding in run.findings],
+        "target": aim,
+        "times": tables.times_to_score(comparison, aim.score) if aim else [],
+        "findings": findings,
         "rewards": [*filter(None, rewards)],
         "heat_maps": [*breakdowns.heat_maps(comparison)],
         "settings": tables.settings(comparison),
+        "method_settings": tables.method_settings(comparison),
         "behaviour_table": tables.behaviour(comparison),
         "behaviour": [
             *(curve(key.removeprefix("eval/"), groups, key) for key in leading[:_METRICS]),

@@ -58,7 +58,9 @@ class Run:
             self.selections = [row for row in rows if "member/0/parent" in row]
             self.probe = next((row for row in rows[:2] if "probe/sigma" in row), None)
             self.last: Row = rows[-1] if rows else dict.fromkeys(COUNTERS, 0)
-            self.finished = finished(build(BudgetSettings, tables.get("budget", {}), "budget."), self.last)
+            self.seed = int(self.settings.get("seed", 0))
+            self.budget = build(BudgetSettings, tables.get("budget", {}), "budget.")
+            self.finished = finished(self.budget, self.last)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise files.damaged(self.folder.metrics_file, "has a line that is not a row of metrics") from None
 

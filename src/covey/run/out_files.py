@@ -18,6 +18,17 @@ class Kind(NamedTuple):
 
 POLICY = Kind("exported policy", "policy.onnx", rb"\A\x08.\x12\x05covey")  # ONNX's producer_name
 REPORT = Kind("report", "report.html", rb"\A<!DOCTYPE html>.{,1000}<title>Covey report</title>")
+# A column that a user has added changes the end of the heading.
+TABLE = Kind(
+    "table", "report.csv", rb"\Atask,settings,[^\n]*,(samples_to_score_high,notes|failed_episodes)\r\n"
+)
+# A figure that was edited, or a paper that includes one, may keep the creator's name, but starts otherwise.
+SVG_FIGURE = Kind(
+    "figure",
+    "report.svg",
+    rb"\A<\?xml [^>]*>\n<!DOCTYPE svg [^>]*>\n<svg xmlns:xlink.{,1000}<dc:title>Covey report</dc:title>",
+)
+PDF_FIGURE = Kind("figure", "report.pdf", rb"\A%PDF-1.4\n%\xac\xdc \xab\xba\n.*/Creator \(Covey report\)")
 VIDEO = Kind("video", "video.mp4", rb"\A(GIF8|....ftyp).*Filmed by Covey")
 TRANSCRIPTS = Kind("list of transcripts", "transcripts.txt", rb"\A--- 1 of \d+: (no reward|reward )")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from covey.reports import runs, tables
 from covey.reports.groups import compare, why_apart
+from covey.reports.time_to_score import budgeted
 from covey.run.folder import RunFolder
 
 
@@ -18,6 +19,9 @@ def results(out: Path, names: Iterable[str], failures: Mapping[str, str]) -> str
     for comparison in comparisons:
         lines = [comparison.title, *_aligned(tables.ranking(comparison))]
         blocks.append("\n".join(filter(None, [*lines, comparison.verdict(), *comparison.warnings()])))
+        if aim := budgeted(comparison):
+            times = tables.times_to_score(comparison, aim.score)
+            blocks.append("\n".join([f"Time to a reward of {aim.score:g}", *_aligned(times)]))
     blocks += why_apart(comparisons)
     blocks += [f"{name} failed: {cause}" for name, cause in failures.items()]
     return "\n\n".join(blocks)
