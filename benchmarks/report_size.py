@@ -2,7 +2,7 @@
 
     python benchmarks/report_size.py [--repeats N]
 
-The runs are one real run, its rows repeated with noise, as 10 settings of 3 seeds and as 30 of one.
+The runs are one real run, its rows repeated with noise, as 3 settings of 10 seeds, 10 of 3 and 30 of one.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def main() -> None:
     print(cpu_name())
     with tempfile.TemporaryDirectory() as scratch:
         real = covey.train("hopper-ars", {"budget.steps": 20}, out=Path(scratch, "real"), progress=False)
-        for seeds in (3, 1):
+        for seeds in (10, 3, 1):
             folder, page, seconds = Path(scratch, str(seeds)), Path(scratch, "report.html"), []
             for number in range(RUNS):
                 lengthened(real, folder / str(number), number % seeds, (1 + number // seeds) / 100)

@@ -9,26 +9,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from covey import UsageError, api
-from covey.reports import output, runs
-from covey.reports.curves import curve
+from covey.reports import output, runs, tables
 from covey.reports.groups import compare
 from covey.reports.intervals import Estimate
 from covey.reports.lineage import lineage
-from runs import rows
-
-
-def variant(run, name, reward, **settings):
-    """A copy of the run, with other settings and another last score."""
-    copy = Path(shutil.copytree(run, Path("many", name)))
-    text = (copy / "recipe.toml").read_text()
-    for key, value in settings.items():
-        old = next(line for line in text.splitlines() if line.startswith(f"{key} ="))
-        text = text.replace(old, f"{key} = {value}", 1)
-    (copy / "recipe.toml").write_text(text)
-    *earlier, last = rows(copy)
-    lines = [json.dumps(row) + "\n" for row in [*earlier, last | {"eval/reward": reward}]]
-    (copy / "metrics.jsonl").write_text("".join(lines))
-    return copy
+from variants import variant
 
 
 def compared(*paths):
@@ -60,9 +45,7 @@ def test_seeds_are_grouped_and_ranked(run, gap, verdict):
     ]
     assert verdict in comparison.verdict()
     assert (comparison.differing, comparison.warnings()) == (["method.sigma"], [])
-    band, line = curve("", comparison.groups, "eval/reward")["data"][2:]
-    assert (line["x"], line["y"][-1]) == ([0, 2, 4, 6], 1)
-    assert max(band["y"]) == pytest.approx(stats.ttest_1samp([0, 1, 2], 0).confidence_interval().high, 1e-4)
+    assert [row[4] for row in tables.ranking(comparison)][::2] == ["each seed", "0, 1, 2"]
 
 
 @pytest.mark.parametrize("change", [{"eval.seed": 1}, {"task.args.length": 2}, {"eval.episodes": 2}])

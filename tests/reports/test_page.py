@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 from scipy import stats
 
 import tiny
@@ -15,6 +15,7 @@ from covey import api
 from covey.reports import output
 from games import Hostile
 from runs import command, recipe, train
+from variants import variant
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
@@ -51,6 +52,28 @@ def test_a_control_page_draws_everything_and_hides_what_is_unticked():
         tab.locator("input").first.uncheck()
         tab.wait_for_function("() => document.querySelector('[data-chart]').data[0].visible === false")
         assert lines.count() == 3
+
+
+def test_each_seed_is_drawn_and_the_tables_and_a_chart_can_be_saved(run):
+    for seed, reward in enumerate([212, -76, 217]):
+        variant(run, str(seed), reward, seed=seed)
+    for name in ("report.html", "report.csv", "report.seeds.csv"):
+        output.write([Path("many")], Path(name), score=200)
+    with browsed("report.html") as tab:
+        for words in ("212.0, -76.0, 217.0", "Time to a reward of 200", "2 of 3", "not reached in"):
+            assert words in tab.text_content("section")
+        chart = tab.locator("[data-chart]").first
+        assert chart.locator(".js-line").count() == 4
+        tab.get_by_label("Show each seed").uncheck()
+        expect(chart.locator(".js-line")).to_have_count(1)
+        for name in ("report.csv", "report.seeds.csv"):
+            with tab.expect_download() as download:
+                tab.get_by_role("link", name=name).click()
+            assert download.value.path().read_bytes() == Path(name).read_bytes()
+        chart.hover()
+        with tab.expect_download() as download:
+            chart.get_by_label("Download plot as an SVG").click()
+        assert ">steps</text>" in download.value.path().read_text()
 
 
 def test_a_language_page_pairs_transcripts_and_keeps_their_text_as_text(llama):

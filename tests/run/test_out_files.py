@@ -38,6 +38,11 @@ def spoken(tmp_path_factory, llama):
     ("write", "source", "name"),
     [
         (report, "painted", "out.html"),
+        (report, "painted", "out.csv"),
+        (report, "painted", "out.seeds.csv"),
+        (report, "painted", "out.curves.csv"),
+        (report, "painted", "out.svg"),
+        (report, "painted", "out.pdf"),
         (export, "painted", "out.onnx"),
         (watch, "painted", "out.mp4"),
         (watch, "painted", "out.gif"),
@@ -65,7 +70,7 @@ def test_only_an_earlier_output_or_an_empty_file_is_replaced(request, write, sou
 def test_an_output_of_another_kind_or_maker_is_kept(run):
     export(run, policy := Path("policy.onnx"))
     with pytest.raises(UsageError, match="no report"):
-        report(run, policy)
+        report(run, shutil.copy(policy, Path("policy.html")))
     model = onnx.load(policy)
     model.producer_name = "pytorch"
     onnx.save(model, policy)

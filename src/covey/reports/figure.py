@@ -24,7 +24,7 @@ Colours = dict[Group, str]
 _GROUPS = len(COLOURS)  # the most that a row shows
 _LOGARITHMIC = 20  # the ratio of the longest group to the shortest beyond which an axis is logarithmic
 _WIDTH, _HEIGHT, _LINE = 6.75, 2.2, 0.15  # inches: two columns of a paper, a task's panels, a line of text
-_CHARACTERS = 100  # that fit across the figure
+_CHARACTERS, _HANDLE = 105, 12  # the width of the figure, and of a legend's line and gaps, in characters
 # matplotlib takes the embedding of fonts only from its settings. They hold while the figure is drawn.
 _STYLE = {
     "svg.fonttype": "none",
@@ -59,7 +59,7 @@ def draw(comparisons: Sequence[Comparison], score: float | None, file_format: st
 
 def _colours(rows: Sequence[Sequence[Group]]) -> Colours:
     """Give a label the same colour on every task, if there are colours enough."""
-    labels = sorted({group.label for groups in rows for group in groups})
+    labels = list(dict.fromkeys(group.label for groups in rows for group in groups))
     return {
         group: colour(labels.index(group.label) if len(labels) <= len(COLOURS) else position)
         for groups in rows
@@ -143,7 +143,8 @@ def _legend(groups: Sequence[Group]) -> tuple[list[str], int]:
         _wrapped(label + "".join(f", {remark}" for remark in group.caveats()))
         for label, group in zip(labels, groups, strict=True)
     ]
-    return labels, max(1, (_CHARACTERS + 10) // (max(map(len, labels)) + 10))
+    widths = [len(label) + _HANDLE for label in labels]
+    return labels, len(labels) if sum(widths) <= _CHARACTERS else max(1, _CHARACTERS // max(widths))
 
 
 def _height(title: str, groups: Sequence[Group]) -> float:
@@ -153,4 +154,4 @@ def _height(title: str, groups: Sequence[Group]) -> float:
 
 
 def _wrapped(words: str) -> str:
-    return textwrap.fill(printable(words), _CHARACTERS - 10, max_lines=4, placeholder=" …")
+    return textwrap.fill(printable(words), _CHARACTERS - _HANDLE, max_lines=4, placeholder=" …")

@@ -9,7 +9,12 @@ const saveSvg = {
   icon: Plotly.Icons.disk,
   click: (place) => Plotly.downloadImage(place, { format: "svg", filename: "chart", width: null, height: null }),
 };
-const tools = { displaylogo: false, responsive: true, modeBarButtons: [["toImage", saveSvg, "resetScale2d"]] };
+const tools = {
+  displaylogo: false,
+  responsive: true,
+  typesetMath: false,
+  modeBarButtons: [["toImage", saveSvg, "resetScale2d"]],
+};
 
 function draw(place) {
   const { data, layout } = charts[place.dataset.chart];

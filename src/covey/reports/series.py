@@ -29,7 +29,9 @@ def series(groups: Sequence[Group], key: str, against: str) -> Iterator[GroupSer
         lines = {run: _downsampled(*run.series(key, against), points) for run in group.each_seed}
         seeds = {run: (x, y) for run, (x, y) in lines.items() if len(x)}
         if counted := [seeds[run] for run in group.scored or seeds if run in seeds]:
-            yield GroupSeries(position, group, seeds, *_aggregated(counted, points))
+            # An evaluation starts late only after a change of reward, so it says nothing of earlier steps.
+            start = max(x[0] for x, _ in counted) if key.startswith("eval/") else 0
+            yield GroupSeries(position, group, seeds, *_aggregated(counted, start, points))
 
 
 def _downsampled(x: Column, y: Column, points: int) -> tuple[Column, Column]:
@@ -41,12 +43,12 @@ def _downsampled(x: Column, y: Column, points: int) -> tuple[Column, Column]:
     return np.add.reduceat(x, starts) / sizes, np.add.reduceat(y, starts) / sizes
 
 
-def _aggregated(lines: list[tuple[Column, Column]], points: int) -> tuple[Column, Aggregate]:
-    """Interpolate the seeds to a common x grid, which starts once every seed has a value.
+def _aggregated(lines: list[tuple[Column, Column]], start: float, points: int) -> tuple[Column, Aggregate]:
+    """Interpolate the seeds to a common x grid, from `start` on.
 
     A seed that has ended keeps its last value. Otherwise the line would jump to that of the longer runs.
     """
     grid = np.unique(np.concatenate([x for x, _ in lines]))
-    grid = grid[grid >= max(x[0] for x, _ in lines)]
+    grid = grid[grid >= start]
     grid = grid[np.unique(np.linspace(0, len(grid) - 1, points).round().astype(int))]
     return grid, interquartile_mean([np.interp(grid, x, y) for x, y in lines], _RESAMPLES)

@@ -16,7 +16,7 @@ _NOT_REACHED = "not reached"
 
 
 def ranking(comparison: Comparison) -> Table:
-    spreads = ("95% over episodes", "each seed", "IQM [95%]", "median [95%]")
+    spreads = ("each seed", "IQM [95%]", "median [95%]")
     heading = ["rank", "settings", "seeds", "mean reward", *spreads, "before", "steps", "samples", "seconds"]
     rows = [
         [
@@ -97,14 +97,12 @@ def number(value: float | None) -> str:
 
 
 def _spreads(group: Group) -> list[str]:
-    """Return the four cells that say how sure a score is, of which the number of seeds decides one or two."""
-    rewards = group.rewards
-    if len(rewards) >= ENOUGH_SEEDS:
-        return ["", "", interquartile_mean(rewards).spelt(figure), median(rewards).spelt(figure)]
-    if len(rewards) > 1:
-        return ["", ", ".join(map(figure, rewards)), "", ""]
-    margin = group.score.margin if group.score else math.nan
-    return ["" if math.isnan(margin) else f"± {figure(margin)}", "", "", ""]
+    """Return the cells for each seed, the IQM and the median. Which are filled depends on the seeds."""
+    if group.seeds >= ENOUGH_SEEDS:
+        return ["", interquartile_mean(group.rewards).spelt(figure), median(group.rewards).spelt(figure)]
+    if group.seeds == 1 and group.score and group.score.size > 1:
+        return [f"{group.score} over episodes", "", ""]
+    return [", ".join(map(figure, group.rewards)), "", ""]
 
 
 def _costs(group: Group, score: float, counter: str) -> list[str]:
