@@ -34,7 +34,7 @@ SEEDS, TRIALS = (3, 5, 10, 20), 1000
 
 def drawn_runs(folder: Path) -> Path:
     """Copy one real run for each drawn score. Each set of scores gets a learning rate of its own."""
-    recipe = {"task": {"name": "gym:CartPole-v1"}, "method": {"name": "ars", "lr": 0.5}}
+    recipe = {"task": {"name": "gym:CartPole-v1"}, "method": {"name": "ars", "lr": 0.01}}
     real = RunFolder(covey.train(recipe, {"budget.steps": 1}, out=folder / "real", progress=False))
     (first, last), rng = real.logged(), np.random.default_rng(0)
     sets = [draw(rng, count) for draw in DRAWS.values() for count in SEEDS]
@@ -42,7 +42,7 @@ def drawn_runs(folder: Path) -> Path:
         for seed, score in enumerate(scores):
             copy = RunFolder(shutil.copytree(real.path, folder / "drawn" / f"{number}-{seed}"))
             text = real.recipe_file.read_text().replace("seed = 0", f"seed = {seed}", 1)
-            copy.recipe_file.write_text(text.replace("lr = 0.5", f"lr = {number}"))
+            copy.recipe_file.write_text(text.replace("lr = 0.01", f"lr = {number}"))
             copy.metrics_file.write_text(
                 f"{json.dumps(first)}\n{json.dumps(last | {'eval/reward': score})}\n"
             )

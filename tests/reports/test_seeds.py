@@ -52,7 +52,7 @@ def test_a_sweep_prints_few_seeds_and_aggregates_many(run):
         variant(run, f"more{seed}", reward, seed=seed, sigma=0.2)
     _, _, few, more, _ = results(Path("many"), [x.name for x in Path("many").iterdir()], {}).splitlines()
     assert "117.7" in few and "212.0, -76.0, 217.0" in few and not {"±", "["} & set(few)
-    assert "20.0 [" in more and "20.0 [-500.0, 70.0]" in more and "10.0, " not in more
+    assert "20.0 [" in more and "20.0 [-500.0 to 70.0]" in more and "10.0, " not in more
 
 
 @pytest.mark.parametrize(("against", "scale"), [("step", 1), ("samples", 1000), ("seconds", 10)])
@@ -94,7 +94,7 @@ def test_runs_that_never_reach_the_score_count_even_if_they_were_killed(run):
     assert tables.times_to_score(compared(), 8)[1][1:3] == ["1 of 3", "not reached"]
     for seed in (3, 4):
         evaluated(run, str(seed), {0: 0, 1: 5, 6: 5}, seed=seed)
-    assert first_row(tables.times_to_score(compared(), 5))["median seconds"] == "20.0 [10.0, not reached]"
+    assert first_row(tables.times_to_score(compared(), 5))["median seconds"] == "20.0 [10.0 to not reached]"
 
 
 def test_an_evaluation_with_failed_episodes_reaches_no_score(run):

@@ -25,7 +25,7 @@ class Aggregate(NamedTuple):
 
     def spelt(self, spell: Callable[[float], str]) -> str:
         value, low, high = map(float, self)
-        return spell(value) + (f" [{spell(low)}, {spell(high)}]" if np.isfinite(low) else "")
+        return spell(value) + (f" [{spell(low)} to {spell(high)}]" if np.isfinite(low) else "")
 
 
 def median(seeds: ArrayLike) -> Aggregate:

@@ -90,34 +90,44 @@ def _draw_task(
 
 
 def _draw_curves(axes: Axes, groups: Sequence[Group], colours: Colours, against: str) -> None:
-    grids = []
-    for _, group, seeds, x, (iqm, low, high) in series(groups, "eval/reward", against):
+    found = list(series(groups, "eval/reward", against))
+    grids = [one.x[one.x > 0] for one in found if one.group.trains and one.x[-1] > 0]
+    bends = _set_scale(axes, grids, against)
+
+    def bent(x: Column, *ys: Column) -> list[Column]:
+        finer = np.union1d(x, bends[(x[0] < bends) & (bends < x[-1])])
+        return [finer, *(np.interp(finer, x, y) for y in ys)]
+
+    for _, group, seeds, x, (iqm, low, high) in found:
         shade = colours[group]
         if not group.trains:
             axes.axhline(iqm[-1], color=shade, linewidth=1.2, linestyle="--")
             continue
         if banded := group.seeds >= ENOUGH_SEEDS:
-            axes.fill_between(x, low, high, color=shade, alpha=0.18, linewidth=0)
+            finer, low, high = bent(x, low, high)
+            axes.fill_between(finer, low, high, color=shade, alpha=0.18, linewidth=0)
         for run, line in seeds.items():
             style = "." if len(line[0]) == 1 else "-" if run.finished else ":"
-            axes.plot(*line, style, color=shade, linewidth=0.6, alpha=0.3 if banded else 0.6)
-        axes.plot(x, iqm, color=shade, linewidth=1.6, zorder=3)
-        grids.append(x[x > 0])
-    _scale(axes, [x for x in grids if len(x)], against)
+            axes.plot(*bent(*line), style, color=shade, linewidth=0.6, alpha=0.3 if banded else 0.6)
+        axes.plot(*bent(x, iqm), color=shade, linewidth=1.6, zorder=3)
+    axes.set_xlim(left=bends[0] if len(bends) else 0)
 
 
-def _scale(axes: Axes, grids: list[Column], against: str) -> None:
-    """Choose the x axis. ES may take a hundred times the samples of RL, which a linear axis would hide."""
-    ends = [x[-1] for x in grids] or [1]
+def _set_scale(axes: Axes, grids: list[Column], against: str) -> Column:
+    """Choose the x axis. ES may take a hundred times the samples of RL, which a linear axis would hide.
+
+    Return where lines need more points: a straight one on a logarithmic axis would show gains too early.
+    """
+    ends, bends = [x[-1] for x in grids] or [1], np.empty(0)
     if max(ends) > _LOGARITHMIC * min(ends):
-        first = min(x[0] for x in grids)
-        axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(first)), linscale=0.7)
-        axes.set_xlabel(f"{AXES[against]} (log scale)")
+        axes.set(xscale="log", xlabel=f"{AXES[against]} (log scale)")
+        axes.minorticks_off()
+        bends = np.geomspace(min(x[0] for x in grids) / 3, max(ends), 100)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=against == "samples"))
         axes.set_xlabel(AXES[against])
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if against == "samples" else "{x:g}")
-    axes.set_xlim(left=0)
+    return bends
 
 
 def _draw_last_rewards(axes: Axes, groups: Sequence[Group], colours: Colours) -> None:
