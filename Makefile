@@ -50,7 +50,7 @@ bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evo
 	$(BIN)/python benchmarks/report_size.py
 	.venv-peers/bin/python benchmarks/dapo_trl.py
 
-scores: .venv/installed-dev .venv-peers/installed
+scores: .venv/installed-dev .venv-peers/installed .venv-rliable/installed
 	$(BIN)/python benchmarks/time_to_score.py --out runs/results
 	$(BIN)/python benchmarks/results.py --out runs/results
 	$(BIN)/python benchmarks/results.py swimmer-sbx hopper-sbx halfcheetah-sbx walker2d-sbx --seeds 0 --out runs/results
@@ -68,6 +68,7 @@ scores: .venv/installed-dev .venv-peers/installed
 	$(BIN)/python benchmarks/language_methods.py
 	$(BIN)/python benchmarks/auto_sigma.py
 	$(BIN)/python benchmarks/diagnostics.py
+	$(BIN)/python benchmarks/report_aggregates.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

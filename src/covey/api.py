@@ -363,6 +363,7 @@ def report(
     Args:
         runs: A run folder, a folder of them such as a sweep's, or several of either.
         out: The file to write. Its suffix chooses a page (.html), a table (.csv) or a figure (.svg or .pdf).
+            The tables of each seed and of each evaluation end in .seeds.csv and .curves.csv.
         score: The reward for which each run's time is given.
 
     >>> import covey
@@ -370,10 +371,10 @@ def report(
     >>> print(covey.report(covey.train(recipe, progress=False)))
     report.html
     """
-    from covey.reports import page
+    from covey.reports import output
 
     folders = [Path(x).expanduser() for x in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-    for note in page.write(folders, target := Path(out).expanduser()):
+    for note in output.write(folders, target := Path(out).expanduser(), score):
         log.warning(note)
     return target
 

@@ -151,7 +151,10 @@ def report(
     runs: Annotated[list[Path], _argument("RUN...", "Run folders, or folders of them such as a sweep's.")],
     out: Annotated[
         Path,
-        typer.Option(metavar="FILE", help="The .html page, .csv table, or .svg or .pdf figure to write."),
+        typer.Option(
+            metavar="FILE",
+            help="An .html page, an .svg or .pdf figure, or a .csv, .seeds.csv or .curves.csv table.",
+        ),
     ] = Path("report.html"),
     score: Annotated[
         float | None, typer.Option(metavar="REWARD", help="Give each run's time to this reward.")

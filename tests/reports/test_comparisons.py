@@ -8,27 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from covey import UsageError, api
-from covey.reports import page, runs
-from covey.reports.curves import curve
+import covey
+from covey import UsageError
+from covey.reports import output, runs, tables
 from covey.reports.groups import compare
 from covey.reports.intervals import Estimate
 from covey.reports.lineage import lineage
-from runs import rows
-
-
-def variant(run, name, reward, **settings):
-    """A copy of the run, with other settings and another last score."""
-    copy = Path(shutil.copytree(run, Path("many", name)))
-    text = (copy / "recipe.toml").read_text()
-    for key, value in settings.items():
-        old = next(line for line in text.splitlines() if line.startswith(f"{key} ="))
-        text = text.replace(old, f"{key} = {value}", 1)
-    (copy / "recipe.toml").write_text(text)
-    *earlier, last = rows(copy)
-    lines = [json.dumps(row) + "\n" for row in [*earlier, last | {"eval/reward": reward}]]
-    (copy / "metrics.jsonl").write_text("".join(lines))
-    return copy
+from variants import variant
 
 
 def compared(*paths):
@@ -60,18 +46,16 @@ def test_seeds_are_grouped_and_ranked(run, gap, verdict):
     ]
     assert verdict in comparison.verdict()
     assert (comparison.differing, comparison.warnings()) == (["method.sigma"], [])
-    band, line = curve("", comparison.groups, "eval/reward")["data"][2:]
-    assert (line["x"], line["y"][-1]) == ([0, 2, 4, 6], 1)
-    assert max(band["y"]) == pytest.approx(stats.ttest_1samp([0, 1, 2], 0).confidence_interval().high, 1e-4)
+    assert [row[4] for row in tables.ranking(comparison)][::2] == ["each seed", "0, 1, 2"]
 
 
 @pytest.mark.parametrize("change", [{"eval.seed": 1}, {"task.args.length": 2}, {"eval.episodes": 2}])
 def test_an_evaluation_under_other_settings_is_unfair(run, change):
-    api.evaluate(run, change, False, None, Path("other"))
+    covey.evaluate(run, change, out=Path("other"))
     comparisons = compare(runs.read([run, Path("other")]))
     assert "other (evaluation)" in [group.label for group in comparisons[-1].groups]
     assert len(comparisons) == (2 if "task.args.length" in change else 1)
-    (warning,) = page.write([run, Path("other")], Path("report.html"))
+    (warning,) = output.write([run, Path("other")], Path("report.html"))
     assert "unfair" in warning and next(iter(change)) in warning
 
 
@@ -110,16 +94,16 @@ def test_a_run_that_was_killed_mid_line_or_at_its_start_reports(run):
         (5, ["1 unfinished"]),
         (0, ["1 unfinished"]),
     ]
-    page.write([Path("many")], Path("report.html"))
+    output.write([Path("many")], Path("report.html"))
     assert "under way, or stopped" in Path("report.html").read_text()
 
 
 def test_what_is_no_run_is_named_and_a_run_is_not_overwritten(run):
     Path("photos").mkdir()
     with pytest.raises(UsageError, match="photos is not a run"):
-        page.write([run, Path("photos")], Path("report.html"))
+        output.write([run, Path("photos")], Path("report.html"))
     with pytest.raises(UsageError, match="would be lost"):
-        page.write([run], run / "metrics.jsonl")
+        output.write([run], run / "metrics.jsonl")
     assert not Path("report.html").exists()
 
 
@@ -127,7 +111,7 @@ def test_no_code_that_a_recipe_names_is_run(run, tmp_path):
     (tmp_path / "trap.py").write_text("open('sprung', 'w')")
     text = (run / "recipe.toml").read_text().replace('"ars"', f'"{tmp_path}/trap.py:Mine"')
     (run / "recipe.toml").write_text(text)
-    page.write([run], Path("report.html"))
+    output.write([run], Path("report.html"))
     assert not Path("sprung").exists()
 
 

@@ -9,12 +9,12 @@ import pytest
 import covey
 import tiny
 from covey import UsageError, api
-from covey.reports import page
+from covey.reports import output
 from runs import command, recipe, train
 
 
 def report(run, out):
-    page.write([run], out)
+    output.write([run], out)
 
 
 def export(run, out):
@@ -39,6 +39,11 @@ def spoken(tmp_path_factory, llama):
     ("write", "source", "name"),
     [
         (report, "painted", "out.html"),
+        (report, "painted", "out.csv"),
+        (report, "painted", "out.seeds.csv"),
+        (report, "painted", "out.curves.csv"),
+        (report, "painted", "out.svg"),
+        (report, "painted", "out.pdf"),
         (export, "painted", "out.onnx"),
         (watch, "painted", "out.mp4"),
         (watch, "painted", "out.gif"),
@@ -66,7 +71,7 @@ def test_only_an_earlier_output_or_an_empty_file_is_replaced(request, write, sou
 def test_an_output_of_another_kind_or_maker_is_kept(run):
     export(run, policy := Path("policy.onnx"))
     with pytest.raises(UsageError, match="no report"):
-        report(run, policy)
+        report(run, shutil.copy(policy, Path("policy.html")))
     model = onnx.load(policy)
     model.producer_name = "pytorch"
     onnx.save(model, policy)
