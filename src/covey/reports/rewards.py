@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from covey import catalog
+from covey.objects import held
 from covey.recipe.loading import METHOD_KEYS
 from covey.recipe.validation import spell
 from covey.reference import CONTROL_PREFIXES, file_of
@@ -70,6 +71,8 @@ def short(key: str, value: object) -> str:
         return spell([short(key, one) for one in value])
     if not isinstance(value, str):
         return spell(value)
+    if key in PATH_KEYS and held.label_of(value):
+        return value.removeprefix(held.PREFIX)
     prefix = "mjx:" if value.startswith("mjx:/") else ""
     path = value.removeprefix(prefix)
     return prefix + Path(path).name if key in PATH_KEYS and path.startswith("/") else value

@@ -55,7 +55,7 @@ class Cell:
     def _draw(self) -> None:
         text = "\n".join(self._lines)
         bar = f'<progress value="{self._spent:.3f}"></progress> <code>{escape(self._status)}</code>'
-        lines = f'<div style="{_BOX}"><pre style="margin:0;flex:none">{escape(text)}</pre></div>'
+        lines = f'<div style="{_BOX}"><pre style="margin:0;flex:none;white-space:pre-wrap">{escape(text)}</pre></div>'
         html = f"<div>{bar if self._status else ''}</div>{_curve(self._points)}{lines}"
         send = self._handle.display if self._drawn_at is None else self._handle.update
         send({"text/html": html, "text/plain": text}, raw=True)
