@@ -54,6 +54,10 @@ class Box:
     def limits(self) -> tuple[Floats, Floats]:
         return self._limits
 
+    @property
+    def start(self) -> Floats:
+        return self._start
+
     def __call__(self, points: Floats) -> Floats:
         low, high, margin = self._low, self._high, self._margin
         x = np.where(self._scale < 1, self._start + self._scale * (points - self._start), points)

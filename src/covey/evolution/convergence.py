@@ -11,6 +11,8 @@ from covey.fitness import is_flat
 _STRETCH = 1e40  # past this ratio between two variables' scales, some variable has no effect
 _SHRUNK = 1e-12  # relative to the first sigma
 _DIGITS = 1e-10  # relative to a variable's own size
+_RIDGE, _CRAWL = 1e9, 1e-4  # the condition number, and the share of the first sigma, of a search that crawls
+_OUTCLASSED = 300  # a search cannot catch up with a lead this many times the range of its recent values
 
 
 class Convergence:
@@ -19,6 +21,15 @@ class Convergence:
         self._best: list[float] = []
         self._median: list[float] = []
 
+    @property
+    def history(self) -> Floats:
+        """The best and the median value of each step, [2, steps]."""
+        return np.array([self._best, self._median])
+
+    @history.setter
+    def history(self, history: Floats) -> None:
+        self._best, self._median = history.tolist()
+
     def reason(
         self, fitness: Floats, sigma: float, stretch: float, points: Floats, start: Floats
     ) -> str | None:
@@ -26,7 +37,7 @@ class Convergence:
 
         `stretch` is the frame's, `points` are the next step's, and `start` is x0.
         """
-        ordered = np.sort(fitness)
+        ordered = np.sort(fitness) if len(fitness) else [-np.inf]  # no point may have been feasible
         self._best.append(ordered[-1])
         self._median.append(ordered[len(ordered) // 2])
         if sigma < _SHRUNK * self._sigma and self._settled(points, start):
@@ -42,6 +53,22 @@ class Convergence:
         if len(self._best) >= recent and not any(_rose(x[-recent:]) for x in (self._best, self._median)):
             return "stagnated"
         return None
+
+    def is_outclassed(self, rival: float) -> bool:
+        """Tell whether the search is settling on a peak far below `rival`, which is not worth polishing."""
+        recent = 10 + self._memory
+        if len(self._best) < recent:
+            return False
+        high, low = max(self._best[-recent:]), min(self._median[-recent:])
+        return bool(low > -np.inf and (rival - high) / _OUTCLASSED > high - low)
+
+    def is_crawling(self, sigma: float, condition: float) -> bool:
+        """Tell whether the search inches along a sharp ridge, while its values draw no closer together."""
+        recent = 120 + self._memory
+        if condition < _RIDGE or sigma > _CRAWL * self._sigma or len(self._best) < recent:
+            return False
+        best, median = np.array([self._best[-recent:], self._median[-recent:]])
+        return bool(np.isfinite(median).all()) and not _rose((median - best).tolist())
 
     def _settled(self, points: Floats, start: Floats) -> bool:
         """Tell whether each variable is known to ten digits, or is negligible beside x0 and the first sigma.

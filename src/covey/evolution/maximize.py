@@ -2,7 +2,9 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +13,11 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 
 from covey.errors import RunError, UsageError
-from covey.evolution.bounds import Floats
-from covey.evolution.optimizer import NOTHING_FINITE, Optimizer, Result, numbers
+from covey.evolution.evaluator import Evaluator, fingerprint
+from covey.evolution.folder import SearchFolder
+from covey.evolution.optimizer import INFEASIBLE, NOTHING_FINITE, Optimizer, Result
 from covey.evolution.strategy import Strategy
+from covey.evolution.values import UNDEFINED
 from covey.recipe.settings import Settings, Whole
 from covey.recipe.validation import from_keywords
 
@@ -28,6 +32,8 @@ class _Options(Settings):
     """The maximum number of generations, over all restarts."""
     batched: bool
     """Whether the function takes all of a step's points at once."""
+    workers: Whole = Field(ge=1, le=1024)
+    """The number of processes that evaluate the function. With 1, the calling process does."""
 
 
 def maximize(
@@ -40,7 +46,11 @@ def maximize(
     *,
     batched: bool = False,
     bounds: Any = None,
+    integers: ArrayLike | None = None,
+    constraints: Callable[[Any], Any] | None = None,
     restarts: int = 0,
+    workers: int = 1,
+    out: str | os.PathLike[str] | None = None,
     callback: Callable[[Result], Any] | None = None,
     **settings: Any,
 ) -> Result:
@@ -48,7 +58,7 @@ def maximize(
 
     Args:
         f: Takes a float64 array of x0's shape and returns a number. It is called on x0 first, so the result
-            is never worse than x0.
+            is never worse than a feasible x0.
         x0: The starting point, of any shape.
         method: A strategy's name, or a subclass of `covey.Strategy`.
         sigma: The initial spread of the points, as one number or one for each variable.
@@ -57,12 +67,18 @@ def maximize(
         seed: The seed of the noise.
         batched: Whether `f` takes a stack of points and returns a number for each.
         bounds: `(low, high)`, each a number, an array of x0's shape, or None.
+        integers: The indices of the variables that take only whole numbers.
+        constraints: A function of one point, which returns numbers that must all be at most 0. `f` is called
+            only where they are.
         restarts: How many times CMA-ES restarts with twice the population.
+        workers: The number of processes that evaluate `f`. It does not change the result.
+        out: A folder in which the search is saved as it goes. The same call continues it.
         callback: Receives the result after each step, and ends the search by returning True.
         **settings: The method's settings, such as `population`.
 
     Returns:
-        A result with the best point as `x`, its `fitness`, and the reason for stopping as `stop`.
+        A result with the best point as `x`, its `fitness`, and the reason for stopping as `stop`. If no
+        point met the constraints, `feasible` is False and `x` is all NaN.
 
     Example:
         >>> import covey
@@ -73,54 +89,67 @@ def maximize(
     for name, function in (("f", f), ("callback", callback or f)):
         if not callable(function):
             raise UsageError(f"{name} must be a function, not {function!r:.80}.")
-    options = from_keywords(_Options, {"steps": steps, "batched": batched})
-    optimizer = Optimizer(x0, method, sigma, seed=seed, bounds=bounds, restarts=restarts, **settings)
+    options = from_keywords(_Options, {"steps": steps, "batched": batched, "workers": workers})
+    space: dict[str, Any] = {"bounds": bounds, "integers": integers, "constraints": constraints}
+    optimizer = Optimizer(x0, method, sigma, seed=seed, restarts=restarts, **space, **settings)
     limit = options.steps if options.steps is not None else math.inf if optimizer.converges else _STEPS
+    folder = None if out is None else SearchFolder(out, fingerprint(f))
+    evaluate = Evaluator(f, options.batched, options.workers, folder)
 
-    def evaluate(points: Floats) -> ArrayLike:
-        if options.batched:
-            return numbers(f(points), f"For points of shape {points.shape}, f returned", points.shape[:1])
-        return [_number(f(point)) for point in points]
+    with folder.held() if folder else nullcontext(), closing(evaluate):
+        if not (folder and optimizer._keep_in(folder, "maximize")):
+            _evaluate_start(optimizer, evaluate, limit)
+        if (taken := optimizer.result.steps) > limit:
+            raise UsageError(f"The search in {folder} has taken {taken} steps. Give steps={taken} or more.")
+        result = _search(optimizer, evaluate, limit, callback)
 
-    def value_at(point: Floats) -> float:
-        return float(np.asarray(evaluate(point[None].copy()))[0])
+    if result.feasible and result.fitness > -math.inf:
+        return result
+    if result.feasible or result.evaluations:
+        raise RunError(NOTHING_FINITE)
+    log.warning(
+        "No point met the constraints, so there is no answer, and result.x is NaN. Check that they can all "
+        "be met at once. Then start nearer to where they are, raise sigma, or allow more steps or restarts."
+    )
+    return replace(result, stop=INFEASIBLE)
 
+
+def _evaluate_start(optimizer: Optimizer, evaluate: Evaluator, limit: float) -> None:
+    points, value = np.empty(0), math.nan
     try:
-        first = value_at(optimizer.result.x)
-    except (ArithmeticError, ValueError):
-        # A start such as all zeros may be the only point where f is undefined. Any other error will recur.
+        points = optimizer._feasible(optimizer._x0)
+        value = evaluate(points, "x0").max(initial=-math.inf)
+    except UNDEFINED:
         if not limit:
             raise
-        first = math.nan
-    optimizer._start_at(first)
-    result = optimizer.result
-    while not result.stop and result.steps < limit:
-        optimizer.tell(evaluate(optimizer.ask()))
+    if len(points):
+        optimizer._start_at(float(value))
+
+
+def _search(
+    optimizer: Optimizer, evaluate: Evaluator, limit: float, callback: Callable[[Result], Any] | None
+) -> Result:
+    while True:
         result = optimizer.result
+        # A continued search shows its last step again, since the kill may have come before the callback.
+        answer = callback(result) if callback and result.steps else None
         # Only a boolean stops the search, because a callback that ends in file.write(...) returns a number.
-        answer = callback(result) if callback else None
         if (isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_) and answer:
             return replace(result, stop="callback")
+        if result.stop or result.steps >= limit:
+            break
+        optimizer.tell(evaluate(optimizer.ask(), f"step {result.steps}"))
 
     if result.steps:
         # Under a fixed sigma, the mean ends far nearer to the optimum than any member.
-        last, result = value_at(result.mean), replace(result, evaluations=result.evaluations + 1)
-        if result.fitness < last < math.inf:
-            result = replace(result, x=result.mean.copy(), fitness=last)
-    if result.fitness == -math.inf:
-        raise RunError(NOTHING_FINITE)
-    if result.fitness == first and not optimizer.converges and result.steps - optimizer._flat >= _EVIDENCE:
+        for last in evaluate(optimizer._feasible(result.mean), f"mean {result.steps}").tolist():
+            result = replace(result, evaluations=result.evaluations + 1)
+            if result.fitness < last < math.inf:
+                result = replace(result, x=result.mean.copy(), fitness=last, feasible=True)
+    unbeaten = -math.inf < result.fitness == optimizer._start_value
+    if unbeaten and not optimizer.converges and result.steps - optimizer._flat >= _EVIDENCE:
         log.warning(
             "No point was better than x0. If x0 is not the optimum, sigma is too large for some variable: "
             'lower it, give one for each variable as in sigma=[...], or use "cma-es", which adapts it.'
         )
     return replace(result, stop=result.stop or "steps")
-
-
-def _number(value: Any) -> float:
-    if isinstance(value, float):
-        return value
-    array = numbers(value, "f returned")
-    if array.size != 1:
-        raise UsageError(f"f returned the shape {array.shape} for one point. It must return one number.")
-    return float(array.item())

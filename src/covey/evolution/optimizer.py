@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,32 +12,41 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from pydantic import Field
 
-from covey import catalog, seeds
+from covey import seeds
 from covey.errors import RunError, UsageError
+from covey.evolution import leaves
+from covey.evolution.arguments import in_units
 from covey.evolution.bounds import Box, Floats, limits
 from covey.evolution.cma import Cma
+from covey.evolution.constraints import Constraints, are_met, feasible_first, total_violation
 from covey.evolution.convergence import Convergence
+from covey.evolution.folder import SearchFolder
 from covey.evolution.frame import MOST_CONDITION, Frame, reframed
+from covey.evolution.integers import Integers
 from covey.evolution.strategy import State, Strategy, require_memory, with_sigma_growth
-from covey.evolution.units import default_units, defaults_suit_sigma, names_a_distance
+from covey.evolution.values import numbers
 from covey.fitness import is_flat
-from covey.recipe import user_method
 from covey.recipe.es import MOST_MEMBERS
 from covey.recipe.settings import Seed, Settings, Whole
 from covey.recipe.validation import from_keywords
-from covey.reference import Reference
+from covey.run.protocols import Arrays
 
 NOTHING_FINITE = (
     "The function gave NaN or an infinity at every point so far, so there is nothing to rank. "
     "Start from an x0 where it is finite, lower sigma, or keep to its domain with bounds."
 )
+INFEASIBLE = "infeasible"
 _PATIENCE = 10  # steps in a row at which every point fails, or all tie
 _STALL = 50  # steps without a better point, in which any method can cross its bounds
 _DIVERGED = 1e20  # a point this many initial sigmas from the mean has diverged
-_KEYWORDS = ("method", "seed", "bounds", "restarts", "steps", "batched", "callback")
+# The attributes that a search's folder holds as they are. Their names are part of its format.
+_SAVED = (
+    *("_units", "_points", "_best", "_fitness", "_mean", "_start_value", "_restarts", "_best_restart"),
+    *("_evaluations", "_steps", "_failures", "_flat", "_stalled", "_seeking"),
+)
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +56,14 @@ class Result:
     """What a search has found so far.
 
     Attributes:
-        x: The best point that was evaluated.
+        x: The best point that was evaluated. It is all NaN while `feasible` is False.
         fitness: The function's value at `x`.
         mean: The centre of the search; with restarts, of the one that found `x`.
         evaluations: The number of points evaluated.
         steps: The number of populations evaluated.
         restarts: The number of times that the search began again.
         stop: Why the search has ended, or None.
+        feasible: False if there are constraints, and no point that meets them has given a value.
     """
 
     x: Floats
@@ -62,6 +73,7 @@ class Result:
     steps: int
     restarts: int
     stop: str | None
+    feasible: bool = True
 
 
 class _Options(Settings):
@@ -82,7 +94,10 @@ class Optimizer:
         sigma: The initial spread of the points, as one number or one for each variable.
         seed: The seed of the noise.
         bounds: `(low, high)`, each a number, an array of x0's shape, or None.
+        integers: The indices of the variables that take only whole numbers.
+        constraints: A function of one point, which returns numbers that must all be at most 0.
         restarts: How many times CMA-ES restarts with twice the population.
+        out: A folder in which each `tell` saves the search. The same arguments continue it.
         **settings: The method's settings, such as `population`.
 
     Example:
@@ -99,6 +114,11 @@ class Optimizer:
 
     _strategy: Strategy
     _frame: Frame | None
+    _integers: Integers | None = None
+    _constraints: Constraints | None = None
+    _violations: Floats | None = None  # of this step's points, once they have been asked for
+    _seeking = False  # whether this restart has yet to find a feasible point
+    _folder: SearchFolder | None = None
 
     def __init__(
         self,
@@ -108,56 +128,104 @@ class Optimizer:
         *,
         seed: int = 0,
         bounds: Any = None,
+        integers: ArrayLike | None = None,
+        constraints: Callable[[Any], Any] | None = None,
         restarts: int = 0,
+        out: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
+        if "workers" in settings:
+            raise UsageError("workers is for covey.maximize. With ask and tell, you evaluate the points.")
         self._x0 = numbers(x0, "x0 is")
         if not (self._x0.size and np.isfinite(self._x0).all()):
             raise UsageError("x0 must hold at least one number, and none that is NaN or infinite.")
         self._options = from_keywords(_Options, {"seed": seed, "restarts": restarts})
-        strategy, self._units = _in_units(method, sigma, self._x0, bounds, settings)
+        strategy, self._units = in_units(method, sigma, self._x0, bounds, settings)
         self._guessed, self._stalled = sigma is None, 0
         self.converges = isinstance(strategy, Cma)
         if self._options.restarts and not self.converges:
             raise UsageError(
                 f'restarts is for "cma-es" and "sep-cma-es", not "{strategy.name}". Leave it out.'
             )
-        self._box = None if bounds is None else Box(bounds, self._x0, strategy.sigma * self._units)
+        low, high = limits(bounds, self._x0)
+        self._integers = Integers.among(integers, low, high)
+        if constraints is not None:
+            self._constraints = Constraints(constraints, self._x0.shape)
+        self._arguments = {
+            "x0": self._x0.tolist(),
+            "method": strategy.name,
+            "sigma": None if sigma is None else numbers(sigma, "sigma is").tolist(),
+            "seed": self._options.seed,
+            "bounds": [low.tolist(), high.tolist()],
+            "integers": self._integers.indices.tolist() if self._integers else [],
+            "constraints": constraints is not None,
+            **strategy.model_dump(exclude={"name", "sigma", "episodes", "shift"}),
+        }
+        if self._integers:
+            self._x0 = self._integers.nearest(self._x0.ravel()).reshape(self._x0.shape)
+            self._units = self._integers.units(self._units, strategy.sigma)
+            low, high = self._integers.without_bounds(low, high)
+        sigmas = strategy.sigma * self._units
+        self._box = None if bounds is None else Box((low, high), self._x0.ravel(), sigmas)
         self._evaluations = self._steps = self._failures = self._flat = 0
         self._stop: str | None = None
         self._asked, self._start_value = False, -math.inf
         self._begin(strategy, restarts=0)
         self._best, self._fitness = self._x0.ravel(), -math.inf
         self._mean, self._best_restart = self._points[-1], 0
+        if out is not None:
+            self._keep_in(SearchFolder(out), "Optimizer")
 
     @property
     def result(self) -> Result:
         """The result so far. It covers only points that were told, and `ask` does not include x0."""
         x, mean = (point.reshape(self._x0.shape).copy() for point in (self._best, self._mean))
-        return Result(x, self._fitness, mean, self._evaluations, self._steps, self._restarts, self._stop)
+        counts = self._evaluations, self._steps, self._restarts
+        if self._constraints and self._fitness == -math.inf:
+            return Result(np.full_like(x, np.nan), -math.inf, mean, *counts, self._stop and INFEASIBLE, False)
+        return Result(x, self._fitness, mean, *counts, self._stop)
 
     def ask(self) -> Floats:
-        """Return this step's points, [population, *x0.shape]. They stay the same until `tell`."""
+        """Return this step's points, [points, *x0.shape]. They stay the same until `tell`.
+
+        Points that break a constraint are left out, so there may be fewer than the population, or none.
+        """
+        points = self._points[:-1]
+        if self._constraints:
+            if self._violations is None:
+                self._violations = self._constraints.violations(points)
+            points = points[are_met(self._violations)]
         self._asked = True
-        return self._points[:-1].reshape(-1, *self._x0.shape).copy()
+        return points.reshape(-1, *self._x0.shape).copy()
 
     def tell(self, fitness: ArrayLike) -> None:
         """Take a step. `fitness` has each point's value in the order asked; NaN and infinities rank last."""
         if not self._asked:
             raise UsageError("tell takes the values of the points from ask. Call ask before each tell.")
-        values = numbers(fitness, "tell was given", (self._strategy.population,))
-        values = np.where(np.isfinite(values), values, -np.inf)
+        self._step(numbers(fitness, "tell was given", (len(self.ask()),)))
+        self._save()
+
+    def _step(self, told: Floats) -> None:
+        told, violations = np.where(np.isfinite(told), told, -np.inf), self._violations
+        values = ranked = told
+        if violations is not None:
+            values = np.full(len(violations), -np.inf)
+            values[are_met(violations)] = told
+            ranked = feasible_first(values, violations)
         best = values.argmax()
-        self._stalled += 1
+        self._stalled += self._fitness > -math.inf
         if values[best] > self._fitness:
             self._stalled = 0
             self._best, self._fitness = self._points[best].copy(), float(values[best])
             self._best_restart = self._restarts
-        if self._fitness == -math.inf:
+        if self._fitness == -math.inf and self._evaluations + len(told) >= len(values):
+            if self._folder:  # or the same call would meet the same values, once the function is mended
+                self._folder.forget_values()
             raise RunError(NOTHING_FINITE)
-        self._asked, self._steps, self._evaluations = False, self._steps + 1, self._evaluations + len(values)
-        self._failures = self._failures + 1 if values[best] == -np.inf else 0
-        self._flat += bool(is_flat(values))
+        self._asked, self._violations = False, None
+        self._steps, self._evaluations = self._steps + 1, self._evaluations + len(told)
+        self._failures = self._failures + 1 if ranked.max() == -np.inf else 0
+        self._flat += bool(is_flat(ranked))
         if self._is_too_coarse(values):
             self._narrow()
             return
@@ -173,9 +241,11 @@ class Optimizer:
             )
 
         with _float64_on_host():
-            state, frame = _tell(self._strategy, self._state, values), self._frame
+            state, frame = _tell(self._strategy, self._state, ranked), self._frame
         if self.converges and float(state.own.condition) > MOST_CONDITION:
             frame, state = reframed(frame, state)
+        if self._integers:
+            frame, state = self._integers.with_margin(self._strategy, frame, state, self._units)
         finite = self._take(self._strategy, state, frame)
         if self._restarts == self._best_restart:
             self._mean = self._points[-1]
@@ -188,21 +258,43 @@ class Optimizer:
             )
             self._end("failed")
         elif self.converges and not self._stop:
-            sigma, stretch = float(state.own.sigma), frame.stretch if frame else 1.0
-            points, start = self._points / self._units, self._x0.ravel() / self._units
-            self._end(self._convergence.reason(values, sigma, stretch, points, start))
+            self._end(self._reason_to_stop(told, violations))
+
+    def _reason_to_stop(self, told: Floats, violations: Floats | None) -> str | None:
+        if self._seeking and len(told):
+            self._seeking = False
+            self._convergence.history = np.empty((2, 0))
+        # Until a point is feasible, progress is a fall in the violation.
+        progress = -total_violation(violations) if self._seeking and violations is not None else told
+        real = self._integers.others if self._integers else slice(None)
+        points, start = self._points / self._units, self._x0.ravel() / self._units
+        sigma, stretch = float(self._state.own.sigma), self._frame.stretch if self._frame else 1.0
+        reason = self._convergence.reason(progress, sigma, stretch, points[:, real], start[real])
+        if reason or self._seeking:
+            return reason
+        outclassed = self._restarts > self._best_restart and self._convergence.is_outclassed(self._fitness)
+        # Crawling still gains a little, so it ends only a search that a restart can replace.
+        spare, condition = self._restarts < self._options.restarts, float(self._state.own.condition)
+        return (
+            "stagnated" if outclassed or (spare and self._convergence.is_crawling(sigma, condition)) else None
+        )
 
     def _is_too_coarse(self, values: Floats) -> bool:
         """Tell whether the search is stuck because its units were guessed from wide bounds or a large x0."""
         missed = self._flat == self._steps and values.max() < self._start_value
         if not (self._guessed and (missed or (self._stalled >= _STALL and not self.converges))):
             return False
-        return bool(((self._units > 1) & (self._points.std(axis=0) > self._strategy.sigma)).any())
+        coarse = self._units > self._finest_units()
+        return bool((coarse & (self._points.std(axis=0) > self._strategy.sigma)).any())
+
+    def _finest_units(self) -> Floats:
+        ones = np.ones(self._x0.size)
+        return self._integers.units(ones, self._strategy.sigma) if self._integers else ones
 
     def _narrow(self) -> None:
         """Continue in units a tenth as large, but at least 1, without resetting the schedules."""
         centre = self._best if self._fitness == self._start_value else self._points[-1]
-        self._units, self._stalled = np.clip(1.0, self._units / 10, self._units), 0
+        self._units, self._stalled = np.clip(self._finest_units(), self._units / 10, self._units), 0
         if self._box:
             self._box = Box(self._box.limits, centre, self._strategy.sigma * self._units)
         with _float64_on_host():
@@ -214,6 +306,52 @@ class Optimizer:
         self._evaluations += 1
         if math.isfinite(value):
             self._fitness = self._start_value = value
+            self._save()
+
+    def _feasible(self, point: Floats) -> Floats:
+        """Return a stack that holds the point, or is empty if the point breaks a constraint."""
+        return point[None][: self._constraints is None or self._constraints.allow(point)]
+
+    def _keep_in(self, folder: SearchFolder, caller: str) -> bool:
+        """Save each step in `folder`. If it holds a search, continue that one and return True."""
+        if saved := folder.open({"caller": caller} | self._arguments):
+            self._restore(saved, folder)
+        self._folder = folder
+        return bool(saved)
+
+    def _save(self) -> None:
+        if self._folder is None:
+            return
+        arrays = {name.lstrip("_"): np.asarray(getattr(self, name)) for name in _SAVED}
+        arrays |= leaves.named(self._state, "state") | {"history": self._convergence.history}
+        arrays["stop"] = np.frombuffer((self._stop or "").encode(), np.uint8)
+        if self._frame:
+            arrays |= {"origin": self._frame.origin, "axes": self._frame.axes}
+        if self._box:
+            arrays["box"] = self._box.start
+        self._folder.save(arrays)
+
+    def _restore(self, saved: Arrays, folder: SearchFolder) -> None:
+        if (restarts := int(saved["restarts"])) > self._options.restarts:
+            raise UsageError(
+                f"The search in {folder} has restarted {restarts} times. Give restarts={restarts} or more."
+            )
+        if restarts:
+            self._begin(self._strategy.model_copy(update={"population": len(saved["points"]) - 1}), restarts)
+        for name in _SAVED:
+            array = saved[name.lstrip("_")]
+            setattr(self, name, array if array.ndim else array.item())
+        self._state = leaves.rebuilt(self._state, saved, "state")
+        self._convergence.history = saved["history"]
+        self._frame = Frame(saved["origin"], saved["axes"]) if "axes" in saved else None
+        if self._box:
+            self._box = Box(self._box.limits, saved["box"], self._strategy.sigma * self._units)
+        if self._constraints and self._fitness > -math.inf and not self._constraints.allow(self._best):
+            raise UsageError(
+                f"The best point of the search in {folder} breaks these constraints, so that search had "
+                "others. Give those, or choose another out."
+            )
+        self._end(saved["stop"].tobytes().decode() or None)  # there may now be a restart to spare
 
     def __getstate__(self) -> dict[str, Any]:
         # JAX arrays would be unpickled in float32, so the state is stored as NumPy arrays.
@@ -242,6 +380,7 @@ class Optimizer:
         if not self._take(strategy, state, None):
             raise UsageError("The first points are NaN or infinite. Lower sigma.")
         self._strategy, self._restarts, self._failures = strategy, restarts, 0
+        self._seeking = self._constraints is not None
         self._convergence = Convergence(self._x0.size, strategy.population, strategy.sigma)
 
     def _take(self, strategy: Strategy, state: State, frame: Frame | None) -> bool:
@@ -254,7 +393,8 @@ class Optimizer:
             points = points * self._units
         if finite := finite and bool(np.isfinite(points).all()):
             self._state, self._frame = state, frame
-            self._points = self._box(points) if self._box else points
+            points = self._box(points) if self._box else points
+            self._points = self._integers(points) if self._integers else points
         return finite
 
     def _end(self, reason: str | None) -> None:
@@ -266,86 +406,6 @@ class Optimizer:
                 self._stop = None
             except UsageError as error:  # raising would lose the result so far
                 log.warning(f"There are no more restarts. {error}")
-
-
-def numbers(value: Any, source: str, shape: tuple[int, ...] | None = None) -> Floats:
-    """Copy `value` as float64. NumPy alone would read None as NaN, and drop an imaginary part."""
-    try:
-        array = np.asarray(value)
-        if array.dtype.kind in "cSU":
-            raise TypeError
-        array = np.vectorize(float, [float])(array) if array.dtype == object else array.astype(float)
-    except (TypeError, ValueError, OverflowError):
-        raise UsageError(f"{source} {value!r:.80}. Use real numbers, with NaN for a failure.") from None
-    if shape is not None and array.shape != shape:
-        raise UsageError(f"{source} the shape {array.shape}. It must be {shape}, one number for each point.")
-    return array
-
-
-def _sigmas(sigma: ArrayLike, x0: Floats) -> Floats:
-    """Check and flatten a sigma that was given for each variable."""
-    sigmas = numbers(sigma, "sigma is")
-    if sigmas.shape != x0.shape or not (np.isfinite(sigmas) & (sigmas > 0)).all():
-        raise UsageError(
-            f"sigma is {sigma!r:.80}. It must be a number above 0, or an array of them with x0's shape, "
-            f"{x0.shape}."
-        )
-    return sigmas.ravel()
-
-
-def _in_units(
-    method: str | type[Strategy], sigma: ArrayLike | None, x0: Floats, bounds: Any, settings: dict[str, Any]
-) -> tuple[Strategy, Floats]:
-    """Return the strategy, and the unit in which it measures each variable."""
-    start, (low, high) = x0.ravel(), limits(bounds, x0)
-    each = isinstance(sigma, list | tuple) or bool(np.ndim(sigma))  # type: ignore[arg-type]
-    strategy = _strategy(method, x0.size, settings if sigma is None or each else settings | {"sigma": sigma})
-    named = names_a_distance(strategy, settings)
-    if sigma is None:
-        return strategy, np.ones(x0.size) if named else default_units(start, low, high)
-    sigmas = _sigmas(sigma, x0) if each else np.full(x0.size, strategy.sigma)
-    _require_resolution(sigmas, start, low < high)
-    if not each and (named or defaults_suit_sigma(strategy)):
-        return strategy, np.ones(x0.size)
-    return _strategy(method, x0.size, settings | {"sigma": 1.0}), sigmas
-
-
-def _require_resolution(sigmas: Floats, start: Floats, free: NDArray[np.bool_]) -> None:
-    if (lost := np.flatnonzero(free & (sigmas < np.spacing(abs(start)) / 10))).size:
-        raise UsageError(
-            f"Entry {lost[0]} of x0 is {start[lost[0]]:g}, so a sigma of {sigmas[lost[0]]:g} is lost in its "
-            "rounding. Raise sigma, or give one for each entry, as in sigma=[...]."
-        )
-
-
-def _strategy(method: str | type[Strategy], size: int, settings: dict[str, Any]) -> Strategy:
-    if isinstance(method, str):
-        name = method if Reference.parse(method) else method.lower()
-        cls = catalog.method_class(name)
-    elif not isinstance(method, type):
-        raise UsageError(
-            f'{method!r:.80} is not a method. Name one such as "cma-es", or a subclass of covey.Strategy; '
-            "give the spread of the points as sigma=."
-        )
-    else:
-        cls = user_method.checked(method)
-        name = cls.__name__
-    if not issubclass(cls, Strategy):
-        trains = (
-            "language models" if isinstance(method, str) and name in catalog.LANGUAGE_METHODS else "policies"
-        )
-        raise UsageError(f'"{name}" trains {trains}. For a function, use a method such as "cma-es".')
-    if unused := sorted(settings.keys() & {"name", "episodes", "shift"}):
-        raise UsageError(
-            f"{unused[0]} is a setting of recipes, and means nothing for a function. Leave it out."
-        )
-    defaults: dict[str, Any] = {"name": name}
-    if issubclass(cls, Cma):
-        defaults["population"] = 4 + int(3 * math.log(size))
-    if name == "openes":
-        defaults["l2"] = 0  # weight decay would move the function's optimum
-    strategy: Strategy = from_keywords(cls, defaults | settings, owner=name, others=_KEYWORDS)
-    return strategy
 
 
 @contextmanager
