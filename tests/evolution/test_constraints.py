@@ -33,7 +33,7 @@ def test_every_method_finds_scipys_optimum_and_calls_f_only_at_feasible_points(m
     result = covey.maximize(f, X0, method, steps=300, batched=True, constraints=g)
     assert all(max(g(x)) <= 0 for x in [*seen, result.x])
     assert (result.feasible, result.evaluations) == (True, len(seen))
-    assert result.fitness == pytest.approx(-expected.fun, abs=1e-6 if "cma" in method else 0.02)
+    assert result.fitness == pytest.approx(-expected.fun, abs=1e-6 if method == "cma-es" else 0.02)
 
 
 @pytest.mark.parametrize("impossible", [lambda x: [x[0] - 1, 2 - x[0]], lambda x: np.nan, lambda x: 1])

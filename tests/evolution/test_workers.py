@@ -54,7 +54,8 @@ def test_a_closure_runs_in_other_processes_with_the_same_result(batched, tmp_pat
 
 
 def test_an_object_that_cannot_be_pickled_is_named():
-    simulator = types.SimpleNamespace(size=3, parts={"lock": threading.Lock()})
+    simulator = types.SimpleNamespace(size=3, parts={})
+    simulator.parts.update(arm=[simulator], lock=threading.Lock())
     with pytest.raises(UsageError, match=r"simulator.parts\['lock'\], of type lock.*Create it inside f"):
         covey.maximize(lambda x: simulator.size, X0, workers=2)
 
@@ -70,7 +71,7 @@ def test_an_exception_passes_through_with_its_point_and_traceback():
     with pytest.raises(KeyError, match="gear") as raised:
         covey.maximize(lambda x: {}["gear"], X0, workers=2)
     (note,) = raised.value.__notes__
-    assert "x = [0., 0., 0., 0.]" in note and __file__ in note
+    assert "x = [0., 0., 0., 0.]" in note and "in <lambda>" in note
 
 
 @pytest.mark.slow

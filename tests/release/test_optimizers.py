@@ -2,10 +2,13 @@
 
 import json
 import pickle
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import covey
 from projects import FORMAT_1, FORMAT_2
 
 FOLDERS = [FORMAT_1 / "optimizers", FORMAT_2 / "optimizers"]
@@ -41,3 +44,20 @@ def test_a_stored_search_solves_what_its_release_gave_up_on():
     while not optimizer.result.stop:
         optimizer.tell(-((optimizer.ask() / best - 1) ** 2).sum(axis=1))
     np.testing.assert_allclose(optimizer.result.mean, best, rtol=1e-6)
+
+
+def test_a_stored_folder_goes_on_in_the_middle_of_its_step():
+    stored, seen = Path(__file__).with_name("search-format-1"), []
+    expected = json.loads((stored / "next.json").read_text())
+    result = covey.maximize(
+        lambda x: seen.append(x) or f(x),
+        np.zeros(3),
+        steps=6,
+        bounds=(-5, 5),
+        integers=[1],
+        constraints=lambda x: x[0] - 0.4,
+        out=shutil.copytree(stored / "search", "search"),
+    )
+    np.testing.assert_allclose(seen, expected["points"], rtol=1e-11)
+    np.testing.assert_allclose(result.x, expected["x"], rtol=1e-11)
+    assert result.evaluations == expected["evaluations"]

@@ -113,7 +113,9 @@ class Optimizer:
     converges: bool  # only CMA-ES stops by itself; other methods continue for as long as they are told
 
     _strategy: Strategy
+    _state: State
     _frame: Frame | None
+    _points: Floats  # this step's members, followed by the mean
     _integers: Integers | None = None
     _constraints: Constraints | None = None
     _violations: Floats | None = None  # of this step's points, once they have been asked for
@@ -152,12 +154,12 @@ class Optimizer:
         if constraints is not None:
             self._constraints = Constraints(constraints, self._x0.shape)
         self._arguments = {
-            "x0": self._x0.tolist(),
+            "x0": self._x0,
             "method": strategy.name,
-            "sigma": None if sigma is None else numbers(sigma, "sigma is").tolist(),
+            "sigma": None if sigma is None else numbers(sigma, "sigma is"),
             "seed": self._options.seed,
-            "bounds": [low.tolist(), high.tolist()],
-            "integers": self._integers.indices.tolist() if self._integers else [],
+            "bounds": [low, high],
+            "integers": self._integers.indices if self._integers else [],
             "constraints": constraints is not None,
             **strategy.model_dump(exclude={"name", "sigma", "episodes", "shift"}),
         }
@@ -173,8 +175,8 @@ class Optimizer:
         self._begin(strategy, restarts=0)
         self._best, self._fitness = self._x0.ravel(), -math.inf
         self._mean, self._best_restart = self._points[-1], 0
-        if out is not None:
-            self._keep_in(SearchFolder(out), "Optimizer")
+        if out is not None and not self._keep_in(SearchFolder(out), "Optimizer"):
+            self._save()
 
     @property
     def result(self) -> Result:
@@ -274,10 +276,9 @@ class Optimizer:
             return reason
         outclassed = self._restarts > self._best_restart and self._convergence.is_outclassed(self._fitness)
         # Crawling still gains a little, so it ends only a search that a restart can replace.
-        spare, condition = self._restarts < self._options.restarts, float(self._state.own.condition)
-        return (
-            "stagnated" if outclassed or (spare and self._convergence.is_crawling(sigma, condition)) else None
-        )
+        spare = self._restarts < self._options.restarts
+        crawling = spare and self._convergence.is_crawling(sigma, float(self._state.own.condition))
+        return "stagnated" if outclassed or crawling else None
 
     def _is_too_coarse(self, values: Floats) -> bool:
         """Tell whether the search is stuck because its units were guessed from wide bounds or a large x0."""

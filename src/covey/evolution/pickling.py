@@ -16,7 +16,7 @@ def pickled(f: Any) -> bytes:
     try:
         data: bytes = cloudpickle.dumps(f)
     except Exception as error:  # an object's own __reduce__ may raise anything
-        name, culprit = _culprit("f", f, {id(f)})
+        name, culprit = _culprit("f", f, {}) or ("f", f)
         raise UsageError(
             f"f cannot be sent to a worker, because {printable(name)}, of type {type(culprit).__name__}, "
             f"cannot be pickled ({error}). Create it inside f, or move it and f to a module that you import, "
@@ -25,16 +25,17 @@ def pickled(f: Any) -> bytes:
     return data
 
 
-def _culprit(name: str, value: Any, seen: set[int]) -> tuple[str, Any]:
-    """Return the innermost part of `value` that cannot be pickled, with its name."""
+def _culprit(name: str, value: Any, seen: dict[int, Any]) -> tuple[str, Any] | None:
+    """Return the innermost part that cannot be pickled, or None if `value` only leads back to `seen`."""
+    seen[id(value)], is_innermost = value, True
     for inner, part in _parts(name, value):
-        if id(part) not in seen:
-            seen.add(id(part))
-            try:
-                cloudpickle.dumps(part)
-            except Exception:
-                return _culprit(inner, part, seen)
-    return name, value
+        try:
+            cloudpickle.dumps(part)
+        except Exception:
+            is_innermost = False
+            if id(part) not in seen and (found := _culprit(inner, part, seen)):
+                return found
+    return (name, value) if is_innermost else None
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
