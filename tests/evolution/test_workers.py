@@ -114,3 +114,14 @@ def test_a_script_with_no_guard_leaves_nothing_running_and_goes_on(number):
     expected = covey.maximize(lambda x: -((x - 0.5) ** 2).sum(), X0, steps=3)
     assert float(printed) == pytest.approx(expected.fitness, rel=1e-12)
     assert len(workers) == 2 and len(calls()) == expected.evaluations + 2
+
+
+@pytest.mark.slow
+def test_a_process_that_multiprocessing_spawned_can_have_workers():
+    Path("script.py").write_text(
+        "import covey, multiprocessing\n"
+        "def f(x): return 7\n"
+        "def search(): print(covey.maximize(f, [0.0], steps=0, workers=2).fitness)\n"
+        "if __name__ == '__main__': multiprocessing.get_context('spawn').Process(target=search).start()"
+    )
+    assert subprocess.check_output([sys.executable, "script.py"]) == b"7.0\n"

@@ -1,6 +1,7 @@
 """Pickles a user's function for the workers, and names the object that stands in the way."""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -13,6 +14,9 @@ from covey.errors import UsageError, printable
 
 
 def pickled(f: Any) -> bytes:
+    # In a process that multiprocessing has spawned, the user's script has a name that no worker can import.
+    if script := sys.modules.get("__mp_main__"):
+        cloudpickle.register_pickle_by_value(script)
     try:
         data: bytes = cloudpickle.dumps(f)
     except Exception as error:  # an object's own __reduce__ may raise anything
