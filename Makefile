@@ -48,9 +48,10 @@ bench: .venv/installed-dev .venv-peers/installed .venv-rejax/installed .venv-evo
 	$(BIN)/python benchmarks/judge.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/report_size.py
+	$(BIN)/python benchmarks/maximize_workers.py
 	.venv-peers/bin/python benchmarks/dapo_trl.py
 
-scores: .venv/installed-dev .venv-peers/installed .venv-rliable/installed
+scores: .venv/installed-dev .venv-peers/installed .venv-rliable/installed .venv-bbob/installed
 	$(BIN)/python benchmarks/time_to_score.py --out runs/results
 	$(BIN)/python benchmarks/results.py --out runs/results
 	$(BIN)/python benchmarks/results.py swimmer-sbx hopper-sbx halfcheetah-sbx walker2d-sbx --seeds 0 --out runs/results
@@ -59,6 +60,7 @@ scores: .venv/installed-dev .venv-peers/installed .venv-rliable/installed
 	.venv-peers/bin/python benchmarks/memory.py
 	$(BIN)/python benchmarks/atari.py --out runs/pong
 	$(BIN)/python benchmarks/cma_evaluations.py
+	.venv-bbob/bin/python benchmarks/bbob.py
 	$(BIN)/python benchmarks/mjx_robots.py
 	$(BIN)/python benchmarks/mjx_transfer.py
 	$(BIN)/python benchmarks/properties.py

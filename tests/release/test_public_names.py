@@ -29,7 +29,7 @@ MEMBERS = {
     "covey.control.envs.robot:Random": "uniform normal progress",
     "covey.control.rollout.types:Transitions": "observation action reward terminated truncated "
     "next_observation",
-    "covey.evolution.optimizer:Result": "x fitness mean evaluations steps restarts stop",
+    "covey.evolution.optimizer:Result": "x fitness mean evaluations steps restarts stop feasible",
     "covey.evolution.strategy:State": "mean own step",
     "covey.hybrid.pbt.pbt:Roster": "parents settings velocity",
     "covey.hybrid.pbt.search_space:HyperparameterSpace": "names multiplied positions values",
