@@ -48,7 +48,8 @@ def checked_policy(recipe: Recipe, backend: RolloutBackend, start: Policy) -> Po
         if found != (required := getattr(backend.description, role)):
             raise UsageError(
                 f"The model's {role} are {found}, but those of {recipe.task.name} are {required}. "
-                "Use a model that was trained on a task with the same spaces."
+                "Use a model that was trained on a task with the same spaces, or add the task.wrappers and "
+                "task.args that it was trained with."
             )
     given = recipe.model.model_dump(exclude_unset=True, exclude_none=True, exclude={"init"})
     if given.get("network") == "auto":

@@ -1,8 +1,8 @@
 """A linear map, or a multilayer perceptron."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,16 @@ from covey.control.policy.network import Network
 Layer = tuple[Any, Any | None]  # matrices [..., inputs, outputs] and biases [..., outputs]
 
 _OUTPUT_GAIN = 0.01
+
+# A recipe can choose the first two. The others come with imported policies, and have PyTorch's constants.
+Activation = Literal["tanh", "relu", "leaky_relu", "elu", "silu"]
+_ACTIVATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "tanh": lambda xp, x: xp.tanh(x),
+    "relu": lambda xp, x: xp.maximum(x, 0),
+    "leaky_relu": lambda xp, x: xp.maximum(x, 0.01 * x),
+    "elu": lambda xp, x: xp.where(x > 0, x, xp.expm1(xp.where(x > 0, 0, x))),
+    "silu": lambda xp, x: x * (0.5 + 0.5 * xp.tanh(0.5 * x)),  # this form of the sigmoid cannot overflow
+}
 
 
 def fill(matrix: NDArray[np.float32], rng: np.random.Generator, last: bool) -> None:
@@ -24,13 +34,15 @@ class Mlp(Network):
     """The weights are stored layer by layer: the [inputs, outputs] matrix, then the bias as one more row.
 
     With `skip`, a linear map of the inputs is added to the outputs. It is stored as the last columns of the
-    first layer, so that one product computes both.
+    first layer, so that one product computes both. An `output_clip` above 0 bounds the outputs.
     """
 
     matrices: list[tuple[int, int]]
 
-    def __init__(self, widths: Sequence[int], activation: str, bias: bool, skip: bool = False) -> None:
-        self.activation, self._bias = activation, bias
+    def __init__(
+        self, widths: Sequence[int], activation: str, bias: bool, skip: bool = False, output_clip: float = 0
+    ) -> None:
+        self.activation, self._bias, self._output_clip = activation, bias, output_clip
         self.matrices = [(inputs + bias, outputs) for inputs, outputs in pairwise(widths)]
         self.skip_from = widths[1] if skip and len(widths) > 2 else None  # the first column of the linear map
         if self.skip_from:
@@ -65,7 +77,7 @@ class Mlp(Network):
                 x += bias
             if self.skip_from and not depth:
                 x, direct = x[..., : self.skip_from], x[..., self.skip_from :]
-        return x + direct if self.skip_from else x, hidden
+        return self._clipped(xp, x + direct if self.skip_from else x), hidden
 
     def perturbed(self, layers: list[Layer], factors: list[tuple[Any, Any]], x: Any) -> Any:
         """Return the outputs under `layers` plus a low-rank change, which is applied as two thin products."""
@@ -80,7 +92,11 @@ class Mlp(Network):
             x += (thin[:, :, None] * right).sum(axis=1)
             if self.skip_from and not depth:
                 x, direct = x[..., : self.skip_from], x[..., self.skip_from :]
-        return x + direct if self.skip_from else x
+        return self._clipped(xp, x + direct if self.skip_from else x)
 
     def _activated(self, xp: Any, x: Any) -> Any:
-        return xp.tanh(x) if self.activation == "tanh" else xp.maximum(x, 0)
+        return _ACTIVATIONS[self.activation](xp, x)
+
+    def _clipped(self, xp: Any, x: Any) -> Any:
+        limit = self._output_clip
+        return xp.minimum(xp.maximum(x, -limit), limit) if limit else x

@@ -19,7 +19,7 @@ from covey.control.envs.spaces import Space
 from covey.control.policy.conv import Conv
 from covey.control.policy.custom import FEATURES, OUTPUTS, WEIGHTS, CustomNetwork
 from covey.control.policy.heads import Binary, Choice, Head
-from covey.control.policy.mlp import Mlp
+from covey.control.policy.mlp import Activation, Mlp
 from covey.control.policy.policy import FAR, Policy
 from covey.control.policy.recurrent import Recurrent
 
@@ -128,9 +128,7 @@ def _standardized(graph: _Graph, policy: Policy, x: str) -> str:
         x = graph.add("Cast", x, to=TensorProto.FLOAT)
     else:
         x = graph.add("Sub", x, offset)
-    x = graph.add("Mul", x, scale)
-    limit = policy.architecture.obs_clip
-    return graph.add("Clip", x, np.float32(-limit), np.float32(limit)) if limit else x
+    return _clipped(graph, graph.add("Mul", x, scale), policy.architecture.obs_clip)
 
 
 def _masked(graph: _Graph, policy: Policy, outputs: str) -> str:
@@ -180,10 +178,18 @@ def _network(graph: _Graph, policy: Policy, x: str) -> str:
         direct = _dense(graph, x, matrix[:, cut:], None if bias is None else bias[cut:])
         layers[0] = matrix[:, :cut], None if bias is None else bias[:cut]
     for depth, (matrix, bias) in enumerate(layers):
-        x = _dense(
-            graph, graph.add(policy.architecture.activation.capitalize(), x) if depth else x, matrix, bias
-        )
-    return graph.add("Add", x, direct) if direct else x
+        x = _dense(graph, _activated(graph, policy.architecture.activation, x) if depth else x, matrix, bias)
+    return _clipped(graph, graph.add("Add", x, direct) if direct else x, policy.architecture.output_clip)
+
+
+def _activated(graph: _Graph, activation: Activation, x: str) -> str:
+    if activation == "silu":
+        return graph.add("Mul", x, graph.add("Sigmoid", x))
+    return graph.add(activation.title().replace("_", ""), x)  # ONNX's default constants are PyTorch's
+
+
+def _clipped(graph: _Graph, x: str, limit: float) -> str:
+    return graph.add("Clip", x, np.float32(-limit), np.float32(limit)) if limit else x
 
 
 def _dense(graph: _Graph, x: str, matrix: Any, bias: Any) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Self
 
 import numpy as np
 import tomli_w
@@ -26,7 +26,7 @@ from covey.control.policy.conv import Conv, Filters, default_filters
 from covey.control.policy.custom import CustomNetwork, NetworkCode
 from covey.control.policy.distributions import ActionNoise, Exploration
 from covey.control.policy.heads import Head, make_head
-from covey.control.policy.mlp import Mlp
+from covey.control.policy.mlp import Activation, Mlp
 from covey.control.policy.network import A, Carry, Forward, Layers, Network
 from covey.control.policy.normalizer import Moments
 from covey.control.policy.recurrent import Recurrent
@@ -70,7 +70,7 @@ class Architecture(Record):
     observations: Space
     actions: Space
     hidden: tuple[int, ...]
-    activation: Literal["tanh", "relu"]
+    activation: Activation
     bias: bool
     squash: bool
     bins: int
@@ -79,6 +79,7 @@ class Architecture(Record):
     obs_clip: float
     network: str = "mlp"
     skip: bool = False
+    output_clip: float = 0.0  # a bound on an MLP's outputs, which only an imported policy has
     memory: int = 0
     history: int = 1  # this and the next two are as in `Layout`
     privileged: int = 0
@@ -138,7 +139,8 @@ class Architecture(Record):
         widths = [*self.hidden, self.head().outputs]
         if self.conv and (image := self.layout.image):
             return Conv(image, self.conv, widths, self.activation, self.bias, frozen.get("reference"))
-        mlp = Mlp([self.layout.inputs + self.memory, *widths], self.activation, self.bias, self.skip)
+        inputs = self.layout.inputs + self.memory
+        mlp = Mlp([inputs, *widths], self.activation, self.bias, self.skip, self.output_clip)
         return Recurrent(self.layout.inputs, self.memory, mlp) if self.memory else mlp
 
 
