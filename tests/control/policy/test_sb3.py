@@ -213,6 +213,13 @@ def test_a_policy_that_would_act_differently_is_refused(name, message):
         load(MODELS / f"{name}.zip")
 
 
+def test_spaces_that_the_two_libraries_treat_differently_are_refused():
+    with pytest.raises(covey.UsageError, match="does not start at 0"):
+        load(with_blob("observation_space", pickle.dumps(spaces.Discrete(3, start=1))))
+    with pytest.raises(covey.UsageError, match="Box of floats"):
+        load(with_blob("action_space", pickle.dumps(spaces.Box(0, 5, (1,), np.int64))))
+
+
 def test_a_policy_class_of_the_users_is_refused():
     model = edited_model("data", lambda text: text.replace(b"stable_baselines3.common.policies", b"mine"))
     with pytest.raises(covey.UsageError, match="class from the module mine"):
@@ -224,7 +231,7 @@ def test_a_policy_class_of_the_users_is_refused():
     [
         ({"task.name": "gym:CartPole-v1"}, r"observations are Box\(\(3,\)\).*task\.wrappers"),
         ({"model.init": "missing.zip"}, "There is no file at"),
-        ({"model.init": __file__}, "is not a model that Stable-Baselines3 saved"),
+        ({"model.init": __file__}, "is not a run folder or a model that Stable-Baselines3 saved"),
     ],
 )
 def test_a_wrong_task_or_path_is_refused_before_anything_is_written(overrides, message):

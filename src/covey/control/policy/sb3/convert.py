@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from covey.control.envs.spaces import Space, action_space, observation_space
+from covey.control.envs.spaces import action_space, observation_space
 from covey.control.policy.heads import Continuous
 from covey.control.policy.normalizer import Moments
 from covey.control.policy.policy import Architecture, Policy
@@ -48,10 +48,11 @@ _NO_IMAGES = "Leave model.init out, and Covey trains a convolutional policy of i
 
 def load(path: Path, normalize: bool | None = None) -> Policy:
     """Load the zip at `path`. `normalize` is the recipe's model.normalize, if it gives one."""
-    with reading(path, "a model that Stable-Baselines3 saved"):
+    with reading(path, "a run folder or a model that Stable-Baselines3 saved"):
         archive = Archive(path)
         family, options = _family(archive), archive.data["policy_kwargs"]
-        seen, actions = pickles.space(archive.pickled("observation_space")), _actions(archive)
+        seen = pickles.space(archive.pickled("observation_space"))
+        actions = action_space(pickles.space(archive.pickled("action_space")))
         _check_features(archive, seen)
         observations, layers = observation_space(seen), _layers(archive, family)
         if family.layers[0].startswith("quantile_net"):  # an action's value is the mean of its quantiles
@@ -66,6 +67,7 @@ def load(path: Path, normalize: bool | None = None) -> Policy:
         if not np.isfinite(weights).all():
             raise UsageError(f"{path} has weights that are NaN or infinite. Use an earlier checkpoint.")
         activation = _activation(archive, family)
+        clips_mean = family is _SAC and options.get("use_sde")  # before the tanh
         statistics = vec_normalize.statistics(archive, seen, family.off_policy, normalize)
         architecture = Architecture(
             observations=observations,
@@ -79,10 +81,7 @@ def load(path: Path, normalize: bool | None = None) -> Policy:
             std_floor=0.0,
             obs_clip=statistics.clip if statistics else 0.0,
             mask=actions.features * family.masked,
-            # With gSDE, SAC clips its mean before the tanh.
-            output_clip=max(options.get("clip_mean", 2.0), 0)
-            if family is _SAC and options.get("use_sde")
-            else 0,
+            output_clip=max(options.get("clip_mean", 2.0), 0) if clips_mean else 0.0,
         )
         return Policy(architecture, weights, _moments(architecture, statistics))
 
@@ -128,10 +127,6 @@ def _check_features(archive: Archive, space: spaces.Space[Any]) -> None:
         raise _unsupported(archive, f"has the features extractor {name}")
     if archive.data["policy_kwargs"].get("features_extractor_kwargs", {}).get("normalized_image"):
         raise _unsupported(archive, "has a policy for images", _NO_IMAGES)
-
-
-def _actions(archive: Archive) -> Space:
-    return action_space(pickles.space(archive.pickled("action_space")))
 
 
 def _layers(archive: Archive, family: _Family) -> list[NDArray[np.float64]]:

@@ -14,6 +14,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from covey.errors import UsageError
+
 _MOST_OPCODES = 50_000  # a tensor takes about 30
 
 
@@ -101,7 +103,10 @@ def space(record: StandIn) -> spaces.Space[Any]:
         raise ValueError(f"{record.name} stands where one of Gymnasium's spaces should")
     start, dtype = array(state.get("start", 0)), _dtype(state["dtype"]).type
     if start.any():
-        raise ValueError(f"a {kind} space does not start at 0, which Stable-Baselines3 assumes")
+        raise UsageError(
+            f"The model has a {kind} space that does not start at 0, although Stable-Baselines3 counts from "
+            "0. Use a model that was trained on a space that does."
+        )
     built: spaces.Space[Any] = (
         spaces.Discrete(int(array(state["n"])))
         if kind == "Discrete"
