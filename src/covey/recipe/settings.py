@@ -134,7 +134,9 @@ class EnvironmentSettings(TaskSettings):
 
 class ModelSettings(Settings):
     init: str | None = None
-    """The model to start from: a run folder, for its latest model, or one of its checkpoint folders."""
+    """The model to start from: a run folder, for its latest model, or one of its checkpoint folders. For a
+    policy, it can also be a zip that Stable-Baselines3 saved.
+    """
 
 
 class PolicySettings(ModelSettings):
