@@ -132,6 +132,14 @@ def test_a_run_starts_from_the_zip_and_then_does_without_it(name, method):
 
 
 @pytest.mark.slow
+def test_training_does_not_move_the_statistics():
+    run = train(tables("ppo_normalized", steps=3) | {"method": SMALL_METHODS["ars"]}, "run")
+    first, last = load(MODELS / "ppo_normalized.zip"), covey.load(run)
+    assert (last.weights != first.weights).any()
+    np.testing.assert_allclose(last.standardizer, first.standardizer, rtol=1e-6)
+
+
+@pytest.mark.slow
 def test_the_default_method_improves_an_import():
     run = train(tables("sac_sde", steps=40), "run")
     assert rows(run)[-1]["eval/reward"] > EXPECTED["sac_sde"]["reward"] + 20

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.control.policy.sb3 import pickles
-from covey.errors import UsageError, printable
+from covey.errors import UsageError
 
 _MOST_BYTES = 2**28
 _STORAGES = {"torch.FloatStorage": "<f4", "torch.DoubleStorage": "<f8"}
@@ -28,7 +28,7 @@ def reading(path: Path, what: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        cause = printable(f"{type(error).__name__}: {error}"[:200])
+        cause = f"{type(error).__name__}: {error}"[:200]
         raise UsageError(
             f"{path} is damaged, or is not {what} ({cause}). Copy it again, or load and save it with a "
             "current Stable-Baselines3."

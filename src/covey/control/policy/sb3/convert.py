@@ -14,7 +14,7 @@ from covey.control.policy.normalizer import Moments
 from covey.control.policy.policy import Architecture, Policy
 from covey.control.policy.sb3 import pickles, vec_normalize
 from covey.control.policy.sb3.archive import Archive, reading
-from covey.errors import UsageError, printable
+from covey.errors import UsageError
 
 
 class _Family(NamedTuple):
@@ -41,6 +41,9 @@ _FAMILIES = {
     "sb3_contrib.common.maskable.policies": _ACTOR_CRITIC._replace(masked=True),
 }
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "LeakyReLU": "leaky_relu", "ELU": "elu", "SiLU": "silu"}
+# The statistics count as so many observations that training does not move them. ES soon sees more than
+# VecNormalize did, and would shift the policy's inputs faster than its small steps can follow.
+_SEEN = 2**40
 _FLATTENERS = ("FlattenExtractor", "CombinedExtractor")
 _WAY_OUT = "Train an MlpPolicy in its place, or leave model.init out to train a new policy in Covey."
 _NO_IMAGES = "Leave model.init out, and Covey trains a convolutional policy of its own."
@@ -87,7 +90,7 @@ def load(path: Path, normalize: bool | None = None) -> Policy:
 
 
 def _unsupported(archive: Archive, fault: str, way_out: str = _WAY_OUT) -> UsageError:
-    return UsageError(f"{archive.path} {printable(fault[:300])}, which Covey cannot import. {way_out}")
+    return UsageError(f"{archive.path} {fault[:300]}, which Covey cannot import. {way_out}")
 
 
 def _family(archive: Archive) -> _Family:
@@ -150,6 +153,5 @@ def _moments(architecture: Architecture, statistics: vec_normalize.Statistics | 
     empty = Moments.empty(architecture.layout.features)
     if statistics is None:
         return empty
-    seen = max(round(statistics.seen), 1)
     mean, variance = (np.pad(x, (0, architecture.mask)) for x in (statistics.mean, statistics.variance))
-    return empty._replace(seen=seen, mean=mean, m2=seen * variance)
+    return empty._replace(seen=_SEEN, mean=mean, m2=_SEEN * variance)

@@ -29,7 +29,6 @@ class Statistics(NamedTuple):
     mean: NDArray[np.float64]
     variance: NDArray[np.float64]  # with VecNormalize's epsilon
     clip: float
-    seen: float  # the number of observations
 
 
 class _LastStep(NamedTuple):
@@ -154,5 +153,4 @@ def _read(path: Path, space: spaces.Space[Any]) -> Statistics | None:
         clip = float(pickles.array(state["clip_obs"]))
         if not (np.isfinite([mean, variance]).all() and (variance > 0).all() and clip > 0):
             raise ValueError("its statistics are not finite and positive")
-        count = float(pickles.array(next(iter(running.values())).state["count"]))
-        return Statistics(mean, variance, clip if np.isfinite(clip) else 0.0, count)
+        return Statistics(mean, variance, clip if np.isfinite(clip) else 0.0)
