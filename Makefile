@@ -58,6 +58,7 @@ scores: .venv/installed-dev .venv-peers/installed .venv-rliable/installed .venv-
 	$(BIN)/python benchmarks/scores.py
 	$(BIN)/python benchmarks/quadruped.py --out runs/quadruped
 	.venv-peers/bin/python benchmarks/memory.py
+	.venv-peers/bin/python benchmarks/sb3_import.py --seeds 0 1 --out runs/sb3
 	$(BIN)/python benchmarks/atari.py --out runs/pong
 	$(BIN)/python benchmarks/cma_evaluations.py
 	.venv-bbob/bin/python benchmarks/bbob.py
