@@ -115,6 +115,12 @@ def test_a_digest_follows_what_the_code_does_and_not_where_it_stands():
     assert len({*map(digest, [defined(), *others])}) == len(others) + 1
 
 
+def test_a_digest_ignores_a_variable_named_as_an_attribute_and_a_log():
+    source = SOURCE.replace("self.tax = tax", "self.tax = tax; LOG.append(tax)")
+    first, later = (defined(f"{source}\ntax = {n}\nLOG = {[0] * n}") for n in (0, 1))
+    assert name_of(first) == name_of(later)
+
+
 @pytest.mark.parametrize(
     ("key", "thing", "message"),
     [

@@ -4,9 +4,11 @@ It covers code that cannot be imported, and the values which that code uses. A p
 holds line numbers, the names of a notebook's cells, and a random id for each class.
 """
 
+import dis
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
+from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -58,7 +60,7 @@ class _Walk:
 
     def _contents(self, x: Any) -> Iterable[object]:
         if isinstance(x, FunctionType):
-            used = {name: x.__globals__[name] for name in _names(x.__code__) if name in x.__globals__}
+            used = {name: x.__globals__[name] for name in _globals_read(x.__code__) if name in x.__globals__}
             cells = [cell.cell_contents for cell in x.__closure__ or () if "empty" not in repr(cell)]
             # A library's wrapper counts by what it wraps, and not by the library's own state.
             is_own = (
@@ -92,8 +94,16 @@ class _Walk:
         return (module := importable.module_of(kind)) is not None and not importable.users_file(module)
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = (
-        name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)
-    )
-    return [*code.co_names, *inner]
+def _globals_read(code: CodeType) -> Iterator[str]:
+    """Yield the global names that code reads. A list to which it only adds is a log, and is left out.
+
+    `co_names` would not serve: it has attributes too, so `self.seed` would count a notebook's `seed`.
+    """
+    instructions = (x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG")
+    for one, following in pairwise(instructions):
+        adds = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in ("append", "extend")
+        if one.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not adds:
+            yield one.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals_read(constant)
