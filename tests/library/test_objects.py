@@ -122,6 +122,21 @@ def test_a_digest_ignores_a_variable_named_as_an_attribute_and_a_log():
 
 
 @pytest.mark.parametrize(
+    "source",
+    [
+        "def f(completions, answer{0}): return answer{0}",
+        "def f(x: (int, str)[{0}]): return x",
+        "import pandas; X = pandas.DataFrame(dict(a=[0] * 50 + [{0}] + [0] * 50)); f = lambda: X",
+        "import pandas; X = pandas.Series(['a'] * 50 + ['{0}'] + ['a'] * 50); f = lambda: X",
+        slow("import torch; X = torch.ones(2, requires_grad=True) + {0}e-6; f = lambda: X"),
+    ],
+)
+def test_a_digest_covers_signatures_and_whole_tables(source):
+    first, again, other = (name_of(defined(source.format(n), "f"), "task.reward") for n in (0, 0, 1))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
     ("key", "thing", "message"),
     [
         ("task.name", defined()(), "instance of Paid. Give the class, or a function that makes one"),

@@ -66,9 +66,11 @@ class _Walk:
             is_own = (
                 x.__globals__.get("__name__") in self._modules or "-packages" not in x.__code__.co_filename
             )
-            return x.__code__, x.__defaults__, x.__kwdefaults__, cells, used if is_own else None
+            signature = x.__defaults__, x.__kwdefaults__, x.__annotations__  # a tool's schema has its types
+            return x.__code__, signature, cells, used if is_own else None
         if isinstance(x, CodeType):
-            return x.co_code, x.co_consts, x.co_names
+            parameters = x.co_varnames[: x.co_argcount + x.co_kwonlyargcount]  # these name a reward's columns
+            return x.co_code, x.co_consts, x.co_names, parameters
         if isinstance(x, type):
             own = {name: y for name, y in vars(x).items() if isinstance(y, FunctionType) or name[:2] != "__"}
             return x.__bases__, own
@@ -84,14 +86,26 @@ class _Walk:
             return x.items()
         if hasattr(x, "__wrapped__"):  # such as a static method, or a function that JAX compiles
             return [x.__wrapped__]
-        if hasattr(x, "tobytes") and getattr(x, "dtype", None) != "O":
-            return getattr(x, "shape", None), hashlib.sha256(x.tobytes()).digest()
+        if hasattr(x, "tobytes") or hasattr(type(x), "__array__"):
+            return _array_contents(x)
         if hasattr(x, "__dict__") and not self._is_installed(type(x)):
             return type(x), vars(x)
         return [text] if " at 0x" not in (text := repr(x)) else []
 
     def _is_installed(self, kind: type) -> bool:
         return (module := importable.module_of(kind)) is not None and not importable.users_file(module)
+
+
+def _array_contents(x: Any) -> Iterable[object]:
+    """Describe an array, a tensor or a pandas table, whose `repr` leaves out the middle and most digits."""
+    if hasattr(x, "columns") and hasattr(x, "items"):
+        return x.items()
+    if hasattr(x, "detach"):
+        x = x.detach().cpu().double().numpy()
+    array = x if hasattr(x, "tobytes") else x.__array__()
+    if getattr(array, "dtype", None) == "O":
+        return array.shape, array.tolist()
+    return getattr(array, "shape", None), hashlib.sha256(array.tobytes()).digest()
 
 
 def _globals_read(code: CodeType) -> Iterator[str]:
