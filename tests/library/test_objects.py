@@ -185,6 +185,16 @@ def test_rows_and_a_reward_function_train_as_their_files_do(llama, form):
 
 
 @pytest.mark.slow
+def test_a_data_set_keeps_its_transform():
+    import datasets
+
+    data = datasets.Dataset.from_list(ROWS).with_transform(
+        lambda batch: {"prompt": [x.upper() for x in batch["prompt"]]}
+    )
+    assert held.get(name_of(data, "task.train"))[1] == {"prompt": "1 AND 2?"}
+
+
+@pytest.mark.slow
 def test_a_language_task_and_a_wrapper_can_be_objects_in_a_sweep(llama):
     class Short:
         def problem(self, random):

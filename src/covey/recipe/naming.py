@@ -76,7 +76,9 @@ def _rows(key: str, data: Any) -> Any:
     if hasattr(data, "with_format") and hasattr(data, "__len__"):
         if isinstance(data, Mapping):
             raise UsageError(f'{key} has the splits {", ".join(data)}. Give one, as in data["train"].')
-        return data.with_format(None)
+        if data.format["type"] != "custom":
+            return data.with_format(None)
+        data = list(data)  # a transform is a format too, and changes the rows
     if hasattr(data, "to_json") and hasattr(data, "columns"):  # a pandas frame, whose empty cells are NaN
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     if not isinstance(data, list | tuple):
