@@ -136,6 +136,14 @@ def test_a_digest_covers_signatures_and_whole_tables(source):
     assert first == again != other
 
 
+def test_a_class_that_is_named_in_the_notebook_gets_its_digest_too(monkeypatch):
+    for source in SOURCE, SOURCE.replace("bonus = 0", "bonus = 1"):
+        monkeypatch.setattr(sys.modules["__main__"], "Paid", defined(source), raising=False)
+        assert name_of("mjx:python:__main__:Paid") == f"mjx:{name_of(defined(source))}"
+    with pytest.raises(UsageError, match="defines no Unpaid"):
+        name_of("mjx:python:__main__:Unpaid")
+
+
 @pytest.mark.parametrize(
     ("key", "thing", "message"),
     [

@@ -17,7 +17,6 @@ from covey.objects import fingerprint, importable
 
 PREFIX = "python:"
 ROWS = "rows"
-_MAIN = f"{PREFIX}__main__:"  # a name that the user wrote for something in the running script or notebook
 _NAME = re.compile(rf"{PREFIX}(\w+)@[0-9a-f]{{{fingerprint.DIGITS}}}")
 
 Packed = dict[str, bytes]  # by name
@@ -72,11 +71,7 @@ def get(name: str) -> Any:
 
 def require(key: str, name: str) -> None:
     """Refuse the name of an object that another process held. `key` is the setting that has the name."""
-    if name.startswith(_MAIN):
-        label, is_here = name.removeprefix(_MAIN), hasattr(sys.modules["__main__"], name.removeprefix(_MAIN))
-    else:
-        label, is_here = label_of(name) or "", not label_of(name)
-    if is_here or is_held(name):
+    if not (label := label_of(name)) or is_held(name):
         return
     what, file = ("rows", "rows.jsonl") if label == ROWS else (label, f"file.py:{label}")
     raise UsageError(
@@ -120,7 +115,7 @@ def _names(value: object) -> Iterator[str]:
     if isinstance(value, Mapping | list | tuple):
         for inner in value.values() if isinstance(value, Mapping) else value:
             yield from _names(inner)
-    elif isinstance(value, str) and (is_held(name := value.removeprefix("mjx:")) or name.startswith(_MAIN)):
+    elif isinstance(value, str) and is_held(name := value.removeprefix("mjx:")):
         yield name
 
 

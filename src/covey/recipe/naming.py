@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Mapping
 from functools import partial
 from os import PathLike
@@ -23,6 +24,7 @@ _CODE = (
 )
 _DATA = ("task.train", "task.test")
 _TABLES = ("task", "model", "method", "task.wrappers", *_PARTS)
+_IN_MAIN = re.compile(rf"(mjx:|){held.PREFIX}__main__:(\w+)")
 _TEXT = (str, PathLike, int, float, type(None))  # validation judges these
 
 
@@ -31,6 +33,10 @@ def with_names(settings: Mapping[Any, Any], above: str = "") -> dict[Any, Any]:
 
 
 def _named(key: str, value: Any) -> Any:
+    if key in _CODE and isinstance(value, str) and (match := _IN_MAIN.fullmatch(value)):
+        if (thing := getattr(sys.modules["__main__"], match[2], None)) is None:
+            raise UsageError(f"{key} is {value}, and this script or notebook defines no {match[2]}.")
+        return match[1] + _name_of(key, thing)
     if isinstance(value, _TEXT):
         return value
     if key in _DATA:
