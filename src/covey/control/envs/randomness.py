@@ -182,7 +182,8 @@ def _generators(env: Env, modules: Iterable[ModuleType]) -> Iterator[tuple[str, 
         kinds += (torch.Generator,)
         waiting.append(("torch", torch.default_generator))
     # A class from a notebook reaches a worker with globals that belong to no module.
-    methods = (x for layer in layers(env) for x in vars(type(layer)).values() if type(x) is FunctionType)
+    classes = (cls for layer in layers(env) for cls in type(layer).__mro__)
+    methods = (x for cls in classes for x in vars(cls).values() if type(x) is FunctionType)
     own = (sys.modules.get(type(layer).__module__) for layer in layers(env))
     for named in (
         *map(_attributes, (*modules, *own)),
