@@ -100,6 +100,33 @@ def test_workers_see_a_constant_that_the_program_has_changed(module, change):
     assert covey.evaluate(tables(module.Paid)).reward == 3
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "paid.WAGE = 3.0\nclass Task(paid.Paid): pass",
+        "paid.WAGE = 3.0\nTask = outer.Outer",
+        slow("paid.WAGE = 3.0\nTask = lambda: outer.Outer()"),
+        slow("paid.Paid.step = lambda self, _: (paid.np.zeros(1), 3.0, True, False, {})\nTask = paid.Paid"),
+    ],
+)
+def test_workers_see_a_change_in_a_module_that_the_object_uses(module, cell):
+    Path("outer.py").write_text("import paid\nclass Outer(paid.Paid): pass")
+    importlib.invalidate_caches()
+    try:
+        assert covey.evaluate(tables(defined(f"import paid, outer\n{cell}", "Task"))).reward == 3
+    finally:
+        del sys.modules["outer"]
+
+
+def test_a_modules_own_state_is_no_change(module):
+    source = (
+        "MADE = 0\n_ready = False\ndef make():\n    global MADE, _ready\n    MADE += 1\n    _ready = True"
+    )
+    Path("paid.py").write_text(f"{SOURCE}\n{source}")
+    importlib.reload(module).make()
+    assert name_of(module.Paid).endswith("paid.py:Paid")
+
+
 def test_a_digest_follows_what_the_code_does_and_not_where_it_stands():
     digest = fingerprint.of_code
     assert digest(defined()) == digest(defined("\n\n# A remark\n" + SOURCE))

@@ -6,6 +6,7 @@ holds line numbers, the names of a notebook's cells, and a random id for each cl
 
 import dis
 import hashlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from itertools import pairwise
@@ -24,6 +25,13 @@ def of_code(thing: object, modules: Iterable[str] = ()) -> str:
     return _digest(_Walk({*modules}).parts(thing, 0))
 
 
+def modules_used(thing: object) -> set[str]:
+    """Return the modules that `thing` is from or refers to, without those that they import in turn."""
+    walk = _Walk(set())
+    deque(walk.parts(thing, 0), maxlen=0)
+    return walk.imported
+
+
 def of_rows(rows: Iterable[Mapping[str, object]]) -> str:
     return _digest(map(repr, rows))
 
@@ -38,14 +46,17 @@ def _digest(parts: Iterable[str]) -> str:
 class _Walk:
     def __init__(self, modules: set[str]) -> None:
         self._modules = modules
+        self.imported: set[str] = set()  # the modules of whatever has counted only by its name
         self._seen: dict[int, object] = {}  # it holds each object, so that no id is used again
 
     def parts(self, x: Any, depth: int) -> Iterator[str]:
         if isinstance(x, _PLAIN):
             yield repr(x)
-        elif isinstance(x, ModuleType):
+        elif isinstance(x, ModuleType) and x.__name__ not in self._modules:
+            self.imported.add(x.__name__)
             yield x.__name__
         elif self._is_imported(x):
+            self.imported.add(x.__module__)
             yield f"{x.__module__}.{x.__qualname__}"
         elif isinstance(x, set | frozenset):  # their order differs between processes
             yield from sorted(_digest(self.parts(item, depth + 1)) for item in x)
@@ -74,6 +85,8 @@ class _Walk:
         if isinstance(x, type):
             own = {name: y for name, y in vars(x).items() if isinstance(y, FunctionType) or name[:2] != "__"}
             return x.__bases__, own
+        if isinstance(x, ModuleType):
+            return [item for item in vars(x).items() if item[0][:2] != "__"]
         if isinstance(x, MethodType):
             return x.__func__, x.__self__
         if isinstance(x, partial):

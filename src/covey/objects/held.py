@@ -7,7 +7,8 @@ A run folder records only the name. The objects are pickled only on their way to
 import pickle
 import re
 import sys
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterator, Mapping, Set
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -24,11 +25,12 @@ Packed = dict[str, bytes]  # by name
 
 class _Held(NamedTuple):
     value: Any
-    module: str | None = None  # one that could be imported, but that this process has changed
+    modules: Set[str] = frozenset()  # those that could be imported, but that this process has changed
 
 
 _HELD: dict[str, _Held] = {}
 _RECEIVED: Packed = {}
+_PICKLING = threading.Lock()  # all threads share cloudpickle's list of modules to pickle by value
 
 
 def label_of(name: str) -> str | None:
@@ -38,8 +40,7 @@ def label_of(name: str) -> str | None:
 
 def hold(thing: Any, label: str) -> str:
     """Keep a class or a function for as long as this process lasts, and return its name."""
-    module = sys.modules.get(getattr(getattr(thing, "func", thing), "__module__", ""))
-    held = _Held(thing, module.__name__ if module and _is_changed(module) else None)
+    held = _Held(thing, importable.changed_modules(fingerprint.modules_used(thing)))
     _HELD[name := f"{PREFIX}{label}@{_digest(held)}"] = held
     return name
 
@@ -99,16 +100,8 @@ def receive(objects: Packed) -> None:
     _RECEIVED.update(objects)
 
 
-def _is_changed(module: Any) -> bool:
-    return (
-        module is not sys.modules["__main__"]
-        and hasattr(module, "__file__")
-        and importable.is_changed(module)
-    )
-
-
 def _digest(held: _Held) -> str:
-    return fingerprint.of_code(held.value, [held.module] if held.module else [])
+    return fingerprint.of_code(held.value, held.modules)
 
 
 def _names(value: object) -> Iterator[str]:
@@ -123,8 +116,8 @@ def _pickled(name: str) -> bytes:
     import cloudpickle
 
     thing = get(name)
-    with ExitStack() as stack:
-        if name in _HELD and (changed := _HELD[name].module):
+    with _PICKLING, ExitStack() as stack:
+        for changed in _HELD[name].modules:
             cloudpickle.register_pickle_by_value(sys.modules[changed])
             stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[changed])
         try:

@@ -2,9 +2,10 @@
 
 import ast
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from covey import usercode
@@ -23,26 +24,67 @@ def users_file(module: ModuleType) -> Path | None:
     return next((path for path in usercode.user_files([module.__file__]) if path.suffix == ".py"), None)
 
 
-def is_changed(module: ModuleType) -> bool:
-    """Return whether a constant of the user's module, or of a class in it, differs from what its file says.
+def changed_modules(used: Iterable[str]) -> set[str]:
+    """Return the user's modules, among `used` and their imports, that another process would find different.
 
-    A notebook often sets one, as in `envs.WIND = 3`, which a process that imports the file would not see.
+    A notebook often sets a constant, as in `config.WIND = 3`, which a process that imports the file would not
+    see. Nor would it in any module that imports that one.
     """
-    if not (file := users_file(module)):
-        return False
+    importers, changed = defaultdict[str, set[str]](set), set[str]()
+    waiting = [*(seen := {*used})]
+    for name in waiting:
+        module = sys.modules.get(name)
+        is_file = module is not sys.modules["__main__"] and hasattr(module, "__file__")
+        if not (module and is_file and (file := users_file(module))):
+            continue
+        if _is_changed(module, file):
+            changed.add(name)
+        for imported in {*map(_home, [*vars(module).values()])}:
+            importers[imported].add(name)
+            waiting += {imported} - seen
+            seen.add(imported)
+    while affected := {name for one in changed for name in importers[one]} - changed:
+        changed |= affected
+    return changed
+
+
+def _home(value: object) -> str:
+    """Return the name of a module, or of the one that defines a function, a class or an object's class."""
+    if isinstance(value, ModuleType):
+        return value.__name__
+    return (value if isinstance(value, FunctionType | type) else type(value)).__module__
+
+
+def _is_changed(module: ModuleType, file: Path) -> bool:
     try:
-        return _differs(ast.parse(file.read_bytes()), module)
+        tree = ast.parse(file.read_bytes())
     except SyntaxError:  # it is being edited
         return True
+    return _differs(tree, module, _own_state(tree))
 
 
-def _differs(tree: ast.Module | ast.ClassDef, owner: object) -> bool:
+def _own_state(tree: ast.Module) -> set[str]:
+    """Return the names of the module's counters, and of the private variables that its functions set."""
+    names: set[str] = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.AugAssign(ast.Name(name) | ast.Attribute(ast.Name(), name), value=ast.Constant(1)):
+                names.add(name)
+            case ast.Global(declared):
+                names.update(name for name in declared if name.startswith("_"))
+    return names
+
+
+def _differs(tree: ast.Module | ast.ClassDef, owner: object, state: set[str]) -> bool:
+    """Return whether a module or a class has another constant than its file says, or a notebook's code."""
+    if any(_home(value) == "__main__" for value in [*vars(owner).values()]):
+        return True
     statements = (x for x in tree.body if not isinstance(x, ast.FunctionDef | ast.ClassDef))
     stores = (x for statement in statements for x in ast.walk(statement) if isinstance(x, ast.Name))
     assignments = Counter(x.id for x in stores if isinstance(x.ctx, ast.Store))
     for statement in tree.body:
         match statement:
-            case ast.ClassDef(name=name) if _differs(statement, vars(owner).get(name, object)):
+            case ast.ClassDef(name=name) if _differs(statement, vars(owner).get(name, object), state):
                 return True
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                 try:
@@ -50,7 +92,7 @@ def _differs(tree: ast.Module | ast.ClassDef, owner: object) -> bool:
                 except (ValueError, TypeError):
                     continue
                 # None or an empty container is a place for the module's own state, and not a constant.
-                is_constant = assignments[name] == 1 and written not in (None, [], {})
+                is_constant = assignments[name] == 1 and name not in state and written not in (None, [], {})
                 if is_constant and _is_other(vars(owner).get(name, written), written):
                     return True
     return False

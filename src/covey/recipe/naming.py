@@ -61,7 +61,7 @@ def _name_of(key: str, thing: Any) -> str:
         if key in ("task.reward", "task.tools"):
             wanted = "a function"
         raise UsageError(f"{key} is an instance of {kind}. Give {wanted}.")
-    if (module := importable.module_of(thing)) is None or importable.is_changed(module):
+    if (module := importable.module_of(thing)) is None or importable.changed_modules([module.__name__]):
         return held.hold(thing, _label(thing))
     if file := importable.users_file(module):
         usercode.adopt(str(file), module)
