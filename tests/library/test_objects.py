@@ -127,6 +127,13 @@ def test_a_modules_own_state_is_no_change(module):
     assert name_of(module.Paid).endswith("paid.py:Paid")
 
 
+def test_a_class_whose_file_was_edited_is_still_the_one_that_was_given(module):
+    Path("paid.py").write_text(f"# A remark\n{SOURCE}")
+    assert name_of(module.Paid).endswith("paid.py:Paid")
+    Path("paid.py").write_text(SOURCE.replace("WAGE + self", "5 * WAGE + self"))
+    assert covey.evaluate(tables(module.Paid)).reward == 1
+
+
 def test_a_digest_follows_what_the_code_does_and_not_where_it_stands():
     digest = fingerprint.of_code
     assert digest(defined()) == digest(defined("\n\n# A remark\n" + SOURCE))

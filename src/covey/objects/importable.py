@@ -3,9 +3,9 @@
 import ast
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from covey import usercode
@@ -60,7 +60,19 @@ def _is_changed(module: ModuleType, file: Path) -> bool:
         tree = ast.parse(file.read_bytes())
     except SyntaxError:  # it is being edited
         return True
-    return _differs(tree, module, _own_state(tree))
+    written = {*_behaviour(compile(tree, file, "exec", dont_inherit=True))}
+    classes = (x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__)
+    functions = (x for owner in (module, *classes) for x in vars(owner).values() if type(x) is FunctionType)
+    own = (x.__code__ for x in functions if x.__code__.co_filename == module.__file__)
+    is_outdated = not all(written.issuperset(_behaviour(code)) for code in own)  # edited, and not reloaded
+    return is_outdated or _differs(tree, module, _own_state(tree))
+
+
+def _behaviour(code: CodeType) -> Iterator[object]:
+    """Describe some code, and each function inside it, without their line numbers."""
+    yield code.co_name, code.co_code, code.co_names, *(x for x in code.co_consts if type(x) is not CodeType)
+    for inner in (x for x in code.co_consts if type(x) is CodeType):
+        yield from _behaviour(inner)
 
 
 def _own_state(tree: ast.Module) -> set[str]:
