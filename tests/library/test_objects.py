@@ -134,6 +134,17 @@ def test_a_class_whose_file_was_edited_is_still_the_one_that_was_given(module):
     assert covey.evaluate(tables(module.Paid)).reward == 1
 
 
+@pytest.mark.slow
+def test_a_robot_of_a_changed_module_finds_its_xml(monkeypatch):
+    (folder := Path("robots_here")).mkdir()
+    (folder / "cart.xml").write_text((ROOT / "examples" / "cart.xml").read_text())
+    (folder / "my_cart.py").write_text((ROOT / "examples" / "cart.py").read_text() + "\nWIND = 1")
+    monkeypatch.syspath_prepend(folder.resolve())
+    cart = importlib.import_module("my_cart")
+    cart.WIND = 2
+    assert covey.evaluate(tables(cart.Cart)).reward > 0
+
+
 def test_a_digest_follows_what_the_code_does_and_not_where_it_stands():
     digest = fingerprint.of_code
     assert digest(defined()) == digest(defined("\n\n# A remark\n" + SOURCE))

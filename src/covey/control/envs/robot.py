@@ -3,7 +3,9 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -150,7 +152,10 @@ def xml_path(robot: Robot) -> str | None:
     if robot.xml is None:
         return None
     owner = next(cls for cls in type(robot).__mro__ if "xml" in vars(cls))
-    module = sys.modules.get((type(robot) if owner is Robot else owner).__module__)
+    name = (type(robot) if owner is Robot else owner).__module__
+    with suppress(ImportError):  # a class whose module was changed reaches a worker without that module
+        import_module(name)
+    module = sys.modules.get(name)
     # A notebook has no file, and a script's is not known to a worker.
     file = None if module is sys.modules["__main__"] else getattr(module, "__file__", None)
     return str((Path(file).parent if file else Path.cwd()) / robot.xml)
