@@ -189,6 +189,12 @@ def test_a_class_that_is_named_in_the_notebook_gets_its_digest_too(monkeypatch):
         name_of("mjx:python:__main__:Unpaid")
 
 
+def test_an_array_is_a_list_of_settings_and_no_argument_of_a_task():
+    assert name_of(np.array([4, 4]), "model.hidden") == [4, 4]
+    with pytest.raises(UsageError, match=r"task.args.tax cannot be saved"):
+        covey.evaluate(tables(defined()), {"task.args.tax": np.ones(2)})
+
+
 @pytest.mark.parametrize(
     ("key", "thing", "message"),
     [

@@ -304,7 +304,7 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
         return [_anchored(key, one, base) for one in value]
     if key == "task.wrappers" and isinstance(value, Mapping):
         return {name: _anchored(f"{key}.{name}", x, base) for name, x in value.items()}
-    if not (value and isinstance(value, str | os.PathLike)):
+    if not (isinstance(value, str | os.PathLike) and value):
         return value
     if (text := os.fspath(value)).removeprefix("mjx:").startswith(held.PREFIX):
         return text

@@ -47,6 +47,8 @@ def _named(key: str, value: Any) -> Any:
         return (
             [x if isinstance(x, list | tuple) else _named(key, x) for x in value] if key in _LISTS else value
         )
+    if hasattr(value, "tolist") and not (key in _CODE or key.startswith("task.args.")):
+        return value.tolist()  # a NumPy array; an environment might not take a list in its place
     if key in ("task", "method"):
         return {"name": _named(f"{key}.name", value)}
     return _name_of(key, value) if key in _CODE else value
