@@ -1,5 +1,6 @@
 """Classes, functions and rows in place of the files that a recipe names."""
 
+import csv
 import importlib
 import json
 import subprocess
@@ -84,6 +85,17 @@ def test_each_run_keeps_its_own_version_of_a_class_and_needs_it_only_to_play(mon
         covey.evaluate(first)
     covey.resume(first, {"task.name": richer, "budget.steps": 2}, progress=False)
     assert covey.metrics(first)[-1]["eval/reward"] == 5
+
+
+@pytest.mark.slow
+def test_a_score_with_other_values_of_an_object_is_ranked_apart():
+    run = train(tables(paid := defined()), "run")
+    covey.evaluate(run, out="same")
+    paid.step.__globals__["WAGE"] = 2.0
+    covey.evaluate(run, out="richer")
+    with covey.report([run, "same", "richer"], "table.seeds.csv").open() as file:
+        tasks = {row["run"]: row["task"] for row in csv.DictReader(file)}
+    assert tasks["run"] == tasks["same"] != tasks["richer"]
 
 
 def test_an_importable_class_is_named_by_its_module(module):

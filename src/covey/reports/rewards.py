@@ -44,6 +44,9 @@ def reward_of(settings: Mapping[str, Any], dependencies: Dependencies) -> Reward
         if path.name not in others and not (path.parent in models and path.suffix in _MODEL_FILES):
             digests[path.name].append(digest[:8])
     reward |= {name: " ".join(sorted(some)) for name, some in digests.items()}
+    reward |= _changed_objects(
+        {key: task[key] for key in task if key == "task.name" or key not in ignored}, dependencies
+    )
     name = str(settings.get("task.name"))
     if name.startswith(catalog.VERIFIERS):  # the environment's package holds the reward
         words = re.split("[:/@]", name.replace("-", "_").lower())[1:]
@@ -52,6 +55,13 @@ def reward_of(settings: Mapping[str, Any], dependencies: Dependencies) -> Reward
     if digests or not name.startswith(CONTROL_PREFIXES):
         reward[_VERSION] = ".".join(dependencies.versions.get("covey", "").split(".")[:2])
     return reward
+
+
+def _changed_objects(settings: Mapping[str, Any], dependencies: Dependencies) -> Reward:
+    """Return the digest of each object from Python that has used other values than when it was named."""
+    names = re.findall(rf"{held.PREFIX}(\w+)@(\w+)", str([*settings.values()]))
+    used = {label: dependencies.versions.get(held.PREFIX + label) for label, _ in names}
+    return {f"task.{label} as used": x for label, x in used.items() if x and (label, x) not in names}
 
 
 def differences(rewards: Sequence[Reward]) -> list[str]:
