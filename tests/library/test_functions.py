@@ -1,5 +1,6 @@
 """Callbacks, the spacing of evaluations, and the commands as functions."""
 
+import csv
 import json
 import re
 from pathlib import Path
@@ -39,6 +40,16 @@ def test_a_callback_sees_every_row_and_can_stop_the_run_or_fail_without_loss():
     assert timeless(covey.resume(run, progress=False))[4:] == timeless(train(tables, "whole"))[4:]
     with pytest.raises(UsageError, match="Give a function"):
         covey.train(tables, callback=[print])
+
+
+@pytest.mark.slow
+def test_a_seed_that_its_callback_stopped_counts_in_a_report():
+    tables = recipe("Track", steps=3)
+    early = covey.train(tables, {"seed": 1}, progress=False, callback=lambda row: row["step"] == 1)
+    runs = [early, train(tables, "whole")]
+    with covey.report(runs, "table.csv").open() as file:
+        (row,) = csv.DictReader(file)
+    assert float(row["mean"]) == pytest.approx(np.mean([covey.metrics(x)[-1]["eval/reward"] for x in runs]))
 
 
 def test_evaluations_are_spaced_by_samples_through_a_resume():

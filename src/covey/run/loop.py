@@ -41,7 +41,7 @@ def spent(budget: BudgetSettings, row: Row) -> float:
 
 
 def finished(budget: BudgetSettings, row: Row) -> bool:
-    return spent(budget, row) >= 1 and "eval/reward" in row
+    return (spent(budget, row) >= 1 or "stopped" in row) and "eval/reward" in row
 
 
 class Loop:
@@ -103,6 +103,7 @@ class Loop:
             self._save()
             return True
         if is_stopped:
+            self.row = self.row | {"stopped": 1}
             self._record(is_stopped=True)
         return is_stopped
 
