@@ -213,6 +213,7 @@ def test_an_array_is_a_list_of_settings_and_no_argument_of_a_task():
         ("task.name", defined()(), "instance of Paid. Give the class, or a function that makes one"),
         ("task.train", ["What is 2 + 2?"], "Row 1 of task.train .* as a dict"),
         ("task.train", iter([]), "Give a file, a list of dicts"),
+        ("task.train", range(5_000_001), "over the limit of 5,000,000 rows"),
         ("task.reward", [object()], "Give a function"),
     ],
 )

@@ -9,6 +9,7 @@ from covey.errors import UsageError
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
 MAX_TABLES = 50_000
+MAX_ROWS = 5_000_000  # of data, in a file or from Python
 MAX_DIGITS = 300  # more would overflow a float
 _TOO_MANY_DIGITS = 10**MAX_DIGITS
 

@@ -3,7 +3,7 @@
 import inspect
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from covey import usercode
 from covey.errors import UsageError
 from covey.objects import held, importable
+from covey.recipe.limits import MAX_ROWS
 from covey.recipe.settings import Settings
 from covey.reference import Reference
 
@@ -81,6 +82,8 @@ def _label(thing: Any) -> str:
 
 def _rows(key: str, data: Any) -> Any:
     """Return a data set as it is, and other rows as a list of dicts that later edits cannot change."""
+    if isinstance(data, Sized) and len(data) > MAX_ROWS:
+        raise UsageError(f"{key} is over the limit of {MAX_ROWS:,} rows. Give a sample of it.")
     if hasattr(data, "with_format") and hasattr(data, "__len__"):
         if isinstance(data, Mapping):
             raise UsageError(f'{key} has the splits {", ".join(data)}. Give one, as in data["train"].')

@@ -6,10 +6,10 @@ from typing import Any
 from covey.errors import UsageError, printable
 from covey.llm.tasks.data_files.columns import folded
 from covey.llm.tasks.protocol import Problem
+from covey.recipe.limits import MAX_ROWS as MAX_ROWS
 from covey.system import memory
 
 MAX_BYTES = 2 * 2**30  # rows are held in memory
-MAX_ROWS = 5_000_000
 MAX_ROW_CHARACTERS = 64_000_000  # a row of a coding task may hold many megabytes of tests
 MAX_CELL_CHARACTERS = 2_000_000  # in a prompt or an answer; about half a million tokens
 MAX_DEPTH = 100
