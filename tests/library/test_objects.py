@@ -185,6 +185,8 @@ def test_a_digest_ignores_a_variable_named_as_an_attribute_and_a_log():
         "def f(x: (int, str)[{0}]): return x",
         "import pandas; X = pandas.DataFrame(dict(a=[0] * 50 + [{0}] + [0] * 50)); f = lambda: X",
         "import pandas; X = pandas.Series(['a'] * 50 + ['{0}'] + ['a'] * 50); f = lambda: X",
+        slow("import jax; X = jax.random.key({0}); f = lambda: X"),
+        slow("import torch; X = torch.ones(2).to_sparse() * {0}; f = lambda: X"),
         slow("import torch; X = torch.ones(2, requires_grad=True) + {0}e-6; f = lambda: X"),
     ],
 )

@@ -8,6 +8,7 @@ import dis
 import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -100,7 +101,8 @@ class _Walk:
         if hasattr(x, "__wrapped__"):  # such as a static method, or a function that JAX compiles
             return [x.__wrapped__]
         if hasattr(x, "tobytes") or hasattr(type(x), "__array__"):
-            return _array_contents(x)
+            with suppress(TypeError, RuntimeError):  # such as a sparse tensor, or a random key of JAX's
+                return _array_contents(x)
         if hasattr(x, "__dict__") and not self._is_installed(type(x)):
             return type(x), vars(x)
         return [text] if " at 0x" not in (text := repr(x)) else []
@@ -111,8 +113,8 @@ class _Walk:
 
 def _array_contents(x: Any) -> Iterable[object]:
     """Describe an array, a tensor or a pandas table, whose `repr` leaves out the middle and most digits."""
-    if hasattr(x, "columns") and hasattr(x, "items"):
-        return x.items()
+    if hasattr(x, "iloc"):
+        return x.axes, x.to_numpy()
     if hasattr(x, "detach"):
         x = x.detach().cpu().double().numpy()
     array = x if hasattr(x, "tobytes") else x.__array__()
