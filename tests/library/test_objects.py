@@ -209,6 +209,11 @@ def test_an_array_is_a_list_of_settings_and_no_argument_of_a_task():
         covey.evaluate(tables(defined()), {"task.args.tax": np.ones(2)})
 
 
+def test_the_advice_for_a_lambda_can_be_followed():
+    with pytest.raises(UsageError, match=r'as lambda.*"task.name": function.*file.py:function'):
+        covey.evaluate(tables("python:lambda@00000000"))
+
+
 @pytest.mark.parametrize(
     ("key", "thing", "message"),
     [

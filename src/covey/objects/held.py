@@ -74,9 +74,10 @@ def require(key: str, name: str) -> None:
     """Refuse the name of an object that another process held. `key` is the setting that has the name."""
     if not (label := label_of(name)) or is_held(name):
         return
-    what, file = ("rows", "rows.jsonl") if label == ROWS else (label, f"file.py:{label}")
+    what = "function" if label == "lambda" else label
+    file = "rows.jsonl" if label == ROWS else f"file.py:{what}"
     raise UsageError(
-        f"{key} was given from Python as {what}, which a run folder does not keep. Pass it again, "
+        f"{key} was given from Python as {label}, which a run folder does not keep. Pass it again, "
         f'as in covey.evaluate(run, {{"{key}": {what}}}) or covey.resume, or save it in a file and add '
         f"{key}={file} to the command."
     )
