@@ -11,6 +11,7 @@ _REFRESH_SECONDS = 0.5
 _MOST_LINES, _MOST_POINTS = 200, 500
 _WIDTH, _HEIGHT, _MARGIN = 480, 130, 60
 _BOX = "max-height:12em;overflow:auto;display:flex;flex-direction:column-reverse"  # scrolled to its end
+_LINES = "margin:0;flex:none;white-space:pre-wrap"
 
 
 def in_notebook() -> bool:
@@ -55,7 +56,7 @@ class Cell:
     def _draw(self) -> None:
         text = "\n".join(self._lines)
         bar = f'<progress value="{self._spent:.3f}"></progress> <code>{escape(self._status)}</code>'
-        lines = f'<div style="{_BOX}"><pre style="margin:0;flex:none;white-space:pre-wrap">{escape(text)}</pre></div>'
+        lines = f'<div style="{_BOX}"><pre style="{_LINES}">{escape(text)}</pre></div>'
         html = f"<div>{bar if self._status else ''}</div>{_curve(self._points)}{lines}"
         send = self._handle.display if self._drawn_at is None else self._handle.update
         send({"text/html": html, "text/plain": text}, raw=True)
