@@ -1,5 +1,6 @@
 """Classes, functions and rows in place of the files that a recipe names."""
 
+import csv
 import importlib
 import json
 import subprocess
@@ -86,6 +87,17 @@ def test_each_run_keeps_its_own_version_of_a_class_and_needs_it_only_to_play(mon
     assert covey.metrics(first)[-1]["eval/reward"] == 5
 
 
+@pytest.mark.slow
+def test_a_score_with_other_values_of_an_object_is_ranked_apart():
+    run = train(tables(paid := defined()), "run")
+    covey.evaluate(run, out="same")
+    paid.step.__globals__["WAGE"] = 2.0
+    covey.evaluate(run, out="richer")
+    with covey.report([run, "same", "richer"], "table.seeds.csv").open() as file:
+        tasks = {row["run"]: row["task"] for row in csv.DictReader(file)}
+    assert tasks["run"] == tasks["same"] != tasks["richer"]
+
+
 def test_an_importable_class_is_named_by_its_module(module):
     assert name_of(module.Paid) == f"{Path('paid.py').resolve()}:Paid"
     cartpole = importlib.import_module("gymnasium.envs.classic_control.cartpole")
@@ -98,6 +110,51 @@ def test_an_importable_class_is_named_by_its_module(module):
 def test_workers_see_a_constant_that_the_program_has_changed(module, change):
     exec(change, {"paid": module})
     assert covey.evaluate(tables(module.Paid)).reward == 3
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "paid.WAGE = 3.0\nclass Task(paid.Paid): pass",
+        "paid.WAGE = 3.0\nTask = outer.Outer",
+        slow("paid.WAGE = 3.0\nTask = lambda: outer.Outer()"),
+        slow("paid.Paid.step = lambda self, _: (paid.np.zeros(1), 3.0, True, False, {})\nTask = paid.Paid"),
+    ],
+)
+def test_workers_see_a_change_in_a_module_that_the_object_uses(module, cell):
+    Path("outer.py").write_text("import paid\nclass Outer(paid.Paid): pass")
+    importlib.invalidate_caches()
+    try:
+        assert covey.evaluate(tables(defined(f"import paid, outer\n{cell}", "Task"))).reward == 3
+    finally:
+        del sys.modules["outer"]
+
+
+def test_a_modules_own_state_is_no_change(module):
+    source = (
+        "MADE = 0\n_ready = False\ndef make():\n    global MADE, _ready\n    MADE += 1\n    _ready = True"
+    )
+    Path("paid.py").write_text(f"{SOURCE}\n{source}")
+    importlib.reload(module).make()
+    assert name_of(module.Paid).endswith("paid.py:Paid")
+
+
+def test_a_class_whose_file_was_edited_is_still_the_one_that_was_given(module):
+    Path("paid.py").write_text(f"# A remark\n{SOURCE}")
+    assert name_of(module.Paid).endswith("paid.py:Paid")
+    Path("paid.py").write_text(SOURCE.replace("WAGE + self", "5 * WAGE + self"))
+    assert covey.evaluate(tables(module.Paid)).reward == 1
+
+
+@pytest.mark.slow
+def test_a_robot_of_a_changed_module_finds_its_xml(monkeypatch):
+    (folder := Path("robots_here")).mkdir()
+    (folder / "cart.xml").write_text((ROOT / "examples" / "cart.xml").read_text())
+    (folder / "my_cart.py").write_text((ROOT / "examples" / "cart.py").read_text() + "\nWIND = 1")
+    monkeypatch.syspath_prepend(folder.resolve())
+    cart = importlib.import_module("my_cart")
+    cart.WIND = 2
+    assert covey.evaluate(tables(cart.Cart)).reward > 0
 
 
 def test_a_digest_follows_what_the_code_does_and_not_where_it_stands():
@@ -115,12 +172,55 @@ def test_a_digest_follows_what_the_code_does_and_not_where_it_stands():
     assert len({*map(digest, [defined(), *others])}) == len(others) + 1
 
 
+def test_a_digest_ignores_a_variable_named_as_an_attribute_and_a_log():
+    source = SOURCE.replace("self.tax = tax", "self.tax = tax; LOG.append(tax)")
+    first, later = (defined(f"{source}\ntax = {n}\nLOG = {[0] * n}") for n in (0, 1))
+    assert name_of(first) == name_of(later)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(completions, answer{0}): return answer{0}",
+        "def f(x: (int, str)[{0}]): return x",
+        "import pandas; X = pandas.DataFrame(dict(a=[0] * 50 + [{0}] + [0] * 50)); f = lambda: X",
+        "import pandas; X = pandas.Series(['a'] * 50 + ['{0}'] + ['a'] * 50); f = lambda: X",
+        slow("import jax; X = jax.random.key({0}); f = lambda: X"),
+        slow("import torch; X = torch.ones(2).to_sparse() * {0}; f = lambda: X"),
+        slow("import torch; X = torch.ones(2, requires_grad=True) + {0}e-6; f = lambda: X"),
+    ],
+)
+def test_a_digest_covers_signatures_and_whole_tables(source):
+    first, again, other = (name_of(defined(source.format(n), "f"), "task.reward") for n in (0, 0, 1))
+    assert first == again != other
+
+
+def test_a_class_that_is_named_in_the_notebook_gets_its_digest_too(monkeypatch):
+    for source in SOURCE, SOURCE.replace("bonus = 0", "bonus = 1"):
+        monkeypatch.setattr(sys.modules["__main__"], "Paid", defined(source), raising=False)
+        assert name_of("mjx:python:__main__:Paid") == f"mjx:{name_of(defined(source))}"
+    with pytest.raises(UsageError, match="defines no Unpaid"):
+        name_of("mjx:python:__main__:Unpaid")
+
+
+def test_an_array_is_a_list_of_settings_and_no_argument_of_a_task():
+    assert name_of(np.array([4, 4]), "model.hidden") == [4, 4]
+    with pytest.raises(UsageError, match=r"task.args.tax cannot be saved"):
+        covey.evaluate(tables(defined()), {"task.args.tax": np.ones(2)})
+
+
+def test_the_advice_for_a_lambda_can_be_followed():
+    with pytest.raises(UsageError, match=r'as lambda.*"task.name": function.*file.py:function'):
+        covey.evaluate(tables("python:lambda@00000000"))
+
+
 @pytest.mark.parametrize(
     ("key", "thing", "message"),
     [
         ("task.name", defined()(), "instance of Paid. Give the class, or a function that makes one"),
         ("task.train", ["What is 2 + 2?"], "Row 1 of task.train .* as a dict"),
         ("task.train", iter([]), "Give a file, a list of dicts"),
+        ("task.train", range(5_000_001), "over the limit of 5,000,000 rows"),
         ("task.reward", [object()], "Give a function"),
     ],
 )
@@ -161,6 +261,16 @@ def test_rows_and_a_reward_function_train_as_their_files_do(llama, form):
 
     given = history("objects", data, defined(source, "long"))
     assert given == history("files", "rows.jsonl", "reward.py:long") and given[0]["eval/parts/long"] > 0
+
+
+@pytest.mark.slow
+def test_a_data_set_keeps_its_transform():
+    import datasets
+
+    data = datasets.Dataset.from_list(ROWS).with_transform(
+        lambda batch: {"prompt": [x.upper() for x in batch["prompt"]]}
+    )
+    assert held.get(name_of(data, "task.train"))[1] == {"prompt": "1 AND 2?"}
 
 
 @pytest.mark.slow

@@ -4,9 +4,13 @@ It covers code that cannot be imported, and the values which that code uses. A p
 holds line numbers, the names of a notebook's cells, and a random id for each class.
 """
 
+import dis
 import hashlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
+from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -20,6 +24,13 @@ _PLAIN = (str, bytes, int, float, complex, type(None), range)
 def of_code(thing: object, modules: Iterable[str] = ()) -> str:
     """Code from `modules` counts by its contents, although it could be imported."""
     return _digest(_Walk({*modules}).parts(thing, 0))
+
+
+def modules_used(thing: object) -> set[str]:
+    """Return the modules that `thing` is from or refers to, without those that they import in turn."""
+    walk = _Walk(set())
+    deque(walk.parts(thing, 0), maxlen=0)
+    return walk.imported
 
 
 def of_rows(rows: Iterable[Mapping[str, object]]) -> str:
@@ -36,14 +47,17 @@ def _digest(parts: Iterable[str]) -> str:
 class _Walk:
     def __init__(self, modules: set[str]) -> None:
         self._modules = modules
+        self.imported: set[str] = set()  # the modules of whatever has counted only by its name
         self._seen: dict[int, object] = {}  # it holds each object, so that no id is used again
 
     def parts(self, x: Any, depth: int) -> Iterator[str]:
         if isinstance(x, _PLAIN):
             yield repr(x)
-        elif isinstance(x, ModuleType):
+        elif isinstance(x, ModuleType) and x.__name__ not in self._modules:
+            self.imported.add(x.__name__)
             yield x.__name__
         elif self._is_imported(x):
+            self.imported.add(x.__module__)
             yield f"{x.__module__}.{x.__qualname__}"
         elif isinstance(x, set | frozenset):  # their order differs between processes
             yield from sorted(_digest(self.parts(item, depth + 1)) for item in x)
@@ -58,18 +72,22 @@ class _Walk:
 
     def _contents(self, x: Any) -> Iterable[object]:
         if isinstance(x, FunctionType):
-            used = {name: x.__globals__[name] for name in _names(x.__code__) if name in x.__globals__}
+            used = {name: x.__globals__[name] for name in _globals_read(x.__code__) if name in x.__globals__}
             cells = [cell.cell_contents for cell in x.__closure__ or () if "empty" not in repr(cell)]
             # A library's wrapper counts by what it wraps, and not by the library's own state.
             is_own = (
                 x.__globals__.get("__name__") in self._modules or "-packages" not in x.__code__.co_filename
             )
-            return x.__code__, x.__defaults__, x.__kwdefaults__, cells, used if is_own else None
+            signature = x.__defaults__, x.__kwdefaults__, x.__annotations__  # a tool's schema has its types
+            return x.__code__, signature, cells, used if is_own else None
         if isinstance(x, CodeType):
-            return x.co_code, x.co_consts, x.co_names
+            parameters = x.co_varnames[: x.co_argcount + x.co_kwonlyargcount]  # these name a reward's columns
+            return x.co_code, x.co_consts, x.co_names, parameters
         if isinstance(x, type):
             own = {name: y for name, y in vars(x).items() if isinstance(y, FunctionType) or name[:2] != "__"}
             return x.__bases__, own
+        if isinstance(x, ModuleType):
+            return [item for item in vars(x).items() if item[0][:2] != "__"]
         if isinstance(x, MethodType):
             return x.__func__, x.__self__
         if isinstance(x, partial):
@@ -82,8 +100,9 @@ class _Walk:
             return x.items()
         if hasattr(x, "__wrapped__"):  # such as a static method, or a function that JAX compiles
             return [x.__wrapped__]
-        if hasattr(x, "tobytes") and getattr(x, "dtype", None) != "O":
-            return getattr(x, "shape", None), hashlib.sha256(x.tobytes()).digest()
+        if hasattr(x, "tobytes") or hasattr(type(x), "__array__"):
+            with suppress(TypeError, RuntimeError):  # such as a sparse tensor, or a random key of JAX's
+                return _array_contents(x)
         if hasattr(x, "__dict__") and not self._is_installed(type(x)):
             return type(x), vars(x)
         return [text] if " at 0x" not in (text := repr(x)) else []
@@ -92,8 +111,28 @@ class _Walk:
         return (module := importable.module_of(kind)) is not None and not importable.users_file(module)
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = (
-        name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)
-    )
-    return [*code.co_names, *inner]
+def _array_contents(x: Any) -> Iterable[object]:
+    """Describe an array, a tensor or a pandas table, whose `repr` leaves out the middle and most digits."""
+    if hasattr(x, "iloc"):
+        return x.axes, x.to_numpy()
+    if hasattr(x, "detach"):
+        x = x.detach().cpu().double().numpy()
+    array = x if hasattr(x, "tobytes") else x.__array__()
+    if getattr(array, "dtype", None) == "O":
+        return array.shape, array.tolist()
+    return getattr(array, "shape", None), hashlib.sha256(array.tobytes()).digest()
+
+
+def _globals_read(code: CodeType) -> Iterator[str]:
+    """Yield the global names that code reads. A list to which it only adds is a log, and is left out.
+
+    `co_names` would not serve: it has attributes too, so `self.seed` would count a notebook's `seed`.
+    """
+    instructions = (x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG")
+    for one, following in pairwise(instructions):
+        adds = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in ("append", "extend")
+        if one.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not adds:
+            yield one.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals_read(constant)

@@ -7,7 +7,8 @@ A run folder records only the name. The objects are pickled only on their way to
 import pickle
 import re
 import sys
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterator, Mapping, Set
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -17,7 +18,6 @@ from covey.objects import fingerprint, importable
 
 PREFIX = "python:"
 ROWS = "rows"
-_MAIN = f"{PREFIX}__main__:"  # a name that the user wrote for something in the running script or notebook
 _NAME = re.compile(rf"{PREFIX}(\w+)@[0-9a-f]{{{fingerprint.DIGITS}}}")
 
 Packed = dict[str, bytes]  # by name
@@ -25,11 +25,12 @@ Packed = dict[str, bytes]  # by name
 
 class _Held(NamedTuple):
     value: Any
-    module: str | None = None  # one that could be imported, but that this process has changed
+    modules: Set[str] = frozenset()  # those that could be imported, but that this process has changed
 
 
 _HELD: dict[str, _Held] = {}
 _RECEIVED: Packed = {}
+_PICKLING = threading.Lock()  # all threads share cloudpickle's list of modules to pickle by value
 
 
 def label_of(name: str) -> str | None:
@@ -39,8 +40,7 @@ def label_of(name: str) -> str | None:
 
 def hold(thing: Any, label: str) -> str:
     """Keep a class or a function for as long as this process lasts, and return its name."""
-    module = sys.modules.get(getattr(getattr(thing, "func", thing), "__module__", ""))
-    held = _Held(thing, module.__name__ if module and _is_changed(module) else None)
+    held = _Held(thing, importable.changed_modules(fingerprint.modules_used(thing)))
     _HELD[name := f"{PREFIX}{label}@{_digest(held)}"] = held
     return name
 
@@ -72,15 +72,12 @@ def get(name: str) -> Any:
 
 def require(key: str, name: str) -> None:
     """Refuse the name of an object that another process held. `key` is the setting that has the name."""
-    if name.startswith(_MAIN):
-        label, is_here = name.removeprefix(_MAIN), hasattr(sys.modules["__main__"], name.removeprefix(_MAIN))
-    else:
-        label, is_here = label_of(name) or "", not label_of(name)
-    if is_here or is_held(name):
+    if not (label := label_of(name)) or is_held(name):
         return
-    what, file = ("rows", "rows.jsonl") if label == ROWS else (label, f"file.py:{label}")
+    what = "function" if label == "lambda" else label
+    file = "rows.jsonl" if label == ROWS else f"file.py:{what}"
     raise UsageError(
-        f"{key} was given from Python as {what}, which a run folder does not keep. Pass it again, "
+        f"{key} was given from Python as {label}, which a run folder does not keep. Pass it again, "
         f'as in covey.evaluate(run, {{"{key}": {what}}}) or covey.resume, or save it in a file and add '
         f"{key}={file} to the command."
     )
@@ -104,23 +101,15 @@ def receive(objects: Packed) -> None:
     _RECEIVED.update(objects)
 
 
-def _is_changed(module: Any) -> bool:
-    return (
-        module is not sys.modules["__main__"]
-        and hasattr(module, "__file__")
-        and importable.is_changed(module)
-    )
-
-
 def _digest(held: _Held) -> str:
-    return fingerprint.of_code(held.value, [held.module] if held.module else [])
+    return fingerprint.of_code(held.value, held.modules)
 
 
 def _names(value: object) -> Iterator[str]:
     if isinstance(value, Mapping | list | tuple):
         for inner in value.values() if isinstance(value, Mapping) else value:
             yield from _names(inner)
-    elif isinstance(value, str) and (is_held(name := value.removeprefix("mjx:")) or name.startswith(_MAIN)):
+    elif isinstance(value, str) and is_held(name := value.removeprefix("mjx:")):
         yield name
 
 
@@ -128,8 +117,8 @@ def _pickled(name: str) -> bytes:
     import cloudpickle
 
     thing = get(name)
-    with ExitStack() as stack:
-        if name in _HELD and (changed := _HELD[name].module):
+    with _PICKLING, ExitStack() as stack:
+        for changed in _HELD[name].modules:
             cloudpickle.register_pickle_by_value(sys.modules[changed])
             stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[changed])
         try:

@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sized
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from covey import usercode
 from covey.errors import UsageError
 from covey.objects import held, importable
+from covey.recipe.limits import MAX_ROWS
 from covey.recipe.settings import Settings
 from covey.reference import Reference
 
@@ -23,6 +25,7 @@ _CODE = (
 )
 _DATA = ("task.train", "task.test")
 _TABLES = ("task", "model", "method", "task.wrappers", *_PARTS)
+_IN_MAIN = re.compile(rf"(mjx:|){held.PREFIX}__main__:(\w+)")
 _TEXT = (str, PathLike, int, float, type(None))  # validation judges these
 
 
@@ -31,6 +34,10 @@ def with_names(settings: Mapping[Any, Any], above: str = "") -> dict[Any, Any]:
 
 
 def _named(key: str, value: Any) -> Any:
+    if key in _CODE and isinstance(value, str) and (match := _IN_MAIN.fullmatch(value)):
+        if (thing := getattr(sys.modules["__main__"], match[2], None)) is None:
+            raise UsageError(f"{key} is {value}, and this script or notebook defines no {match[2]}.")
+        return match[1] + _name_of(key, thing)
     if isinstance(value, _TEXT):
         return value
     if key in _DATA:
@@ -41,6 +48,8 @@ def _named(key: str, value: Any) -> Any:
         return (
             [x if isinstance(x, list | tuple) else _named(key, x) for x in value] if key in _LISTS else value
         )
+    if hasattr(value, "tolist") and not (key in _CODE or key.startswith("task.args.")):
+        return value.tolist()  # a NumPy array; an environment might not take a list in its place
     if key in ("task", "method"):
         return {"name": _named(f"{key}.name", value)}
     return _name_of(key, value) if key in _CODE else value
@@ -55,7 +64,7 @@ def _name_of(key: str, thing: Any) -> str:
         if key in ("task.reward", "task.tools"):
             wanted = "a function"
         raise UsageError(f"{key} is an instance of {kind}. Give {wanted}.")
-    if (module := importable.module_of(thing)) is None or importable.is_changed(module):
+    if (module := importable.module_of(thing)) is None or importable.changed_modules([module.__name__]):
         return held.hold(thing, _label(thing))
     if file := importable.users_file(module):
         usercode.adopt(str(file), module)
@@ -73,10 +82,14 @@ def _label(thing: Any) -> str:
 
 def _rows(key: str, data: Any) -> Any:
     """Return a data set as it is, and other rows as a list of dicts that later edits cannot change."""
+    if isinstance(data, Sized) and len(data) > MAX_ROWS:
+        raise UsageError(f"{key} is over the limit of {MAX_ROWS:,} rows. Give a sample of it.")
     if hasattr(data, "with_format") and hasattr(data, "__len__"):
         if isinstance(data, Mapping):
             raise UsageError(f'{key} has the splits {", ".join(data)}. Give one, as in data["train"].')
-        return data.with_format(None)
+        if data.format["type"] != "custom":
+            return data.with_format(None)
+        data = list(data)  # a transform is a format too, and changes the rows
     if hasattr(data, "to_json") and hasattr(data, "columns"):  # a pandas frame, whose empty cells are NaN
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     if not isinstance(data, list | tuple):
