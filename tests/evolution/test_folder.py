@@ -1,7 +1,6 @@
 """`out`: a search goes on from its folder."""
 
 import dataclasses
-import itertools
 
 import numpy as np
 import pytest
@@ -22,11 +21,11 @@ def sphere(x):
     return -((x - 0.5) ** 2).sum()
 
 
-def mortal(seen, lifetime=np.inf):
-    calls = itertools.count()
+def mortal(seen, lifetime=10**9):
+    lives = iter(range(lifetime))
 
     def f(x):
-        if next(calls) >= lifetime:
+        if next(lives, None) is None:
             raise Killed
         seen.append(x.tolist())
         return np.nan if x[2] > 20 else sphere(x)
@@ -109,6 +108,15 @@ def test_other_arguments_are_refused_and_nothing_is_lost(change, tmp_path):
 def test_other_functions_are_noticed(caplog):
     covey.maximize(sphere, X0, steps=1, constraints=lambda x: -1, out="search")
     covey.maximize(mortal([]), X0, steps=1, constraints=lambda x: -1, out="search")
+    assert not caplog.text  # it has the same values
+
+    def shifted(offset, noise=lambda: 0):
+        return lambda x: sphere(x) + offset + noise()
+
+    covey.maximize(shifted(0), X0, steps=1, out="shifted")
+    with pytest.raises(UsageError, match="is of another function"):
+        covey.maximize(shifted(1), X0, steps=1, out="shifted")
+    covey.maximize(shifted(0, np.random.default_rng(0).random), X0, steps=1, out="shifted")
     assert caplog.text.count("f has been edited") == 1
     with pytest.raises(UsageError, match="breaks these constraints"):
         covey.maximize(sphere, X0, steps=1, constraints=lambda x: 1, out="search")

@@ -229,6 +229,12 @@ def test_the_wrong_kind_of_object_is_refused(key, thing, message):
         name_of(thing, key)
 
 
+def test_what_keeps_a_class_from_a_worker_is_named():
+    source = SOURCE.replace("WAGE = 1.0", "import threading; WAGE = threading.Lock()")
+    with pytest.raises(UsageError, match=r"Paid cannot be sent to a worker, because WAGE, of type lock"):
+        held.packed(name_of(defined(source)))
+
+
 def test_an_object_that_cannot_reach_a_worker_is_named_before_anything_is_written():
     lock = threading.Lock()
 
@@ -237,7 +243,7 @@ def test_an_object_that_cannot_reach_a_worker_is_named_before_anything_is_writte
             return defined()()
 
     for start in train, lambda x, out: covey.sweep(x, {"seed": [0, 1]}, out=out):
-        with pytest.raises(UsageError, match=r"locked_boat cannot be sent.*_thread.lock.*open any file"):
+        with pytest.raises(UsageError, match=r"locked_boat cannot be sent.*because lock, of type lock"):
             start(tables(locked_boat), "run")
     assert not Path("run").exists()
 

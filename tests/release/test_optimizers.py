@@ -58,6 +58,7 @@ def test_a_stored_folder_goes_on_in_the_middle_of_its_step():
         constraints=lambda x: x[0] - 0.4,
         out=shutil.copytree(stored / "search", "search"),
     )
-    np.testing.assert_allclose(seen, expected["points"], rtol=1e-11)
+    # The first call checks that this function has the stored one's value at the best point.
+    np.testing.assert_allclose(seen[1:], expected["points"], rtol=1e-11)
     np.testing.assert_allclose(result.x, expected["x"], rtol=1e-11)
     assert result.evaluations == expected["evaluations"]

@@ -1,9 +1,7 @@
 """Evaluates a user's function, here or in workers, and never twice where a folder has recorded the value."""
 
 import hashlib
-import inspect
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 import jax
@@ -27,16 +25,20 @@ class Evaluator:
     def __call__(self, points: Floats, label: str) -> Floats:
         """Return the points' values. `label` tells this call from the search's others."""
         if self._folder is None:
-            values = np.empty(len(points))
-            for rows, found in self._evaluated(points, np.arange(len(points))):
-                values[rows] = found
-            return values
+            return self.afresh(points)
         keys = [f"{label} {row} {_digest(point.tobytes())}" for row, point in enumerate(points)]
         known = self._folder.values()
         for rows, found in self._evaluated(points, np.flatnonzero([key not in known for key in keys])):
             self._folder.record(new := {keys[row]: value for row, value in zip(rows, found, strict=True)})
             known |= new
         return np.array([known[key] for key in keys], float)
+
+    def afresh(self, points: Floats) -> Floats:
+        """Return the points' values, without reading or recording any in the folder."""
+        values = np.empty(len(points))
+        for rows, found in self._evaluated(points, np.arange(len(points))):
+            values[rows] = found
+        return values
 
     def close(self) -> None:
         if self._workers:
@@ -50,15 +52,6 @@ class Evaluator:
         if self._workers is None:
             return ((part, values_at(self._f, points[part], self._batched)) for part in parts)
         return ((parts[job], found) for job, found in self._workers.evaluate([points[x] for x in parts]))
-
-
-def fingerprint(f: Callable[[Any], Any]) -> str:
-    """Return a digest of the function's source, or of its name where Python has no source."""
-    text = getattr(f, "__name__", type(f).__name__)
-    with suppress(OSError, TypeError):
-        # The source of a lambda is its whole line, with the other arguments of the call.
-        text = text if text == "<lambda>" else inspect.getsource(f)
-    return _digest(text.encode())
 
 
 def _digest(data: bytes) -> str:

@@ -6,7 +6,6 @@ the evaluations that have finished since.
 
 import hashlib
 import json
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,12 +24,10 @@ FORMAT = 1
 _ARGUMENTS, _STATE, _VALUES = "search.json", "state.safetensors", "values.jsonl"
 _ELSEWHERE = "choose another out"
 
-log = logging.getLogger(__name__)
-
 
 class _Search(files.Record):
     search_format: int
-    function: str  # a digest of f's source, or empty for ask and tell
+    function: str  # a digest of f's code and the values that it uses, or empty for ask and tell
     arguments: dict[str, str]  # each as JSON
 
 
@@ -39,10 +36,9 @@ class SearchFolder:
         if not isinstance(out, str | os.PathLike) or out == "":
             raise UsageError(f"out is {out!r:.80}. It must be the path of a folder.")
         self._path, self._function = Path(out).expanduser().absolute(), function
-        self._held, self._digest = (
-            False,
-            b"",
-        )  # the digest is that of the state which was read or written last
+        self.is_edited = False  # whether the saved search began with another digest of f
+        self._held = False
+        self._digest = b""  # of the state which was read or written last
 
     def __str__(self) -> str:
         return str(self._path)
@@ -160,11 +156,7 @@ class SearchFolder:
                     f"The search in {self} has {difference}. Only steps and restarts may grow: give the same "
                     f"arguments, or {_ELSEWHERE}."
                 )
-        if saved.function != search.function:
-            log.warning(
-                f"f has been edited since the search in {self} began. The search goes on with the values "
-                f"that it has. If f now gives others, {_ELSEWHERE}."
-            )
+        self.is_edited = saved.function != search.function
 
     def _damaged(self, name: str) -> UsageError:
         return UsageError(

@@ -13,11 +13,12 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 
 from covey.errors import RunError, UsageError
-from covey.evolution.evaluator import Evaluator, fingerprint
+from covey.evolution.evaluator import Evaluator
 from covey.evolution.folder import SearchFolder
 from covey.evolution.optimizer import INFEASIBLE, NOTHING_FINITE, Optimizer, Result
 from covey.evolution.strategy import Strategy
 from covey.evolution.values import UNDEFINED
+from covey.objects import fingerprint
 from covey.recipe.settings import Settings, Whole
 from covey.recipe.validation import from_keywords
 
@@ -93,12 +94,16 @@ def maximize(
     space: dict[str, Any] = {"bounds": bounds, "integers": integers, "constraints": constraints}
     optimizer = Optimizer(x0, method, sigma, seed=seed, restarts=restarts, **space, **settings)
     limit = options.steps if options.steps is not None else math.inf if optimizer.converges else _STEPS
-    folder = None if out is None else SearchFolder(out, fingerprint(f))
+    folder = (
+        None if out is None else SearchFolder(out, fingerprint.of_code(f, [getattr(f, "__module__", "")]))
+    )
     evaluate = Evaluator(f, options.batched, options.workers, folder)
 
     with folder.held() if folder else nullcontext(), closing(evaluate):
         if not (folder and optimizer._keep_in(folder, "maximize")):
             _evaluate_start(optimizer, evaluate, limit)
+        elif folder.is_edited and optimizer.result.fitness > -math.inf:
+            _check_same_values(optimizer.result, evaluate, folder)
         if (taken := optimizer.result.steps) > limit:
             raise UsageError(f"The search in {folder} has taken {taken} steps. Give steps={taken} or more.")
         result = _search(optimizer, evaluate, limit, callback)
@@ -124,6 +129,22 @@ def _evaluate_start(optimizer: Optimizer, evaluate: Evaluator, limit: float) -> 
             raise
     if len(points):
         optimizer._start_at(float(value))
+
+
+def _check_same_values(saved: Result, evaluate: Evaluator, folder: SearchFolder) -> None:
+    """Refuse an edited f that gives another value at the best point. A noisy one cannot be judged so."""
+    (now,) = evaluate.afresh(saved.x[None])
+    if math.isclose(now, saved.fitness, rel_tol=1e-6):
+        return
+    if np.array_equal([now], evaluate.afresh(saved.x[None]), equal_nan=True):
+        raise UsageError(
+            f"The search in {folder} is of another function: its best point had {saved.fitness:.6g}, "
+            f"and f gives {now:.6g} there. Choose another out."
+        )
+    log.warning(
+        f"f has been edited since the search in {folder} began, and its values are noisy. The search goes on "
+        "with those that it has. If f is now another problem, choose another out."
+    )
 
 
 def _search(

@@ -15,8 +15,8 @@ import numpy as np
 from covey import usercode
 from covey.errors import RunError, UsageError
 from covey.evolution.bounds import Floats
-from covey.evolution.pickling import pickled
 from covey.evolution.values import values_at
+from covey.objects.pickling import pickled
 from covey.system import signals
 from covey.system.child_process import POLL_SECONDS, Child
 
@@ -51,7 +51,7 @@ class Workers:
         """Pickle `f`. The processes start when there is work for them, with `variables` set."""
         import loky  # imported late, so that the workers do not wait for it
 
-        self._f, self._batched, self._count = pickled(f), batched, count
+        self._f, self._batched, self._count = pickled(f, "f"), batched, count
         threads = str(max(1, loky.cpu_count() // count))
         self._variables = {name: os.environ.get(name, threads) for name in _THREADS} | variables
         self._children: list[Child] = []

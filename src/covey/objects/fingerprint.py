@@ -72,8 +72,7 @@ class _Walk:
 
     def _contents(self, x: Any) -> Iterable[object]:
         if isinstance(x, FunctionType):
-            used = {name: x.__globals__[name] for name in _globals_read(x.__code__) if name in x.__globals__}
-            cells = [cell.cell_contents for cell in x.__closure__ or () if "empty" not in repr(cell)]
+            cells, used = _values_used(x)
             # A library's wrapper counts by what it wraps, and not by the library's own state.
             is_own = (
                 x.__globals__.get("__name__") in self._modules or "-packages" not in x.__code__.co_filename
@@ -123,16 +122,27 @@ def _array_contents(x: Any) -> Iterable[object]:
     return getattr(array, "shape", None), hashlib.sha256(array.tobytes()).digest()
 
 
-def _globals_read(code: CodeType) -> Iterator[str]:
-    """Yield the global names that code reads. A list to which it only adds is a log, and is left out.
-
-    `co_names` would not serve: it has attributes too, so `self.seed` would count a notebook's `seed`.
-    """
-    instructions = (x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG")
-    for one, following in pairwise(instructions):
-        adds = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in ("append", "extend")
-        if one.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not adds:
-            yield one.argval
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the instructions of a function's code, and of the functions inside it."""
+    yield from (x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _globals_read(constant)
+            yield from instructions(constant)
+
+
+def _values_used(function: FunctionType) -> tuple[dict[str, object], dict[str, object]]:
+    """Return the closure's and the global variables that a function reads.
+
+    One that the function assigns or appends to is left out, since it is a counter or a log. `co_names` would
+    not serve: it has attributes too, so `self.seed` would count a notebook's `seed`.
+    """
+    code = [*instructions(function.__code__)]
+    state = {x.argval for x in code if x.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    for one, following in pairwise(code):
+        adds = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in ("append", "extend")
+        if adds and one.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            state.add(one.argval)
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    closure = {name: x.cell_contents for name, x in cells if name not in state and "empty" not in repr(x)}
+    read = (x.argval for x in code if x.opname in ("LOAD_GLOBAL", "LOAD_NAME") and x.argval not in state)
+    return closure, {name: function.__globals__[name] for name in read if name in function.__globals__}

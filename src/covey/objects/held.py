@@ -6,15 +6,13 @@ A run folder records only the name. The objects are pickled only on their way to
 
 import pickle
 import re
-import sys
-import threading
 from collections.abc import Iterator, Mapping, Set
-from contextlib import ExitStack
 from importlib import import_module
 from typing import Any, NamedTuple
 
 from covey.errors import UsageError
 from covey.objects import fingerprint, importable
+from covey.objects.pickling import pickled
 
 PREFIX = "python:"
 ROWS = "rows"
@@ -30,7 +28,6 @@ class _Held(NamedTuple):
 
 _HELD: dict[str, _Held] = {}
 _RECEIVED: Packed = {}
-_PICKLING = threading.Lock()  # all threads share cloudpickle's list of modules to pickle by value
 
 
 def label_of(name: str) -> str | None:
@@ -60,7 +57,10 @@ def get(name: str) -> Any:
         try:
             _HELD[name] = _Held(pickle.loads(_RECEIVED[name]))
         except Exception as error:
-            raise _cannot_travel(name, error) from None
+            raise UsageError(
+                f"{label_of(name)} cannot be rebuilt in a worker: {error}. Every module that it uses must be "
+                "one that the worker can import."
+            ) from None
     if name in _HELD:
         return _HELD[name].value
     module, _, attribute = name.removeprefix(PREFIX).rpartition(":")
@@ -94,7 +94,9 @@ def digests(settings: object) -> dict[str, str]:
 
 def packed(settings: object) -> Packed:
     """Pickle the objects that a recipe's settings name, for `receive` in another process."""
-    return {name: _RECEIVED.get(name) or _pickled(name) for name in {*_names(settings)}}
+    return {
+        name: _RECEIVED.get(name) or pickled(get(name), str(label_of(name))) for name in {*_names(settings)}
+    }
 
 
 def receive(objects: Packed) -> None:
@@ -111,25 +113,3 @@ def _names(value: object) -> Iterator[str]:
             yield from _names(inner)
     elif isinstance(value, str) and is_held(name := value.removeprefix("mjx:")):
         yield name
-
-
-def _pickled(name: str) -> bytes:
-    import cloudpickle
-
-    thing = get(name)
-    with _PICKLING, ExitStack() as stack:
-        for changed in _HELD[name].modules:
-            cloudpickle.register_pickle_by_value(sys.modules[changed])
-            stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[changed])
-        try:
-            return bytes(cloudpickle.dumps(thing))
-        except Exception as error:
-            raise _cannot_travel(name, error) from None
-
-
-def _cannot_travel(name: str, error: Exception) -> UsageError:
-    return UsageError(
-        f"{label_of(name) or name} cannot be sent to a worker process: {error}. It travels with every global "
-        "variable that it uses, so open any file, lock or connection inside it. Or put it in a file that "
-        "can be imported."
-    )
