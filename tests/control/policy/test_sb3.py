@@ -16,7 +16,6 @@ import pytest
 from gymnasium import spaces
 
 import covey
-from covey import api
 from covey.control.policy.onnx_export import to_onnx
 from covey.control.policy.policy import Policy
 from covey.control.policy.sb3 import pickles
@@ -103,7 +102,7 @@ def test_a_saved_import_and_its_export_act_as_predict_does(name, tmp_path):
 
 @pytest.mark.parametrize("name", quick_for("ppo_dict", among=list(EXPECTED)))
 def test_eval_scores_what_stable_baselines3_scored(name):
-    result = api.evaluate(tables(name), None, False, None, None)
+    result = covey.evaluate(tables(name))
     assert result.reward == pytest.approx(EXPECTED[name]["reward"], rel=1e-3)
 
 
@@ -148,9 +147,7 @@ def test_the_default_method_improves_an_import():
 @pytest.mark.slow
 def test_an_import_plays_on_a_device():
     recipe = tables("sac") | {"eval": {"episodes": 256}}
-    host, device = (
-        api.evaluate(recipe, {"task.name": f"{x}:Pendulum-v1"}, False, None, None) for x in ("gym", "jax")
-    )
+    host, device = (covey.evaluate(recipe, {"task.name": f"{x}:Pendulum-v1"}) for x in ("gym", "jax"))
     assert device.reward == pytest.approx(host.reward, abs=4 * host.stderr)
 
 
