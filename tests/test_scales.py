@@ -15,9 +15,10 @@ from scaled import Scaled, converted
 TASKS = Path(__file__).with_name("scaled.py")
 METHODS = ["auto-es", *catalog.STRATEGIES, *catalog.LEARNERS, *catalog.HYBRIDS]
 # Each is a unit and an offset. A device computes in float32, which cannot hold larger offsets.
+# No value reaches 1e18, from which RL counts a sample as failed.
 UNITS = {
     "small": {"first": [1e-9, 0], "second": [1, 100], "action": [1e-9, 1e6], "reward": [1e-9, 0]},
-    "far": {"first": [1e9, -1e9], "second": [1e-9, 1e9], "action": [5, 1], "reward": [1e3, 1e9]},
+    "far": {"first": [1e9, -1e8], "second": [1e-9, 1e9], "action": [5, 1], "reward": [1e3, 1e9]},
     "device": {"first": [1e-9, 1e4], "second": [1e9, 0], "action": [1e9, 3], "reward": [1e9, -1e4]},
 }
 QUICK = {("auto-es", "far"), ("openes", "device"), ("ppo", "small"), ("td3", "far")}
@@ -31,7 +32,7 @@ SEGMENTS = {"rollout": 64, "batch": 128}
 BRED = {"method": {"population": 2, "learner": SEGMENTS}, "method.interval": 5, "budget.steps": 30}
 SETTINGS = {
     "openes": {"model.hidden": [8], "budget.steps": 100},
-    "a2c": {"budget.samples": 40_000},
+    "a2c": {"budget.samples": 70_000},
     "ppo": {"method": SEGMENTS, "budget.samples": 35_000},
     "dqn": SMALL | {"model.bins": 9, "budget.samples": 20_000},
     **dict.fromkeys(("ddpg", "td3"), SMALL | {"method": CRITIC, "budget.samples": 5000}),

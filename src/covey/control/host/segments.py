@@ -123,7 +123,8 @@ class _SegmentRollout:
             self._features[rows[~failed]], self._age[rows] = outcome.features[~failed], 0
             rows = rows[failed]
             self._episode[rows] += 1
-        raise EpisodeError(self._tolerated or "starts every episode with a NaN or infinite observation.")
+        cause = f"starts every episode with a NaN or infinite observation, or one past {LARGEST:g}."
+        raise EpisodeError(self._tolerated or cause)
 
     def _replay(self, history: NDArray[Any]) -> bool:
         """Replay each episode's actions, and return whether any episode ended up in a different state."""
