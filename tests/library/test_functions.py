@@ -120,6 +120,7 @@ def test_the_guide_runs_and_optuna_prunes_a_trial():
     assert pruned and covey.metrics(f"runs/trial-{pruned[0].number}")[-1]["samples"] < 200_000
 
 
+@pytest.mark.slow
 def test_the_example_notebook_learns_and_shows_its_progress_in_one_output():
     import nbclient
     import nbformat
