@@ -130,3 +130,12 @@ def assert_resumes_exactly(tables):
     assert timeless(broken) == timeless(whole)
     assert_same_state(broken, whole)
     return whole
+
+
+def played(policy, env, seed):
+    """The total reward of one episode, played through Gymnasium's own interface."""
+    (observation, _), total, ended = env.reset(seed=seed), 0.0, False
+    while not ended:
+        observation, reward, *ends, _ = env.step(policy.act(observation))
+        total, ended = total + reward, any(ends)
+    return total

@@ -11,7 +11,7 @@ from covey.control.envs import draft, mujoco_tasks, registry
 from covey.control.envs.robot_batch import RobotBatch
 from covey.errors import UsageError
 from covey.recipe.settings import EnvironmentSettings
-from runs import SLIDER, assert_same_state, rows, slow, timeless, train
+from runs import SLIDER, assert_same_state, played, rows, slow, timeless, train
 
 SMALL_PPO = {"name": "ppo", "envs": 2, "rollout": 256, "batch": 256, "epochs": 1}
 
@@ -75,13 +75,8 @@ def test_a_draft_keeps_the_changes_that_a_robot_made_to_its_model():
 def test_evaluation_is_on_the_true_physics_and_draft_samples_are_counted_apart():
     run = train(recipe("gym:Hopper-v5", 12), "run")
     *_, last = logged = rows(run)
-    policy, env, totals = covey.load(run), gymnasium.make("Hopper-v5"), []
-    for seed in range(2):
-        (observation, _), total, over = env.reset(seed=seed), 0.0, False
-        while not over:
-            observation, reward, *ends, _ = env.step(policy.act(observation))
-            total, over = total + reward, any(ends)
-        totals.append(total)
+    policy, env = covey.load(run), gymnasium.make("Hopper-v5")
+    totals = [played(policy, env, seed) for seed in range(2)]
     assert last["eval/reward"] == pytest.approx(np.mean(totals))
     assert last["eval/reward"] > logged[0]["eval/reward"]
     true_samples = sum(row["train/check_samples"] for row in logged[1:])

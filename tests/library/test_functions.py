@@ -12,7 +12,7 @@ import covey
 from covey import RunError, UsageError
 from covey.recipe import loading
 from covey.recipe.validation import validate
-from runs import ROOT, command, index, recipe, timeless, train
+from runs import ROOT, command, index, played, recipe, timeless, train
 
 
 def evaluated(run):
@@ -85,13 +85,8 @@ def test_evaluations_are_spaced_by_minutes():
 @pytest.mark.slow
 def test_each_episodes_reward_is_that_of_playing_it():
     run = train(recipe("gym:CartPole-v1", steps=1), "run")
-    env, policy, expected = covey.make(run), covey.load(run), []
-    for seed in range(4):
-        (observation, _), total, ended = env.reset(seed=seed), 0, False
-        while not ended:
-            observation, reward, *ends, _ = env.step(policy.act(observation))
-            total, ended = total + reward, any(ends)
-        expected.append(total)
+    env, policy = covey.make(run), covey.load(run)
+    expected = [played(policy, env, seed) for seed in range(4)]
     assert covey.evaluate(run).rewards == covey.evaluate(run, out="kept").rewards == expected
     assert json.loads(command("eval", run, "--json").stdout)["rewards"] == expected
 

@@ -21,6 +21,7 @@ from covey.evolution.values import UNDEFINED
 from covey.objects import fingerprint
 from covey.recipe.settings import Settings, Whole
 from covey.recipe.validation import from_keywords
+from covey.run.protocols import means_stop
 
 _STEPS = 1000  # the default for a method that does not stop by itself
 _EVIDENCE = 10  # warn after this many steps whose points differ in value and are all worse than x0
@@ -153,9 +154,7 @@ def _search(
     while True:
         result = optimizer.result
         # A continued search shows its last step again, since the kill may have come before the callback.
-        answer = callback(result) if callback and result.steps else None
-        # Only a boolean stops the search, because a callback that ends in file.write(...) returns a number.
-        if (isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_) and answer:
+        if callback and result.steps and means_stop(callback(result)):
             return replace(result, stop="callback")
         if result.stop or result.steps >= limit:
             break

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
+from covey.recipe.settings import SPACINGS
 from covey.recipe.validation import spell
 from covey.reports.intervals import Estimate
 from covey.reports.rewards import Reward, differences, short
@@ -17,9 +18,7 @@ _IGNORED_KEYS = (
     "seed",
     "checkpoint.",
     "log.",
-    "eval.every",
-    "eval.samples",
-    "eval.minutes",
+    *(f"eval.{key}" for key in SPACINGS),
     "eval.replies",
     "task.timeout",
     "compute.timeout",

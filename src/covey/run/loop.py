@@ -14,7 +14,17 @@ from covey.run.diagnostics.monitor import Diagnostics
 from covey.run.folder import Best, EvalConditions
 from covey.run.loggers import Output
 from covey.run.progress import Progress
-from covey.run.protocols import NEWS, Distributable, Evaluation, Model, PartialResult, Row, Task, Trainer
+from covey.run.protocols import (
+    NEWS,
+    Distributable,
+    Evaluation,
+    Model,
+    PartialResult,
+    Row,
+    Task,
+    Trainer,
+    means_stop,
+)
 from covey.run.writer import RunWriter
 from covey.system import signals
 from covey.system.timing import Stopwatch
@@ -96,8 +106,7 @@ class Loop:
         try:
             with signals.immediate():
                 answer = callback(copy.deepcopy(self.row)) if callback else None
-            # A number, such as what file.write returns, does not count. NumPy's True does.
-            is_stopped = (answer is True or getattr(answer, "dtype", None) == "bool") and bool(answer)
+            is_stopped = means_stop(answer)
         except Exception as error:
             self.failure = error
             self._save()

@@ -221,3 +221,11 @@ def divided(count: int, parts: int) -> list[range]:
     """Cut `range(count)` into at most `parts` ranges of nearly equal length."""
     parts = min(parts, count)
     return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+def means_stop(answer: object) -> bool:
+    """Return whether a user's callback answered True, as Python's boolean or NumPy's.
+
+    A number does not count, because a callback that ends in file.write(...) returns one.
+    """
+    return (answer is True or getattr(answer, "dtype", None) == "bool") and bool(answer)

@@ -49,9 +49,8 @@ class PagedEngine(PackedEngine):
         try:
             self._generate(self._converted(members), requests, refill, rows, pages)
         except RuntimeError as error:
-            if memory.ran_out(
-                error
-            ):  # the caller tries again with fewer rows, which may not shrink the cache
+            # The caller tries again with fewer rows, which may not shrink the cache.
+            if memory.ran_out(error):
                 self._share /= 2
             raise
         finally:

@@ -21,6 +21,12 @@ def _table(seed: int) -> Tensor:
     return torch.from_numpy(random.standard_normal(_TABLE + _BLOCK, dtype=np.float32))
 
 
+@lru_cache(1)
+def largest_noise(seed: int) -> float:
+    """Return the largest absolute value in the seed's table."""
+    return float(_table(seed).abs().max())
+
+
 class NoiseTable:
     """A shared noise table (Salimans et al. 2017). Each block of a tensor reads it at a random offset.
 
@@ -30,10 +36,6 @@ class NoiseTable:
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed = seed
         self._table = _table(seed).to(device)
-
-    @property
-    def largest(self) -> float:
-        return float(self._table.abs().max())
 
     def rounded(self, sigma: float) -> Self:
         """Return sigma times this noise as integers, rounded stochastically so that there is no bias."""

@@ -24,7 +24,7 @@ from covey.llm.model.causal_lm import CausalLM
 from covey.llm.model.lora import Lora
 from covey.llm.model.multi_lora import MultiLora
 from covey.llm.search.adapter_shape import AdapterShape, kaiming_uniform, searched_modules
-from covey.llm.search.noise_table import NoiseTable
+from covey.llm.search.noise_table import NoiseTable, largest_noise
 from covey.llm.search.seeded_adapters import FactorLayout, SeededAdapters
 from covey.llm.settings.es import Adapted, LanguageMethod, LowRankEs
 from covey.run.protocols import Arrays, Row
@@ -146,7 +146,7 @@ class LoraSpace(SearchSpace):
     def seeded(self, step: int, draws: Draws, sigma: float) -> Members:
         """Return the same members as `members`, for an engine that makes each one where it is used."""
         mean, scales = self._vector.cpu(), [(direction, sign * sigma) for direction, sign in draws]
-        reach = float(mean.abs().max()) + abs(sigma) * self._noise.largest
+        reach = float(mean.abs().max()) + abs(sigma) * largest_noise(self._seed)
         is_finite = reach < torch.finfo(self._network.dtype).max
         layout, dtype = self._factors.layout, self._network.dtype
         source = SeededAdapters(mean, layout, self._alpha, dtype, self._seed, step, scales, is_finite)
